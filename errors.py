@@ -1,0 +1,32 @@
+"""Mistakes that a user can fix, and how they are told."""
+
+import errno
+import sys
+
+
+class UserError(Exception):
+    """Shown as its message alone, which names the cause and the fix."""
+
+
+def warn(message: str) -> None:
+    print(f"warning: {message}", file=sys.stderr, flush=True)
+
+
+def explain(error: BaseException) -> str | None:
+    """The message for an error that is no bug of ours, else None."""
+    if isinstance(error, UserError):
+        return str(error)
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return f"the disk is full ({error}). The last good files are intact: free some space and run the command again."
+    if isinstance(error, OSError) and error.filename:
+        return f"cannot use {error.filename}: {error.strerror}. Check the path and its permissions."
+    return None
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+
+
+def some(names: list[str], most: int = 5) -> str:
+    """A list short enough for a one-line message."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
