@@ -1,0 +1,290 @@
+"""What acts on a feature map: style statistics, restyling, and the training methods.
+
+This file needs only torch. To use a method with any torchvision ResNet:
+
+    hooks.EnIn().attach(model)
+
+Maps are (B, C, H, W). Stages 0-3 are the outputs of `layer1`-`layer4`, and stage -1 is the stem's.
+"Thesis" is Ahlers (2025), "InPer" is Tang et al. (2024). Statistics are float32 under any autocast.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+EPS = 1e-6
+STEM = -1
+STAGE_MODULES = {STEM: "maxpool", 0: "layer1", 1: "layer2", 2: "layer3", 3: "layer4"}
+
+
+def centre(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """(x - mu, mu, variance), per image and channel over space. Two passes beat `var_mean` on channels-last maps."""
+    x = x.float()
+    mu = x.mean((2, 3), keepdim=True)
+    centred = x - mu
+    return centred, mu, centred.square().mean((2, 3), keepdim=True)
+
+
+def style(x: Tensor, eps: float = 0.0) -> tuple[Tensor, Tensor]:
+    """Thesis Eq. 10-11: mu and sigma, each (B, C, 1, 1). Training passes `eps`, or a flat channel has no gradient."""
+    _, mu, variance = centre(x)
+    return mu, (variance + eps).sqrt()
+
+
+class Restyler:
+    """Thesis Eq. 16-17 and Algorithm 2. A map's own statistics are computed once for any number of styles."""
+
+    def __init__(self, x: Tensor) -> None:
+        self.dtype = x.dtype
+        self.centred, self.mu, variance = centre(x)
+        self.sigma = variance.sqrt()
+
+    def __call__(self, mean: Tensor, std: Tensor, strength: float = 1.0) -> Tensor:
+        """`mean` and `std` are (C,) or (B, C). A strength below 1 keeps that much less of them."""
+        mean = torch.lerp(self.mu, mean[..., None, None], strength)
+        std = torch.lerp(self.sigma, std[..., None, None], strength)
+        return (self.centred * (std / (self.sigma + EPS))).add_(mean).to(self.dtype)
+
+
+def restyle(x: Tensor, mean: Tensor, std: Tensor, strength: float = 1.0) -> Tensor:
+    return Restyler(x)(mean, std, strength)
+
+
+def entropy(logits: Tensor, dim: int = 1) -> Tensor:
+    log_p = logits.float().log_softmax(dim)
+    return -(log_p.exp() * log_p).sum(dim)
+
+
+def local_logits(last_map: Tensor, head: Callable[[Tensor], Tensor]) -> Tensor:
+    """InPer Eq. 6: the head applied at every position, (B, K, h, w). Their mean is the image's logits."""
+    return head(last_map.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+def entropy_mask(logits: Tensor) -> Tensor:
+    """InPer's mask M (after Eq. 6): class entropy per position, min-max scaled per image, (B, 1, h, w)."""
+    local = entropy(logits)[:, None]
+    low, high = local.amin((2, 3), keepdim=True), local.amax((2, 3), keepdim=True)
+    # A spread at the level of rounding is a flat map, not a pattern to blow up.
+    return torch.where(high - low > EPS, (local - low) / (high - low).clamp_min(EPS), 0.0)
+
+
+def resize_mask(mask: Tensor, x: Tensor) -> Tensor:
+    return F.interpolate(mask, x.shape[2:], mode="bilinear", align_corners=False)
+
+
+def _patch_lines(length: int, ratio: float, device: torch.device) -> Tensor:
+    """(patches, side): the rows or columns in each patch. Patches overlap where the grid does not divide the map."""
+    count = min(length, round(1 / ratio))
+    side = math.ceil(length / count)
+    starts = torch.arange(count, device=device) * (length - side) // max(count - 1, 1)
+    return starts[:, None] + torch.arange(side, device=device)
+
+
+def patch_style(x: Tensor, mask: Tensor, ratio: float, highest: bool) -> tuple[Tensor, Tensor]:
+    """InPer Eq. 7: mu and sigma inside each image's patch of highest or lowest entropy. `mask` has x's size."""
+    rows, columns = (_patch_lines(length, ratio, x.device) for length in x.shape[2:])
+    patch_entropy = mask[:, 0][:, rows].mean(2)[:, :, columns].mean(3).flatten(1)  # (B, patches)
+    chosen = patch_entropy.argmax(1) if highest else patch_entropy.argmin(1)
+    image = torch.arange(len(x), device=x.device)[:, None, None]
+    patch = x.permute(0, 2, 3, 1)[image, rows[chosen // len(columns), :, None], columns[chosen % len(columns), None]]
+    return style(patch.permute(0, 3, 1, 2), EPS)
+
+
+def mix_style(x: Tensor, other: tuple[Tensor, Tensor], lam: Tensor | float, own: tuple[Tensor, Tensor]) -> Tensor:
+    """InPer Eq. 7 and MixStyle: x restyled from its `own` (mu, sigma) to lam * own + (1 - lam) * other."""
+    (mu, sigma), (other_mu, other_sigma) = own, other
+    beta = lam * mu + (1 - lam) * other_mu
+    gamma = lam * sigma + (1 - lam) * other_sigma
+    return ((x - mu) * (gamma / sigma)).add_(beta)
+
+
+def enin(
+    x: Tensor, mask: Tensor, lam: Tensor, partner: Tensor, upper: Tensor, ratio: float, mask_term: bool = True
+) -> Tensor:
+    """InPer Eq. 8 with its random draws given: `lam` and boolean `upper` are (B, 1, 1, 1), `partner` is (B,)."""
+    with torch.no_grad():
+        mask = resize_mask(mask, x)
+        own = style(x, EPS)
+        high_mu, high_sigma = patch_style(x, mask, ratio, highest=True)
+        low_mu, low_sigma = patch_style(x, mask, ratio, highest=False)
+        other = torch.where(upper, high_mu[partner], low_mu), torch.where(upper, high_sigma[partner], low_sigma)
+    mixed = mix_style(x, other, lam, own)
+    return (mixed.addcmul_(x, mask * upper) if mask_term else mixed).to(x.dtype)
+
+
+def causal_perturbation(x: Tensor, mask: Tensor, lam: float, ratio: float) -> Tensor:
+    """HoPer's perturbation (InPer section 3.3): the lower branch of Eq. 8 with a fixed lambda."""
+    return mix_style(x, patch_style(x, resize_mask(mask, x), ratio, highest=False), lam, style(x, EPS)).to(x.dtype)
+
+
+def _send(draw: Tensor, like: Tensor) -> Tensor:
+    """Draws are made on the host: no device has to be waited for, and MPS has no Beta sampler."""
+    return draw.pin_memory().to(like.device, non_blocking=True) if like.is_cuda else draw.to(like.device)
+
+
+def _beta(alpha: float, *shape: int) -> Tensor:
+    return torch.distributions.Beta(alpha, alpha).sample(torch.Size(shape))
+
+
+class Method:
+    """A training method. This base is the baseline: it changes nothing."""
+
+    def attach(self, model: nn.Module) -> Method:
+        return self
+
+    def remove(self) -> None:
+        """Undo `attach`."""
+
+    def loss(self, model: nn.Module, x: Tensor, labels: Tensor, criterion: Callable[..., Tensor]) -> Tensor:
+        return criterion(model(x), labels)
+
+
+@dataclass(eq=False)
+class Mixup(Method):
+    """Zhang et al. (2018): mixes inputs and losses, so it acts through `loss` and needs no `attach`."""
+
+    alpha: float = 0.2
+
+    def loss(self, model: nn.Module, x: Tensor, labels: Tensor, criterion: Callable[..., Tensor]) -> Tensor:
+        if not model.training:
+            return criterion(model(x), labels)
+        lam, partner = float(_beta(self.alpha)), _send(torch.randperm(len(x)), x)
+        logits = model(torch.lerp(x[partner], x, lam))
+        return lam * criterion(logits, labels) + (1 - lam) * criterion(logits, labels[partner])
+
+
+@dataclass(eq=False)
+class FeatureMethod(Method):
+    """Replaces the output of each stage in `sites`, with probability `p` per batch, while the model trains."""
+
+    sites: Sequence[int] = ()
+    p: float = 0.5
+
+    def transform(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def attach(self, model: nn.Module) -> Method:
+        if not set(self.sites) <= set(STAGE_MODULES):
+            raise ValueError(f"sites must be among {list(STAGE_MODULES)}, not {self.sites}")
+        self.firing: set[int] = set()
+        # Bound methods, not closures, so that a deep copy of the model follows its own training flag.
+        self.handles = [model.register_forward_pre_hook(self._before_forward)]
+        for site in self.sites:
+            stage = model.get_submodule(STAGE_MODULES[site])
+            self.handles.append(stage.register_forward_hook(partial(self._after_stage, site)))
+        return self
+
+    def remove(self) -> None:
+        for handle in self.handles:
+            handle.remove()
+
+    def _before_forward(self, model: nn.Module, inputs: tuple[Any, ...]) -> None:
+        self.firing = {site for site in self.sites if model.training and float(torch.rand(())) < self.p}
+
+    def _after_stage(self, site: int, stage: nn.Module, inputs: tuple[Any, ...], x: Tensor) -> Tensor:
+        if site not in self.firing:
+            return x
+        self.firing.remove(site)
+        return self.transform(x).to(x.dtype)
+
+
+@dataclass(eq=False)
+class MixStyle(FeatureMethod):
+    """Zhou et al. (2021): mix each image's statistics with a random partner's, all detached."""
+
+    sites: Sequence[int] = (0, 1, 2)
+    alpha: float = 0.1
+
+    def transform(self, x: Tensor) -> Tensor:
+        mu, sigma = style(x.detach(), EPS)
+        lam, partner = _send(_beta(self.alpha, len(x), 1, 1, 1), x), _send(torch.randperm(len(x)), x)
+        return mix_style(x, (mu[partner], sigma[partner]), lam, (mu, sigma))
+
+
+@dataclass(eq=False)
+class DSU(FeatureMethod):
+    """Li et al. (2022): Gaussian noise on the statistics, as wide as their spread over the batch; not detached."""
+
+    sites: Sequence[int] = (STEM, 0, 1, 2, 3)
+
+    def transform(self, x: Tensor) -> Tensor:
+        own = style(x, EPS)
+        mu, sigma = (s + torch.randn_like(s) * (s.var(0, correction=int(len(x) > 1)) + EPS).sqrt() for s in own)
+        return mix_style(x, (mu, sigma), 0.0, own)
+
+
+@dataclass(eq=False)
+class PAdaIN(FeatureMethod):
+    """Nuriel et al. (2021): take a random donor's statistics, detached.
+
+    The paper draws p = 0.01 after every convolution. Ours sits after the stem and stages 0-2, and p = 0.05 keeps
+    the expected number of swaps per batch at that of ResNet-18's 20 convolutions.
+    """
+
+    sites: Sequence[int] = (STEM, 0, 1, 2)
+    p: float = 0.05
+
+    def transform(self, x: Tensor) -> Tensor:
+        mu, sigma = style(x, EPS)
+        donor = _send(torch.randperm(len(x)), x)
+        return mix_style(x, (mu.detach()[donor], sigma.detach()[donor]), 0.0, (mu, sigma))
+
+
+@dataclass(eq=False)
+class EnIn(FeatureMethod):
+    """InPer section 3.2. The model has a ResNet's `layer4` and `fc`, or returns per-pixel logits (B, K, H, W)."""
+
+    sites: Sequence[int] = (0, 1)
+    alpha: float = 0.1
+    patch_ratio: float = 0.25
+    upper_share: float = 0.5  # the branch rule: each image takes Eq. 8's upper branch with this probability
+    mask_term: bool = True  # the upper branch's mask x features
+
+    def transform(self, x: Tensor) -> Tensor:
+        lam, partner = _send(_beta(self.alpha, len(x), 1, 1, 1), x), _send(torch.randperm(len(x)), x)
+        upper = _send(torch.rand(len(x), 1, 1, 1) < self.upper_share, x)
+        return enin(x, self.mask, lam, partner, upper, self.patch_ratio, self.mask_term)
+
+    def _before_forward(self, model: nn.Module, inputs: tuple[Any, ...]) -> None:
+        super()._before_forward(model, inputs)
+        if self.firing:
+            firing, self.firing = self.firing, set()
+            self.mask = mask_pass(model, *inputs)
+            self.firing = firing
+
+
+@torch.no_grad()
+def mask_pass(model: nn.Module, *inputs: Any) -> Tensor:
+    """The entropy mask, from a pass in eval mode that leaves batch-norm statistics and training flags as they were."""
+    flags = [(module, module.training) for module in model.modules()]
+    last_maps: list[Tensor] = []
+    handle = model.get_submodule("layer4").register_forward_hook(lambda stage, args, x: last_maps.append(x))
+    # Autocast would cache the weights that it casts here, without gradients, and use them for the real pass.
+    caching = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        output = model.eval().forward(*inputs)
+        return entropy_mask(output if output.ndim == 4 else local_logits(last_maps[0], model.get_submodule("fc")))
+    finally:
+        torch.set_autocast_cache_enabled(caching)
+        handle.remove()
+        for module, training in flags:
+            module.training = training
+
+
+METHODS: dict[str, Callable[..., Method]] = {
+    "baseline": Method,
+    "mixstyle": MixStyle,
+    "enin": EnIn,
+    "dsu": DSU,
+    "padain": PAdaIN,
+    "mixup": Mixup,
+}

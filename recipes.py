@@ -1,0 +1,161 @@
+"""What a training recipe holds, and how settings given as text or JSON are checked. The values are in train.py."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import files
+from errors import UserError
+
+# name: (blocks per stage, width of stage 0, bottleneck blocks)
+BACKBONES = {
+    "resnet18": ((2, 2, 2, 2), 64, False),
+    "resnet34": ((3, 4, 6, 3), 64, False),
+    "resnet50": ((3, 4, 6, 3), 64, True),
+    "resnet101": ((3, 4, 23, 3), 64, True),
+    "tiny": ((1, 1, 1, 1), 16, False),  # for the demo; no pretrained weights exist
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    backbone: str
+    weights: str
+    image_size: int
+    freeze: int | None
+    dropout: float
+    epochs: int
+    batch_size: int
+    checkpoint: str
+    precision: str
+    split: str
+    flip: float
+    crop: float
+    optimizer: str
+    lr: float
+    head_lr_scale: float
+    weight_decay: float
+    momentum: float
+    nesterov: bool
+    beta1: float
+    beta2: float
+    eps: float
+    schedule: str
+    step_size: int
+    step_factor: float
+    min_lr: float
+    plateau_factor: float
+    plateau_patience: int
+
+    def changed(self, changes: Mapping[str, Any]) -> "Recipe":
+        recipe = replace(self, **overlay(asdict(self), changes, "the recipe"))
+        if recipe.optimizer == "sgd" and recipe.nesterov and not recipe.momentum:
+            raise UserError("nesterov needs a momentum above 0. Set one, or set nesterov=false.")
+        return replace(recipe, weights=recipe.weights.replace("{backbone}", recipe.backbone))
+
+
+Rule = tuple[Callable[[Any], bool], str]  # a test, and its words
+
+
+def _number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def _one_of(*choices: Any) -> Rule:
+    words = ", ".join(str(choice).lower() for choice in choices)
+    return lambda value: any(value == c and type(value) is type(c) for c in choices), f"one of {words}"
+
+
+def _whole(least: int) -> Rule:
+    return lambda value: type(value) is int and value >= least, f"a whole number from {least} up"
+
+
+def _stages(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(type(v) is int and -1 <= v <= 3 for v in value)
+
+
+POSITIVE: Rule = (lambda value: _number(value) and value > 0, "a number above 0")
+NOT_NEGATIVE: Rule = (lambda value: _number(value) and value >= 0, "a number from 0 up")
+SHARE: Rule = (lambda value: _number(value) and 0 <= value <= 1, "a number from 0 to 1")
+BELOW_ONE: Rule = (lambda value: _number(value) and 0 <= value < 1, "a number from 0 to below 1")
+
+# By name, for recipes, training methods and test-time modes alike.
+RULES: dict[str, Rule] = {
+    "backbone": _one_of(*BACKBONES),
+    "weights": (lambda value: isinstance(value, str) and bool(value), "a name or a path"),
+    "freeze": _one_of(None, -1, 0, 1, 2, 3),
+    "checkpoint": _one_of("best", "last"),
+    "precision": _one_of("auto", "fp32", "bf16", "fp16"),
+    "split": _one_of("stratified", "official"),
+    "optimizer": _one_of("sgd", "adam", "adamw"),
+    "schedule": _one_of("step", "cosine", "plateau", "onecycle"),
+    "stage": _one_of(0, 1, 2, 3),
+    "sites": (_stages, "stages from -1 (the stem) to 3, such as 0,1"),
+    "patch_ratio": (lambda v: _number(v) and 0 < v <= 1 and abs(1 / v - round(1 / v)) < 0.05, "1/n, such as 0.25"),
+    "image_size": _whole(8),
+    "plateau_patience": _whole(0),
+    **dict.fromkeys(("epochs", "batch_size", "step_size", "capacity", "iterations", "probe"), _whole(1)),
+    **dict.fromkeys(("nesterov", "mask_term", "freeze_batch_norm"), _one_of(True, False)),
+    **dict.fromkeys(("lr", "head_lr_scale", "eps", "alpha"), POSITIVE),
+    **dict.fromkeys(("weight_decay", "min_lr", "threshold"), NOT_NEGATIVE),
+    **dict.fromkeys(("flip", "crop", "p", "upper_share", "strength", "lam", "quantile", "step_factor"), SHARE),
+    **dict.fromkeys(("dropout", "momentum", "beta1", "beta2", "plateau_factor"), BELOW_ONE),
+    "entropy_limit": (lambda value: value is None or NOT_NEGATIVE[0](value), "none, or a number from 0 up"),
+}
+
+
+def parse_value(name: str, text: str) -> Any:
+    words = {"true": True, "false": False, "none": None}
+    if name == "weights":
+        return text
+    if name == "sites":
+        return [parse_value("", part) for part in text.split(",")]
+    if re.fullmatch(r"-?\d+", text):
+        return int(text)
+    try:
+        return float(text)
+    except ValueError:
+        return words.get(text.lower(), text.lower())
+
+
+def overlay(defaults: Mapping[str, Any], changes: Mapping[str, Any], owner: str) -> dict[str, Any]:
+    """`defaults` with `changes`, every value checked: the defaults too, since users edit them."""
+    if unknown := [name for name in changes if name not in defaults]:
+        raise UserError(f"{owner} has no setting '{unknown[0]}'. Its settings: {', '.join(defaults) or 'none'}.")
+    settings = {**defaults, **changes}
+    for name, value in settings.items():
+        if name in RULES and not RULES[name][0](value):
+            raise UserError(f"{name} of {owner} must be {RULES[name][1]}, not {value!r}.")
+    return settings
+
+
+def assignments(texts: list[str]) -> dict[str, Any]:
+    pairs = [text.partition("=") for text in texts]
+    if wrong := [name for name, _, value in pairs if not value]:
+        raise UserError(f"'{wrong[0]}' sets nothing. Write NAME=VALUE.")
+    return {name.replace("-", "_"): parse_value(name, value) for name, _, value in pairs}
+
+
+def split_variant(text: str) -> tuple[str, dict[str, Any]]:
+    """`enin@patch_ratio=0.5@p=1` to its base name and its changes."""
+    base, *changes = text.split("@")
+    return base.lower(), assignments(changes)
+
+
+def variant_name(base: str, changes: Mapping[str, Any]) -> str:
+    """One spelling per variant: the name of its folder or file."""
+
+    def spell(value: Any) -> str:
+        if isinstance(value, list):
+            return ",".join(map(str, value))
+        return str(value).lower().removesuffix(".0")
+
+    return "@".join([base, *(f"{name}={spell(changes[name])}" for name in sorted(changes))])
+
+
+def weights_identity(weights: str) -> str:
+    """A file is known by its content, so moving it is no change and replacing it is one."""
+    return f"file {files.file_digest(Path(weights))}" if Path(weights).is_file() else weights
