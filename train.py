@@ -1,0 +1,315 @@
+"""Train source models, one for each method, held-out domain and seed.
+
+    python train.py --dataset PACS --method baseline mixstyle enin
+    python train.py --dataset PACS --test-domain sketch --method enin@patch_ratio=0.5
+    python train.py --dataset my/folder --test-domain none
+
+Edit the settings at the top of train.py, or pass flags: a flag beats --config, which beats the preset.
+"""
+
+from argparse import ArgumentParser, Namespace
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import catalog
+import datasets
+import files
+import flags
+import jobs
+import recipes
+import runs
+from errors import UserError, warn
+from image_cache import SourceData
+from recipes import Recipe
+from runs import Experiment, Run
+
+# What every preset starts from.
+COMMON = Recipe(
+    # model
+    backbone="resnet50",  # resnet18, resnet34, resnet50, resnet101, tiny
+    weights="IMAGENET1K_V1",  # a torchvision name, a Hugging Face repository, a file, or none
+    image_size=224,
+    freeze=None,  # None: fine-tune everything; k: fix the stem and stages up to k (-1: the stem, 3: all but the head)
+    dropout=0.0,
+    # loop
+    epochs=50,
+    batch_size=64,
+    checkpoint="best",  # best: by source validation accuracy; last
+    precision="auto",  # auto: 16 bits where the hardware has them; fp32, bf16, fp16
+    # data
+    split="stratified",  # stratified: 80/20; official: PACS's own lists when present
+    flip=0.0,  # probability of a horizontal flip
+    crop=0.0,  # probability of a random crop out of 1.125 times the size
+    # optimiser
+    optimizer="sgd",  # sgd, adam, adamw
+    lr=1e-3,
+    head_lr_scale=1.0,
+    weight_decay=5e-4,
+    momentum=0.9,  # sgd
+    nesterov=False,  # sgd
+    beta1=0.9,  # adam, adamw
+    beta2=0.999,
+    eps=1e-8,
+    # schedule
+    schedule="cosine",  # step, cosine, plateau, onecycle
+    step_size=20,  # step: epochs between cuts
+    step_factor=0.1,
+    min_lr=0.0,  # cosine
+    plateau_factor=0.1,  # plateau: on the source validation loss
+    plateau_patience=4,
+)
+
+PRESETS = {
+    # The thesis's Table 9.
+    "thesis": replace(
+        COMMON,
+        lr=0.0039615723,
+        weight_decay=0.0006719769,
+        batch_size=8,
+        momentum=0.2070932,
+        schedule="plateau",
+        plateau_factor=0.37424,
+        dropout=0.1548816,
+    ),
+    # Dassl's recipe, on which InPer builds.
+    "inper18": replace(COMMON, backbone="resnet18", checkpoint="last", split="official", flip=0.5, crop=0.5),
+    "inper50": replace(COMMON, checkpoint="last", split="official", flip=0.5, crop=0.5),
+    # Ours, for two cores; chosen on source validation.
+    "cpu": replace(
+        COMMON,
+        backbone="resnet18",
+        weights="timm/{backbone}.a1_in1k",
+        image_size=128,
+        freeze=1,
+        epochs=2,
+        batch_size=32,
+        flip=0.5,
+        optimizer="adamw",
+        lr=1e-3,
+        head_lr_scale=3.0,
+        weight_decay=0.05,
+        schedule="onecycle",
+    ),
+    "demo": replace(
+        COMMON,
+        backbone="tiny",
+        weights="none",
+        image_size=72,
+        epochs=4,
+        batch_size=32,
+        precision="fp32",
+        optimizer="adamw",
+        lr=5e-3,
+        schedule="onecycle",
+    ),
+}
+
+# The thesis's Table 10: what its preset changes for VLCS.
+THESIS_VLCS = {
+    "optimizer": "adam",
+    "lr": 2.23e-5,
+    "weight_decay": 0.0001243755,
+    "batch_size": 64,
+    "beta1": 0.9212345,
+    "beta2": 0.9409845,
+    "eps": 5.3319572e-7,
+    "plateau_factor": 0.1976971,
+    "dropout": 0.1348674,
+}
+
+SEEDS = {"thesis": [42, 7, 0], "inper18": [1, 2, 3, 4, 5], "inper50": [1, 2, 3, 4, 5], "cpu": [42], "demo": [42]}
+
+# Arguments of the classes in hooks.py. `sites` are stages (-1: the stem), `p` is per site and batch.
+METHODS: dict[str, dict[str, Any]] = {
+    "baseline": {},
+    "mixstyle": {"sites": [0, 1, 2], "p": 0.5, "alpha": 0.1},
+    "enin": {"sites": [0, 1], "p": 0.5, "alpha": 0.1, "patch_ratio": 0.25, "upper_share": 0.5, "mask_term": True},
+    "dsu": {"sites": [-1, 0, 1, 2, 3], "p": 0.5},
+    "padain": {"sites": [-1, 0, 1, 2], "p": 0.05},
+    "mixup": {"alpha": 0.2},
+}
+
+
+def add_recipe_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("recipe (default: the preset's)").add_argument
+    add("--epochs", type=int)
+    add("--image-size", type=int)
+    add("--batch-size", type=int)
+    add("--lr", type=float)
+    add("--backbone", choices=recipes.BACKBONES)
+    add("--weights", help="a torchvision weights name, a Hugging Face repository, a file, or none")
+    add("--set", nargs="+", default=[], metavar="NAME=VALUE", help="any other setting at the top of train.py")
+    add("--compile", action="store_true", help="use torch.compile, with CUDA graphs on a GPU; needs a C++ compiler")
+
+
+def get_parser() -> ArgumentParser:
+    parser = flags.Parser(__doc__)
+    flags.add_selection(parser, f"baseline; also {', '.join(list(METHODS)[1:])}", "the preset's")
+    parser.add_argument("--config", help="a JSON file of settings; tuned or tuned-per-fold for what tune.py chose")
+    parser.add_argument("--plan", action="store_true", help="print the preset and the number of jobs, and stop")
+    add_recipe_flags(parser)
+    jobs.add_flags(parser)
+    return parser
+
+
+def flag_changes(args: Namespace) -> dict[str, Any]:
+    named = {name: getattr(args, name) for name in ("epochs", "image_size", "batch_size", "lr", "backbone", "weights")}
+    return recipes.assignments(args.set) | {name: value for name, value in named.items() if value is not None}
+
+
+def resolve_recipe(preset: str, known: catalog.Known | None, changes: dict[str, Any]) -> Recipe:
+    if preset not in PRESETS:
+        raise UserError(f"there is no preset '{preset}'. Choose from: {', '.join(PRESETS)}.")
+    vlcs = THESIS_VLCS if preset == "thesis" and known and known.name == "VLCS" else {}
+    recipe = PRESETS[preset].changed(vlcs | changes)
+    if recipe.batch_size < 2:
+        raise UserError("training needs batch statistics. Pass a --batch-size of 2 or more.")
+    return recipe
+
+
+def read_config(name: str | None, experiment: Experiment, test_domain: str) -> tuple[dict[str, Any], str | None]:
+    """The changes to the preset for one fold, and how tune.py selected them, if it did."""
+    if name is None:
+        return {}, None
+    tuned = {"tuned": "best.json", "tuned-per-fold": "best_per_fold.json"}
+    path = experiment.folder / "tune" / tuned[name] if name in tuned else Path(name)
+    tune = runs.command("tune", *experiment.flags, *(["--per-fold"] if name == "tuned-per-fold" else []))
+    if not path.is_file():
+        raise UserError(f"there is no configuration {path}. Check --config, or run: {tune}")
+    config = files.read_json(path, "Correct it, or drop --config.")
+    if "selection" not in config:  # written by hand
+        return config, None
+    if config["selection"] == "per_fold" and test_domain not in config["folds"]:
+        raise UserError(f"{path} holds nothing for the fold {test_domain}. Run: {tune}")
+    chosen = config["folds"][test_domain] if config["selection"] == "per_fold" else config
+    return chosen["recipe"], config["selection"]
+
+
+def job_settings(recipe: Recipe, method: str, seed: int, data: SourceData) -> dict[str, Any]:
+    """Everything that can change the weights. The target domain is no part of it."""
+    own = {f"method.{name}": value for name, value in flags.method_settings(method, METHODS).items()}
+    identity = {"weights": recipes.weights_identity(recipe.weights), "method": method, "seed": seed}
+    return asdict(recipe) | identity | own | data.fingerprint()
+
+
+def fit(recipe: Recipe, settings: dict[str, Any], data: SourceData, folder: Path, args: Namespace, **more: Any) -> Any:
+    """Train with `job_settings`, write `folder/model.pth`, and return what belongs in its JSON."""
+    import devices
+    import hooks
+    import training
+
+    device = devices.pick(args.device)
+    own = {name.removeprefix("method."): value for name, value in settings.items() if name.startswith("method.")}
+    method = hooks.METHODS[recipes.split_variant(settings["method"])[0]](**own)
+    fitted = training.fit(
+        recipe, method, data, settings["seed"], device, folder, settings, args.overwrite, args.compile, **more
+    )
+    (folder / "train.json").unlink(missing_ok=True)  # it must never describe other weights than those beside it
+    checkpoint = {"model": fitted.weights, "classes": data.classes, "sources": data.domains, "config": settings}
+    files.write_pth(folder / "model.pth", {"format": files.FORMAT, **checkpoint})
+    return {
+        "format": files.FORMAT,
+        "settings": settings,
+        "checkpoint": files.file_digest(folder / "model.pth"),
+        "kept_epoch": fitted.epoch["epoch"],
+        "val_accuracy": fitted.epoch["val_accuracy"],
+        "val_accuracy_by_domain": fitted.epoch["val_accuracy_by_domain"],
+        "history": fitted.history,
+        "precision": fitted.precision,
+        **runs.provenance(devices.describe(device)),
+    }
+
+
+def log_scalars(folder: Path, history: list[dict[str, Any]]) -> bool:
+    from torch.utils.tensorboard import SummaryWriter
+
+    entry = history[-1]
+    scalars = {name: entry[name] for name in ("lr", "train_loss", "val_loss", "val_accuracy")}
+    scalars |= {f"val_accuracy/{name}": value for name, value in entry["val_accuracy_by_domain"].items()}
+    with SummaryWriter(str(folder / "tensorboard"), purge_step=entry["epoch"]) as writer:
+        for name, value in scalars.items():
+            writer.add_scalar(name, value, entry["epoch"])
+    return False  # never a reason to stop
+
+
+def needs_training(folder: Path, settings: dict[str, Any], overwrite: bool) -> bool:
+    return runs.needs_work(folder / "train.json", settings, overwrite, folder / "model.pth")
+
+
+def train_job(
+    run: Run, recipe: Recipe, settings: dict[str, Any], data: SourceData, notes: dict[str, Any], args: Namespace
+) -> None:
+    from learner import RESUME
+
+    with files.locked(run.folder):
+        if needs_training(run.folder, settings, args.overwrite):  # another process may have done it meanwhile
+            result = fit(recipe, settings, data, run.folder, args, after_epoch=partial(log_scalars, run.folder))
+            fold = {"test_domain": run.test_domain, "sources": data.domains, "classes": data.classes}
+            listing = {
+                "split": data.split,
+                "skipped": data.skipped,
+                "train_files": [image.path for image in data.train],
+                "val_files": [image.path for image in data.val],
+            }
+            files.write_json(run.folder / "train.json", result | fold | notes | listing)
+            (run.folder / RESUME).unlink()
+
+
+def review_fold(test_domain: str, recipe: Recipe, data: SourceData, dataset: datasets.Dataset) -> None:
+    """Say what a user would not expect of this fold."""
+    if len(data.domains) == 1:
+        warn(f"{data.domains[0]} is the only source domain, so the variance across sources will have no meaning")
+    if recipe.split != data.split:
+        warn(f"no official lists lie beside the data, so the fold {test_domain} uses the stratified 80/20 split")
+    if unseen := sorted({sample.label for sample in dataset.domains.get(test_domain, [])} - set(data.classes)):
+        warn(f"only {test_domain} has the classes {', '.join(unseen)}: they are not learnt, and will count as errors")
+    if recipe.weights.lower() == "none" and recipe.freeze is not None:
+        warn(f"stages up to {recipe.freeze} are frozen at random weights; pass --set freeze=none to train them")
+
+
+def print_plan(args: Namespace, experiment: Experiment, methods: list[str], seeds: list[int]) -> None:
+    """Needs no download: the domains of a named data set are known."""
+    known = catalog.lookup(args.dataset)
+    domains = list(known.counts) if known else list(datasets.scan(Path(args.dataset)).domains)
+    folds = flags.test_domains(args, domains, known or catalog.recognise(domains))
+    print(
+        f"Plan: {len(methods) * len(folds) * len(seeds)} jobs per stage = methods ({', '.join(methods)}) x "
+        f"folds ({', '.join(folds)}) x seeds ({', '.join(map(str, seeds))}), in {experiment.folder}"
+    )
+
+
+def main() -> None:
+    args = get_parser().parse_args()
+    experiment = flags.open_experiment(args)
+    changes, methods = flag_changes(args), flags.method_names(args)
+    resolve_recipe(experiment.preset, None, changes)  # a wrong flag is refused before any image is read
+    for method in methods:
+        flags.method_settings(method, METHODS)
+    seeds = list(dict.fromkeys(args.seed or SEEDS.get(experiment.preset, [42])))
+    if args.plan:
+        print_plan(args, experiment, methods, seeds)
+        return
+    cache = flags.open_data(args, experiment)
+    dataset, todo, planned = cache.dataset, [], []
+    for test_domain in flags.test_domains(args, list(dataset.domains), dataset.known):
+        config, tuning = read_config(args.config, experiment, test_domain)
+        recipe = resolve_recipe(experiment.preset, dataset.known, config | changes)
+        data = cache.sources(test_domain, recipe.image_size, recipe.split)
+        review_fold(test_domain, recipe, data, dataset)
+        notes = {"data_folder": str(dataset.root.absolute()), "counts": dataset.counts(), "tuning": tuning}
+        for method in methods:
+            for seed in seeds:
+                planned.append(run := Run(experiment, method, test_domain, seed))
+                settings = job_settings(recipe, method, seed, data)
+                if needs_training(run.folder, settings, args.overwrite):
+                    work = partial(train_job, run, recipe, settings, data, notes, args)
+                    todo.append(jobs.Job(run.name, work, run.folder / "train.log"))
+    jobs.run(todo, args, len(planned) - len(todo))
+    for run in planned:
+        print(f"{run.folder}: source validation {files.read_json(run.folder / 'train.json')['val_accuracy']:.1%}")
+
+
+if __name__ == "__main__":
+    jobs.script(main)
