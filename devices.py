@@ -9,7 +9,7 @@ import torch
 
 from errors import UserError, first_line
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def pick(name: str | None) -> torch.device:
@@ -48,8 +48,14 @@ def precision(name: str, device: torch.device, training: bool) -> str:
 
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:
-    reduced = precision != "fp32"
-    return torch.autocast(device.type if reduced else "cpu", DTYPES[precision] if reduced else None, enabled=reduced)
+    if precision == "fp32":  # switches off any autocast around it
+        return torch.autocast("cuda" if device.type == "cuda" else "cpu", enabled=False)
+    return torch.autocast(device.type, DTYPES[precision])
+
+
+def gradient_scaler(device: torch.device, precision: str) -> torch.amp.GradScaler:
+    """Does nothing except under fp16, where small gradients would round to zero."""
+    return torch.amp.GradScaler(device.type if precision == "fp16" else "cpu", enabled=precision == "fp16")
 
 
 def describe(device: torch.device) -> str:

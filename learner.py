@@ -47,8 +47,7 @@ class Learner:
         self.model, self.method, self.optimizer, self.schedule = model, method.attach(model), optimizer, schedule
         self.device = next(model.parameters()).device
         self.precision = devices.precision(precision, self.device, training=True)
-        scaled = self.precision == "fp16"
-        self.scaler = torch.amp.GradScaler(self.device.type if scaled else "cpu", enabled=scaled)
+        self.scaler = devices.gradient_scaler(self.device, self.precision)
         self.parts: dict[str, Any] = {
             "model": model,
             "optimizer": optimizer,

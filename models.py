@@ -13,6 +13,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 from torchvision.models import get_model_weights
 from torchvision.models.resnet import BasicBlock, Bottleneck
 
+import devices
 import files
 from errors import UserError, first_line, some
 from hooks import STAGE_MODULES, STEM
@@ -101,7 +102,7 @@ class Classifier(Backbone):
 
     def head(self, features: Tensor) -> Tensor:
         """Logits from pooled features, in float32: 16 bits would tie the probabilities that uncertainty ranks."""
-        with torch.autocast("cuda" if features.is_cuda else "cpu", enabled=False):
+        with devices.autocast(features.device, "fp32"):
             return self.fc(self.dropout(features.float()))
 
     def forward(self, x: Tensor) -> Tensor:

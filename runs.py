@@ -60,6 +60,14 @@ class Run:
             raise UserError(f"there is no checkpoint in {self.folder}. Run: {self.command('train')}")
         return files.file_digest(self.folder / "model.pth")
 
+    def bank_digest(self) -> str:
+        extract = self.command("extract_stats")
+        if not (self.folder / "bank.pth").exists() or not (self.folder / "bank.json").exists():
+            raise UserError(f"there is no style bank in {self.folder}. Run: {extract}")
+        if files.read_json(self.folder / "bank.json")["settings"]["checkpoint"] != self.checkpoint_digest():
+            raise UserError(f"the bank in {self.folder} comes from another checkpoint. Run: {extract} --overwrite")
+        return files.file_digest(self.folder / "bank.pth")
+
 
 def command(stage: str, *flags: str) -> str:
     """A stage's command, as this user would type it."""

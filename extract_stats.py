@@ -1,0 +1,94 @@
+"""Extract each trained model's style bank from its source training images.
+
+python extract_stats.py --dataset PACS --method baseline mixstyle
+python extract_stats.py --dataset PACS --test-domain sketch --estimator ema --overwrite
+"""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import files
+import flags
+import jobs
+import runs
+from image_cache import CachedImage, SourceData
+from runs import Run
+
+# The ema estimator (thesis Eq. 15).
+EMA_MOMENTUM = 0.9
+EMA_WARM_UP = 100  # updates over which the momentum rises from 0
+
+
+def get_parser() -> ArgumentParser:
+    parser = flags.Parser(__doc__)
+    flags.add_selection(parser)
+    parser.add_argument("--estimator", choices=("exact", "ema"), default="exact", help="(default: exact)")
+    parser.add_argument("--batch-size", type=flags.positive, default=32, help="changes the ema bank only (default: 32)")
+    flags.add_precision(parser)
+    jobs.add_flags(parser)
+    return parser
+
+
+def job_settings(run: Run, args: Namespace) -> dict[str, Any]:
+    settings = {"checkpoint": run.checkpoint_digest(), "estimator": args.estimator, "precision": args.precision}
+    ema = {"momentum": EMA_MOMENTUM, "warm_up": EMA_WARM_UP, "batch_size": args.batch_size}
+    return settings | ema if args.estimator == "ema" else settings
+
+
+def needs_bank(run: Run, settings: dict[str, Any], overwrite: bool) -> bool:
+    return runs.needs_work(run.folder / "bank.json", settings, overwrite, run.folder / "bank.pth")
+
+
+def extract_job(run: Run, data: SourceData, args: Namespace) -> None:
+    import torch
+    from tqdm import tqdm
+
+    import banks
+    import devices
+    import models
+    from batches import Batches, normalise
+
+    with files.locked(run.folder):
+        settings = job_settings(run, args)
+        if not needs_bank(run, settings, args.overwrite):
+            return
+        device = devices.pick(args.device)
+        precision = devices.precision(args.precision, device, training=False)
+        checkpoint = models.load_checkpoint(run.folder / "model.pth", device)
+        model = models.for_inference(checkpoint.model)
+
+        def styles(images: list[CachedImage], name: str) -> Iterator[list[torch.Tensor]]:
+            order = torch.randperm(len(images), generator=torch.Generator().manual_seed(run.seed))
+            batches = Batches(images, checkpoint.image_size, device)(order, args.batch_size)
+            shown = tqdm(batches, name, -(-len(images) // args.batch_size), leave=False, disable=None)
+            return banks.stage_styles(model, (normalise(pixels) for pixels, _ in shown))
+
+        estimate: Any = banks.exact_mean
+        if args.estimator == "ema":
+            estimate = partial(banks.moving_average, momentum=EMA_MOMENTUM, warm_up=EMA_WARM_UP)
+        with torch.no_grad(), devices.autocast(device, precision):
+            by_domain = {
+                name: estimate(styles([image for image in data.train if image.domain == name], name))
+                for name in data.domains
+            }
+            bank = banks.assemble(by_domain, styles(data.val, "validation"))
+        banks.save(bank, run.folder, settings, {"precision": precision, **runs.provenance(devices.describe(device))})
+
+
+def main() -> None:
+    args = get_parser().parse_args()
+    experiment = flags.open_experiment(args)
+    cache = flags.open_data(args, experiment)
+    selected, todo = flags.trained_runs(args, experiment, cache.dataset), []
+    for run in selected:
+        settings = job_settings(run, args)
+        data, _ = flags.sources_of(run, cache)
+        if needs_bank(run, settings, args.overwrite):
+            todo.append(jobs.Job(run.name, partial(extract_job, run, data, args), run.folder / "extract_stats.log"))
+    jobs.run(todo, args, len(selected) - len(todo))
+
+
+if __name__ == "__main__":
+    jobs.script(main)
