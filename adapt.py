@@ -1,0 +1,230 @@
+"""Test-time methods. Each is made afresh for a stream, and called on its batches in turn.
+
+A call takes the batch's `Views` and returns arrays with one row per image: "probs", "uncertainty", and whatever
+else is worth saving. No method sees a label.
+"""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import banks
+import devices
+import files
+import hooks
+import metrics
+import models
+import modes
+from batches import normalise
+from modes import Mode
+from prototypes import Prototypes, homeoscore
+from views import Restyling, Views
+
+Outputs = dict[str, np.ndarray]
+
+
+class Engine:
+    """A checkpoint and its bank, ready to be looked through."""
+
+    def __init__(self, checkpoint: models.Checkpoint, bank: banks.Bank | None, precision: str) -> None:
+        self.trained, self.folded = checkpoint.model, models.for_inference(checkpoint.model)
+        self.bank, self.device = bank, checkpoint.model.fc.weight.device
+        self.precision = devices.precision(precision, self.device, training=False)
+        # On a CPU, small batches keep the maps in cache. The counts are for 224 px.
+        at_224 = 8 if self.device.type == "cpu" else 64
+        self.batch_size = int(np.clip(at_224 * 224**2 // checkpoint.image_size**2, 1, 256))
+
+    def apply(self, methods: Sequence[Callable[[Views], Any]], pixels: Tensor) -> list[Any]:
+        """All methods on one uint8 batch, sharing every common prefix of the network."""
+        with torch.no_grad(), devices.autocast(self.device, self.precision):
+            views = Views(self.folded, self.bank, normalise(pixels))
+            return [method(views) for method in methods]
+
+
+def host(tensor: Tensor) -> np.ndarray:
+    return tensor.detach().float().cpu().numpy()
+
+
+def prediction(probs: np.ndarray, **more: np.ndarray) -> Outputs:
+    return {"probs": probs, "uncertainty": metrics.one_minus_top(probs), **more}
+
+
+def restyling(style: str, strength: float = 1.0) -> Restyling:
+    return Restyling(modes.stages_of(style), strength, averaged=style == "average")
+
+
+@dataclass
+class Method:
+    engine: Engine
+
+    def __call__(self, views: Views) -> Outputs:
+        """This base is the plain prediction."""
+        return prediction(host(views.probs()))
+
+
+@dataclass
+class StyleTTA(Method):
+    """Thesis section 3.6: the mean of the plain prediction and one restyled toward each source."""
+
+    style: str
+    strength: float
+
+    def __call__(self, views: Views) -> Outputs:
+        restyled = host(views.probs(views.restyled_features(restyling(self.style, self.strength))))  # (B, sources, K)
+        sources = restyled.shape[1]
+        outputs = prediction((restyled.sum(1) + host(views.probs())) / (sources + 1), source_probs=restyled)
+        return outputs | {"uncertainty": metrics.summed_variance(restyled.swapaxes(0, 1))} if sources > 1 else outputs
+
+
+@dataclass
+class Nearest(Method):
+    """Park et al. (2023), thesis Eq. 6-7: restyle to the nearest source, but only an image that is far from all."""
+
+    stage: int
+    quantile: float
+    strength: float
+
+    def __call__(self, views: Views) -> Outputs:
+        x, bank = views.plain(self.stage), views.bank
+        distance, source = bank.distances(self.stage, banks.style_vector(x)).min(1)
+        far = distance > float(bank.val_distance[self.stage].quantile(self.quantile))
+        shifted = hooks.restyle(x, bank.mean[self.stage][source], bank.std[self.stage][source], self.strength)
+        features = views.finish(torch.where(far[:, None, None, None], shifted, x), self.stage)
+        return prediction(host(views.probs(features)), distance=host(distance), restyled=host(far) > 0)
+
+
+@dataclass
+class T3A(Method):
+    """Iwasawa and Matsuo (2021): prototypes of plain features, with no filter. The other bank methods build on it."""
+
+    capacity: int
+    entropy_limit: float | None
+
+    def __post_init__(self) -> None:
+        self.prototypes = Prototypes(host(self.engine.trained.fc.weight), self.capacity)
+
+    def __call__(self, views: Views) -> Outputs:
+        features = host(views.features())
+        return self.classify(features, features, host(views.probs()))
+
+    def classify(
+        self, queries: np.ndarray, entries: np.ndarray, pseudo: np.ndarray, stable: np.ndarray | bool = True
+    ) -> Outputs:
+        """InPer Eq. 10 admits an image only after it is predicted; image by image, the batch size cannot matter."""
+        labels, entropies = pseudo.argmax(1), metrics.entropy(pseudo)
+        admitted = stable & (entropies <= (np.inf if self.entropy_limit is None else self.entropy_limit))
+        probs = np.empty_like(pseudo)
+        for image in range(len(queries)):
+            probs[image] = self.prototypes.predict(queries[image])
+            if admitted[image]:
+                self.prototypes.admit(entries[image], labels[image], entropies[image])
+        return prediction(probs, pseudo_label=labels, pseudo_entropy=entropies, admitted=admitted)
+
+
+@dataclass
+class HoPer(T3A):
+    """InPer section 3.3: prototypes of perturbed features. Without a `threshold`, every image is admitted."""
+
+    stage: int
+    lam: float
+    patch_ratio: float
+    threshold: float | None = None
+
+    def __call__(self, views: Views) -> Outputs:
+        perturbed = views.perturbed_features(self.stage, self.lam, self.patch_ratio)
+        p, p_perturbed = host(views.probs()), host(views.probs(perturbed))
+        score = homeoscore(p, p_perturbed)
+        stable = self.threshold is None or (p.argmax(1) == p_perturbed.argmax(1)) & (score < self.threshold)
+        return self.classify(host(views.features()), host(perturbed), p_perturbed, stable) | {"homeoscore": score}
+
+
+@dataclass
+class StylePrototypes(T3A):
+    """Ours: prototypes of the mean restyled features, admitted when the plain and all restyled views agree.
+
+    With a `threshold` (+hoper), restyling also stands in for HoPer's perturbation in the HomeoScore.
+    """
+
+    style: str
+    strength: float
+    threshold: float | None = None
+
+    def __call__(self, views: Views) -> Outputs:
+        features = views.restyled_features(restyling(self.style, self.strength))
+        p, restyled, mean = host(views.probs()), host(views.probs(features)), host(features.mean(1))
+        score = homeoscore(p, restyled.mean(1))
+        stable = (restyled.argmax(2) == p.argmax(1)[:, None]).all(1)
+        if self.threshold is not None:
+            stable &= score < self.threshold
+        return self.classify(mean, mean, restyled.mean(1), stable) | {"homeoscore": score, "source_probs": restyled}
+
+
+@dataclass
+class BatchStatistics(Method):
+    """Batch-norm with each test batch's own statistics, on a copy of the model."""
+
+    def __post_init__(self) -> None:
+        self.model = copy.deepcopy(self.engine.trained).requires_grad_(False)
+        self.norms = [module for module in self.model.modules() if isinstance(module, nn.BatchNorm2d)]
+        for norm in self.norms:
+            norm.running_mean = norm.running_var = None
+
+    def logits(self, x: Tensor) -> Tensor:
+        # One image twice has the statistics of one image, which batch-norm refuses on a 1 x 1 map.
+        return self.model(x if len(x) > 1 else torch.cat([x, x]))[: len(x)]
+
+    def __call__(self, views: Views) -> Outputs:
+        return prediction(host(self.logits(views.x).softmax(1)))
+
+
+@dataclass
+class Tent(BatchStatistics):
+    """Wang et al. (2021): predict a batch, then take one Adam step on its entropy over batch-norm's scale and shift."""
+
+    lr: float
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        parameters = [parameter.requires_grad_() for norm in self.norms for parameter in norm.parameters()]
+        self.optimizer = torch.optim.Adam(parameters, self.lr)
+        self.scaler = devices.gradient_scaler(self.engine.device, self.engine.precision)
+
+    def __call__(self, views: Views) -> Outputs:
+        with torch.enable_grad():
+            logits = self.logits(views.x)
+            loss = self.scaler.scale(hooks.entropy(logits).mean())
+        with devices.autocast(self.engine.device, "fp32"):
+            self.optimizer.zero_grad()
+            loss.backward()
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+        return prediction(host(logits.softmax(1)))
+
+
+METHODS: dict[str, Callable[..., Method]] = {
+    "plain": Method,
+    "style": StyleTTA,
+    "style+t3a": StylePrototypes,
+    "style+hoper": StylePrototypes,
+    "hoper": HoPer,
+    "hoper_unfiltered": HoPer,
+    "t3a": T3A,
+    "tent": Tent,
+    "bn": BatchStatistics,
+    "nearest": Nearest,
+}
+
+
+def build(mode: Mode, engine: Engine) -> Method:
+    settings = {name: value for name, value in mode.settings.items() if name != "batch_size"}
+    return METHODS[mode.kind](engine, **settings, **({"style": mode.style} if mode.style else {}))
+
+
+def stream_order(contents: Sequence[str], seed: int) -> list[int]:
+    """A shuffle by the files' digests and the seed: folder names are labels, so they get no say in the order."""
+    return sorted(range(len(contents)), key=lambda index: files.digest([seed, contents[index]]))

@@ -1,0 +1,113 @@
+"""The test-time modes by name, and their settings, for tta.py and predict.py. adapt.py holds what they do."""
+
+import re
+from argparse import ArgumentParser, Namespace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import flags
+import recipes
+from errors import UserError
+
+STYLE = {"strength": 1.0}  # 1: the source's statistics; 0: the image's own
+PROTOTYPES = {
+    "capacity": 100,  # entries per class, those of lowest entropy
+    "entropy_limit": None,  # InPer's beta, in nats: entries above it are not admitted
+}
+PERTURBATION = {"stage": 0, "lam": 0.5, "patch_ratio": 0.25}
+FILTER = {"threshold": 0.2}  # on the HomeoScore: InPer's alpha
+
+# Arguments of the classes in adapt.py.
+SETTINGS: dict[str, dict[str, Any]] = {
+    "plain": {},
+    "style": STYLE,
+    "style+t3a": STYLE | PROTOTYPES,
+    "style+hoper": STYLE | PROTOTYPES | FILTER,
+    "hoper": PROTOTYPES | PERTURBATION | FILTER,
+    "hoper_unfiltered": PROTOTYPES | PERTURBATION,
+    "t3a": PROTOTYPES,
+    "tent": {"batch_size": 64, "lr": 1e-3},
+    "bn": {"batch_size": 64},
+    "nearest": STYLE | {"stage": 1, "quantile": 0.95},  # of the source validation images' distances
+    "auto": {"probe": 512},
+}
+
+# The thesis's, in the order of its Table 1.
+ELEVEN = [
+    *(f"single_{stage}" for stage in range(4)),
+    *(f"selective_{first}_{second}" for first in range(4) for second in range(first + 1, 4)),
+    "average",
+]
+CONSTANT_NOTE = (
+    "Restyling stage 3 and pooling returns the source's mean for every image, "
+    "so each source predicts one class whatever the image."
+)
+CHOICES = (
+    "all (the thesis's eleven), single_K, selective_I_J[_K...] (rising stages from 0 to 3), average, "
+    f"any of these +hoper or +t3a, {', '.join(name for name in SETTINGS if 'style' not in name)}"
+)
+
+
+@dataclass(frozen=True)
+class Mode:
+    name: str  # of its files: the base name, then the settings that were changed
+    kind: str  # its key in SETTINGS
+    style: str | None  # single_1, average, ...
+    settings: Mapping[str, Any]
+
+    @property
+    def needs_bank(self) -> bool:
+        return self.style is not None or self.kind in ("nearest", "auto")
+
+    @property
+    def constant(self) -> bool:
+        return self.style is not None and 3 in stages_of(self.style) and self.settings["strength"] == 1
+
+
+def stages_of(style: str) -> tuple[int, ...]:
+    """Empty for what is no style mode."""
+    if style == "average":
+        return (0, 1, 2, 3)
+    if not re.fullmatch(r"single_[0-3]|selective(_[0-3]){2,4}", style):
+        return ()
+    stages = tuple(int(stage) for stage in style.split("_")[1:])
+    return stages if list(stages) == sorted(set(stages)) else ()
+
+
+def parse(text: str, shorthand: Mapping[str, Any] | None = None) -> Mode:
+    """`shorthand` holds settings given as flags; a mode takes those that it has."""
+    base, changes = recipes.split_variant(text)
+    first = base.partition("+")[0]
+    style = first if stages_of(first) else None
+    kind = base.replace(first, "style", 1) if style else base
+    if kind not in SETTINGS or first == "style":
+        raise UserError(f"there is no mode '{base}'. Choose from: {CHOICES}.")
+    defaults = SETTINGS[kind]
+    changes = {k: v for k, v in (shorthand or {}).items() if k in defaults and v != defaults[k]} | changes
+    if "batch_size" in changes:  # any mode can be pinned to one, for the ablation
+        defaults = {"batch_size": changes["batch_size"]} | defaults
+    return Mode(recipes.variant_name(base, changes), kind, style, recipes.overlay(defaults, changes, base))
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--strength", type=float, help="of restyling: 0 keeps the image's statistics, 1 (default) takes the source's")
+    add("--patch-ratio", type=float, help="the side of HoPer's patches as a share of the map's (default: 0.25)")
+    add("--batch-size", type=flags.positive, help="changes the result of tent and bn only (default for them: 64)")
+    flags.add_precision(parser)
+
+
+def from_flags(names: Sequence[str], args: Namespace) -> list[Mode]:
+    given = {"strength": args.strength, "patch_ratio": args.patch_ratio, "batch_size": args.batch_size}
+    given = {name: value for name, value in given.items() if value is not None}
+    expanded = [
+        style + text[3:] for text in names for style in (ELEVEN if re.match(r"all($|[+@])", text) else [text[:3]])
+    ]
+    modes = list({mode.name: mode for mode in (parse(text, given) for text in expanded)}.values())
+    for name in given.keys() - {"batch_size"}:
+        if not any(name in mode.settings for mode in modes):
+            raise UserError(
+                f"--{name.replace('_', '-')} has no effect on {', '.join(names)}. Drop it, or change --mode."
+            )
+    return modes

@@ -1,0 +1,232 @@
+"""Evaluate trained models on their held-out domains, saving per-image predictions and a summary per mode.
+
+    python tta.py --mode single_1 --test-domain sketch
+    python tta.py --method baseline enin --mode plain all hoper t3a tent single_1+hoper auto
+    python tta.py --method enin --mode {hoper,tent}@batch_size={1,8,64}
+
+The modes' settings stand at the top of modes.py. MODE@NAME=VALUE is a variant with files of its own.
+"""
+
+from argparse import ArgumentParser, Namespace
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from tqdm import tqdm
+
+import files
+import flags
+import jobs
+import metrics
+import modes
+import runs
+from datasets import NO_DOMAIN, class_list
+from errors import UserError, some, warn
+from image_cache import CachedImage, ImageCache, SourceData, fingerprint
+from modes import Mode
+from runs import Run
+
+if TYPE_CHECKING:
+    from adapt import Engine, Method, Outputs
+
+
+@dataclass(frozen=True)
+class Fold:
+    sources: SourceData
+    target: list[CachedImage]
+    skipped: dict[str, str]
+    size: int
+
+    @property
+    def unseen_classes(self) -> list[str]:
+        return class_list({image.label for image in self.target} - set(self.sources.classes))
+
+    @property
+    def copies(self) -> list[str]:
+        """Target files that are, byte for byte, also source files."""
+        seen = {image.content for image in self.sources.train + self.sources.val}
+        return [image.path for image in self.target if image.content in seen]
+
+
+def get_parser() -> ArgumentParser:
+    parser = flags.Parser(__doc__)
+    flags.add_selection(parser)
+    parser.add_argument("--mode", nargs="+", default=["plain", "all"], help=f"{modes.CHOICES} (default: plain all)")
+    modes.add_flags(parser)
+    parser.add_argument("--figures", action="store_true", help="save features and masks of each method's first run")
+    jobs.add_flags(parser)
+    return parser
+
+
+def open_fold(run: Run, cache: ImageCache) -> Fold:
+    if run.test_domain not in cache.dataset.domains:
+        predict = runs.command("predict", "--run", str(run.folder), "--images", "FOLDER", "--csv", "FILE")
+        raise UserError(f"{run.name} has no held-out domain in this data set to score. For new images run: {predict}")
+    sources, size = flags.sources_of(run, cache)
+    return Fold(sources, *cache.domain(run.test_domain, size), size)
+
+
+def review_fold(name: str, fold: Fold) -> None:
+    if fold.unseen_classes:
+        warn(f"only {name} has the classes {', '.join(fold.unseen_classes)}: their images count as errors")
+    if copies := fold.copies:
+        warn(f"{len(copies)} files of {name} are also in the source domains, which flatters its score: {some(copies)}")
+    if len(fold.sources.domains) == 1:
+        warn("with one source domain the variance score has no meaning: uncertainty is one minus the top probability")
+
+
+def result_file(run: Run, mode: Mode, suffix: str) -> Path:
+    return run.folder / "tta" / f"{mode.name}{suffix}"
+
+
+def outstanding(run: Run, fold: Fold, wanted: list[Mode], args: Namespace) -> list[tuple[Mode, dict[str, Any]]]:
+    """The modes still to evaluate, each with everything that can change its result."""
+    inputs = {"checkpoint": run.checkpoint_digest(), "target images": fingerprint(fold.target)}
+    bank = {"bank": run.bank_digest()} if any(mode.needs_bank for mode in wanted) else {}
+    todo = []
+    for mode in wanted:
+        settings = {**mode.settings, "precision": args.precision, **inputs, **(bank if mode.needs_bank else {})}
+        if runs.needs_work(result_file(run, mode, ".json"), settings, args.overwrite, result_file(run, mode, ".npz")):
+            todo.append((mode, settings))
+    return todo
+
+
+def predict_all(
+    engine: "Engine", fold: Fold, wanted: list[Mode], seed: int, batch_size: int | None
+) -> tuple[dict[str, "Method"], dict[str, "Outputs"]]:
+    """Each mode's outputs in the target's file order. Modes with the same batch size share one pass over the stream."""
+    import torch
+
+    import adapt
+    from batches import Batches
+
+    order = torch.tensor(adapt.stream_order([image.content for image in fold.target], seed))
+    batches = Batches(fold.target, fold.size, engine.device)
+    batch_size = batch_size or engine.batch_size
+    methods = {mode.name: adapt.build(mode, engine) for mode in wanted}
+    groups = defaultdict(list)
+    for mode in wanted:
+        groups[mode.settings.get("batch_size", batch_size)].append(mode.name)
+    outputs: dict[str, Outputs] = defaultdict(dict)
+    for size, names in groups.items():
+        stream = zip(batches(order, size), order.split(size))
+        for (pixels, _), rows in tqdm(stream, some(names, 2), -(-len(order) // size), leave=False, disable=None):
+            for name, arrays in zip(names, engine.apply([methods[name] for name in names], pixels)):
+                for key, values in arrays.items():
+                    if key not in outputs[name]:
+                        outputs[name][key] = np.empty((len(order), *values.shape[1:]), values.dtype)
+                    outputs[name][key][rows.numpy()] = values
+    return methods, outputs
+
+
+def save(run: Run, fold: Fold, mode: Mode, outputs: dict[str, "Outputs"], notes: dict[str, Any]) -> None:
+    classes = fold.sources.classes + fold.unseen_classes
+    index = {name: number for number, name in enumerate(classes)}
+    arrays = outputs[mode.name] | {
+        "paths": np.array([image.path for image in fold.target]),
+        "labels": np.array([index[image.label] for image in fold.target]),
+        "classes": np.array(classes),
+        "plain_probs": outputs["plain"]["probs"],
+    }
+    if not np.isfinite(arrays["probs"]).all():
+        raise UserError(f"{mode.name} gave probabilities that are not finite. Try --precision fp32, or a lower lr.")
+    if "source_probs" in arrays:
+        arrays["source_probs"] = arrays["source_probs"].swapaxes(0, 1)
+    by_variance = mode.kind == "style" and len(fold.sources.domains) > 1
+    summary = {
+        "format": files.FORMAT,
+        "mode": mode.name,
+        "constant": mode.constant,
+        "uncertainty_score": "summed_variance" if by_variance else "one_minus_top",
+        **metrics.summarise(arrays, fold.sources.domains),
+        "skipped": fold.skipped,
+        "unseen_classes": fold.unseen_classes,
+        "copies_of_source_files": fold.copies,
+    }
+    result_file(run, mode, ".json").unlink(missing_ok=True)
+    files.write_npz(result_file(run, mode, ".npz"), arrays)
+    files.write_json(result_file(run, mode, ".json"), summary | notes)
+
+
+def needs_figures(run: Run, fold: Fold) -> str | None:
+    """What figures.npz has to be made from, unless it is."""
+    inputs = files.digest([run.checkpoint_digest(), fingerprint(fold.target), modes.PERTURBATION])
+    path = run.folder / "figures.npz"
+    return None if path.exists() and files.read_npz(path)["inputs"] == inputs else inputs
+
+
+def tta_job(run: Run, fold: Fold, wanted: list[Mode], figures: bool, args: Namespace) -> None:
+    import adapt
+    import banks
+    import devices
+    import embeddings
+    import models
+
+    with files.locked(run.folder):
+        todo = outstanding(run, fold, wanted, args)
+        device = devices.pick(args.device)
+        checkpoint = models.load_checkpoint(run.folder / "model.pth", device)
+        needs_bank = any(mode.needs_bank for mode, _ in todo)
+        bank = banks.load(run.folder, device, run.command("extract_stats")) if needs_bank else None
+        engine = adapt.Engine(checkpoint, bank, args.precision)
+        if todo:
+            evaluated = {mode.name: mode for mode in [modes.parse("plain"), *(mode for mode, _ in todo)]}
+            methods, outputs = predict_all(engine, fold, list(evaluated.values()), run.seed, args.batch_size)
+            provenance = {"precision": engine.precision, **runs.provenance(devices.describe(device))}
+            for mode, settings in todo:
+                save(run, fold, mode, outputs, {"settings": settings, **provenance})
+        if figures:
+            arrays = embeddings.collect(engine, fold.sources.val, fold.target, fold.size)
+            origin = {"inputs": needs_figures(run, fold), "checkpoint": run.checkpoint_digest()}
+            files.write_npz(run.folder / "figures.npz", arrays | origin)
+
+
+def summary_line(result: dict[str, Any]) -> str:
+    line = f"  {result['mode']:<22} {result['accuracy']:6.1%} (plain {result['plain_accuracy']:.1%})"
+    if "source_accuracy" in result:
+        sources = ", ".join(f"{name} {value:.1%}" for name, value in result["source_accuracy"].items())
+        line += f"  restyled only {result['restyled_accuracy']:.1%}"
+        line += f"  per source {result['mean_source_accuracy']:.1%} ({sources})"
+    if "admitted_share" in result:
+        right = result["admitted_accuracy"]
+        line += f"  admitted {result['admitted_share']:.1%}" + ("" if right is None else f", {right:.1%} of them right")
+    if result["constant"]:
+        return f"{line}  constant*"
+    scores = {name: score["auroc"] for name, score in result["uncertainty"].items() if name != metrics.THESIS_SCORE}
+    aurocs = ", ".join(f"{name} {'undefined' if value is None else f'{value:.2f}'}" for name, value in scores.items())
+    return f"{line}\n{'':<26}AUROC for errors: {aurocs}"
+
+
+def main() -> None:
+    args = get_parser().parse_args()
+    experiment = flags.open_experiment(args)
+    wanted = modes.from_flags(args.mode, args)
+    cache = flags.open_data(args, experiment)
+    selected = flags.trained_runs(args, experiment, cache.dataset)
+    if not args.test_domain:
+        selected = [run for run in selected if run.test_domain != NO_DOMAIN] or selected
+    todo, reviewed, illustrated = [], set(), set()
+    for run in selected:
+        run.checkpoint_digest()  # names the command to run if there is none
+        fold = open_fold(run, cache)
+        if run.test_domain not in reviewed:
+            review_fold(run.test_domain, fold)
+        figures = args.figures and run.method not in illustrated and needs_figures(run, fold) is not None
+        reviewed.add(run.test_domain)
+        illustrated.add(run.method)
+        if outstanding(run, fold, wanted, args) or figures:
+            todo.append(jobs.Job(run.name, partial(tta_job, run, fold, wanted, figures, args), run.folder / "tta.log"))
+    jobs.run(todo, args, len(selected) - len(todo))
+    for run in selected:
+        print(run.folder / "tta")
+        for mode in wanted:
+            print(summary_line(files.read_json(result_file(run, mode, ".json"))))
+    if any(mode.constant for mode in wanted):
+        print(f"* {modes.CONSTANT_NOTE}")
+
+
+if __name__ == "__main__":
+    jobs.script(main)

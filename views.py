@@ -1,0 +1,93 @@
+"""One batch as the test-time methods see it: plain, restyled and perturbed, each computed once and on demand."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import hooks
+from banks import Bank
+from models import LAST_STAGE, Classifier, pool
+
+
+@dataclass(frozen=True)
+class Restyling:
+    stages: tuple[int, ...]
+    strength: float = 1.0
+    averaged: bool = False  # the thesis's `average` bank
+
+    def before(self, stage: int) -> "Restyling | None":
+        """The part that has acted when `stage` starts: two modes share the network up to where it differs."""
+        earlier = tuple(s for s in self.stages if s < stage)
+        return Restyling(earlier, self.strength, self.averaged) if earlier else None
+
+
+class Views:
+    def __init__(self, model: Classifier, bank: Bank | None, x: Tensor) -> None:
+        self.model, self._bank, self.x = model, bank, x
+        self._known: dict[Hashable, Any] = {}
+
+    @property
+    def bank(self) -> Bank:
+        assert self._bank is not None, "this mode must say that it needs a bank"
+        return self._bank
+
+    def _once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
+        if key not in self._known:
+            self._known[key] = compute()
+        return self._known[key]
+
+    def plain(self, stage: int) -> Tensor:
+        """The output of a stage."""
+        if stage == 0:
+            return self._once(0, lambda: self.model.stages(self.x, last=0))
+        return self._once(stage, lambda: self.model.stages(self.plain(stage - 1), stage, stage))
+
+    def features(self) -> Tensor:
+        return self._once("features", lambda: pool(self.plain(LAST_STAGE)))
+
+    def probs(self, features: Tensor | None = None) -> Tensor:
+        return self.model.head(self.features() if features is None else features).softmax(-1)
+
+    def mask(self) -> Tensor:
+        return hooks.entropy_mask(hooks.local_logits(self.plain(LAST_STAGE), self.model.head))
+
+    def finish(self, x: Tensor, stage: int) -> Tensor:
+        """Pooled features from what stands in for the output of `stage`."""
+        return pool(self.model.stages(x, stage + 1))
+
+    def perturbed_features(self, stage: int, lam: float, patch_ratio: float) -> Tensor:
+        """HoPer's g'."""
+        return self._once(
+            ("perturbed", stage, lam, patch_ratio),
+            lambda: self.finish(hooks.causal_perturbation(self.plain(stage), self.mask(), lam, patch_ratio), stage),
+        )
+
+    def restyled_features(self, how: Restyling) -> Tensor:
+        """(B, sources, C). Pooling a fully restyled last stage gives the source's mean, so that takes no pass."""
+        if LAST_STAGE in how.stages and how.strength == 1:
+            return self._bank_for(how).mean[LAST_STAGE].expand(len(self.x), -1, -1)
+        sources = range(len(self.bank.domains))
+        return self._once(how, lambda: torch.stack([pool(self._after(LAST_STAGE, how, s)) for s in sources], 1))
+
+    def _bank_for(self, how: Restyling) -> Bank:
+        return self._once("averaged", self.bank.averaged) if how.averaged else self.bank
+
+    def _output(self, stage: int, how: Restyling | None, source: int) -> Tensor:
+        """The output of `stage` under restylings that all lie before it."""
+        if how is None:
+            return self.plain(stage)
+        run = self.model.stages
+        return self._once((stage, how, source), lambda: run(self._after(stage - 1, how, source), stage, stage))
+
+    def _after(self, stage: int, how: Restyling, source: int) -> Tensor:
+        """What the next stage gets."""
+        earlier = how.before(stage)
+        x = self._output(stage, earlier, source)
+        if stage not in how.stages:
+            return x
+        restyler = hooks.Restyler(x) if earlier else self._once(("restyler", stage), lambda: hooks.Restyler(x))
+        bank = self._bank_for(how)
+        return restyler(bank.mean[stage][source], bank.std[stage][source], how.strength)
