@@ -36,7 +36,8 @@ def collect(
     by_domain = defaultdict(list)
     for image in sorted([*validation, *target], key=lambda image: image.content):
         by_domain[image.domain].append(image)
-    sample, ranks = [], []
+    sample: list[CachedImage] = []
+    ranks: list[int] = []
     for domain, images in sorted(by_domain.items()):
         chosen = images[: TARGET_IMAGES if domain == target[0].domain else PER_DOMAIN]
         sample += chosen

@@ -57,12 +57,16 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def file_digest(path: Path) -> str:
+def sha256(path: Path) -> str:
     running = hashlib.sha256()
     with path.open("rb") as file:
         while block := file.read(1 << 20):
             running.update(block)
-    return running.hexdigest()[:16]
+    return running.hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    return sha256(path)[:16]
 
 
 def stamp(path: Path) -> tuple[int, int, int]:

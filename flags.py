@@ -61,6 +61,19 @@ def add_device(parser: ArgumentParser) -> None:
     parser.add_argument("--device", help="a torch device (default: the best present)")
 
 
+def add_model(parser: Any, script: str) -> None:
+    add = parser.add_argument
+    add("--backbone", choices=recipes.BACKBONES)
+    add("--weights", help="a torchvision weights name, a Hugging Face repository, a file, or none")
+    add("--set", nargs="+", default=[], metavar="NAME=VALUE", help=f"any other setting at the top of {script}")
+
+
+def recipe_changes(args: Namespace, names: Sequence[str]) -> dict[str, Any]:
+    """What `add_model`'s flags and the named ones change."""
+    named = {name: getattr(args, name) for name in [*names, "backbone", "weights"]}
+    return recipes.assignments(args.set) | {name: value for name, value in named.items() if value is not None}
+
+
 def add_precision(parser: ArgumentParser) -> None:
     choices = ("auto", "fp32", "bf16", "fp16")
     parser.add_argument("--precision", choices=choices, default="auto", help="auto: 16 bits on a GPU, fp32 on a CPU")

@@ -124,7 +124,7 @@ def segmentation_scores(confusion: np.ndarray, names: Sequence[str]) -> dict[str
     """A class that the truth never shows has no IoU and is in neither mean."""
     hits, true, predicted = confusion.diagonal(), confusion.sum(1), confusion.sum(0)
     present = np.flatnonzero(true)
-    iou = {names[k]: float(hits[k] / (true[k] + predicted[k] - hits[k])) for k in present}
+    iou = {names[k]: float(hits[k] / (true[k] + predicted[k] - hits[k])) for k in present.tolist()}
     return {
         "miou": float(np.mean(list(iou.values()))),
         "macc": float((hits[present] / true[present]).mean()),

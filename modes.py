@@ -43,6 +43,7 @@ CONSTANT_NOTE = (
     "Restyling stage 3 and pooling returns the source's mean for every image, "
     "so each source predicts one class whatever the image."
 )
+ONE_SOURCE_NOTE = "with one source domain the variance has no meaning: uncertainty is one minus the top probability"
 CHOICES = (
     "all (the thesis's eleven), single_K, selective_I_J[_K...] (rising stages from 0 to 3), average, "
     f"any of these +hoper or +t3a, {', '.join(name for name in SETTINGS if 'style' not in name)}"

@@ -1,11 +1,11 @@
-"""What a training recipe holds, and how settings given as text or JSON are checked. The values are in train.py."""
+"""What a training recipe holds, and how settings given as text or JSON are checked. The values are in the scripts."""
 
 import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import files
 from errors import UserError
@@ -51,12 +51,34 @@ class Recipe:
     plateau_patience: int
 
     def changed(self, changes: Mapping[str, Any]) -> "Recipe":
-        recipe = replace(self, **overlay(asdict(self), changes, "the recipe"))
+        recipe = with_changes(self, changes)
         if recipe.optimizer == "sgd" and recipe.nesterov and not recipe.momentum:
             raise UserError("nesterov needs a momentum above 0. Set one, or set nesterov=false.")
-        return replace(recipe, weights=recipe.weights.replace("{backbone}", recipe.backbone))
+        return recipe
 
 
+@dataclass(frozen=True)
+class SegmentRecipe:
+    backbone: str
+    weights: str
+    output_stride: int
+    aspp_rates: list[int]
+    freeze_batch_norm: bool
+    train_size: list[int]
+    test_size: list[int]
+    iterations: int
+    batch_size: int
+    optimizer: str
+    lr: float
+    head_lr_scale: float
+    momentum: float
+    weight_decay: float
+    poly_power: float
+    poly_horizon: float
+    precision: str
+
+
+AnyRecipe = TypeVar("AnyRecipe", Recipe, SegmentRecipe)
 Rule = tuple[Callable[[Any], bool], str]  # a test, and its words
 
 
@@ -75,6 +97,10 @@ def _whole(least: int) -> Rule:
 
 def _stages(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(type(v) is int and -1 <= v <= 3 for v in value)
+
+
+def _positive_list(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(type(v) is int and v > 0 for v in value)
 
 
 POSITIVE: Rule = (lambda value: _number(value) and value > 0, "a number above 0")
@@ -96,11 +122,15 @@ RULES: dict[str, Rule] = {
     "sites": (_stages, "stages from -1 (the stem) to 3, such as 0,1"),
     "patch_ratio": (lambda v: _number(v) and 0 < v <= 1 and abs(1 / v - round(1 / v)) < 0.05, "1/n, such as 0.25"),
     "image_size": _whole(8),
+    "output_stride": _one_of(8, 16, 32),
+    "aspp_rates": (_positive_list, "rates such as 6,12,18,24"),
+    "poly_horizon": (lambda value: _number(value) and value >= 1, "a number from 1 up"),
+    **dict.fromkeys(("train_size", "test_size"), (lambda v: _positive_list(v) and len(v) == 2, "WIDTH,HEIGHT")),
     "plateau_patience": _whole(0),
     **dict.fromkeys(("epochs", "batch_size", "step_size", "capacity", "iterations", "probe"), _whole(1)),
     **dict.fromkeys(("nesterov", "mask_term", "freeze_batch_norm"), _one_of(True, False)),
     **dict.fromkeys(("lr", "head_lr_scale", "eps", "alpha"), POSITIVE),
-    **dict.fromkeys(("weight_decay", "min_lr", "threshold"), NOT_NEGATIVE),
+    **dict.fromkeys(("weight_decay", "min_lr", "threshold", "poly_power"), NOT_NEGATIVE),
     **dict.fromkeys(("flip", "crop", "p", "upper_share", "strength", "lam", "quantile", "step_factor"), SHARE),
     **dict.fromkeys(("dropout", "momentum", "beta1", "beta2", "plateau_factor"), BELOW_ONE),
     "entropy_limit": (lambda value: value is None or NOT_NEGATIVE[0](value), "none, or a number from 0 up"),
@@ -111,7 +141,7 @@ def parse_value(name: str, text: str) -> Any:
     words = {"true": True, "false": False, "none": None}
     if name == "weights":
         return text
-    if name == "sites":
+    if name in ("sites", "aspp_rates", "train_size", "test_size"):
         return [parse_value("", part) for part in text.split(",")]
     if re.fullmatch(r"-?\d+", text):
         return int(text)
@@ -130,6 +160,11 @@ def overlay(defaults: Mapping[str, Any], changes: Mapping[str, Any], owner: str)
         if name in RULES and not RULES[name][0](value):
             raise UserError(f"{name} of {owner} must be {RULES[name][1]}, not {value!r}.")
     return settings
+
+
+def with_changes(recipe: AnyRecipe, changes: Mapping[str, Any]) -> AnyRecipe:
+    recipe = replace(recipe, **overlay(asdict(recipe), changes, "the recipe"))
+    return replace(recipe, weights=recipe.weights.replace("{backbone}", recipe.backbone))
 
 
 def assignments(texts: list[str]) -> dict[str, Any]:

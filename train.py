@@ -133,14 +133,13 @@ METHODS: dict[str, dict[str, Any]] = {
 
 
 def add_recipe_flags(parser: ArgumentParser) -> None:
-    add = parser.add_argument_group("recipe (default: the preset's)").add_argument
+    group = parser.add_argument_group("recipe (default: the preset's)")
+    add = group.add_argument
     add("--epochs", type=int)
     add("--image-size", type=int)
     add("--batch-size", type=int)
     add("--lr", type=float)
-    add("--backbone", choices=recipes.BACKBONES)
-    add("--weights", help="a torchvision weights name, a Hugging Face repository, a file, or none")
-    add("--set", nargs="+", default=[], metavar="NAME=VALUE", help="any other setting at the top of train.py")
+    flags.add_model(group, "train.py")
     add("--compile", action="store_true", help="use torch.compile, with CUDA graphs on a GPU; needs a C++ compiler")
 
 
@@ -155,8 +154,7 @@ def get_parser() -> ArgumentParser:
 
 
 def flag_changes(args: Namespace) -> dict[str, Any]:
-    named = {name: getattr(args, name) for name in ("epochs", "image_size", "batch_size", "lr", "backbone", "weights")}
-    return recipes.assignments(args.set) | {name: value for name, value in named.items() if value is not None}
+    return flags.recipe_changes(args, ["epochs", "image_size", "batch_size", "lr"])
 
 
 def resolve_recipe(preset: str, known: catalog.Known | None, changes: dict[str, Any]) -> Recipe:
@@ -298,7 +296,9 @@ def main() -> None:
         recipe = resolve_recipe(experiment.preset, dataset.known, config | changes)
         data = cache.sources(test_domain, recipe.image_size, recipe.split)
         review_fold(test_domain, recipe, data, dataset)
-        notes = {"data_folder": str(dataset.root.absolute()), "counts": dataset.counts(), "tuning": tuning}
+        notes: dict[str, Any] = {"data_folder": str(dataset.root.absolute()), "counts": dataset.counts()}
+        preset = asdict(resolve_recipe(experiment.preset, dataset.known, {}))
+        notes |= {"tuning": tuning, "changed": [name for name, v in asdict(recipe).items() if v != preset[name]]}
         for method in methods:
             for seed in seeds:
                 planned.append(run := Run(experiment, method, test_domain, seed))

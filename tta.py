@@ -75,7 +75,7 @@ def review_fold(name: str, fold: Fold) -> None:
     if copies := fold.copies:
         warn(f"{len(copies)} files of {name} are also in the source domains, which flatters its score: {some(copies)}")
     if len(fold.sources.domains) == 1:
-        warn("with one source domain the variance score has no meaning: uncertainty is one minus the top probability")
+        warn(modes.ONE_SOURCE_NOTE)
 
 
 def result_file(run: Run, mode: Mode, suffix: str) -> Path:

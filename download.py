@@ -1,0 +1,205 @@
+"""Fetch a named data set that is missing, unpack a local copy, or build the demo set.
+
+    python download.py --dataset PACS
+    python download.py --dataset VLCS --from ~/Downloads/VLCS.tar.gz
+    python download.py --dataset OfficeHome --from shard-0.parquet shard-1.parquet
+
+The data set gets its name only when it is whole, and nothing that exists is deleted or replaced.
+"""
+
+import http.client
+import json
+import shutil
+import tarfile
+import tempfile
+import urllib.request
+import zipfile
+import zlib
+from argparse import ArgumentParser
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+
+from tqdm import tqdm
+
+import catalog
+import datasets
+import files
+import flags
+import jobs
+import runs
+from catalog import Known, Source
+from errors import UserError, first_line
+from images import is_image, subfolders
+
+TIMEOUT_SECONDS = 60
+SEARCH_DEPTH = 4  # how far below an archive's top the domains may lie
+
+
+class SourceFailed(Exception):
+    """The next source may still work."""
+
+
+def get_parser() -> ArgumentParser:
+    parser = flags.Parser(__doc__)
+    flags.add_data(parser)
+    parser.add_argument(
+        "--from",
+        dest="origins",
+        nargs="+",
+        metavar="FILE",
+        help="a zip or tar archive, or parquet files; or their URLs",
+    )
+    parser.add_argument("--sha256", help="what the one file of --from must hash to")
+    return parser
+
+
+def fetch(source: Source, scratch: Path) -> list[Path]:
+    try:
+        if source.pattern:
+            from huggingface_hub import snapshot_download
+
+            snapshot_download(
+                source.location,
+                repo_type="dataset",
+                revision=source.revision,
+                allow_patterns=source.pattern,
+                local_dir=scratch,
+            )
+            found = sorted(scratch.glob(source.pattern))
+        elif source.location.startswith(("http://", "https://")):
+            found = [_download(source.location, scratch / "download")]
+        else:
+            found = [path for path in [Path(source.location)] if path.is_file()]
+    except Exception as error:  # each HTTP library has errors of its own
+        raise SourceFailed(first_line(error)) from None
+    if not found:
+        raise SourceFailed("no such file")
+    if source.sha256 and (actual := files.sha256(found[0])) != source.sha256.lower():
+        raise SourceFailed(f"its sha256 is {actual}, not {source.sha256}")
+    return found
+
+
+def _download(url: str, path: Path) -> Path:
+    with urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response, path.open("wb") as file:
+        size = int(response.headers.get("Content-Length", 0))
+        with tqdm.wrapattr(file, "write", size or None, desc="downloading", disable=None) as counted:
+            shutil.copyfileobj(response, counted)
+        if file.tell() < size:
+            raise http.client.HTTPException(f"the download broke off after {file.tell()} of {size} bytes")
+    return path
+
+
+def unpack(archive: Path, folder: Path, known: Known) -> None:
+    with archive.open("rb") as file:
+        parquet = file.read(4) == b"PAR1"
+    try:
+        if parquet:
+            unpack_parquet(archive, folder, known)
+        elif tarfile.is_tarfile(archive):
+            with tarfile.open(archive) as tar:
+                tar.extractall(folder, filter="data")
+        else:
+            with zipfile.ZipFile(archive) as zipped:
+                zipped.extractall(folder)
+    except (ValueError, LookupError, EOFError, tarfile.TarError, zipfile.BadZipFile, zlib.error) as error:
+        raise SourceFailed(f"not a whole zip, tar or parquet file of images ({first_line(error)})") from None
+
+
+def unpack_parquet(path: Path, folder: Path, known: Known) -> None:
+    """Hugging Face's schema: `image` (bytes, path), `domain`, and `label`, with class names in the metadata."""
+    import pyarrow.parquet
+
+    table = pyarrow.parquet.ParquetFile(path)
+    described = json.loads((table.schema_arrow.metadata or {}).get(b"huggingface", b"{}"))
+    classes = described.get("info", {}).get("features", {}).get("label", {}).get("names") or known.numbered_classes
+    if not classes:
+        raise SourceFailed("its metadata holds no class names")
+    rows = (row for batch in table.iter_batches(64, columns=["image", "domain", "label"]) for row in batch.to_pylist())
+    for number, row in enumerate(rows):
+        domain, label = known.domain(row["domain"]), dict(enumerate(classes))[row["label"]]
+        if domain is None or PurePosixPath(label).name != label or label.startswith("."):
+            raise SourceFailed(
+                f"row {number} is of the domain '{row['domain']}' and class '{label}', not {known.name}'s"
+            )
+        name = PurePosixPath(row["image"]["path"] or "").name
+        target = folder / domain / label / (name if is_image(name) else f"{number}.jpg")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        while target.exists():
+            target = target.with_name(f"{number}-{target.name}")
+        target.write_bytes(row["image"]["bytes"])
+
+
+def find_domains(top: Path, known: Known) -> Path:
+    level = [top]
+    for _ in range(SEARCH_DEPTH + 1):
+        for folder in level:
+            if any(known.domain(child.name) for child in subfolders(folder)):
+                return folder
+        level = [child for folder in level for child in subfolders(folder)]
+    raise SourceFailed(f"it holds no folder of {known.name}'s domains")
+
+
+def install(known: Known, sources: Sequence[Source], target: Path) -> None:
+    """Unpack the sources together beside `target`, check the counts, and rename."""
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".download-") as scratch:
+        unpacked = Path(scratch) / "unpacked"
+        unpacked.mkdir()
+        for source in sources:
+            for archive in fetch(source, Path(tempfile.mkdtemp(dir=scratch))):
+                unpack(archive, unpacked, known)
+        root = find_domains(unpacked, known)
+        try:
+            mismatch = datasets.scan(root, known).count_mismatch(known)
+        except UserError as error:
+            raise SourceFailed(first_line(error)) from None
+        if mismatch:
+            raise SourceFailed(f"wrong image counts: {mismatch}")
+        if (root.parent / "splits").is_dir():  # Dassl's official lists
+            (root.parent / "splits").rename(root / "splits")
+        root.rename(target)
+
+
+def obtain(known: Known, attempts: Sequence[Sequence[Source]], data_root: Path) -> Path:
+    target = data_root / known.name
+    if target.exists() and (target.is_file() or any(target.iterdir())):
+        raise UserError(f"{target} exists but holds no images. Move it away, or pass another --data-root.")
+    data_root.mkdir(parents=True, exist_ok=True)
+    tried = []
+    for sources in attempts:
+        name = ", ".join(f"Hugging Face data set {s.location}" if s.pattern else s.location for s in sources)
+        print(f"Getting {known.name} from {name}", flush=True)
+        try:
+            install(known, sources, target)
+            return target
+        except SourceFailed as reason:
+            tried.append(f"  {name}: {reason}")
+    again = runs.command("download", "--dataset", known.name, "--data-root", str(data_root), "--from", "FILE")
+    raise UserError(
+        "\n".join([f"could not get {known.name}. Tried:", *tried])
+        + f"\nFetch it by hand and run `{again}`, or put its folders in {target}/{datasets.LAYOUT}."
+    )
+
+
+def main() -> None:
+    args = get_parser().parse_args()
+    known, root = catalog.lookup(args.dataset), flags.data_root(args)
+    if args.origins and not (known and known.sources):
+        raise UserError(f"--from unpacks PACS, VLCS or OfficeHome, not {args.dataset}. Unpack your own data yourself.")
+    if args.sha256 and len(args.origins or []) != 1:
+        raise UserError("--sha256 checks one file. Name exactly one with --from.")
+    if known is None:
+        folder = Path(args.dataset)
+    elif present := datasets.find(known, root):
+        if args.origins:
+            raise UserError(f"{present} exists already and is left alone. Move it away, or pass another --data-root.")
+        folder = present
+    elif known.name == "demo":
+        folder = flags.demo_folder(args)
+    else:
+        own = [Source(origin, sha256=args.sha256) for origin in args.origins or []]
+        folder = obtain(known, [own] if own else [[source] for source in known.sources], root)
+    flags.report_counts(str(folder), datasets.scan(folder, known))
+
+
+if __name__ == "__main__":
+    jobs.script(main)
