@@ -1,0 +1,185 @@
+"""Turn saved predictions into tables, statistics, figures and a report. Needs neither the data nor a GPU.
+
+    python analyze.py --dataset PACS
+    python analyze.py --table accuracies.csv --reference base --out analysis
+
+--table runs the statistics on any table with the columns domain, mode, seed and accuracy.
+"""
+
+import shutil
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import catalog
+import files
+import flags
+import jobs
+import runs
+from errors import UserError, some, warn
+
+if TYPE_CHECKING:
+    from collect import Results
+    from render import Table
+
+
+def get_parser() -> ArgumentParser:
+    parser = flags.Parser(__doc__)
+    flags.add_selection(parser, methods="the trained ones")
+    add = parser.add_argument
+    add("--table", type=Path, metavar="FILE", help="analyse this CSV file, not runs; the results go into --out itself")
+    add("--reference", metavar="NAME", help="to compare with (default: baseline/plain; base for --table)")
+    add("--no-figures", action="store_true", help="tables and statistics only")
+    return parser
+
+
+def check_reference(wanted: str, names: list[str]) -> str:
+    for name in sorted(names, key=lambda name: name != wanted):
+        if name.casefold() == wanted.casefold():
+            return name
+    raise UserError(f"there are no results for '{wanted}'. Pass --reference one of: {some(names, 20)}.")
+
+
+def publish(folder: Path, summary: dict[str, Any], sections: dict[str, list["Table"]], figures: dict[str, str]) -> None:
+    """Write the report, then summary.json, which marks it done."""
+    import report
+
+    sections = {heading: filled for heading, part in sections.items() if (filled := [t for t in part if t.rows])}
+    content = report.Report(summary["title"], summary["finding"]["text"], summary["caveats"], sections, figures)
+    report.save(content, folder)
+    files.write_json(folder / "summary.json", {"format": files.FORMAT, **summary})
+    for caveat in summary["caveats"]:
+        print(f"Note: {caveat}")
+    print(f"\n{summary['finding']['text']}\nReport: {folder / 'report.html'}")
+
+
+def show(shown: list["Table"]) -> None:
+    import render
+
+    print("".join(f"\n{render.terminal(table)}\n" for table in shown if table.rows))
+
+
+def analyse_table(args: Namespace) -> None:
+    import accuracy_table
+    import report
+    import significance
+    import tables
+
+    if args.method or args.seed or args.test_domain or args.preset:
+        raise UserError("--method, --seed, --test-domain and --preset select runs. With --table, edit the table.")
+    if args.table.resolve().parent == (args.out / "tables").resolve():
+        raise UserError(f"the tables written to {args.out} could replace {args.table}. Pass another --out.")
+    table, notes = accuracy_table.read(args.table)
+    reference = check_reference(args.reference or "base", list(table["mode"].unique()))
+    analysis = significance.analyse(table, reference)
+    effects = significance.paired(table, reference, by_domain=False)
+    sections = {
+        "Accuracy": [tables.accuracy_of_modes(table), tables.comparisons(effects, reference)],
+        "Statistics": list(tables.statistics(analysis, None)),
+    }
+    show([sections["Accuracy"][0], *sections["Statistics"][:-1]])
+    summary = {"title": f"Statistics of {args.table.name}", "finding": report.finding(table, effects, reference)}
+    caveats = notes + analysis["mixed_model"]["fits"]["vs_reference"]["notes"]
+    publish(args.out, summary | {"caveats": caveats, "comparisons": effects} | analysis, sections, {})
+
+
+def load_results(args: Namespace, experiment: runs.Experiment) -> "Results":
+    import collect
+
+    selected = experiment.trained()
+    if not selected:
+        others = sorted({path.parts[-5] for path in experiment.folder.parent.glob("*/*/*/seed*/train.json")})
+        fix = f"Pass --preset {' or '.join(others)}." if others else f"Run: {runs.command('train', *experiment.flags)}"
+        raise UserError(f"there are no runs in {experiment.folder}. {fix}")
+    domains = flags.test_domains(args, sorted({run.test_domain for run in selected}), catalog.lookup(args.dataset))
+    selected = [
+        run
+        for run in selected
+        if run.test_domain in domains
+        and (not args.method or run.method in flags.method_names(args))
+        and (not args.seed or run.seed in args.seed)
+    ]
+    results = collect.load(selected)
+    if results.frame.empty:
+        for caveat in results.caveats:
+            warn(caveat)
+        evaluate = runs.command("tta", *experiment.flags, *["--overwrite"] * bool(results.caveats))
+        raise UserError(f"no selected run in {experiment.folder} has current predictions. Run: {evaluate}")
+    return results
+
+
+def describe_runs(results: "Results") -> list[str]:
+    records = list(results.trained.values())
+    recipe = ", ".join(
+        f"{name} {records[0]['settings'][name]}" for name in ("backbone", "weights", "image_size", "epochs")
+    )
+    facts = {
+        "seeds": results.frame["seed"],
+        "trained on": [f"{record['hardware']} in {record['precision']}" for record in records],
+        "revision": [record["git_revision"] or "unknown" for record in records],
+    }
+    listed = "; ".join(f"{name} {', '.join(map(str, sorted(set(values))))}" for name, values in facts.items())
+    return [f"{len(records)} runs: {recipe}; {listed}."]
+
+
+def analyse_runs(args: Namespace) -> None:
+    experiment = flags.open_experiment(args)
+    results = load_results(args, experiment)
+
+    import report
+    import significance
+    import tables
+    from collect import ABLATED
+
+    rivals = results.main[~results.main["constant"]]
+    rivals = rivals.assign(mode=rivals["pipeline"])
+    reference = check_reference(args.reference or rivals["mode"].iloc[0], list(rivals["mode"].unique()))
+    effects = significance.paired(rivals, reference, by_domain=False)
+    sections = {
+        "Accuracy": [tables.accuracy(results), tables.comparisons(effects, reference), tables.auto_choices(results)],
+        "Latent style TTA": [],
+        "InPer": [tables.inper_1(results), tables.prototypes(results), *(tables.ablation(results, s) for s in ABLATED)],
+        "Calibration and uncertainty": [tables.quality(results), tables.uncertainty(results)],
+    }
+    shown, caveats = [], describe_runs(results) + results.caveats
+    if results.style_method():
+        thesis = tables.thesis_rows(results)
+        base = "mixstyle/plain" if "mixstyle/plain" in set(thesis["mode"]) else f"{results.style_method()}/plain"
+        analysis = significance.analyse(thesis[~thesis["mode"].str.contains("/") | (thesis["mode"] == base)], base)
+        shown = [*tables.thesis_per_source(results), tables.thesis_1(results)]
+        sections["Latent style TTA"] = [shown[-1], tables.thesis_2(results), *shown[:-1]]
+    else:
+        analysis = significance.analyse(rivals, reference)
+    sections["Statistics"] = list(tables.statistics(analysis, results))
+    caveats += [f"Mixed model: {note}" for note in analysis["mixed_model"]["fits"]["vs_reference"]["notes"]]
+    show([*shown, *sections["InPer"], sections["Accuracy"][0]])
+
+    folder = experiment.folder / "analysis"
+    columns = ["method", "mode", "domain", "seed", "accuracy"]
+    summary = {
+        "title": f"{experiment.name}, preset {experiment.preset}",
+        "finding": report.finding(rivals, effects, reference),
+        "caveats": caveats,
+        "comparisons": effects,
+    }
+    with files.locked(folder):
+        captions = {}
+        if not args.no_figures:
+            import figures
+
+            captions = figures.draw(results, folder / "figures")
+        shutil.rmtree(folder / "tables", ignore_errors=True)
+        files.write_csv(folder / "accuracies.csv", [columns, *results.frame[columns].itertuples(index=False)])
+        publish(folder, summary | analysis, sections, captions)
+
+
+def main() -> None:
+    args = get_parser().parse_args()
+    if args.table:
+        analyse_table(args)
+    else:
+        analyse_runs(args)
+
+
+if __name__ == "__main__":
+    jobs.script(main)

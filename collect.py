@@ -1,0 +1,145 @@
+"""Gather an experiment's saved summaries, and what a reader must know before trusting them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+import catalog
+import files
+import modes
+from errors import some
+from runs import Run
+
+ABLATED = ("patch_ratio", "batch_size")
+
+
+@dataclass(frozen=True)
+class Results:
+    """`frame` has a row per run and mode: run, method, mode, pipeline, domain, seed, accuracy, summary, and flags."""
+
+    frame: pd.DataFrame
+    trained: dict[Run, dict[str, Any]]  # train.json
+    caveats: list[str]
+
+    @property
+    def domains(self) -> list[str]:
+        return sorted(self.frame["domain"].unique())
+
+    @property
+    def known(self) -> catalog.Known | None:
+        return catalog.recognise(list(next(iter(self.trained.values()))["counts"]))
+
+    @property
+    def main(self) -> pd.DataFrame:
+        """Without the ablations, which have tables of their own."""
+        return self.frame[~self.frame["ablation"]] if not self.frame["ablation"].all() else self.frame
+
+    def style_method(self) -> str | None:
+        """The training method that the thesis's tables are about: the baseline, if it was restyled."""
+        methods = list(self.frame.loc[self.frame["mode"].isin(modes.ELEVEN), "method"])
+        return "baseline" if "baseline" in methods else next(iter(methods), None)
+
+    def select(self, method: str | None, mode: str) -> pd.DataFrame:
+        return self.frame[(self.frame["method"] == method) & (self.frame["mode"] == mode)]
+
+
+def measure(rows: pd.DataFrame, *keys: str) -> pd.DataFrame:
+    """The rows whose summary has this nested value, with it as their `accuracy`."""
+
+    def look_up(summary: Any) -> Any:
+        for key in keys:
+            summary = summary.get(key) if summary else None
+        return summary
+
+    values = pd.Series([look_up(summary) for summary in rows["summary"]], rows.index, float)
+    return rows.assign(accuracy=values).dropna(subset="accuracy")
+
+
+def _position(name: str, order: Sequence[str]) -> tuple[int, str]:
+    base = name.partition("@")[0]
+    return order.index(base) if base in order else len(order), name
+
+
+def load(selected: Sequence[Run]) -> Results:
+    rows, trained, caveats = [], {}, []
+    for run in selected:
+        record = files.read_json(run.folder / "train.json")
+        summaries, stale = _summaries(run, record)
+        if stale:
+            caveats.append(f"Left out, as made with another checkpoint or bank: {some(stale)} of {run.name}.")
+        if summaries:
+            trained[run] = record
+            summaries.setdefault("plain", {"accuracy": next(iter(summaries.values()))["plain_accuracy"]})
+        for mode, summary in summaries.items():
+            pipeline = f"{run.method}/{mode}"
+            ablation = any(f"@{name}=" in pipeline for name in ABLATED)
+            place = run, run.method, mode, pipeline, run.test_domain, run.seed
+            rows.append((*place, summary["accuracy"], summary, summary.get("constant", False), ablation))
+    method_order = ["baseline", "mixup", "padain", "mixstyle", "dsu", "enin"]
+    mode_order = ["plain", *modes.ELEVEN, "nearest", "bn", "tent", "t3a", "hoper_unfiltered", "hoper"]
+    rows.sort(key=lambda r: (_position(r[1], method_order), r[2] == "auto", _position(r[2], mode_order), r[4], r[5]))
+    columns = ["run", "method", "mode", "pipeline", "domain", "seed", "accuracy", "summary", "constant", "ablation"]
+    frame = pd.DataFrame(rows, columns=columns)
+    return Results(frame, trained, caveats + (_caveats(frame, trained) if rows else []))
+
+
+def _summaries(run: Run, record: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """A run's current summaries by mode, and the modes that are stale. A copy without weights is taken on trust."""
+    inputs = {"checkpoint": record["checkpoint"]}
+    for name, path in {"checkpoint": run.folder / "model.pth", "bank": run.folder / "bank.pth"}.items():
+        if path.exists():
+            inputs[name] = files.file_digest(path)
+    summaries = {path.stem: files.read_json(path) for path in sorted(run.folder.glob("tta/*.json"))}
+    stale = [mode for mode, s in summaries.items() if any(s["settings"].get(k, v) != v for k, v in inputs.items())]
+    return {mode: summary for mode, summary in summaries.items() if mode not in stale}, stale
+
+
+def _disagreements(settings: Sequence[dict[str, Any]], compared: Callable[[str], bool]) -> list[str]:
+    values = defaultdict(set)
+    for one in settings:
+        for name, value in one.items():
+            values[name].add(str(value))
+    return [f"{name} ({some(sorted(found), 3)})" for name, found in values.items() if len(found) > 1 and compared(name)]
+
+
+def _caveats(frame: pd.DataFrame, trained: dict[Run, dict[str, Any]]) -> list[str]:
+    caveats, records = [], list(trained.values())
+    tuning = {record["tuning"] for record in records}
+    if "pooled" in tuning:
+        caveats.append(
+            "Hyperparameters were tuned on source validation and pooled over folds, so each target domain had a say "
+            "as a source of the other folds. tune.py --per-fold is the strict alternative."
+        )
+    if "per_fold" in tuning:
+        caveats.append("Hyperparameters were tuned for each fold on its own sources alone.")
+    unequal = []
+    if "per_fold" not in tuning:
+        shared = [record["settings"] for record in records]
+        unequal += _disagreements(shared, lambda n: not n.startswith(("method", "seed")) and not n.endswith("images"))
+    for _, rows in frame.groupby("domain"):
+        fold = [trained[run]["settings"] for run in rows["run"]]
+        unequal += _disagreements(fold, lambda name: not name.startswith(("method", "seed")))
+        evaluated = [summary.get("settings", {}) for summary in rows["summary"]]
+        unequal += _disagreements(evaluated, lambda name: name == "target images")
+    for _, rows in frame.groupby("pipeline"):
+        own = [trained[run]["settings"] for run in rows["run"]]
+        unequal += _disagreements(own, lambda name: name.startswith("method."))
+        evaluated = [summary.get("settings", {}) for summary in rows["summary"]]
+        unequal += _disagreements(evaluated, lambda name: name not in ("checkpoint", "bank", "target images"))
+    if unequal:
+        caveats.append(f"These runs are not comparable, because they differ in: {some(list(dict.fromkeys(unequal)))}.")
+    for domain, rows in frame.groupby("domain"):
+        summary = next(summary for summary in rows["summary"] if "n" in summary)
+        if summary["unseen_classes"]:
+            caveats.append(f"Only {domain} has the classes {some(summary['unseen_classes'])}; they count as errors.")
+        if summary["skipped"]:
+            caveats.append(f"{len(summary['skipped'])} unreadable images of {domain} were not scored.")
+        if copies := summary["copies_of_source_files"]:
+            caveats.append(f"{len(copies)} files of {domain} are also in its source domains.")
+    known = catalog.recognise(list(records[0]["counts"]))
+    if known and records[0]["counts"] != known.counts:
+        caveats.append(f"The image counts are not those published for {known.name}.")
+    return caveats

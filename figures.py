@@ -1,0 +1,139 @@
+"""The report's figures: which saved results each one shows, and its caption."""
+
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+import files
+import metrics
+import plots
+import tables
+from collect import ABLATED, Results
+from runs import Run
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Drawn = Iterator[tuple[str, str, "Figure"]]  # file name, caption, figure
+
+SCORE_LABELS = {
+    "one_minus_top": "1 - top probability",
+    "entropy": "entropy",
+    "summed_variance": "summed variance",
+    metrics.THESIS_SCORE: "true-class variance (needs labels)",
+}
+
+
+def _overview(results: Results) -> Drawn:
+    rows = results.main[~results.main["constant"]]
+    adapted = rows[rows["mode"] != "plain"]
+    if len(adapted):
+        gain = [100 * (summary["accuracy"] - summary["plain_accuracy"]) for summary in adapted["summary"]]
+        gains = adapted.assign(gain=gain).pivot_table("gain", "pipeline", "domain", sort=False)
+        gains = gains.reindex(index=adapted["pipeline"].unique(), columns=results.domains)
+        yield "gain", "What each test-time mode adds to its own model, as a mean over seeds.", plots.gain_map(gains)
+    yield "seeds", "Target accuracy of every run.", plots.seeds(rows)
+    history = [
+        {"domain": run.test_domain, "method": run.method, "seed": run.seed, **entry}
+        for run, record in results.trained.items()
+        for entry in record["history"]
+    ]
+    yield "learning_curves", "Training, on the source domains only.", plots.learning_curves(pd.DataFrame(history))
+    for setting in ABLATED:
+        if len(varied := tables.ablation_rows(results, setting)):
+            words = setting.replace("_", " ")
+            yield f"ablation_{setting}", f"Target accuracy by {words}.", plots.ablation(varied, words)
+
+
+def _drop_curves(results: Results) -> Drawn:
+    rows = results.frame[["uncertainty" in summary for summary in results.frame["summary"]]]
+    pipeline = min(rows["pipeline"], key=lambda name: (not name.endswith("/single_1"), "/single" not in name))
+    curves = {}
+    for domain, own in rows[rows["pipeline"] == pipeline].groupby("domain"):
+        scores = [summary["uncertainty"] for summary in own["summary"]]
+        by_score = {
+            label: np.mean([one[score]["curve"] for one in scores], 0)
+            for score, label in SCORE_LABELS.items()
+            if score in scores[0]
+        }
+        curves[str(domain)] = by_score | {"random": np.full(metrics.DROP_STEPS, own["accuracy"].mean())}
+    caption = (
+        f"{pipeline}: accuracy after dropping the most uncertain images. The thesis's true-class variance is "
+        "scored on the plain prediction, so it starts from that accuracy."
+    )
+    yield "drop_curves", caption, plots.drop_curves(curves)
+
+
+def _homeoscore(results: Results) -> Drawn:
+    rows = results.frame[results.frame["mode"] == "hoper"]
+    if len(rows):
+        method = "enin" if "enin" in set(rows["method"]) else rows["method"].iloc[0]
+        rows = rows[rows["method"] == method]
+        saved = [files.read_npz(run.folder / "tta" / "hoper.npz") for run in rows["run"]]
+        wrong = np.concatenate([one["pseudo_label"] != one["labels"] for one in saved])
+        keys = {"HomeoScore": "homeoscore", "entropy": "pseudo_entropy"}
+        scores = {label: np.concatenate([one[key] for one in saved]) for label, key in keys.items()}
+        marks = {"HomeoScore": rows["summary"].iloc[0]["settings"]["threshold"]}
+        caption = f"{method}/hoper, all runs: the two scores for right and for wrong pseudo-labels."
+        yield "homeoscore", caption, plots.score_histograms(scores, wrong, marks)
+
+
+def _tsne(features: np.ndarray) -> np.ndarray:
+    from sklearn.decomposition import PCA
+    from sklearn.manifold import TSNE
+
+    reduced = PCA(min(50, *features.shape), random_state=0).fit_transform(features)
+    return TSNE(perplexity=min(30, (len(features) - 1) / 3), init="random", random_state=0).fit_transform(reduced)
+
+
+def _from_model(run: Run, saved: dict[str, Any], suffix: str) -> Drawn:
+    even, domains, labels = saved["balanced"], saved["domains"], saved["labels"]
+    spaces = {"raw pixels": "pixels", **{f"stage {stage}": f"stage{stage}" for stage in range(4)}}
+    points = {title: _tsne(saved[key][even]) for title, key in spaces.items()}
+    caption = f"{run.name}: t-SNE of pixels and of each stage's pooled map, for source validation and target images."
+    yield f"tsne_{suffix}", caption, plots.embeddings(points, {"domain": domains[even], "class": labels[even]})
+    target = domains == run.test_domain
+    before, after = np.split(_tsne(np.concatenate([saved["stage3"][target], saved["perturbed"][target]])), 2)
+    caption = f"{run.name}: target embeddings before and after HoPer's perturbation, in one t-SNE."
+    figure = plots.embeddings({"before": before, "after": after}, {"class": labels[target]}, same_axes=True)
+    yield f"perturbation_{suffix}", caption, figure
+    caption = f"{run.name}: images, and their entropy masks."
+    yield f"masks_{suffix}", caption, plots.masks(saved["images"], saved["masks"], domains[saved["shown"]])
+
+
+def _all(results: Results) -> Drawn:
+    yield from _overview(results)
+    yield from _drop_curves(results)
+    yield from _homeoscore(results)
+    illustrated = [run for run in results.frame["run"].unique() if (run.folder / "figures.npz").exists()]
+    for number, run in enumerate(illustrated, 1):
+        saved = files.read_npz(run.folder / "figures.npz")
+        if saved["checkpoint"] == results.trained[run]["checkpoint"]:
+            yield from _from_model(run, saved, f"{number}_{run.method.partition('@')[0]}")
+
+
+def draw(results: Results, folder: Path) -> dict[str, str]:
+    """Captions by file name. Drawing takes a while, so it is skipped when neither results nor code have changed."""
+    sources = [Path(__file__), Path(plots.__file__), *(run.folder / "figures.npz" for run in results.trained)]
+    inputs = files.digest(
+        [
+            [[run.name for run in results.frame["run"]], list(results.frame["summary"])],
+            [files.stamp(path) for path in sources if path.exists()],
+        ]
+    )
+    index = folder / "figures.json"
+    if index.exists():
+        saved = files.read_json(index)
+        if saved["inputs"] == inputs and all((folder / f"{name}.png").exists() for name in saved["captions"]):
+            return saved["captions"]
+    shutil.rmtree(folder, ignore_errors=True)
+    captions = {}
+    for name, caption, figure in _all(results):
+        plots.save(figure, folder, name)
+        captions[name] = caption
+    files.write_json(index, {"inputs": inputs, "captions": captions})
+    return captions

@@ -1,0 +1,183 @@
+"""Statistics on a `domain, mode, seed, accuracy` table: mixed models and paired differences (thesis section 4.2.2)."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from modes import ELEVEN
+
+LEVEL = 0.05
+OPTIMISERS = ("lbfgs", "bfgs", "powell")  # any one may call a point short of the optimum converged
+THESIS_THREE = ["single_0", "single_1", "selective_0_1"]  # its Tables 2 and 6
+CELL = ["domain", "seed"]
+
+
+def holm(p_values: Sequence[float | None]) -> list[float | None]:
+    """Holm's step-down adjustment. A test that could not be made is no part of the family."""
+    ranked = sorted((p, index) for index, p in enumerate(p_values) if p is not None)
+    adjusted: list[float | None] = [None] * len(p_values)
+    floor = 0.0
+    for rank, (p, index) in enumerate(ranked):
+        adjusted[index] = floor = min(1.0, max(floor, (len(ranked) - rank) * p))
+    return adjusted
+
+
+def adjust(effects: Sequence[dict[str, Any]], decisive: str) -> None:
+    """Add Holm's value beside each kind of p, and `significant` by the `decisive` one."""
+    for key in {"p", decisive}:
+        for effect, p in zip(effects, holm([effect[key] for effect in effects])):
+            effect[f"{key}_holm"] = p
+    for effect in effects:
+        effect["significant"] = effect[f"{decisive}_holm"] is not None and effect[f"{decisive}_holm"] < LEVEL
+
+
+def t_interval(differences: np.ndarray) -> dict[str, Any]:
+    count, mean = len(differences), float(np.mean(differences))
+    result: dict[str, Any] = {"n": count, "mean": mean, **dict.fromkeys(("sd", "se", "ci_low", "ci_high", "p"))}
+    if count > 1 and (sd := float(np.std(differences, ddof=1))) > 1e-12:
+        se, t = sd / count**0.5, stats.t(count - 1)
+        half = float(t.ppf(1 - LEVEL / 2)) * se
+        result.update(sd=sd, se=se, ci_low=mean - half, ci_high=mean + half, p=float(2 * t.sf(abs(mean) / se)))
+    return result
+
+
+def paired(table: pd.DataFrame, reference: str, by_domain: bool) -> list[dict[str, Any]]:
+    """Each mode minus the reference on the same domain and seed: within each domain, or over all pairs."""
+    wide = table.pivot(index=CELL, columns="mode", values="accuracy")
+    groups = [({"domain": name}, part) for name, part in wide.groupby("domain")] if by_domain else [({}, wide)]
+    effects = [
+        {**key, "mode": mode, **t_interval(differences.to_numpy())}
+        for key, part in groups
+        for mode in table["mode"].unique()
+        if mode != reference and len(differences := (part[mode] - part[reference]).dropna())
+    ]
+    adjust(effects, "p")
+    return effects
+
+
+def _indicators(values: pd.Series) -> np.ndarray:
+    return pd.get_dummies(values, dtype=float).to_numpy()
+
+
+def _generalised_least_squares(y: np.ndarray, design: np.ndarray, covariance: np.ndarray) -> tuple[float, Any, Any]:
+    """(log-likelihood, coefficients, standard errors). statsmodels' own break down when a variance is zero."""
+    root = np.linalg.cholesky(covariance)
+    white = np.linalg.solve(root, np.column_stack([y, design]))
+    spread = np.linalg.inv(white[:, 1:].T @ white[:, 1:])
+    coefficients = spread @ white[:, 1:].T @ white[:, 0]
+    residual = white[:, 0] - white[:, 1:] @ coefficients
+    likelihood = -np.log(root.diagonal()).sum() - (residual @ residual + len(y) * np.log(2 * np.pi)) / 2
+    return float(likelihood), coefficients, np.sqrt(spread.diagonal())
+
+
+def _maximum_likelihood(table: pd.DataFrame, design: np.ndarray, levels: list[str]) -> dict[str, Any] | None:
+    """The best of the optimisers' fits, with a random intercept for each of `levels`, outermost first."""
+    from statsmodels.regression.mixed_linear_model import MixedLM, VCSpec
+
+    y, outer = table["accuracy"].to_numpy(), table[levels[0]]
+    inner = None
+    if len(levels) == 2:
+        blocks = [_indicators(part["cell"]) for _, part in table.groupby(levels[0])]
+        inner = VCSpec(["cell"], [[[str(column) for column in range(b.shape[1])] for b in blocks]], [blocks])
+    fits = []
+    for optimiser in OPTIMISERS:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about convergence, which the likelihoods settle
+            try:
+                model = MixedLM(y, design, outer.to_numpy(), exog_re=np.ones((len(y), 1)), exog_vc=inner)
+                fit = model.fit(reml=False, method=optimiser)
+                variances = dict(zip(levels, map(float, [fit.cov_re[0, 0], *fit.vcomp])))
+                shared = sum(v * (z := _indicators(table[level])) @ z.T for level, v in variances.items())
+                found = _generalised_least_squares(y, design, fit.scale * np.eye(len(y)) + shared)
+            except (np.linalg.LinAlgError, ValueError):
+                continue
+        if np.isfinite(found[0]):
+            described = {"optimiser": optimiser, "variances": variances | {"residual": float(fit.scale)}}
+            fits.append({"log_likelihood": found[0], "coef": found[1], "se": found[2], **described})
+    return max(fits, key=lambda fit: fit["log_likelihood"], default=None)
+
+
+def mixed_model(table: pd.DataFrame, reference: str) -> dict[str, Any]:
+    """`accuracy ~ mode` by maximum likelihood, with random intercepts for domain and for domain x seed.
+
+    `p` and the interval are Wald's, as in the thesis. With a dozen runs they are too small, so `significant` rests
+    on `p_exact`: the t test of the same contrast with domain x seed as fixed blocks.
+    """
+    from statsmodels.regression.linear_model import OLS
+
+    table = table.assign(cell=table.groupby(CELL).ngroup())
+    referenced = table["cell"].isin(table.loc[table["mode"] == reference, "cell"])
+    others = [mode for mode in table.loc[referenced, "mode"].unique() if mode != reference]
+    apart = [mode for mode in table["mode"].unique() if mode not in (reference, *others)]
+    notes = [f"{mode} shares no domain and seed with {reference}, so it is left out." for mode in apart]
+    table = table[~table["mode"].isin(apart)].sort_values([*CELL, "mode"])
+    result: dict[str, Any] = {"reference": reference, "n": len(table), "effects": {}, "notes": notes}
+    if not others:
+        notes.append(f"Nothing is fitted: there is no mode to compare with {reference}.")
+        return result
+    cells, domains = table["cell"].nunique(), table["domain"].nunique()
+    if missing := cells * (len(others) + 1) - len(table):
+        notes.append(f"{missing} runs are missing; the model uses the {len(table)} that exist.")
+    contrasts = np.column_stack([table["mode"] == mode for mode in others]).astype(float)
+    blocked = OLS(table["accuracy"].to_numpy(), np.column_stack([contrasts, _indicators(table["cell"])])).fit()
+    for index, mode in enumerate(others):
+        unknown = dict.fromkeys(("se", "z", "p", "ci_low", "ci_high", "p_exact"))
+        result["effects"][mode] = {"coef": float(blocked.params[index]), **unknown}
+
+    levels = ["domain"] * (domains > 1) + ["cell"] * (cells > domains)
+    if blocked.df_resid < 1 or blocked.ssr < 1e-18:
+        cause = "the differences never vary" if blocked.df_resid else "each mode meets the reference on one run only"
+        notes.append(f"Differences only, with no error or test: {cause}. Add seeds or domains.")
+    elif fit := _maximum_likelihood(table, np.column_stack([contrasts, np.ones(len(table))]), levels):
+        if domains == 1:
+            notes.append("There is one domain, so no domain variance is fitted and the result holds for it alone.")
+        elif cells == domains:
+            notes.append("There is one seed per domain, so no seed variance is fitted; the domains are the replicates.")
+        coefficients, errors = fit.pop("coef").tolist(), fit.pop("se").tolist()
+        result.update(fit, intercept=coefficients[-1])
+        for effect, coef, se, exact in zip(result["effects"].values(), coefficients, errors, blocked.pvalues):
+            half, p = float(stats.norm.ppf(1 - LEVEL / 2)) * se, float(2 * stats.norm.sf(abs(coef) / se))
+            effect.update(coef=coef, se=se, z=coef / se, p=p, ci_low=coef - half, ci_high=coef + half)
+            effect["p_exact"] = float(exact)
+    else:
+        notes.append("Differences only: no optimiser could fit the mixed model.")
+    adjust(list(result["effects"].values()), "p_exact")
+    return result
+
+
+def analyse(table: pd.DataFrame, reference: str) -> dict[str, Any]:
+    """The thesis's three analyses, as far as the table allows."""
+
+    def only(names: list[str]) -> pd.DataFrame:
+        return table[table["mode"].isin(names)]
+
+    present = set(table["mode"])
+    fits = {"vs_reference": mixed_model(table, reference)}
+    effects = fits["vs_reference"]["effects"]
+    if present >= set(ELEVEN) and reference not in ELEVEN:
+        # The constant modes' noise would swamp the rest, so the thesis fits its three apart (Table 6).
+        fits = {"vs_reference": mixed_model(only([reference, *THESIS_THREE]), reference), "whole": fits["vs_reference"]}
+        effects = {
+            mode: effect | {"fit": name}
+            for name in ("whole", "vs_reference")
+            for mode, effect in fits[name]["effects"].items()
+        }
+        adjust(list(effects.values()), "p_exact")  # one family, however it was fitted
+        fits["vs_reference"]["notes"].append(
+            f"As in the thesis, {', '.join(THESIS_THREE)} are fitted with {reference} alone. The other modes come "
+            "from a fit of the whole table, and Holm's adjustment covers them all."
+        )
+    among = {}
+    if "average" in present and len(present & set(ELEVEN)) > 1:
+        fits["among_modes"] = mixed_model(only(ELEVEN), "average")
+        among = fits["among_modes"]["effects"]
+    described = {name: {key: value for key, value in fit.items() if key != "effects"} for name, fit in fits.items()}
+    return {
+        "reference": reference,
+        "mixed_model": {"vs_reference": effects, "among_modes": among, "fits": described},
+        "paired_by_domain": paired(table, reference, by_domain=True),
+    }
