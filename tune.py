@@ -1,0 +1,353 @@
+"""Search hyperparameters on source validation, one Optuna study per fold, and choose a configuration.
+
+    python tune.py --dataset PACS && python train.py --dataset PACS --config tuned
+    python tune.py --dataset PACS --per-fold && python train.py --dataset PACS --config tuned-per-fold
+
+Short trials only nominate. Each fold's best and the preset's own recipe are then trained at full length, and the
+best source validation accuracy wins. A setting given as a flag is not searched.
+"""
+
+import shutil
+import warnings
+from argparse import ArgumentParser, Namespace
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+import files
+import flags
+import jobs
+import runs
+import train
+from errors import UserError
+from image_cache import SourceData
+from recipes import Recipe
+
+# name: a list of choices, or (low, high), or (low, high, "log"); whole bounds give whole numbers.
+SPACE: dict[str, Any] = {
+    "lr": (1e-5, 1e-2, "log"),
+    "weight_decay": (1e-5, 1e-3, "log"),
+    "batch_size": [8, 16, 32, 64],
+    "dropout": (0.0, 0.5),
+    "optimizer": ["adam", "adamw", "sgd"],
+    "schedule": ["step", "cosine", "plateau"],
+}
+ADAM = {"beta1": (0.8, 0.99), "beta2": (0.9, 0.9999), "eps": (1e-9, 1e-6, "log")}
+# Searched only with the optimiser or schedule that has them.
+SPACE_OF: dict[str, dict[str, Any]] = {
+    "adam": ADAM,
+    "adamw": ADAM,
+    "sgd": {"momentum": (0.1, 0.99), "nesterov": [False, True]},
+    "step": {"step_size": (1, 15), "step_factor": (0.1, 0.9)},
+    "cosine": {"min_lr": (1e-8, 1e-6, "log")},
+    "plateau": {"plateau_factor": (0.1, 0.5), "plateau_patience": (1, 5)},
+}
+
+
+@dataclass(frozen=True)
+class Budget:
+    trials: int = 30  # per fold, the preset's recipe included
+    epochs: int = 20  # per trial
+    patience: int = 3  # epochs without a gain of `delta` in accuracy before a trial stops
+    delta: float = 0.001
+    random_trials: int = 10  # before TPE takes over
+    unpruned_trials: int = 5  # before the median pruner does
+    keep: int = 5  # the best trials, whose weights stay on disk
+
+
+THESIS_BUDGET = Budget()
+BUDGETS = {  # other presets take the thesis's
+    "cpu": Budget(trials=4, epochs=1, random_trials=3, unpruned_trials=3),
+    "demo": Budget(trials=3, epochs=2, random_trials=2, unpruned_trials=2),
+}
+SEED = 42
+
+
+@dataclass(frozen=True)
+class Search:
+    """One fold's study."""
+
+    folder: Path
+    recipe: Recipe
+    fixed: list[str]  # settings given as flags
+    data: SourceData
+    method: str
+    seed: int
+    budget: Budget
+
+    def settings(self, recipe: Recipe) -> dict[str, Any]:
+        return train.job_settings(recipe, self.method, self.seed, self.data)
+
+    def identity(self) -> dict[str, Any]:
+        budget = {f"budget.{name}": value for name, value in asdict(self.budget).items()}
+        return self.settings(self.recipe) | budget | {"space": SPACE, "space_of": SPACE_OF, "fixed": self.fixed}
+
+
+def get_parser() -> ArgumentParser:
+    parser = flags.Parser(__doc__)
+    flags.add_selection(parser, "baseline; one only", f"{SEED}; one only")
+    add = parser.add_argument
+    add("--per-fold", action="store_true", help="choose for each fold from its own sources alone")
+    add("--trials", type=flags.positive, help="per fold (default: the preset's budget)")
+    add("--trial-epochs", type=flags.positive, help="(default: the preset's budget, at most --epochs)")
+    train.add_recipe_flags(parser)
+    jobs.add_flags(parser)
+    return parser
+
+
+def distribution(spec: Any) -> Any:
+    from optuna import distributions
+
+    if isinstance(spec, list):
+        return distributions.CategoricalDistribution(spec)
+    kind: Any = distributions.IntDistribution if isinstance(spec[0], int) else distributions.FloatDistribution
+    return kind(spec[0], spec[1], log="log" in spec)
+
+
+def suggest(trial: Any, name: str, spec: Any) -> Any:
+    if isinstance(spec, list):
+        return trial.suggest_categorical(name, spec)
+    draw = trial.suggest_int if isinstance(spec[0], int) else trial.suggest_float
+    return draw(name, spec[0], spec[1], log="log" in spec)
+
+
+def space_of(optimizer: str, schedule: str) -> dict[str, Any]:
+    return SPACE_OF.get(optimizer, {}) | SPACE_OF.get(schedule, {})
+
+
+def ask(study: Any, search: Search, first: bool) -> tuple[Any, dict[str, Any]]:
+    """The next trial and its settings. The first is the preset, of which Optuna learns what lies in the space."""
+    preset = asdict(search.recipe)
+    if first:
+        space = SPACE | space_of(preset["optimizer"], preset["schedule"])
+        inside = {
+            name: distribution(spec)
+            for name, spec in space.items()
+            if (preset[name] in spec if isinstance(spec, list) else spec[0] <= preset[name] <= spec[1])
+        }
+        study.enqueue_trial({name: preset[name] for name in inside})
+        return study.ask(inside), {name: preset[name] for name in space}
+    trial = study.ask()
+
+    def draw(space: dict[str, Any]) -> dict[str, Any]:
+        return {n: preset[n] if n in search.fixed else suggest(trial, n, spec) for n, spec in space.items()}
+
+    values = draw(SPACE)
+    chosen = preset | values
+    return trial, values | draw(space_of(chosen["optimizer"], chosen["schedule"]))
+
+
+def stalled(accuracies: list[float], patience: int, delta: float) -> bool:
+    best, since = -1.0, 0
+    for accuracy in accuracies:
+        best, since = (accuracy, 0) if accuracy > best + delta else (best, since + 1)
+    return since >= patience
+
+
+def run_trial(study: Any, search: Search, number: int, args: Namespace) -> None:
+
+    from optuna.trial import TrialState
+
+    from learner import RESUME, Diverged
+
+    trial, values = ask(study, search, first=number == 0)
+    trial.set_user_attr("recipe", values)
+    trial.set_user_attr("number", number)
+    recipe = search.recipe.changed(values | {"epochs": search.budget.epochs})
+    folder = search.folder / f"trial{number}"
+    pruned = False
+
+    def after_epoch(history: list[dict[str, Any]]) -> bool:
+        nonlocal pruned
+        accuracies = [entry["val_accuracy"] for entry in history]
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about steps that were reported before
+            for epoch, accuracy in enumerate(accuracies):
+                trial.report(accuracy, epoch)
+        pruned = len(history) < recipe.epochs and trial.should_prune()
+        return pruned or stalled(accuracies, search.budget.patience, search.budget.delta)
+
+    print(f" trial {number + 1}/{search.budget.trials}: {describe(values)}", flush=True)
+    shutil.rmtree(folder, ignore_errors=True)  # of a trial that was killed
+    try:
+        result = train.fit(recipe, search.settings(recipe), search.data, folder, args, after_epoch=after_epoch)
+    except Diverged:
+        print("  diverged", flush=True)
+        trial.set_user_attr("diverged", True)
+        study.tell(trial, state=TrialState.FAIL)
+    else:
+        files.write_json(folder / "train.json", result)
+        study.tell(trial, None if pruned else result["val_accuracy"], TrialState.PRUNED if pruned else None)
+    (folder / RESUME).unlink(missing_ok=True)
+
+
+def open_study(search: Search, overwrite: bool) -> Any:
+    """A killed search goes on from Optuna's storage. `overwrite` discards one that is finished or of other settings."""
+
+    import optuna
+    from sqlalchemy import URL
+
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    database, started = search.folder / "study.db", search.folder / "started.json"
+    saved = files.read_json(started) if started.exists() else {}
+    if saved and not overwrite:
+        runs.refuse_changes(started, saved, search.identity())
+    if runs.differences(saved, search.identity()) or (overwrite and (search.folder / "search.json").exists()):
+        for old in [search.folder / "search.json", *search.folder.glob("study.db*")]:
+            old.unlink(missing_ok=True)
+        for old in search.folder.glob("trial*"):
+            shutil.rmtree(old)
+        files.write_json(started, search.identity())
+    return optuna.create_study(
+        storage=URL.create("sqlite", database=str(database.absolute())).render_as_string(),
+        study_name="search",
+        direction="maximize",
+        pruner=optuna.pruners.MedianPruner(n_startup_trials=search.budget.unpruned_trials),
+        load_if_exists=True,
+    )
+
+
+def search_job(search: Search, args: Namespace) -> None:
+    from optuna.samplers import TPESampler
+    from optuna.trial import TrialState
+
+    with files.locked(search.folder):
+        if not runs.needs_work(search.folder / "search.json", search.identity(), args.overwrite):
+            return
+        study = open_study(search, args.overwrite)
+        for killed in study.get_trials(states=[TrialState.RUNNING]):
+            study.tell(killed.number, state=TrialState.FAIL)
+        while True:
+            ended = [t for t in study.trials if t.value is not None or "diverged" in t.user_attrs]
+            ranked = sorted((t for t in ended if t.state == TrialState.COMPLETE), key=lambda t: -t.value)
+            kept = [t.user_attrs["number"] for t in ranked[: search.budget.keep]]
+            for number in set(range(len(ended))) - set(kept):
+                (search.folder / f"trial{number}" / "model.pth").unlink(missing_ok=True)
+            if len(ended) >= search.budget.trials:
+                break
+            # Seeded per trial, so that a resumed search draws what an unbroken one would.
+            seed = runs.derived_seed(search.seed, search.folder.name, len(ended))
+            study.sampler = TPESampler(seed=seed, n_startup_trials=search.budget.random_trials)
+            run_trial(study, search, len(ended), args)
+        trials = [{**t.user_attrs, "state": t.state.name.lower(), "val_accuracy": t.value} for t in ended]
+        summary = {"format": files.FORMAT, "settings": search.identity(), "kept": kept, "trials": trials}
+        files.write_json(search.folder / "search.json", summary)
+
+
+def candidates(searches: list[Search]) -> list[dict[str, Any]]:
+    """The preset's recipe, then each search's best where that is another."""
+    found: list[dict[str, Any]] = []
+    for search in searches:
+        summary = files.read_json(search.folder / "search.json")
+        for number in [0, *summary["kept"][:1]]:
+            if (recipe := summary["trials"][number]["recipe"]) not in found:
+                found.append(recipe)
+    return found
+
+
+def final_file(search: Search, values: dict[str, Any]) -> Path:
+    """Named by its settings, so that it can never be stale."""
+    return search.folder / "finals" / files.digest(search.settings(search.recipe.changed(values))) / "final.json"
+
+
+def final_job(search: Search, values: dict[str, Any], args: Namespace) -> None:
+    from learner import RESUME, Diverged
+
+    recipe, marker = search.recipe.changed(values), final_file(search, values)
+    with files.locked(marker.parent):
+        if args.overwrite or not marker.exists():
+            try:
+                result = train.fit(recipe, search.settings(recipe), search.data, marker.parent, args)
+            except Diverged:
+                result = {"val_accuracy": None}
+            files.write_json(marker, result)
+            for weights in ("model.pth", RESUME):
+                (marker.parent / weights).unlink(missing_ok=True)
+
+
+def choose(searches: list[Search]) -> dict[str, Any]:
+    """The candidate with the best mean at full length. The preset is first, and so wins a tie."""
+    found = candidates(searches)
+    if len(found) == 1:
+        if not all(files.read_json(search.folder / "search.json")["kept"] for search in searches):
+            raise UserError("every trial of a fold diverged. Lower the learning rates at the top of tune.py, or --lr.")
+        return {"recipe": found[0], "is_preset": True, "finals": []}
+    finals: list[dict[str, Any]] = []
+    for values in found:
+        scores = {s.folder.name: files.read_json(final_file(s, values))["val_accuracy"] for s in searches}
+        overall = None if None in scores.values() else mean(scores.values())
+        finals.append({"recipe": values, "val_accuracy": overall, "by_fold": scores})
+    if not (finite := [final for final in finals if final["val_accuracy"] is not None]):
+        raise UserError("every candidate diverged at full length. Lower the learning rates at the top of tune.py.")
+    best = max(finite, key=lambda final: final["val_accuracy"])
+    return {"recipe": best["recipe"], "is_preset": best is finals[0], "finals": finals}
+
+
+def describe(values: dict[str, Any]) -> str:
+    return ", ".join(f"{k} {v:.3g}" if isinstance(v, float) else f"{k} {v}" for k, v in values.items())
+
+
+def plan_searches(args: Namespace, experiment: runs.Experiment) -> list[Search]:
+    (method, *more_methods), (seed, *more_seeds) = flags.method_names(args), args.seed or [SEED]
+    if more_methods or more_seeds:
+        raise UserError("tune.py searches with one method and one seed. Name one of each; all methods use the result.")
+    changes = train.flag_changes(args)
+    train.resolve_recipe(experiment.preset, None, changes)  # a wrong flag is refused before any image is read
+    cache = flags.open_data(args, experiment)
+    recipe = train.resolve_recipe(experiment.preset, cache.dataset.known, changes)
+    budget = BUDGETS.get(experiment.preset, THESIS_BUDGET)
+    epochs = args.trial_epochs or min(budget.epochs, recipe.epochs)
+    budget = replace(budget, trials=args.trials or budget.trials, epochs=epochs)
+    searches = []
+    for domain in flags.test_domains(args, list(cache.dataset.domains), cache.dataset.known):
+        data = cache.sources(domain, recipe.image_size, recipe.split)
+        searches.append(
+            Search(experiment.folder / "tune" / domain, recipe, sorted(changes), data, method, seed, budget)
+        )
+    return searches
+
+
+def main() -> None:
+    args = get_parser().parse_args()
+    experiment = flags.open_experiment(args)
+    searches = plan_searches(args, experiment)
+    todo = [
+        jobs.Job(f"search/{search.folder.name}", partial(search_job, search, args), search.folder / "search.log")
+        for search in searches
+        if runs.needs_work(search.folder / "search.json", search.identity(), args.overwrite)
+    ]
+    jobs.run(todo, args, len(searches) - len(todo))
+
+    groups = [[search] for search in searches] if args.per_fold else [searches]
+    finals = [
+        (f"final/{search.folder.name}/candidate{number}", search, values)
+        for group in groups
+        if len(found := candidates(group)) > 1
+        for number, values in enumerate(found)
+        for search in group
+    ]
+    todo = [
+        jobs.Job(name, partial(final_job, search, values, args), final_file(search, values).with_suffix(".log"))
+        for name, search, values in finals
+        if args.overwrite or not final_file(search, values).exists()
+    ]
+    jobs.run(todo, args, len(finals) - len(todo))
+
+    choices = {" + ".join(search.folder.name for search in group): choose(group) for group in groups}
+    for folds, choice in choices.items():
+        print(f"{folds}: {'the preset stays' if choice['is_preset'] else 'a searched recipe wins'}")
+        print(f"  {describe(choice['recipe'])}")
+    if args.per_fold:
+        name, config = "best_per_fold.json", {"selection": "per_fold", "folds": choices}
+    else:
+        name, config = "best.json", {"selection": "pooled", **choices.popitem()[1]}
+        if len(searches) > 1:
+            print("Pooled over folds, so each target had a say as a source of the others; --per-fold avoids that.")
+    files.write_json(experiment.folder / "tune" / name, {"format": files.FORMAT, **config})
+    print(f"Wrote {experiment.folder / 'tune' / name}")
+
+
+if __name__ == "__main__":
+    jobs.script(main)
