@@ -1,0 +1,66 @@
+"""The table and the picture of a segmentation experiment, from its finished runs."""
+
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+import files
+import plots
+import render
+import runs
+import tables
+from errors import some
+from segment_data import Checked, Classes, read_image, read_label
+
+SCORES = {"mIoU": "miou", "mAcc": "macc"}
+
+
+def comparable_results(folder: Path, like: dict[str, Any]) -> tuple[dict[Path, dict[str, Any]], list[str]]:
+    """Every current result in the folder made with the recipe and data of `like`, and the names of the others."""
+    results, others = {}, []
+    for path in sorted(
+        folder.glob("*/seed*/**/segment.json"), key=lambda path: (path.parts[len(folder.parts)], len(path.parts), path)
+    ):
+        result = files.read_json(path)
+        trained = folder.joinpath(*path.relative_to(folder).parts[:2], "train.json")
+        current = trained.exists() and files.read_json(trained)["checkpoint"] == result["settings"]["checkpoint"]
+        if current and not runs.differences({name: result["settings"].get(name) for name in like}, like):
+            results[path.parent] = result
+        else:
+            others.append(path.parent.relative_to(folder).as_posix())
+    return results, others
+
+
+def write(folder: Path, like: dict[str, Any], target: Checked, classes: Classes) -> None:
+    results, others = comparable_results(folder, like)
+    frame = pd.DataFrame([{**result, "folder": path} for path, result in results.items()])
+    rows: list[list[render.Cell]] = []
+    per_class: dict[str, list[render.Cell]] = {name: [name] for name in classes.names}
+    groups = frame.groupby(["method", "mode"], sort=False)
+    for _, own in groups:
+        scores = [tables.over_seeds(own.assign(accuracy=own[key])) for key in SCORES.values()]
+        rows.append([own["method"].iloc[0], own["mode"].iloc[0], len(own), *scores])
+        for name, row in per_class.items():
+            row.append(
+                tables.over_seeds(pd.DataFrame({"accuracy": [iou[name] for iou in own["iou"]]}, dtype=float).dropna())
+            )
+    notes = [tables.SPREAD_NOTE] + [f"Left out, as made with other settings or data: {some(others)}."] * bool(others)
+    title = f"{folder.parent.name}, preset {folder.name}, {len(target.pairs)} target images"
+    table = render.Table("segmentation", title, ["method", "mode", "seeds", *SCORES], rows, notes)
+    names = [f"{method}/{mode}" for method, mode, *_ in rows]
+    render.save(table, folder)
+    render.save(render.Table("per_class", f"IoU: {title}", ["class", *names], list(per_class.values()), notes), folder)
+    columns = ["method", "mode", "seed", "miou", "macc"]
+    files.write_csv(folder / "scores.csv", [columns, *frame[columns].itertuples(index=False)])
+
+    shown = frame[frame["mode"] == "plain"] if (frame["mode"] == "plain").any() else frame
+    examples = {
+        row.method: files.read_npz(row.folder / "examples.npz") for row in shown.drop_duplicates("method").itertuples()
+    }
+    indices = list(next(iter(examples.values())))
+    truth = [read_label(target.pairs[int(index)].label, classes) for index in indices]
+    images = [read_image(target.pairs[int(i)].image, list(label.shape[::-1])) for i, label in zip(indices, truth)]
+    maps = {"truth": truth} | {method: list(saved.values()) for method, saved in examples.items()}
+    plots.save(plots.segmentations(images, maps, classes.names), folder, "predictions")
+    print(f"\n{render.terminal(table)}\nTables and picture: {folder}")
