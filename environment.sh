@@ -1,0 +1,29 @@
+# shellcheck shell=bash
+# Sourced by run_all.sh and run_tests.sh, which set HERE to the repository.
+
+# use_python FILE...: sets PYTHON to the active Python if it has the packages that these requirements files name,
+# else to .venv, which is made and filled on demand.
+use_python() {
+  local file
+  PYTHON=${PYTHON:-$(command -v python || command -v python3)}
+  if has_packages "$@"; then return; fi
+  [ -x "$HERE/.venv/bin/pip" ] || "$PYTHON" -m venv "$HERE/.venv"
+  PYTHON=$HERE/.venv/bin/python
+  for file; do
+    has_packages "$file" || { echo "Installing $file into $HERE/.venv"; "$PYTHON" -m pip install -r "$file"; }
+  done
+}
+
+has_packages() {
+  "$PYTHON" -I - "$@" 2>/dev/null <<'END'
+import re, sys
+from importlib.metadata import version
+
+def numbers(text):
+    return [int(part) for part in re.findall(r"\d+", text)]
+
+for file in sys.argv[1:]:
+    for name, least in re.findall(r"^(\w[\w-]*)(?:>=(.*))?", open(file).read(), re.MULTILINE):
+        assert numbers(version(name)) >= numbers(least)
+END
+}
