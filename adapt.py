@@ -5,12 +5,13 @@ else is worth saving. No method sees a label.
 """
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from scipy.special import softmax
 from torch import Tensor, nn
 
 import banks
@@ -22,10 +23,11 @@ import models
 import modes
 from batches import normalise
 from modes import Mode
-from prototypes import Prototypes, homeoscore
+from prototypes import Prototypes, homeoscore, unit
 from views import Restyling, Views
 
 Outputs = dict[str, np.ndarray]
+Stream = Callable[[], Iterable[Tensor]]  # gives the uint8 batches, from the start each time
 
 
 class Engine:
@@ -62,6 +64,10 @@ def restyling(style: str, strength: float = 1.0) -> Restyling:
 class Method:
     engine: Engine
 
+    def prepare(self, stream: Stream) -> dict[str, Any]:
+        """Look ahead before the first call. What it returns is recorded with the result."""
+        return {}
+
     def __call__(self, views: Views) -> Outputs:
         """This base is the plain prediction."""
         return prediction(host(views.probs()))
@@ -92,7 +98,7 @@ class Nearest(Method):
     def __call__(self, views: Views) -> Outputs:
         x, bank = views.plain(self.stage), views.bank
         distance, source = bank.distances(self.stage, banks.style_vector(x)).min(1)
-        far = distance > float(bank.val_distance[self.stage].quantile(self.quantile))
+        far = distance > bank.far_beyond(self.stage, self.quantile)
         shifted = hooks.restyle(x, bank.mean[self.stage][source], bank.std[self.stage][source], self.strength)
         features = views.finish(torch.where(far[:, None, None, None], shifted, x), self.stage)
         return prediction(host(views.probs(features)), distance=host(distance), restyled=host(far) > 0)
@@ -206,6 +212,61 @@ class Tent(BatchStatistics):
         return prediction(host(logits.softmax(1)))
 
 
+@dataclass
+class Auto(Method):
+    """Ours: the first `probe` images choose a style mode, and give class prototypes if they cover every class.
+
+    After that each image is classified on its own, so the order and the batch size do not matter.
+    """
+
+    probe: int
+    stage: int
+    quantile: float
+    far_share: float
+    members: int
+    sharpness: float
+
+    def prepare(self, stream: Stream) -> dict[str, Any]:
+        far = self._probe(stream, self._is_far)["far"]
+        self.style = modes.AUTO_FAR if far.mean() > self.far_share else modes.AUTO_NEAR
+        seen = self._probe(stream, self._look)
+        own = [seen["agreed"] & (seen["probs"].argmax(1) == k) for k in range(seen["probs"].shape[1])]
+        counts = [int(rows.sum()) for rows in own]
+        # A class with few members loses its images to the others, so a skewed or short stream gets no prototypes.
+        covered = min(counts) >= self.members
+        self.prototypes = unit(np.stack([seen["features"][rows].sum(0) for rows in own])) if covered else None
+        reason = (
+            f"{far.mean():.0%} of {len(far)} images lie far from every source's style (limit: {self.far_share:.0%}); "
+            f"all views agree on {min(counts)} images of the rarest class (prototypes need {self.members})"
+        )
+        evidence = {"probed": len(far), "far_share": float(far.mean()), "agreed_by_class": counts}
+        return {"auto": {"choice": self.style + " with prototypes" * covered, "reason": reason, **evidence}}
+
+    def _probe(self, stream: Stream, look: Callable[[Views], Outputs]) -> Outputs:
+        parts, left = [], self.probe
+        for pixels in stream():
+            parts += self.engine.apply([look], pixels[:left])
+            if (left := left - len(pixels)) <= 0:
+                break
+        return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
+
+    def _is_far(self, views: Views) -> Outputs:
+        distance = views.bank.distances(self.stage, banks.style_vector(views.plain(self.stage))).amin(1)
+        return {"far": host(distance) > views.bank.far_beyond(self.stage, self.quantile)}
+
+    def _look(self, views: Views) -> Outputs:
+        features = torch.cat([views.features()[:, None], views.restyled_features(restyling(self.style))], 1)
+        probs = host(views.probs(features))  # (B, 1 + sources, K)
+        agreed = (probs.argmax(2) == probs[:, :1].argmax(2)).all(1)
+        return {"features": unit(host(features.mean(1))), "probs": probs.mean(1), "agreed": agreed}
+
+    def __call__(self, views: Views) -> Outputs:
+        seen = self._look(views)
+        if self.prototypes is None:
+            return prediction(seen["probs"])
+        return prediction(softmax(self.sharpness * np.einsum("bc,kc->bk", seen["features"], self.prototypes), axis=1))
+
+
 METHODS: dict[str, Callable[..., Method]] = {
     "plain": Method,
     "style": StyleTTA,
@@ -217,6 +278,7 @@ METHODS: dict[str, Callable[..., Method]] = {
     "tent": Tent,
     "bn": BatchStatistics,
     "nearest": Nearest,
+    "auto": Auto,
 }
 
 

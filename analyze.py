@@ -119,7 +119,7 @@ def describe_runs(results: "Results") -> list[str]:
         "revision": [record["git_revision"] or "unknown" for record in records],
     }
     listed = "; ".join(f"{name} {', '.join(map(str, sorted(set(values))))}" for name, values in facts.items())
-    return [f"{len(records)} runs: {recipe}; {listed}."]
+    return [f"Runs: {len(records)}; {recipe}; {listed}."]
 
 
 def analyse_runs(args: Namespace) -> None:

@@ -29,6 +29,10 @@ class Bank:
         centroids = torch.stack([self.mean[stage], self.std[stage]], 1)
         return (style[:, None] - centroids).flatten(2).norm(dim=2)
 
+    def far_beyond(self, stage: int, quantile: float) -> float:
+        """The distance to the nearest source within which that share of source validation images lie."""
+        return float(self.val_distance[stage].quantile(quantile))
+
     def averaged(self) -> "Bank":
         """Thesis Eq. 18-19: interpolate every stage to stage 0's width, average, and tile back."""
 

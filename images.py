@@ -1,8 +1,10 @@
 """Image files: finding them, and decoding them as a viewer shows them."""
 
+import math
 import os
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -11,24 +13,9 @@ from PIL import Image, ImageOps
 from errors import first_line
 
 # HEIC counts as an image so that it is reported as unreadable, not passed over like a text file.
-SUFFIXES = {
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".png",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".webp",
-    ".ppm",
-    ".pgm",
-    ".avif",
-    ".heic",
-}
+SUFFIXES = {"jpg", "jpeg", "jfif", "png", "bmp", "gif", "tif", "tiff", "webp", "ppm", "pgm", "avif", "heic"}
 
-# Pillow only warns between its pixel limit and twice that.
-warnings.filterwarnings("error", category=Image.DecompressionBombWarning)
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # `open_image` refuses these
 
 
 class UnreadableImage(Exception):
@@ -40,7 +27,7 @@ def visible(name: str) -> bool:
 
 
 def is_image(name: str) -> bool:
-    return visible(name) and name[name.rfind(".") :].lower() in SUFFIXES
+    return visible(name) and "." in name and name.rpartition(".")[2].lower() in SUFFIXES
 
 
 def subfolders(folder: Path) -> list[Path]:
@@ -59,21 +46,29 @@ def images_below(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator
             yield from images_below(child, above | {folder.resolve()})
 
 
-def open_rgb(path: Path) -> Image.Image:
+@contextmanager
+def open_image(path: Path) -> Iterator[Image.Image]:
     try:
         with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file) or file
-            if image.mode.startswith("I"):  # 16 bits, which `convert` would clip at 255
-                image = image.convert("I").point(lambda value: value / 257 + 0.5)
-            if image.has_transparency_data:
-                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-            return image.convert("RGB")
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+            if file.width * file.height > (Image.MAX_IMAGE_PIXELS or math.inf):  # Pillow only warns up to twice that
+                raise Image.DecompressionBombError
+            yield file
+    except Image.DecompressionBombError:
         raise UnreadableImage(f"refused: over Pillow's limit of {Image.MAX_IMAGE_PIXELS} pixels; shrink it") from None
     except Image.UnidentifiedImageError:
         raise UnreadableImage("unreadable: not an image that Pillow knows") from None
     except (OSError, ValueError, SyntaxError) as error:
         raise UnreadableImage(f"unreadable: {first_line(error)}") from None
+
+
+def open_rgb(path: Path) -> Image.Image:
+    with open_image(path) as file:
+        image = ImageOps.exif_transpose(file) or file
+        if image.mode.startswith("I"):  # 16 bits, which `convert` would clip at 255
+            image = image.convert("I").point(lambda value: value / 257 + 0.5)
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return image.convert("RGB")
 
 
 def read_square(path: Path, size: int) -> np.ndarray:

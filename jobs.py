@@ -70,7 +70,7 @@ def script(main: Callable[[], None]) -> None:
 def run(jobs: Sequence[Job], args: Namespace, finished: int = 0) -> None:
     """Every job gets its turn; those that failed are then named with their logs."""
     _check_flags(args)
-    print(f"{len(jobs)} jobs to run, {finished} already finished", flush=True)
+    print(f"Jobs: {len(jobs)} to run, {finished} already finished", flush=True)
     if not jobs:
         return
     if args.slurm:

@@ -17,6 +17,14 @@ PROTOTYPES = {
 }
 PERTURBATION = {"stage": 0, "lam": 0.5, "patch_ratio": 0.25}
 FILTER = {"threshold": 0.2}  # on the HomeoScore: InPer's alpha
+FAR = {"stage": 1, "quantile": 0.95}  # an image is far if its style is farther than this share of source validation
+AUTO = {
+    "probe": 512,  # images that the choice rests on
+    "far_share": 0.25,  # of them: above it the style mode is AUTO_FAR, else AUTO_NEAR
+    "members": 5,  # the fewest agreed images that every class needs for prototypes to be used
+    "sharpness": 15.0,  # turns cosines into logits; it changes no class
+}
+AUTO_NEAR, AUTO_FAR = "single_0", "selective_0_1"
 
 # Arguments of the classes in adapt.py.
 SETTINGS: dict[str, dict[str, Any]] = {
@@ -29,8 +37,8 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "t3a": PROTOTYPES,
     "tent": {"batch_size": 64, "lr": 1e-3},
     "bn": {"batch_size": 64},
-    "nearest": STYLE | {"stage": 1, "quantile": 0.95},  # of the source validation images' distances
-    "auto": {"probe": 512},
+    "nearest": STYLE | FAR,
+    "auto": FAR | AUTO,
 }
 
 # The thesis's, in the order of its Table 1.

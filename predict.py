@@ -160,7 +160,13 @@ def main() -> None:
     engine = adapt.Engine(checkpoint, bank, args.precision)
     stream = Stream(args.images, checkpoint.image_size, args.seed)
     batch_size = mode.settings.get("batch_size") or args.batch_size or engine.batch_size
+    if next(stream.batches(1, engine), None) is None:
+        reasons = some([f"{stream.names[index]} ({reason})" for index, reason in stream.problems.items()], 2)
+        raise UserError(f"no image in {args.images} can be read: {reasons}. Convert them to JPEG or PNG.")
     method = adapt.build(mode, engine)
+    notes = method.prepare(lambda: (pixels for _, pixels in stream.batches(batch_size, engine)))
+    if "auto" in notes:
+        print(f"auto chose {notes['auto']['choice']}: {notes['auto']['reason']}", flush=True)
     with tempfile.TemporaryFile() as scratch:
         results = np.memmap(scratch, np.float32, "w+", shape=(len(stream.names), 1 + len(checkpoint.classes)))
         with tqdm(total=len(stream.names), unit="image", leave=False, disable=None) as bar:
@@ -176,6 +182,7 @@ def main() -> None:
         "format": files.FORMAT,
         "mode": mode.name,
         "settings": {**mode.settings, "seed": args.seed, "checkpoint": files.file_digest(args.run / "model.pth")},
+        **notes,
         "n": len(readable),
         "skipped": skipped,
         "csv_digest": files.file_digest(args.csv),
@@ -184,8 +191,6 @@ def main() -> None:
     files.write_json(record_file(args.csv), record | runs.provenance(devices.describe(device)))
     if skipped:
         warn(f"skipped {len(skipped)} images: {some([f'{name} ({reason})' for name, reason in skipped.items()])}")
-    if not readable:
-        raise UserError(f"no image in {args.images} can be read; {args.csv} says why. Convert them to JPEG or PNG.")
     print(f"Wrote {len(readable)} predictions to {args.csv}" + (f", {len(review)} marked for review" if review else ""))
 
 

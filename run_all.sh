@@ -16,12 +16,13 @@ BASELINE_MODES=(all)  # the thesis's eleven, for the baseline only
 HERE=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 case "$1 $* " in -*|"  "|*" --help "*) sed -n '2,9s/^# \{0,1\}//p' "$HERE/run_all.sh"; [ $# -gt 0 ]; exit ;; esac
 data=(--dataset "$1") config=(--config tuned) tune=yes group=
-folds=() seeds=() search=() recipe=() inference=() launch=()
+folds=() seeds=() search=() recipe=() inference=() launch=() figures=(--figures) report=()
 shift
 
 for word; do
   case ${word%%=*} in
     --no-tune) tune=no config=() group=; continue ;;
+    --no-figures) figures=() report=(--no-figures) group=; continue ;;
     --per-fold) group=search; [ $tune = no ] || config=(--config tuned-per-fold) ;;
     --config) group=config tune=no config=() ;;
     --trials|--trial-epochs) group=search ;;
@@ -61,6 +62,6 @@ stage extract_stats "${folds[@]}" "${runs[@]}" "${inference[@]}" "${launch[@]}"
 for method in "${METHODS[@]}"; do
   modes=("${MODES[@]}")
   [ "$method" != baseline ] || modes+=("${BASELINE_MODES[@]}")
-  stage tta "${folds[@]}" --method "$method" "${seeds[@]}" --mode "${modes[@]}" --figures "${inference[@]}" "${launch[@]}"
+  stage tta "${folds[@]}" --method "$method" "${seeds[@]}" --mode "${modes[@]}" "${figures[@]}" "${inference[@]}" "${launch[@]}"
 done
-stage analyze --preset "$preset"
+stage analyze --preset "$preset" "${report[@]}"

@@ -177,7 +177,7 @@ def score(run: SegmentRun, modes: list[str], args: Namespace) -> None:
             if runs.needs_work(run.folder / "bank.json", of_bank, args.overwrite, run.folder / "bank.pth"):
                 source = segmentation.Frames(run.source.pairs, run.classes, recipe.train_size, recipe.train_size)
                 banks.save(segmentation.source_bank(model, source, device), run.folder, of_bank, made)
-            bank = banks.load(run.folder, device, "the same command with")
+            bank = banks.load(run.folder, device, "the same command")
         target = segmentation.Frames(run.target.pairs, run.classes, recipe.test_size, None)
         results = segmentation.evaluate(model, target, [MODES[mode] for mode in modes], bank, device)
     for mode, (confusion, examples) in zip(modes, results):

@@ -11,8 +11,8 @@ from PIL import Image
 from tqdm import tqdm
 
 import files
-from errors import UserError, first_line, some, warn
-from images import UnreadableImage, images_below, open_rgb
+from errors import UserError, some, warn
+from images import UnreadableImage, images_below, open_image, open_rgb
 
 IGNORE = 255
 CITYSCAPES = {
@@ -101,10 +101,10 @@ def find_pairs(folder: Path, split: str) -> list[Pair]:
 def read_ids(path: Path) -> np.ndarray:
     """The ids as stored. In a palette file that is the index, never the colour."""
     try:
-        with Image.open(path) as file:
+        with open_image(path) as file:
             ids = np.asarray(file)
-    except (OSError, SyntaxError, Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
-        raise UserError(f"the label {path} cannot be read ({first_line(error)}). Replace it.") from None
+    except UnreadableImage as reason:
+        raise UserError(f"the label {path} is {reason}. Replace it.") from None
     if ids.ndim != 2:
         raise UserError(f"the label {path} holds colours, not ids. Save it as a grey or palette PNG of ids.")
     return ids.astype(np.int32)

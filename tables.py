@@ -71,7 +71,7 @@ def _quote_note(results: Results, source: str) -> str:
     differences = [f"{k} {ours[k]} (paper: {v})" for k, v in (own | PAPERS_SHARE).items() if ours[k] != v]
     differences += [f"preset {run.experiment.preset}, not {preset}"] * (run.experiment.preset != preset)
     differences += ["tuned optimiser settings"] * bool(record["tuning"])
-    differences += [f"{name} changed" for name in record.get("changed", []) if name not in own | PAPERS_SHARE]
+    differences += [f"{name} changed" for name in record["changed"] if name not in own | PAPERS_SHARE]
     note = f"Quoted columns are from {paper} and were not measured here."
     return (
         f"{note} The recipe differs, so the two are not comparable: {', '.join(differences)}." if differences else note

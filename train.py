@@ -273,7 +273,7 @@ def print_plan(args: Namespace, experiment: Experiment, methods: list[str], seed
     domains = list(known.counts) if known else list(datasets.scan(Path(args.dataset)).domains)
     folds = flags.test_domains(args, domains, known or catalog.recognise(domains))
     print(
-        f"Plan: {len(methods) * len(folds) * len(seeds)} jobs per stage = methods ({', '.join(methods)}) x "
+        f"Jobs per stage: {len(methods) * len(folds) * len(seeds)} = methods ({', '.join(methods)}) x "
         f"folds ({', '.join(folds)}) x seeds ({', '.join(map(str, seeds))}), in {experiment.folder}"
     )
 

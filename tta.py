@@ -30,7 +30,7 @@ from modes import Mode
 from runs import Run
 
 if TYPE_CHECKING:
-    from adapt import Engine, Method, Outputs
+    from adapt import Engine, Outputs
 
 
 @dataclass(frozen=True)
@@ -96,8 +96,8 @@ def outstanding(run: Run, fold: Fold, wanted: list[Mode], args: Namespace) -> li
 
 def predict_all(
     engine: "Engine", fold: Fold, wanted: list[Mode], seed: int, batch_size: int | None
-) -> tuple[dict[str, "Method"], dict[str, "Outputs"]]:
-    """Each mode's outputs in the target's file order. Modes with the same batch size share one pass over the stream."""
+) -> tuple[dict[str, "Outputs"], dict[str, dict[str, Any]]]:
+    """Each mode's outputs in the target's file order, and its notes. Modes with one batch size share a pass."""
     import torch
 
     import adapt
@@ -107,6 +107,7 @@ def predict_all(
     batches = Batches(fold.target, fold.size, engine.device)
     batch_size = batch_size or engine.batch_size
     methods = {mode.name: adapt.build(mode, engine) for mode in wanted}
+    notes = {name: own.prepare(lambda: (x for x, _ in batches(order, batch_size))) for name, own in methods.items()}
     groups = defaultdict(list)
     for mode in wanted:
         groups[mode.settings.get("batch_size", batch_size)].append(mode.name)
@@ -119,7 +120,7 @@ def predict_all(
                     if key not in outputs[name]:
                         outputs[name][key] = np.empty((len(order), *values.shape[1:]), values.dtype)
                     outputs[name][key][rows.numpy()] = values
-    return methods, outputs
+    return outputs, notes
 
 
 def save(run: Run, fold: Fold, mode: Mode, outputs: dict[str, "Outputs"], notes: dict[str, Any]) -> None:
@@ -174,10 +175,10 @@ def tta_job(run: Run, fold: Fold, wanted: list[Mode], figures: bool, args: Names
         engine = adapt.Engine(checkpoint, bank, args.precision)
         if todo:
             evaluated = {mode.name: mode for mode in [modes.parse("plain"), *(mode for mode, _ in todo)]}
-            methods, outputs = predict_all(engine, fold, list(evaluated.values()), run.seed, args.batch_size)
+            outputs, notes = predict_all(engine, fold, list(evaluated.values()), run.seed, args.batch_size)
             provenance = {"precision": engine.precision, **runs.provenance(devices.describe(device))}
             for mode, settings in todo:
-                save(run, fold, mode, outputs, {"settings": settings, **provenance})
+                save(run, fold, mode, outputs, {"settings": settings, **notes[mode.name], **provenance})
         if figures:
             arrays = embeddings.collect(engine, fold.sources.val, fold.target, fold.size)
             origin = {"inputs": needs_figures(run, fold), "checkpoint": run.checkpoint_digest()}
@@ -193,6 +194,8 @@ def summary_line(result: dict[str, Any]) -> str:
     if "admitted_share" in result:
         right = result["admitted_accuracy"]
         line += f"  admitted {result['admitted_share']:.1%}" + ("" if right is None else f", {right:.1%} of them right")
+    if "auto" in result:
+        line += f"  chose {result['auto']['choice']}: {result['auto']['reason']}"
     if result["constant"]:
         return f"{line}  constant*"
     scores = {name: score["auroc"] for name, score in result["uncertainty"].items() if name != metrics.THESIS_SCORE}

@@ -147,7 +147,6 @@ def stalled(accuracies: list[float], patience: int, delta: float) -> bool:
 
 
 def run_trial(study: Any, search: Search, number: int, args: Namespace) -> None:
-
     from optuna.trial import TrialState
 
     from learner import RESUME, Diverged
@@ -185,7 +184,6 @@ def run_trial(study: Any, search: Search, number: int, args: Namespace) -> None:
 
 def open_study(search: Search, overwrite: bool) -> Any:
     """A killed search goes on from Optuna's storage. `overwrite` discards one that is finished or of other settings."""
-
     import optuna
     from sqlalchemy import URL
 
