@@ -1,0 +1,57 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+from support import Project, make_dataset
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)  # as in the processes that tests start: the count changes the last bits
+
+REAL_DATA = os.environ.pop("DATA_ROOT", None)  # no stage may find it by accident
+os.environ.pop("STYLEDG_CACHE", None)
+os.environ["HF_HUB_OFFLINE"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    def find(name):
+        if not REAL_DATA or not (Path(REAL_DATA) / name).exists():
+            pytest.skip(f"$DATA_ROOT holds no {name}")
+        return Path(REAL_DATA) / name
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def _shapes(tmp_path_factory):
+    return make_dataset(tmp_path_factory.mktemp("data") / "shapes")
+
+
+@pytest.fixture
+def project(_shapes, tmp_path):
+    """Data, and no runs yet."""
+    return Project(shutil.copytree(_shapes, tmp_path / "shapes"), tmp_path / "runs")
+
+
+@pytest.fixture(scope="session")
+def _trained(_shapes, tmp_path_factory):
+    project = Project(_shapes, tmp_path_factory.mktemp("runs"))
+    project.train()
+    project.run("extract_stats")
+    return project
+
+
+@pytest.fixture
+def trained(project, _trained):
+    """A baseline with its bank, `snow` held out. The test may change anything."""
+    shutil.copytree(_trained.folder, project.folder)
+    return project

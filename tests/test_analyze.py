@@ -1,0 +1,134 @@
+"""The report, against the saved predictions that it is made from."""
+
+import csv
+import json
+import re
+import shutil
+import subprocess
+from html.parser import HTMLParser
+
+import numpy as np
+import pandas as pd
+import pytest
+from support import QUICK, Project, make_dataset, run
+
+import render
+
+DOMAINS = ["art_painting", "cartoon", "photo", "sketch"]
+FOLDS, SEEDS = DOMAINS[2:], [1, 2]
+NAMES = ["=1+1", "<script>alert(1)</script>", r"\input{x} 100% & $a_b$ #1 ^~", "a|b *c* [d](e)"]
+
+
+@pytest.fixture(scope="module")
+def analysed(tmp_path_factory):
+    """Made-up images under PACS's domain names, so that the papers' figures are quoted."""
+    folder = tmp_path_factory.mktemp("analysed")
+    project = Project(make_dataset(folder / "data", DOMAINS, ["$a_{", "<b>", "=c"], count=5), folder / "runs")
+    methods = ["--method", "baseline", "mixstyle", "enin", "enin@patch_ratio=0.5"]
+    project.run("train", *methods, "--test-domain", *FOLDS, "--seed", *SEEDS, *QUICK, "--epochs", "1")
+    project.run("extract_stats")
+    project.run("tta", "--mode", "all", "auto", "--figures")
+    project.run("tta", *methods, "--mode", "plain", "hoper", "hoper_unfiltered")
+    project.run("tta", "--method", "enin", "--mode", "hoper@batch_size=4", "tent", "tent@batch_size=4")
+    shutil.rmtree(project.data)
+    project.run("analyze")
+    return project
+
+
+def table(project, name):
+    return pd.read_csv(project.folder / "analysis/tables" / f"{name}.csv", index_col=0)
+
+
+def accuracies(project, method, mode, key="probs"):
+    """Percent, (folds, seeds)."""
+    saved = [[project.npz(mode, f"{method}/{fold}/seed{seed}") for seed in SEEDS] for fold in FOLDS]
+    return np.array([[100 * np.mean(one[key].argmax(-1) == one["labels"]) for one in row] for row in saved])
+
+
+def test_the_tables_hold_what_the_predictions_say(analysed):
+    per_source = accuracies(analysed, "baseline", "single_1", "source_probs")
+    row = table(analysed, "thesis_1").loc["single_1"]
+    assert list(row[FOLDS]) == pytest.approx(per_source.mean(1))
+    assert row["sketch sd"] == pytest.approx(per_source[1].std(ddof=1))
+    sources = table(analysed, "thesis_11-14_fold2").loc["single_1", DOMAINS[:3]]
+    assert sources.mean() == pytest.approx(per_source[1].mean())
+    inper = table(analysed, "inper_1").loc["InPer (EnIn + HoPer)", "mean"]
+    assert inper == pytest.approx(accuracies(analysed, "enin", "hoper").mean())
+    best = np.max([accuracies(analysed, "mixstyle", m).mean(1) for m in ("plain", "hoper", "hoper_unfiltered")], 0)
+    assert list(table(analysed, "accuracy").loc["mixstyle/best mode (oracle)", FOLDS]) == pytest.approx(best)
+    listed = pd.read_csv(analysed.folder / "analysis/accuracies.csv")
+    assert list(listed.columns) == ["method", "mode", "domain", "seed", "accuracy"]
+    listed = listed.query("method == 'baseline' and mode == 'single_0'")["accuracy"]
+    assert list(100 * listed) == pytest.approx(accuracies(analysed, "baseline", "single_0").ravel())
+
+
+def test_ablations_stand_beside_their_defaults(analysed):
+    assert list(table(analysed, "ablation_batch_size").loc["enin/tent", "batch size"]) == [4, 64]
+    rows = table(analysed, "ablation_patch_ratio").loc["enin/plain (in training)"]
+    expected = [accuracies(analysed, method, "plain").mean() for method in ("enin", "enin@patch_ratio=0.5")]
+    assert list(rows["patch ratio"]) == [0.25, 0.5] and list(rows["mean"]) == pytest.approx(expected)
+
+
+def test_the_report_opens_with_the_finding_marks_quotes_and_stands_alone(analysed):
+    folder = analysed.folder / "analysis"
+    page, text = (folder / "report.html").read_text(), (folder / "report.md").read_text()
+    finding = json.loads((folder / "summary.json").read_text())["finding"]
+    assert finding["winner"] in text.split("\n\n")[1] and "points against baseline/plain" in finding["text"]
+    assert "sketch (quoted)" in text and "The recipe differs" in text and "not those published for PACS" in text
+    figures = {path.stem for path in folder.glob("figures/*.pdf")}
+    assert figures == {
+        *("gain", "seeds", "learning_curves", "drop_curves", "homeoscore", "ablation_patch_ratio"),
+        *("ablation_batch_size", "tsne_1_baseline", "perturbation_1_baseline", "masks_1_baseline"),
+    }
+    assert re.findall(r'src="(.{14})', page) == ["data:image/png"] * len(figures) and "<b>" not in page
+
+
+def test_its_own_accuracies_can_be_analysed_as_a_table(analysed, tmp_path):
+    flags = ("--table", analysed.folder / "analysis/accuracies.csv", "--reference", "baseline/plain")
+    run("analyze", *flags, "--out", tmp_path)
+    effect = json.loads((tmp_path / "summary.json").read_text())["mixed_model"]["vs_reference"]["enin/hoper"]
+    gain = accuracies(analysed, "enin", "hoper") - accuracies(analysed, "baseline", "plain")
+    assert 100 * effect["coef"] == pytest.approx(gain.mean(), abs=1e-6)
+
+
+def test_one_run_is_enough_and_unequal_recipes_are_named(trained):
+    assert "tta.py" in trained.attempt("analyze").error
+    trained.run("tta", "--mode", "plain")
+    assert "nothing won" in trained.run("analyze").out
+    trained.train("--method", "dsu", "--lr", "0.001")
+    trained.run("tta", "--method", "dsu", "--mode", "plain")
+    printed = trained.run("analyze", "--no-figures").out
+    assert "not comparable, because they differ in: lr" in printed and "no interval" in printed
+
+
+@pytest.fixture
+def named(tmp_path):
+    render.save(
+        render.Table("t", NAMES[2], ["name", NAMES[1]], [[name, render.Number(-1.5)] for name in NAMES]), tmp_path
+    )
+    return tmp_path
+
+
+def test_names_stay_text_in_html_markdown_and_csv(named):
+    parser, texts = HTMLParser(), []
+    parser.handle_data = texts.append
+    parser.feed(render.as_html(render.Table("t", "title", ["name"], [[name] for name in NAMES])))
+    assert set(NAMES) <= set(texts)
+    markdown = (named / "t.md").read_text()
+    assert "<script" not in markdown and r"a\|b \*c\* \[d\](e)" in markdown
+    assert list(csv.reader((named / "t.csv").read_text().splitlines()))[1] == ["'=1+1", "-1.5"]
+
+
+def test_names_stay_text_in_latex(named):
+    assert r"\textbackslash{}input\{x\} 100\% \& \$a\_b\$ \#1" in (named / "t.tex").read_text()
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs LaTeX")
+def test_every_latex_table_compiles(analysed, named):
+    tables = [named / "t.tex", *analysed.folder.glob("analysis/tables/*.tex")]
+    body = "\\clearpage\n".join(path.read_text() for path in tables)
+    (named / "main.tex").write_text(
+        rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{body}\end{{document}}"
+    )
+    result = subprocess.run(["pdflatex", "-halt-on-error", "main"], cwd=named, capture_output=True, input=b"")
+    assert result.returncode == 0, result.stdout[-800:]
