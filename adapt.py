@@ -37,8 +37,11 @@ class Engine:
         self.trained, self.folded = checkpoint.model, models.for_inference(checkpoint.model)
         self.bank, self.device = bank, checkpoint.model.fc.weight.device
         self.precision = devices.precision(precision, self.device, training=False)
+        if self.precision != "fp32":  # or autocast would cast the weights again for every pass
+            for conv in (module for module in self.folded.modules() if isinstance(module, nn.Conv2d)):
+                conv.to(devices.DTYPES[self.precision])
         # On a CPU, small batches keep the maps in cache. The counts are for 224 px.
-        at_224 = 8 if self.device.type == "cpu" else 64
+        at_224 = 64 if self.device.type != "cpu" else 8 if self.precision == "fp32" else 20
         self.batch_size = int(np.clip(at_224 * 224**2 // checkpoint.image_size**2, 1, 256))
 
     def apply(self, methods: Sequence[Callable[[Views], Any]], pixels: Tensor) -> list[Any]:
