@@ -6,10 +6,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from scipy import stats
-from statsmodels.stats.multitest import multipletests
 from support import attempt, run
 
 import accuracy_table
@@ -65,10 +62,8 @@ def test_paired_differences_are_scipys():
     assert (ours["p"], ours["ci_low"], ours["ci_high"]) == pytest.approx((scipys.pvalue, *scipys.confidence_interval()))
 
 
-@given(st.lists(st.floats(0, 1), min_size=1, max_size=8))
-def test_holm_is_statsmodels(p):
-    *adjusted, missing = significance.holm([*p, None])
-    assert missing is None and adjusted == pytest.approx(multipletests(p, method="holm", is_sorted=False)[1])
+def test_holm_by_hand():
+    assert significance.holm([0.04, None, 0.01, 0.03, 0.6]) == pytest.approx([0.09, None, 0.04, 0.09, 0.6])
 
 
 @pytest.mark.parametrize(

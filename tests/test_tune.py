@@ -41,12 +41,14 @@ def script(monkeypatch):
     return install
 
 
-def test_the_choice_was_really_trained_and_reaches_train(project):
+def test_the_choice_was_really_trained_and_reaches_train(project, monkeypatch):
+    # A preset that learns next to nothing, so that searched recipes reach the final.
+    monkeypatch.setitem(train.PRESETS, "demo", replace(train.PRESETS["demo"], eps=1e6))
     folds = ("--test-domain", "fog", "snow")
-    project.run("tune", *folds, *SMALL, "--trial-epochs", "1", "--lr", "1e-4")
+    project.run("tune", *folds, *SMALL, "--trial-epochs", "1", "--lr", "0.01")
     best, search = read(project, "best.json"), read(project, "snow/search.json")
     assert len(search["trials"]) == 3 and search["trials"][0]["recipe"]["schedule"] == "onecycle"
-    assert {trial["recipe"]["lr"] for trial in search["trials"]} == {1e-4}
+    assert {trial["recipe"]["lr"] for trial in search["trials"]} == {0.01}
     winner = max(best["finals"], key=lambda final: final["val_accuracy"])
     project.run("train", *folds, *SMALL, "--config", "tuned")
     record = project.json("train")
@@ -54,8 +56,8 @@ def test_the_choice_was_really_trained_and_reaches_train(project):
     assert record["val_accuracy"] == winner["by_fold"]["snow"]
     project.run("tta", "--mode", "plain")
     assert "each target domain had a say" in project.run("analyze", "--no-figures").out
-    assert "0 to run, 2 already" in project.run("tune", *folds, *SMALL, "--trial-epochs", "1", "--lr", "1e-4").out
-    assert "budget.epochs" in project.attempt("tune", *folds, *SMALL, "--lr", "1e-4").error
+    assert "0 to run, 2 already" in project.run("tune", *folds, *SMALL, "--trial-epochs", "1", "--lr", "0.01").out
+    assert "budget.epochs" in project.attempt("tune", *folds, *SMALL, "--lr", "0.01").error
 
 
 def test_a_folds_search_never_sees_its_target(project):

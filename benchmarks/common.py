@@ -1,0 +1,65 @@
+"""What the benchmarks share: samples of PACS, and timing of whole processes and of steps."""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from statistics import median
+from typing import Any, NamedTuple
+
+REPO = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(REPO))
+PACS = Path(os.environ.get("DATA_ROOT", "data")).absolute() / "PACS"
+SOURCES = ["art_painting", "cartoon", "photo"]
+
+
+def sample(domain: str, count: int, folder: Path) -> Path:
+    """`count` images spread over the domain's classes, repeated if it has fewer."""
+    paths = sorted(PACS.glob(f"{domain}/*/*"))
+    if not paths:
+        sys.exit(f"error: there is no {PACS / domain}. Set $DATA_ROOT to the folder that holds PACS.")
+    for index in range(count):
+        path = paths[index * len(paths) // count]
+        (folder / domain / path.parent.name).mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, folder / domain / path.parent.name / f"{index}{path.suffix}")
+    return folder / domain
+
+
+class Cost(NamedTuple):
+    seconds: float
+    megabytes: float  # peak resident memory
+
+
+def process(script: str, *flags: Any) -> Cost:
+    start = time.perf_counter()
+    child = subprocess.Popen([sys.executable, REPO / script, *map(str, flags)], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(child.pid, 0)
+    if status:
+        sys.exit(f"error: {script} failed")
+    return Cost(time.perf_counter() - start, usage.ru_maxrss / 1024)
+
+
+def side_by_side(work: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
+    """Median seconds after a warm-up, taking turns so that a slow spell hits all alike."""
+    import torch
+
+    seconds: dict[str, list[float]] = {name: [] for name in work}
+    for _ in range(rounds + 1):
+        for name, function in work.items():
+            start = time.perf_counter()
+            function()
+            if torch.cuda.is_available():
+                torch.cuda.synchronize()
+            seconds[name].append(time.perf_counter() - start)
+    return {name: median(values[1:]) for name, values in seconds.items()}
+
+
+def print_hardware() -> None:
+    import torch
+
+    import devices
+
+    print(f"{devices.describe(devices.pick(None))}, torch {torch.__version__}", flush=True)

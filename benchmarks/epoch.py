@@ -1,0 +1,52 @@
+"""A training epoch against plain.py's, with the same recipe and images. The image cache is already filled.
+
+python benchmarks/epoch.py --preset cpu --images 320
+python benchmarks/epoch.py --preset thesis --images 32
+"""
+
+import argparse
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import plain
+from common import SOURCES, print_hardware, sample, side_by_side
+from tqdm import tqdm
+
+import datasets
+import devices
+import hooks
+import train
+import training
+from image_cache import ImageCache
+from learner import compile_stages
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--preset", choices=("cpu", "thesis"), default="cpu")
+    parser.add_argument("--images", type=int, default=320, help="per source domain")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--compile", action="store_true")
+    args = parser.parse_args()
+    print_hardware()
+    device = devices.pick(None)
+    recipe = train.resolve_recipe(args.preset, None, {"weights": "none", "schedule": "step", "lr": 1e-5})
+    with tempfile.TemporaryDirectory() as scratch:
+        folders = [sample(domain, args.images, Path(scratch, "data")) for domain in SOURCES]
+        cache = ImageCache(datasets.scan(Path(scratch, "data")), Path(scratch, "cache"))
+        data = cache.sources(datasets.NO_DOMAIN, recipe.image_size, recipe.split)
+        images = training.Labelled(data.train + data.val, data.classes, recipe.image_size, device)
+        work = {"plain": plain.trainer(folders, recipe)}
+        for precision in dict.fromkeys(["fp32", devices.precision("auto", device, training=True)]):
+            learner = training.make_learner(recipe.changed({"precision": precision}), hooks.Method(), data, device)
+            if args.compile:
+                compile_stages(learner.model, device)
+            work[precision] = partial(training.train_one_epoch, learner, images, recipe, tqdm(disable=True))
+        seconds = side_by_side(work, args.rounds)
+    for name, value in seconds.items():
+        print(f"{args.preset}, {name}: {len(images.images) / value:.1f} images/s, {seconds['plain'] / value:.2f}x")
+
+
+if __name__ == "__main__":
+    main()
