@@ -22,6 +22,7 @@ import metrics
 import models
 import modes
 from batches import normalise
+from errors import UserError
 from modes import Mode
 from prototypes import Prototypes, homeoscore, unit
 from views import Restyling, Views
@@ -57,6 +58,11 @@ def host(tensor: Tensor) -> np.ndarray:
 
 def prediction(probs: np.ndarray, **more: np.ndarray) -> Outputs:
     return {"probs": probs, "uncertainty": metrics.one_minus_top(probs), **more}
+
+
+def check_finite(probs: np.ndarray, mode: str) -> None:
+    if not np.isfinite(probs).all():
+        raise UserError(f"{mode} gave probabilities that are not finite. Try --precision fp32, or a lower lr.")
 
 
 def restyling(style: str, strength: float = 1.0) -> Restyling:
@@ -226,12 +232,14 @@ class Auto(Method):
     stage: int
     quantile: float
     far_share: float
+    near: str
+    far: str
     members: int
     sharpness: float
 
     def prepare(self, stream: Stream) -> dict[str, Any]:
         far = self._probe(stream, self._is_far)["far"]
-        self.style = modes.AUTO_FAR if far.mean() > self.far_share else modes.AUTO_NEAR
+        self.style = self.far if far.mean() > self.far_share else self.near
         seen = self._probe(stream, self._look)
         own = [seen["agreed"] & (seen["probs"].argmax(1) == k) for k in range(seen["probs"].shape[1])]
         counts = [int(rows.sum()) for rows in own]

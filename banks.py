@@ -25,7 +25,7 @@ class Bank:
     val_distance: Tensor  # (stages, images): from each source validation image to its nearest source
 
     def distances(self, stage: int, style: Tensor) -> Tensor:
-        """Thesis Eq. 6: Euclidean, from each image's [mu, sigma] (B, 2, C) to each source's; (B, sources)."""
+        """Euclidean, from each image's [mu, sigma] (thesis Eq. 6) (B, 2, C) to each source's; (B, sources)."""
         centroids = torch.stack([self.mean[stage], self.std[stage]], 1)
         return (style[:, None] - centroids).flatten(2).norm(dim=2)
 

@@ -59,18 +59,20 @@ def extract_job(run: Run, data: SourceData, args: Namespace) -> None:
         checkpoint = models.load_checkpoint(run.folder / "model.pth", device)
         model = models.for_inference(checkpoint.model)
 
-        def styles(images: list[CachedImage], name: str) -> Iterator[list[torch.Tensor]]:
+        def styles(images: list[CachedImage], name: str, whole_batches: bool = False) -> Iterator[list[torch.Tensor]]:
             order = torch.randperm(len(images), generator=torch.Generator().manual_seed(run.seed))
+            if whole_batches:
+                order = order[: len(order) - len(order) % args.batch_size or None]
             batches = Batches(images, checkpoint.image_size, device)(order, args.batch_size)
-            shown = tqdm(batches, name, -(-len(images) // args.batch_size), leave=False, disable=None)
+            shown = tqdm(batches, name, -(-len(order) // args.batch_size), leave=False, disable=None)
             return banks.stage_styles(model, (normalise(pixels) for pixels, _ in shown))
 
         estimate: Any = banks.exact_mean
-        if args.estimator == "ema":
+        if ema := args.estimator == "ema":  # it weighs its last batch most, so that must not be a short one
             estimate = partial(banks.moving_average, momentum=EMA_MOMENTUM, warm_up=EMA_WARM_UP)
         with torch.no_grad(), devices.autocast(device, precision):
             by_domain = {
-                name: estimate(styles([image for image in data.train if image.domain == name], name))
+                name: estimate(styles([image for image in data.train if image.domain == name], name, ema))
                 for name in data.domains
             }
             bank = banks.assemble(by_domain, styles(data.val, "validation"))

@@ -40,7 +40,7 @@ def style(x: Tensor, eps: float = 0.0) -> tuple[Tensor, Tensor]:
 
 
 class Restyler:
-    """Thesis Eq. 16-17 and Algorithm 2. A map's own statistics are computed once for any number of styles."""
+    """Thesis Eq. 12 and Algorithm 2. A map's own statistics are computed once for any number of styles."""
 
     def __init__(self, x: Tensor) -> None:
         self.dtype = x.dtype

@@ -3,6 +3,7 @@
 A worker is the stage's own script, started as `script.py --job FILE` on a job pickled by the parent.
 """
 
+import io
 import os
 import pickle
 import queue
@@ -53,6 +54,8 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def script(main: Callable[[], None]) -> None:
     """Every script's entry point: a user's mistake ends in a message, and only a bug in a traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal cannot show stops nothing
     try:
         if sys.argv[1:2] == ["--job"]:
             pickle.loads(Path(sys.argv[2]).read_bytes())()

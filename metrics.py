@@ -42,7 +42,7 @@ def summed_variance(source_probs: np.ndarray) -> np.ndarray:
 
 
 def true_class_variance(source_probs: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """The thesis's score (Eq. 21). A class that the model lacks has probability 0."""
+    """The thesis's score (the variance around Eq. 21). A class that the model lacks has probability 0."""
     return (source_probs * (labels[:, None] == np.arange(source_probs.shape[2]))).sum(2).var(0)
 
 

@@ -20,11 +20,12 @@ FILTER = {"threshold": 0.2}  # on the HomeoScore: InPer's alpha
 FAR = {"stage": 1, "quantile": 0.95}  # an image is far if its style is farther than this share of source validation
 AUTO = {
     "probe": 512,  # images that the choice rests on
-    "far_share": 0.25,  # of them: above it the style mode is AUTO_FAR, else AUTO_NEAR
+    "far_share": 0.25,  # of them: above it the style mode is `far`, else `near`
+    "near": "single_0",
+    "far": "selective_0_1",
     "members": 5,  # the fewest agreed images that every class needs for prototypes to be used
     "sharpness": 15.0,  # turns cosines into logits; it changes no class
 }
-AUTO_NEAR, AUTO_FAR = "single_0", "selective_0_1"
 
 # Arguments of the classes in adapt.py.
 SETTINGS: dict[str, dict[str, Any]] = {
@@ -96,7 +97,10 @@ def parse(text: str, shorthand: Mapping[str, Any] | None = None) -> Mode:
     changes = {k: v for k, v in (shorthand or {}).items() if k in defaults and v != defaults[k]} | changes
     if "batch_size" in changes:  # any mode can be pinned to one, for the ablation
         defaults = {"batch_size": changes["batch_size"]} | defaults
-    return Mode(recipes.variant_name(base, changes), kind, style, recipes.overlay(defaults, changes, base))
+    settings = recipes.overlay(defaults, changes, base)
+    if kind == "auto" and not all(stages_of(str(settings[name])) for name in ("near", "far")):
+        raise UserError("near and far of auto must be style modes, such as single_0.")
+    return Mode(recipes.variant_name(base, changes), kind, style, settings)
 
 
 def add_flags(parser: ArgumentParser) -> None:

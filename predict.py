@@ -172,6 +172,7 @@ def main() -> None:
         with tqdm(total=len(stream.names), unit="image", leave=False, disable=None) as bar:
             for rows, pixels in stream.batches(batch_size, engine):
                 outputs = engine.apply([method], pixels)[0]
+                adapt.check_finite(outputs["probs"], mode.name)
                 results[rows] = np.column_stack([outputs["uncertainty"], outputs["probs"]])
                 bar.update(len(rows))
         readable = [index for index in stream.order if index not in stream.problems]

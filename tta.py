@@ -116,6 +116,7 @@ def predict_all(
         stream = zip(batches(order, size), order.split(size))
         for (pixels, _), rows in tqdm(stream, some(names, 2), -(-len(order) // size), leave=False, disable=None):
             for name, arrays in zip(names, engine.apply([methods[name] for name in names], pixels)):
+                adapt.check_finite(arrays["probs"], name)
                 for key, values in arrays.items():
                     if key not in outputs[name]:
                         outputs[name][key] = np.empty((len(order), *values.shape[1:]), values.dtype)
@@ -132,8 +133,6 @@ def save(run: Run, fold: Fold, mode: Mode, outputs: dict[str, "Outputs"], notes:
         "classes": np.array(classes),
         "plain_probs": outputs["plain"]["probs"],
     }
-    if not np.isfinite(arrays["probs"]).all():
-        raise UserError(f"{mode.name} gave probabilities that are not finite. Try --precision fp32, or a lower lr.")
     if "source_probs" in arrays:
         arrays["source_probs"] = arrays["source_probs"].swapaxes(0, 1)
     by_variance = mode.kind == "style" and len(fold.sources.domains) > 1
