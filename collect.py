@@ -14,6 +14,15 @@ from errors import some
 from runs import Run
 
 ABLATED = ("patch_ratio", "batch_size")
+POOLED_NOTE = (
+    "Hyperparameters were tuned on source validation and pooled over folds, so each target domain had a say "
+    "as a source of the other folds. tune.py --per-fold is the strict alternative."
+)
+AUTO_NOTE = (
+    "The rule of auto was settled on the demo set and on PACS without sketch, holding out each other domain in turn. "
+    "Of these domains only sketch is an untouched test of it."
+)
+CPU_NOTE = "The cpu recipe was chosen on validation images of art_painting, cartoon and photo, as sources of sketch."
 
 
 @dataclass(frozen=True)
@@ -31,6 +40,10 @@ class Results:
     @property
     def known(self) -> catalog.Known | None:
         return catalog.recognise(list(next(iter(self.trained.values()))["counts"]))
+
+    @property
+    def every_fold(self) -> bool:
+        return self.known is not None and len(self.domains) == len(self.known.counts)
 
     @property
     def main(self) -> pd.DataFrame:
@@ -109,16 +122,18 @@ def _caveats(frame: pd.DataFrame, trained: dict[Run, dict[str, Any]]) -> list[st
     caveats, records = [], list(trained.values())
     tuning = {record["tuning"] for record in records}
     if "pooled" in tuning:
-        caveats.append(
-            "Hyperparameters were tuned on source validation and pooled over folds, so each target domain had a say "
-            "as a source of the other folds. tune.py --per-fold is the strict alternative."
-        )
+        caveats.append(POOLED_NOTE)
     if "per_fold" in tuning:
         caveats.append("Hyperparameters were tuned for each fold on its own sources alone.")
-    unequal = []
-    if "per_fold" not in tuning:
-        shared = [record["settings"] for record in records]
-        unequal += _disagreements(shared, lambda n: not n.startswith(("method", "seed")) and not n.endswith("images"))
+    by_fold = {name for record in records if record["tuning"] == "per_fold" for name in record["tuned"]}
+    unequal = _disagreements(
+        [record["settings"] for record in records],
+        lambda name: not (name.startswith(("method", "seed")) or name.endswith("images") or name in by_fold),
+    )
+    banks = [files.read_json(path)["settings"] for run in trained if (path := run.folder / "bank.json").exists()]
+    unequal += _disagreements(banks, lambda name: name != "checkpoint")
+    if any(bank["estimator"] == "ema" for bank in banks):
+        caveats.append("Style banks were estimated by a moving average, not exactly.")
     for _, rows in frame.groupby("domain"):
         fold = [trained[run]["settings"] for run in rows["run"]]
         unequal += _disagreements(fold, lambda name: not name.startswith(("method", "seed")))
@@ -142,4 +157,8 @@ def _caveats(frame: pd.DataFrame, trained: dict[Run, dict[str, Any]]) -> list[st
     known = catalog.recognise(list(records[0]["counts"]))
     if known and records[0]["counts"] != known.counts:
         caveats.append(f"The image counts are not those published for {known.name}.")
+    if known and known.name in ("PACS", "demo") and "auto" in set(frame["mode"]):
+        caveats.append(AUTO_NOTE)
+    if known and known.name == "PACS" and next(iter(trained)).experiment.preset == "cpu":
+        caveats.append(CPU_NOTE)
     return caveats

@@ -173,6 +173,11 @@ def method_settings(name: str, methods: Mapping[str, Mapping[str, Any]]) -> dict
     return recipes.overlay(methods[base], changes, base)
 
 
+def recorded_method_settings(name: str, methods: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """Under names that cannot clash with a recipe's."""
+    return {f"method.{setting}": value for setting, value in method_settings(name, methods).items()}
+
+
 def trained_runs(args: Namespace, experiment: Experiment, dataset: Dataset) -> list[Run]:
     """The runs that a later stage works on. Whatever a flag names has to exist."""
     trained, selected = experiment.trained(), []

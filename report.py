@@ -67,7 +67,7 @@ def finding(table: pd.DataFrame, effects: Sequence[Mapping[str, Any]], reference
         text += f" As the best of {len(complete)} by target accuracy, the winner is an oracle's choice."
     for effect in complete:
         if effect["mode"] == reference.replace("/plain", "/auto") and effect is not best:
-            text += f" Choosing without target labels, {effect['mode']} gave {_gap(effect, reference)}."
+            text += f" Choosing from unlabelled images, {effect['mode']} gave {_gap(effect, reference)}."
     return {"winner": best["mode"] if best["mean"] > 0 else reference, "best_rival": dict(best), "text": text}
 
 

@@ -94,8 +94,7 @@ class SegmentRun:
         return asdict(self.recipe) | {"weights": recipes.weights_identity(self.recipe.weights)} | data
 
     def settings(self) -> dict[str, Any]:
-        own = {f"method.{name}": value for name, value in flags.method_settings(self.method, METHODS).items()}
-        return self.shared_settings() | {"method": self.method, "seed": self.seed} | own
+        return expected_settings(self.shared_settings(), self.method) | {"method": self.method, "seed": self.seed}
 
     def scoring_settings(self) -> dict[str, Any]:
         checkpoint = files.file_digest(self.folder / "model.pth")
@@ -197,6 +196,10 @@ def segment_job(run: SegmentRun, modes: list[str], args: Namespace) -> None:
             score(run, unscored, args)
 
 
+def expected_settings(shared: dict[str, Any], method: str) -> dict[str, Any]:
+    return shared | flags.recorded_method_settings(method, METHODS)
+
+
 def main() -> None:
     args = get_parser().parse_args()
     preset = args.preset or ("inper" if flags.has_gpu(args) else "cpu")
@@ -211,8 +214,10 @@ def main() -> None:
         for pairs in [segment_data.find_pairs(args.source, "train"), segment_data.find_pairs(args.target, "val")]
     )
     print(f"{len(source.pairs)} source and {len(target.pairs)} target pairs, {len(classes.names)} classes")
+    notes = []
     if copies := len(set(source.contents) & set(target.contents)):
-        warn(f"{copies} target images are also source images, so the score is not that of an unseen domain")
+        notes.append(f"{copies} target images are also source images, so the score is not that of an unseen domain.")
+        warn(notes[-1])
     modes = list(dict.fromkeys(["plain", *args.mode]))
     planned = [
         SegmentRun(folder / method / f"seed{seed}", recipe, method, seed, classes, source, target)
@@ -229,7 +234,8 @@ def main() -> None:
     import segment_report
 
     with files.locked(folder):
-        segment_report.write(folder, planned[0].shared_settings() | {"target": target.fingerprint}, target, classes)
+        like = planned[0].shared_settings() | {"target": target.fingerprint}
+        segment_report.write(folder, partial(expected_settings, like), target, classes, notes)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The table and the picture of a segmentation experiment, from its finished runs."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,11 @@ from errors import some
 from segment_data import Checked, Classes, read_image, read_label
 
 SCORES = {"mIoU": "miou", "mAcc": "macc"}
+Expected = Callable[[str], dict[str, Any]]  # a method's settings, recipe and data
 
 
-def comparable_results(folder: Path, like: dict[str, Any]) -> tuple[dict[Path, dict[str, Any]], list[str]]:
-    """Every current result in the folder made with the recipe and data of `like`, and the names of the others."""
+def comparable_results(folder: Path, expected: Expected) -> tuple[dict[Path, dict[str, Any]], list[str]]:
+    """Every current result in the folder made with the expected settings, and the names of the others."""
     results, others = {}, []
     for path in sorted(
         folder.glob("*/seed*/**/segment.json"), key=lambda path: (path.parts[len(folder.parts)], len(path.parts), path)
@@ -25,6 +27,7 @@ def comparable_results(folder: Path, like: dict[str, Any]) -> tuple[dict[Path, d
         result = files.read_json(path)
         trained = folder.joinpath(*path.relative_to(folder).parts[:2], "train.json")
         current = trained.exists() and files.read_json(trained)["checkpoint"] == result["settings"]["checkpoint"]
+        like = expected(result["method"])
         if current and not runs.differences({name: result["settings"].get(name) for name in like}, like):
             results[path.parent] = result
         else:
@@ -32,8 +35,8 @@ def comparable_results(folder: Path, like: dict[str, Any]) -> tuple[dict[Path, d
     return results, others
 
 
-def write(folder: Path, like: dict[str, Any], target: Checked, classes: Classes) -> None:
-    results, others = comparable_results(folder, like)
+def write(folder: Path, expected: Expected, target: Checked, classes: Classes, caveats: list[str]) -> None:
+    results, others = comparable_results(folder, expected)
     frame = pd.DataFrame([{**result, "folder": path} for path, result in results.items()])
     rows: list[list[render.Cell]] = []
     per_class: dict[str, list[render.Cell]] = {name: [name] for name in classes.names}
@@ -45,7 +48,8 @@ def write(folder: Path, like: dict[str, Any], target: Checked, classes: Classes)
             row.append(
                 tables.over_seeds(pd.DataFrame({"accuracy": [iou[name] for iou in own["iou"]]}, dtype=float).dropna())
             )
-    notes = [tables.SPREAD_NOTE] + [f"Left out, as made with other settings or data: {some(others)}."] * bool(others)
+    notes = [tables.SPREAD_NOTE, *caveats]
+    notes += [f"Left out, as made with other settings or data: {some(others)}."] * bool(others)
     title = f"{folder.parent.name}, preset {folder.name}, {len(target.pairs)} target images"
     table = render.Table("segmentation", title, ["method", "mode", "seeds", *SCORES], rows, notes)
     names = [f"{method}/{mode}" for method, mode, *_ in rows]

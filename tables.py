@@ -11,7 +11,7 @@ import pandas as pd
 
 import metrics
 import modes
-from collect import Results, measure
+from collect import AUTO_NOTE, POOLED_NOTE, Results, measure
 from render import Cell, Number, Table
 from significance import THESIS_THREE
 
@@ -66,16 +66,21 @@ def with_quotes(
 def _quote_note(results: Results, source: str) -> str:
     paper = "Tang et al. (2024)" if source.startswith("inper") else "Ahlers (2025)"
     preset, own = PAPER_RECIPES.get(source, PAPER_RECIPES["thesis"])
-    run, record = next(iter(results.trained.items()))
-    ours = record["settings"]
-    differences = [f"{k} {ours[k]} (paper: {v})" for k, v in (own | PAPERS_SHARE).items() if ours[k] != v]
-    differences += [f"preset {run.experiment.preset}, not {preset}"] * (run.experiment.preset != preset)
-    differences += ["tuned optimiser settings"] * bool(record["tuning"])
-    differences += [f"{name} changed" for name in record["changed"] if name not in own | PAPERS_SHARE]
+    differences = []
+    for run, record in results.trained.items():
+        ours = record["settings"]
+        differences += [f"{k} {ours[k]} (paper: {v})" for k, v in (own | PAPERS_SHARE).items() if ours[k] != v]
+        differences += [f"preset {run.experiment.preset}, not {preset}"] * (run.experiment.preset != preset)
+        differences += ["tuned optimiser settings"] * bool(record["tuning"])
+        differences += [f"{name} changed" for name in record["changed"] if name not in own | PAPERS_SHARE]
+    if preset == "thesis" and results.style_method() not in ("baseline", "mixstyle"):
+        differences.append(f"training with {results.style_method()}")
     note = f"Quoted columns are from {paper} and were not measured here."
-    return (
-        f"{note} The recipe differs, so the two are not comparable: {', '.join(differences)}." if differences else note
-    )
+    if source in ("thesis_1", "thesis_2"):
+        note += " Its ± for a style mode's accuracy is over sources and seeds together."
+    if differences:
+        note += f" The recipe differs, so the two are not comparable: {', '.join(dict.fromkeys(differences))}."
+    return note
 
 
 def over_seeds(rows: pd.DataFrame, scale: float = 100, spec: str = ".1f") -> Number | None:
@@ -121,6 +126,7 @@ def accuracy(results: Results) -> Table:
     notes = [
         "A pipeline is training method/test-time mode; a style mode's final prediction includes the plain one.",
         "Oracle: the best mode of each domain, chosen by its target accuracy, which no user has.",
+        *(caveat for caveat in results.caveats if caveat in (POOLED_NOTE, AUTO_NOTE)),
     ]
     return _group_table("accuracy", "Accuracy by held-out domain", pd.concat(parts), "pipeline", notes)
 
@@ -152,6 +158,7 @@ def thesis_2(results: Results) -> Table:
                 cells = [over_seeds(part) for part in (measure(own, "mean_source_accuracy"), *scores[:2])]
                 rows.append([domain, mode, *cells, over_seeds(scores[2], 1, ".3f")])
     notes = [
+        f"On the {results.style_method()} model.",
         "The thesis's score: the variance across sources of the true class's probability, against the plain "
         "prediction's errors. It needs the labels, so it cannot be deployed. AUAD is at most 95."
     ]
@@ -162,6 +169,7 @@ def thesis_2(results: Results) -> Table:
 
 def thesis_per_source(results: Results) -> Iterator[Table]:
     restyled = thesis_rows(results).query("mode in @modes.ELEVEN")
+    notes = [SPREAD_NOTE, f"On the {results.style_method()} model."]
     for number, (domain, rows) in enumerate(restyled.groupby("domain"), 11):
         sources = list(rows["summary"].iloc[0]["source_accuracy"])
         body: list[list[Cell]] = [
@@ -169,7 +177,7 @@ def thesis_per_source(results: Results) -> Iterator[Table]:
             for mode, own in rows.groupby("mode", sort=False)
         ]
         title = f"Thesis Tables 11-14: {domain}, restyled toward each source"
-        table = Table(f"thesis_11-14_fold{number - 10}", title, ["mode", *sources], body, [SPREAD_NOTE])
+        table = Table(f"thesis_11-14_fold{number - 10}", title, ["mode", *sources], body, notes)
         yield with_quotes(table, results, "thesis_11", [f"{domain}/{row[0]}" for row in body], {s: s for s in sources})
 
 
@@ -185,8 +193,9 @@ def inper_1(results: Results) -> Table:
         "inper_1", "InPer Table 1: training methods and HoPer", ["method", *results.domains, "mean"], rows, notes
     )
     source = "inper_2" if next(iter(results.trained.values()))["settings"]["backbone"] == "resnet50" else "inper_1"
-    whole = results.known is not None and len(results.domains) == len(results.known.counts)
-    return with_quotes(table, results, source, present, {d: d for d in [*results.domains, *["mean"] * whole]})
+    return with_quotes(
+        table, results, source, present, {d: d for d in [*results.domains, *["mean"] * results.every_fold]}
+    )
 
 
 def _measures(
@@ -241,23 +250,20 @@ def prototypes(results: Results) -> Table:
 
 def ablation_rows(results: Results, setting: str) -> pd.DataFrame:
     """The pipelines that vary `setting`, and the default beside them, with the columns `series` and `value`."""
-    frame = results.frame
-    named = frame["pipeline"].str.extractall(rf"@{setting}=([\d.]+)")[0].astype(float).groupby(level=0).last()
-    series = frame["pipeline"].str.replace(rf"@{setting}=[\d.]+", "", regex=True)
-    in_training = frame["method"].str.contains(f"@{setting}=")
-    varied = frame.assign(series=series.mask(in_training, series + " (in training)"), value=named).dropna(
-        subset="value"
-    )
-    defaults = frame.drop(varied.index)
-    trained = [results.trained[run]["settings"].get(f"method.{setting}") for run in defaults["run"]]
-    parts = [
-        varied,
-        defaults.assign(series=series, value=measure(defaults, "settings", setting)["accuracy"]),
-        defaults.assign(series=series + " (in training)", value=pd.Series(trained, defaults.index, float)),
-    ]
-    rows = pd.concat(parts).dropna(subset="value").drop_duplicates(["series", "value", "domain", "seed"])
-    cells = ["series", "domain", "seed"]
-    return rows.merge(varied[cells].drop_duplicates(), on=cells).sort_values(["series", "value"])
+    frame, pattern = results.frame, rf"@{setting}=([\d.]+)"
+    values = {
+        "method": [results.trained[run]["settings"].get(f"method.{setting}") for run in frame["run"]],
+        "mode": [summary.get("settings", {}).get(setting) for summary in frame["summary"]],
+    }
+    parts, cell = [], ["series", "domain", "seed"]
+    for column, suffix in {"method": " (in training)", "mode": ""}.items():
+        bare = frame.assign(**{column: frame[column].str.replace(pattern, "", regex=True)})
+        rows = frame.assign(
+            series=bare["method"] + "/" + bare["mode"] + suffix, value=pd.Series(values[column], frame.index, float)
+        )
+        varied = rows.loc[frame[column] != bare[column], cell].drop_duplicates()
+        parts.append(rows.dropna(subset="value").merge(varied, on=cell).drop_duplicates([*cell, "value"]))
+    return pd.concat(parts).sort_values(["series", "value"])
 
 
 def ablation(results: Results, setting: str) -> Table:
@@ -278,7 +284,9 @@ def auto_choices(results: Results) -> Table:
         [run.name, summary["auto"]["choice"], summary["auto"]["reason"]]
         for run, summary in zip(chosen["run"], chosen["summary"])
     ]
-    return Table("auto", "What auto chose", ["run", "choice", "reason"], rows, ["No target label was used."])
+    return Table(
+        "auto", "What auto chose", ["run", "choice", "reason"], rows, ["Each choice was made from unlabelled images."]
+    )
 
 
 def _numbers(effect: Mapping[str, Any], keys: Sequence[str], scale: float = 1, spec: str = ".4f") -> list[Cell]:
@@ -318,7 +326,8 @@ def statistics(analysis: Mapping[str, Any], results: Results | None) -> Iterator
                     f"n {fit['n']}, intercept {fit['intercept']:.4f}, log-likelihood {fit['log_likelihood']:.2f}."
                 )
             table = Table(f"thesis_{number}_{number + 14}", title, header, rows, notes)
-            comparable = results if name == "among_modes" or reference == "mixstyle/plain" else None
+            as_in_thesis = name == "among_modes" or reference == "mixstyle/plain"
+            comparable = results if results and results.every_fold and as_in_thesis else None
             yield with_quotes(table, comparable, f"thesis_{number}", list(models[name]), {"coefficient": "coef"})
     pairs = analysis["paired_by_domain"]
     keys_21 = ("mean", "sd", "se", "ci_low", "ci_high", "p_holm")

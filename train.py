@@ -187,9 +187,8 @@ def read_config(name: str | None, experiment: Experiment, test_domain: str) -> t
 
 def job_settings(recipe: Recipe, method: str, seed: int, data: SourceData) -> dict[str, Any]:
     """Everything that can change the weights. The target domain is no part of it."""
-    own = {f"method.{name}": value for name, value in flags.method_settings(method, METHODS).items()}
     identity = {"weights": recipes.weights_identity(recipe.weights), "method": method, "seed": seed}
-    return asdict(recipe) | identity | own | data.fingerprint()
+    return asdict(recipe) | identity | flags.recorded_method_settings(method, METHODS) | data.fingerprint()
 
 
 def fit(recipe: Recipe, settings: dict[str, Any], data: SourceData, folder: Path, args: Namespace, **more: Any) -> Any:
@@ -298,7 +297,8 @@ def main() -> None:
         review_fold(test_domain, recipe, data, dataset)
         notes: dict[str, Any] = {"data_folder": str(dataset.root.absolute()), "counts": dataset.counts()}
         preset = asdict(resolve_recipe(experiment.preset, dataset.known, {}))
-        notes |= {"tuning": tuning, "changed": [name for name, v in asdict(recipe).items() if v != preset[name]]}
+        notes |= {"tuning": tuning, "tuned": [name for name in config if tuning and name not in changes]}
+        notes |= {"changed": [name for name, v in asdict(recipe).items() if v != preset[name]]}
         for method in methods:
             for seed in seeds:
                 planned.append(run := Run(experiment, method, test_domain, seed))

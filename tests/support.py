@@ -56,7 +56,7 @@ class Outcome:
         """The message of a failure, which has to be short and no traceback."""
         assert self.code != 0, self.out
         assert "Traceback" not in self.err, self.err
-        message = self.err[self.err.index("error: ") :].strip()
+        message = self.err[f"\n{self.err}".index("\nerror: ") :].strip()
         assert len(message.splitlines()) <= 2, message
         return message
 

@@ -30,6 +30,7 @@ def analysed(tmp_path_factory):
     project.run("tta", "--mode", "all", "auto", "--figures")
     project.run("tta", *methods, "--mode", "plain", "hoper", "hoper_unfiltered")
     project.run("tta", "--method", "enin", "--mode", "hoper@batch_size=4", "tent", "tent@batch_size=4")
+    project.run("tta", "--method", "enin@patch_ratio=0.5", "--mode", "hoper@patch_ratio=0.125")
     shutil.rmtree(project.data)
     project.run("analyze")
     return project
@@ -67,6 +68,9 @@ def test_ablations_stand_beside_their_defaults(analysed):
     rows = table(analysed, "ablation_patch_ratio").loc["enin/plain (in training)"]
     expected = [accuracies(analysed, method, "plain").mean() for method in ("enin", "enin@patch_ratio=0.5")]
     assert list(rows["patch ratio"]) == [0.25, 0.5] and list(rows["mean"]) == pytest.approx(expected)
+    ratios = table(analysed, "ablation_patch_ratio")["patch ratio"]
+    assert list(ratios["enin/hoper (in training)"]) == [0.25, 0.5]
+    assert list(ratios["enin@patch_ratio=0.5/hoper"]) == [0.125, 0.25]
 
 
 def test_the_report_opens_with_the_finding_marks_quotes_and_stands_alone(analysed):
@@ -75,6 +79,8 @@ def test_the_report_opens_with_the_finding_marks_quotes_and_stands_alone(analyse
     finding = json.loads((folder / "summary.json").read_text())["finding"]
     assert finding["winner"] in text.split("\n\n")[1] and "points against baseline/plain" in finding["text"]
     assert "sketch (quoted)" in text and "The recipe differs" in text and "not those published for PACS" in text
+    assert "only sketch is an untouched test" in (folder / "tables/accuracy.md").read_text()
+    assert "coefficient (quoted)" not in text  # the thesis's is over four folds
     figures = {path.stem for path in folder.glob("figures/*.pdf")}
     assert figures == {
         *("gain", "seeds", "learning_curves", "drop_curves", "homeoscore", "ablation_patch_ratio"),
@@ -96,9 +102,12 @@ def test_one_run_is_enough_and_unequal_recipes_are_named(trained):
     trained.run("tta", "--mode", "plain")
     assert "nothing won" in trained.run("analyze").out
     trained.train("--method", "dsu", "--lr", "0.001")
+    trained.run("extract_stats", "--method", "dsu", "--estimator", "ema")
     trained.run("tta", "--method", "dsu", "--mode", "plain")
     printed = trained.run("analyze", "--no-figures").out
-    assert "not comparable, because they differ in: lr" in printed and "no interval" in printed
+    assert (
+        "not comparable, because they differ in: lr (0.001, 0.005), estimator" in printed and "no interval" in printed
+    )
 
 
 @pytest.fixture

@@ -131,5 +131,9 @@ def test_user_errors_are_short_and_give_the_fix(site):
     assert "no images" in site.attempt("--images", site.run).error
     torch.save(torch.load(checkpoint) | {"model": models.Classifier("tiny", 3).state_dict()}, checkpoint)
     assert "another checkpoint" in site.attempt().error
+    broken = torch.load(checkpoint)
+    broken["model"]["fc.bias"].fill_(torch.nan)
+    torch.save(broken, checkpoint)
+    assert "not finite" in site.attempt("--mode", "plain").error
     torch.save(torch.load(checkpoint) | {"format": 99}, checkpoint)
     assert "Update styledg" in site.attempt().error and not site.csv.exists()

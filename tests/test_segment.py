@@ -145,13 +145,17 @@ def test_scores_equal_a_direct_computation(street):
         assert result["miou"] == pytest.approx(iou.mean(), abs=1e-3)
 
 
-def test_methods_differ_and_end_in_a_table_and_a_picture(street):
+def test_methods_differ_and_end_in_a_table_and_a_picture(street, monkeypatch):
     methods = ["baseline", "padain@p=0.5", "mixstyle", "dsu", "enin"]
     street.run("--method", *methods, "--iterations", "4")
     assert len({float(street.weights(method)["conv1.weight"].sum()) for method in methods}) == 5
     assert len((street.folder / "segmentation.csv").read_text().splitlines()) == 6
     assert (street.folder / "predictions.png").exists()
     assert "iterations: 4 -> 20" in attempt("segment", *street.flags()).error
+    monkeypatch.setitem(segment.METHODS["enin"], "p", 1.0)
+    assert (
+        "other settings or data: enin/seed42" in street.run("--method", "enin", "--seed", "1", "--iterations", "4").out
+    )
 
 
 def test_a_killed_run_ends_with_the_same_weights_whatever_the_target(street):
