@@ -126,6 +126,7 @@ def analyse_runs(args: Namespace) -> None:
     experiment = flags.open_experiment(args)
     results = load_results(args, experiment)
 
+    import claims
     import report
     import significance
     import tables
@@ -137,6 +138,7 @@ def analyse_runs(args: Namespace) -> None:
     effects = significance.paired(rivals, reference, by_domain=False)
     sections = {
         "Accuracy": [tables.accuracy(results), tables.comparisons(effects, reference), tables.auto_choices(results)],
+        "Claims": [claims.table(results)],
         "Latent style TTA": [],
         "InPer": [tables.inper_1(results), tables.prototypes(results), *(tables.ablation(results, s) for s in ABLATED)],
         "Calibration and uncertainty": [tables.quality(results), tables.uncertainty(results)],

@@ -97,9 +97,9 @@ def _from_model(run: Run, saved: dict[str, Any], suffix: str) -> Drawn:
     caption = f"{run.name}: t-SNE of pixels and of each stage's pooled map, for source validation and target images."
     yield f"tsne_{suffix}", caption, plots.embeddings(points, {"domain": domains[even], "class": labels[even]})
     target = domains == run.test_domain
-    before, after = np.split(_tsne(np.concatenate([saved["stage3"][target], saved["perturbed"][target]])), 2)
-    caption = f"{run.name}: target embeddings before and after HoPer's perturbation, in one t-SNE."
-    figure = plots.embeddings({"before": before, "after": after}, {"class": labels[target]}, same_axes=True)
+    before, after = (_tsne(saved[key][target]) for key in ("stage3", "perturbed"))  # one fit would glue each pair
+    caption = f"{run.name}: target embeddings before and after HoPer's perturbation, each in its own t-SNE."
+    figure = plots.embeddings({"before": before, "after": after}, {"class": labels[target]})
     yield f"perturbation_{suffix}", caption, figure
     caption = f"{run.name}: images, and their entropy masks."
     yield f"masks_{suffix}", caption, plots.masks(saved["images"], saved["masks"], domains[saved["shown"]])

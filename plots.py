@@ -138,13 +138,9 @@ def ablation(rows: pd.DataFrame, label: str) -> Figure:
     return figure
 
 
-def embeddings(
-    points: Mapping[str, np.ndarray], colourings: Mapping[str, np.ndarray], same_axes: bool = False
-) -> Figure:
+def embeddings(points: Mapping[str, np.ndarray], colourings: Mapping[str, np.ndarray]) -> Figure:
     """A column for each set of 2-d points, a row for each way to colour them."""
-    figure, axes = _grid(
-        len(colourings), len(points), 2.3 if len(points) > 2 else 3.6, 2.4, sharex=same_axes, sharey=same_axes
-    )
+    figure, axes = _grid(len(colourings), len(points), 2.3 if len(points) > 2 else 3.6, 2.4)
     for row, (title, groups) in zip(axes, colourings.items()):
         names, index = np.unique(groups, return_inverse=True)
         colours = _colours(len(names))

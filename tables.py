@@ -160,7 +160,7 @@ def thesis_2(results: Results) -> Table:
     notes = [
         f"On the {results.style_method()} model.",
         "The thesis's score: the variance across sources of the true class's probability, against the plain "
-        "prediction's errors. It needs the labels, so it cannot be deployed. AUAD is at most 95."
+        "prediction's errors. It needs the labels, so it cannot be deployed. AUAD is at most 95.",
     ]
     columns = {"accuracy": "accuracy", "AUAD": "auad", "gain": "gain", "AUROC": "auroc"}
     table = Table("thesis_2", "Thesis Table 2: true-class variance", ["domain", "mode", *columns], rows, notes)

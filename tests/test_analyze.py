@@ -10,9 +10,11 @@ from html.parser import HTMLParser
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 from support import QUICK, Project, make_dataset, run
 
 import render
+from claims import verdict
 
 DOMAINS = ["art_painting", "cartoon", "photo", "sketch"]
 FOLDS, SEEDS = DOMAINS[2:], [1, 2]
@@ -61,6 +63,15 @@ def test_the_tables_hold_what_the_predictions_say(analysed):
     assert list(listed.columns) == ["method", "mode", "domain", "seed", "accuracy"]
     listed = listed.query("method == 'baseline' and mode == 'single_0'")["accuracy"]
     assert list(100 * listed) == pytest.approx(accuracies(analysed, "baseline", "single_0").ravel())
+
+
+def test_claims_are_paired_differences(analysed):
+    claims = table(analysed, "claims")
+    gain = (accuracies(analysed, "enin", "hoper") - accuracies(analysed, "enin", "plain")).ravel()
+    expected = [4, gain.mean(), *stats.ttest_1samp(gain, 0).confidence_interval()]
+    assert list(claims.loc["HoPer adds to EnIn"])[:4] == pytest.approx(expected)
+    words = [verdict(*interval) for interval in [(0.1, 2), (-2, -0.1), (-1, 5), (None, None)]]
+    assert words == ["held", "did not hold", *["cannot tell at this scale"] * 2]
 
 
 def test_ablations_stand_beside_their_defaults(analysed):
