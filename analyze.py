@@ -80,7 +80,13 @@ def analyse_table(args: Namespace) -> None:
     show([sections["Accuracy"][0], *sections["Statistics"][:-1]])
     summary = {"title": f"Statistics of {args.table.name}", "finding": report.finding(table, effects, reference)}
     caveats = notes + analysis["mixed_model"]["fits"]["vs_reference"]["notes"]
-    publish(args.out, summary | {"caveats": caveats, "comparisons": effects} | analysis, sections, {})
+    captions: dict[str, str] = {}
+    if not args.no_figures:
+        import figures
+
+        captions, undrawn = figures.draw_table(table, reference, args.out / "figures")
+        caveats += undrawn
+    publish(args.out, summary | {"caveats": caveats, "comparisons": effects} | analysis, sections, captions)
 
 
 def load_results(args: Namespace, experiment: runs.Experiment) -> "Results":

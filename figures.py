@@ -14,12 +14,14 @@ import plots
 import tables
 from collect import ABLATED, Results
 from runs import Run
+from significance import CELL
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Drawn = Iterator[tuple[str, str, "Figure"]]  # file name, caption, figure
 
+LEGIBLE = {"mode": 100, "domain": 24, "seed": 24}  # the most that the figures of a user's table show
 SCORE_LABELS = {
     "one_minus_top": "1 - top probability",
     "entropy": "entropy",
@@ -35,7 +37,8 @@ def _overview(results: Results) -> Drawn:
         gain = [100 * (summary["accuracy"] - summary["plain_accuracy"]) for summary in adapted["summary"]]
         gains = adapted.assign(gain=gain).pivot_table("gain", "pipeline", "domain", sort=False)
         gains = gains.reindex(index=adapted["pipeline"].unique(), columns=results.domains)
-        yield "gain", "What each test-time mode adds to its own model, as a mean over seeds.", plots.gain_map(gains)
+        caption = "What each test-time mode adds to its own model, as a mean over seeds."
+        yield "gain", caption, plots.gain_map(gains, "the same model's plain prediction")
     yield "seeds", "Target accuracy of every run.", plots.seeds(rows)
     history = [
         {"domain": run.test_domain, "method": run.method, "seed": run.seed, **entry}
@@ -137,3 +140,18 @@ def draw(results: Results, folder: Path) -> dict[str, str]:
         captions[name] = caption
     files.write_json(index, {"inputs": inputs, "captions": captions})
     return captions
+
+
+def draw_table(table: pd.DataFrame, reference: str, folder: Path) -> tuple[dict[str, str], list[str]]:
+    """What accuracies alone can show: captions by file name, and a note if the table is too large to draw."""
+    for column, limit in LEGIBLE.items():
+        if table[column].nunique() > limit:
+            return {}, [f"No figures are drawn for more than {limit} {column}s. Split the table to get them."]
+    wide = table.pivot(index=CELL, columns="mode", values="accuracy")[table["mode"].unique()]
+    gains = 100 * wide.sub(wide[reference], axis=0).drop(columns=reference).groupby("domain").mean().T
+    captions = {}
+    if len(gains := gains.dropna(how="all")):
+        plots.save(plots.gain_map(gains, reference), folder, "gain")
+        captions["gain"] = f"Each mode minus {reference} on the same domain and seed, as a mean over seeds."
+    plots.save(plots.seeds(table.assign(pipeline=table["mode"])), folder, "seeds")
+    return captions | {"seeds": "Accuracy of every run."}, []

@@ -54,7 +54,7 @@ def _legend(figure: Figure, entries: Mapping[str, Any]) -> None:
     figure.legend(entries.values(), entries.keys(), loc="outside lower center", ncols=min(len(entries), 6))
 
 
-def gain_map(gains: pd.DataFrame) -> Figure:
+def gain_map(gains: pd.DataFrame, reference: str) -> Figure:
     figure, ((axis,),) = _grid(1, 1, 3.2 + 0.85 * gains.shape[1], 0.6 + 0.23 * len(gains))
     limit = max(1.0, float(np.nanquantile(np.abs(gains), 0.95)))
     image = axis.imshow(gains, cmap="RdBu", vmin=-limit, vmax=limit, aspect="auto")
@@ -64,7 +64,7 @@ def gain_map(gains: pd.DataFrame) -> Figure:
         if not np.isnan(gain):
             colour = "white" if abs(gain) > 0.6 * limit else "black"
             axis.text(column, row, f"{gain:+.1f}", ha="center", va="center", color=colour, size=8)
-    figure.colorbar(image, label="points over the same model's plain prediction", extend="both", aspect=35)
+    figure.colorbar(image, label=f"points over {reference}", extend="both", aspect=35)
     return figure
 
 

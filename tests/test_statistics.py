@@ -10,6 +10,8 @@ from scipy import stats
 from support import attempt, run
 
 import accuracy_table
+import figures
+import plots
 import significance
 
 
@@ -24,7 +26,7 @@ def simulate(seed, effects, domains=4, seeds=3):
 
 
 def analyse(path, *flags):
-    run("analyze", "--table", path, "--out", path.with_name("out"), *flags)
+    run("analyze", "--table", path, "--out", path.with_name("out"), "--no-figures", *flags)
     return json.loads((path.with_name("out") / "summary.json").read_text())
 
 
@@ -36,6 +38,21 @@ def test_the_thesis_table_gives_the_known_fits(real_data, tmp_path):
         assert (round(effect["coef"], 4), round(effect["se"], 4), round(fit["log_likelihood"], 2)) == known
     (sketch,) = (p for p in summary["paired_by_domain"] if (p["domain"], p["mode"]) == ("sketch", "single_1"))
     assert (sketch["mean"], sketch["ci_low"], sketch["ci_high"]) == pytest.approx((0.0495, 0.0428, 0.0562), abs=1e-4)
+
+
+def test_the_gain_map_of_a_table_pairs_by_seed(tmp_path, monkeypatch):
+    rows = [("d", "base", 0, 0.5), ("d", "base", 1, 0.9), ("d", "b", 0, 0.53), ("d", "apart", 2, 0.7)]
+    drawn, gain_map = [], plots.gain_map
+    monkeypatch.setattr(plots, "gain_map", lambda gains, name: drawn.append(gains) or gain_map(gains, name))
+    pd.DataFrame(rows, columns=accuracy_table.COLUMNS).to_csv(tmp_path / "t.csv", index=False)
+    run("analyze", "--table", tmp_path / "t.csv", "--out", tmp_path / "out")
+    assert drawn[0]["d"].to_dict() == {"b": pytest.approx(3)}
+    assert (tmp_path / "out/report.html").read_text().count("data:image/png") == 2
+
+
+def test_a_table_too_large_to_draw_says_so(tmp_path):
+    captions, (note,) = figures.draw_table(simulate(0, {"base": 0, "b": 0}, domains=25), "base", tmp_path)
+    assert not captions and "more than 24 domains" in note
 
 
 def test_a_planted_effect_is_recovered(tmp_path):
