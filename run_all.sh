@@ -5,7 +5,7 @@
 #   bash run_all.sh PACS --no-tune --seed 42 7 0
 #   bash run_all.sh my/folder --preset thesis --gpus
 #
-# Flags go to the stages that have them (see each stage's --help); --no-tune trains with the preset's values.
+# It passes on the flags for selection, recipe, search and launch; --no-tune trains with the preset's values.
 # Finished jobs are skipped, so the same command goes on after an interruption.
 set -eo pipefail
 

@@ -179,8 +179,9 @@ def read_config(name: str | None, experiment: Experiment, test_domain: str) -> t
     config = files.read_json(path, "Correct it, or drop --config.")
     if "selection" not in config:  # written by hand
         return config, None
-    if config["selection"] == "per_fold" and test_domain not in config["folds"]:
-        raise UserError(f"{path} holds nothing for the fold {test_domain}. Run: {tune}")
+    # Another fold's recipe alone was chosen on this fold's target. Training on every domain has no target.
+    if test_domain not in config["folds"] and (config["selection"], test_domain) != ("pooled", datasets.NO_DOMAIN):
+        raise UserError(f"{path} was tuned for {', '.join(config['folds'])}, not for {test_domain}. Run: {tune}")
     chosen = config["folds"][test_domain] if config["selection"] == "per_fold" else config
     return chosen["recipe"], config["selection"]
 

@@ -337,14 +337,17 @@ def main() -> None:
     for folds, choice in choices.items():
         print(f"{folds}: {'the preset stays' if choice['is_preset'] else 'a searched recipe wins'}")
         print(f"  {describe(choice['recipe'])}")
-    if args.per_fold:
-        name, config = "best_per_fold.json", {"selection": "per_fold", "folds": choices}
-    else:
-        name, config = "best.json", {"selection": "pooled", **choices.popitem()[1]}
-        if len(searches) > 1:
-            print("Pooled over folds, so each target had a say as a source of the others; --per-fold avoids that.")
-    files.write_json(experiment.folder / "tune" / name, {"format": files.FORMAT, **config})
-    print(f"Wrote {experiment.folder / 'tune' / name}")
+    path = experiment.folder / "tune" / ("best_per_fold.json" if args.per_fold else "best.json")
+    with files.locked(path.parent):
+        if args.per_fold:  # folds may be searched by separate commands
+            others = files.read_json(path)["folds"] if path.exists() else {}
+            config = {"selection": "per_fold", "folds": others | choices}
+        else:
+            config = {"selection": "pooled", "folds": [s.folder.name for s in searches], **choices.popitem()[1]}
+        files.write_json(path, {"format": files.FORMAT, **config})
+    if len(searches) > 1 and not args.per_fold:
+        print("Pooled over folds, so each target had a say as a source of the others; --per-fold avoids that.")
+    print(f"Wrote {path}")
 
 
 if __name__ == "__main__":

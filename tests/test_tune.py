@@ -87,6 +87,15 @@ def test_pooling_takes_the_best_mean_and_per_fold_each_folds_own(project, script
     assert all(len(final["by_fold"]) == 4 for final in pooled["finals"])
 
 
+def test_folds_tuned_by_separate_commands_never_get_each_others_recipe(project, script):
+    script(lambda recipe, sources, epoch: 0.5)
+    for fold in ("fog", "snow"):
+        project.run("tune", "--test-domain", fold)
+        project.run("tune", "--test-domain", fold, "--per-fold")
+    assert list(read(project, "best_per_fold.json")["folds"]) == ["fog", "snow"]
+    assert "tuned for snow, not for fog" in project.attempt("train", "--test-domain", "fog", "--config", "tuned").error
+
+
 def test_the_thesis_budget_stops_prunes_keeps_five_and_stays_in_the_space(project, script, monkeypatch):
     monkeypatch.delitem(tune.BUDGETS, "demo")
     fitted = script(lambda recipe, sources, epoch: recipe.dropout + 0.01 * min(epoch, 6))
