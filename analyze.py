@@ -28,7 +28,11 @@ def get_parser() -> ArgumentParser:
     flags.add_selection(parser, methods="the trained ones")
     add = parser.add_argument
     add("--table", type=Path, metavar="FILE", help="analyse this CSV file, not runs; the results go into --out itself")
-    add("--reference", metavar="NAME", help="to compare with (default: baseline/plain; base for --table)")
+    add(
+        "--reference",
+        metavar="NAME",
+        help="to compare with (default: baseline/plain, but mixstyle/plain in the thesis's fits; base for --table)",
+    )
     add("--no-figures", action="store_true", help="tables and statistics only")
     return parser
 
@@ -128,6 +132,24 @@ def describe_runs(results: "Results") -> list[str]:
     return [f"Runs: {len(records)}; {recipe}; {listed}."]
 
 
+def thesis_statistics(results: "Results", reference: str | None) -> dict[str, Any] | None:
+    """The thesis's fits, unless no style mode ran or the reference is not one of its plain models."""
+    import significance
+    import tables
+
+    if not results.style_method():
+        return None
+    rows = tables.thesis_rows(results)
+    plain = {name for name in rows["mode"] if name.endswith("/plain")}
+    reference = reference or ("mixstyle/plain" if "mixstyle/plain" in plain else f"{results.style_method()}/plain")
+    if reference not in plain:
+        return None
+    analysis = significance.analyse(rows[~rows["mode"].isin(plain - {reference})], reference)
+    note = f"It compares the style modes' mean per-source accuracy with {reference}, as the thesis does."
+    analysis["mixed_model"]["fits"]["vs_reference"]["notes"].insert(0, note)
+    return analysis
+
+
 def analyse_runs(args: Namespace) -> None:
     experiment = flags.open_experiment(args)
     results = load_results(args, experiment)
@@ -151,13 +173,9 @@ def analyse_runs(args: Namespace) -> None:
     }
     shown, caveats = [], describe_runs(results) + results.caveats
     if results.style_method():
-        thesis = tables.thesis_rows(results)
-        base = "mixstyle/plain" if "mixstyle/plain" in set(thesis["mode"]) else f"{results.style_method()}/plain"
-        analysis = significance.analyse(thesis[~thesis["mode"].str.contains("/") | (thesis["mode"] == base)], base)
         shown = [*tables.thesis_per_source(results), tables.thesis_1(results)]
         sections["Latent style TTA"] = [shown[-1], tables.thesis_2(results), *shown[:-1]]
-    else:
-        analysis = significance.analyse(rivals, reference)
+    analysis = thesis_statistics(results, args.reference and reference) or significance.analyse(rivals, reference)
     sections["Statistics"] = list(tables.statistics(analysis, results))
     caveats += [f"Mixed model: {note}" for note in analysis["mixed_model"]["fits"]["vs_reference"]["notes"]]
     show([*shown, *sections["InPer"], sections["Accuracy"][0]])

@@ -22,6 +22,10 @@ AUTO_NOTE = (
     "The rule of auto was settled on the demo set and on PACS without sketch, holding out each other domain in turn. "
     "Of these domains only sketch is an untouched test of it."
 )
+INPER_NOTE = (
+    "Our readings of InPer (HoPer's stage and query, EnIn's mask term) were compared once on the target accuracy of "
+    "cartoon and sketch."
+)
 CPU_NOTE = "The cpu recipe was chosen on validation images of art_painting, cartoon and photo, as sources of sketch."
 
 
@@ -159,6 +163,8 @@ def _caveats(frame: pd.DataFrame, trained: dict[Run, dict[str, Any]]) -> list[st
         caveats.append(f"The image counts are not those published for {known.name}.")
     if known and known.name in ("PACS", "demo") and "auto" in set(frame["mode"]):
         caveats.append(AUTO_NOTE)
+    if known and known.name == "PACS" and frame["pipeline"].str.contains("^enin|/hoper").any():
+        caveats.append(INPER_NOTE)
     if known and known.name == "PACS" and next(iter(trained)).experiment.preset == "cpu":
         caveats.append(CPU_NOTE)
     return caveats

@@ -156,11 +156,15 @@ def analyse(table: pd.DataFrame, reference: str) -> dict[str, Any]:
         return table[table["mode"].isin(names)]
 
     present = set(table["mode"])
+    # In a table with a method column, the style modes are those of the method that has most of them.
+    prefixes = ["", *(f"{mode.rpartition('/')[0]}/" for mode in table["mode"].unique())]
+    prefix = max(prefixes, key=lambda prefix: sum(prefix + mode in present for mode in ELEVEN))
+    eleven, three = ([prefix + mode for mode in group] for group in (ELEVEN, THESIS_THREE))
     fits = {"vs_reference": mixed_model(table, reference)}
     effects = fits["vs_reference"]["effects"]
-    if present >= set(ELEVEN) and reference not in ELEVEN:
+    if present >= set(eleven) and reference not in eleven:
         # The constant modes' noise would swamp the rest, so the thesis fits its three apart (Table 6).
-        fits = {"vs_reference": mixed_model(only([reference, *THESIS_THREE]), reference), "whole": fits["vs_reference"]}
+        fits = {"vs_reference": mixed_model(only([reference, *three]), reference), "whole": fits["vs_reference"]}
         effects = {
             mode: effect | {"fit": name}
             for name in ("whole", "vs_reference")
@@ -168,12 +172,12 @@ def analyse(table: pd.DataFrame, reference: str) -> dict[str, Any]:
         }
         adjust(list(effects.values()), "p_exact")  # one family, however it was fitted
         fits["vs_reference"]["notes"].append(
-            f"As in the thesis, {', '.join(THESIS_THREE)} are fitted with {reference} alone. The other modes come "
+            f"As in the thesis, {', '.join(three)} are fitted with {reference} alone. The other modes come "
             "from a fit of the whole table, and Holm's adjustment covers them all."
         )
     among = {}
-    if "average" in present and len(present & set(ELEVEN)) > 1:
-        fits["among_modes"] = mixed_model(only(ELEVEN), "average")
+    if f"{prefix}average" in present and len(present & set(eleven)) > 1:
+        fits["among_modes"] = mixed_model(only(eleven), f"{prefix}average")
         among = fits["among_modes"]["effects"]
     described = {name: {key: value for key, value in fit.items() if key != "effects"} for name, fit in fits.items()}
     return {

@@ -11,7 +11,7 @@ import pandas as pd
 
 import metrics
 import modes
-from collect import AUTO_NOTE, POOLED_NOTE, Results, measure
+from collect import AUTO_NOTE, INPER_NOTE, POOLED_NOTE, Results, measure
 from render import Cell, Number, Table
 from significance import THESIS_THREE
 
@@ -126,7 +126,7 @@ def accuracy(results: Results) -> Table:
     notes = [
         "A pipeline is training method/test-time mode; a style mode's final prediction includes the plain one.",
         "Oracle: the best mode of each domain, chosen by its target accuracy, which no user has.",
-        *(caveat for caveat in results.caveats if caveat in (POOLED_NOTE, AUTO_NOTE)),
+        *(caveat for caveat in results.caveats if caveat in (POOLED_NOTE, AUTO_NOTE, INPER_NOTE)),
     ]
     return _group_table("accuracy", "Accuracy by held-out domain", pd.concat(parts), "pipeline", notes)
 

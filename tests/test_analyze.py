@@ -90,7 +90,8 @@ def test_the_report_opens_with_the_finding_marks_quotes_and_stands_alone(analyse
     finding = json.loads((folder / "summary.json").read_text())["finding"]
     assert finding["winner"] in text.split("\n\n")[1] and "points against baseline/plain" in finding["text"]
     assert "sketch (quoted)" in text and "The recipe differs" in text and "not those published for PACS" in text
-    assert "only sketch is an untouched test" in (folder / "tables/accuracy.md").read_text()
+    notes = (folder / "tables/accuracy.md").read_text()
+    assert "only sketch is an untouched test" in notes and "compared once on the target accuracy" in notes
     assert "coefficient (quoted)" not in text  # the thesis's is over four folds
     figures = {path.stem for path in folder.glob("figures/*.pdf")}
     assert figures == {
@@ -100,10 +101,23 @@ def test_the_report_opens_with_the_finding_marks_quotes_and_stands_alone(analyse
     assert re.findall(r'src="(.{14})', page) == ["data:image/png"] * len(figures) and "<b>" not in page
 
 
+def test_the_reference_reaches_the_mixed_model(analysed, tmp_path):
+    copy = Project(analysed.data, shutil.copytree(analysed.out, tmp_path / "runs"))
+    for reference, mode, ours in (
+        ("baseline/plain", "single_1", accuracies(copy, "baseline", "single_1", "source_probs")),
+        ("enin/plain", "enin/hoper", accuracies(copy, "enin", "hoper")),
+    ):
+        copy.run("analyze", "--no-figures", "--reference", reference)
+        effect = copy.json("summary", "analysis")["mixed_model"]["vs_reference"][mode]
+        assert 100 * effect["coef"] == pytest.approx((ours - accuracies(copy, *reference.split("/"))).mean(), abs=1e-6)
+
+
 def test_its_own_accuracies_can_be_analysed_as_a_table(analysed, tmp_path):
     flags = ("--table", analysed.folder / "analysis/accuracies.csv", "--reference", "baseline/plain")
-    run("analyze", *flags, "--out", tmp_path)
-    effect = json.loads((tmp_path / "summary.json").read_text())["mixed_model"]["vs_reference"]["enin/hoper"]
+    run("analyze", *flags, "--out", tmp_path, "--no-figures")
+    model = json.loads((tmp_path / "summary.json").read_text())["mixed_model"]
+    assert model["fits"]["vs_reference"]["n"] == 4 * 4 and len(model["among_modes"]) == 10
+    effect = model["vs_reference"]["enin/hoper"]
     gain = accuracies(analysed, "enin", "hoper") - accuracies(analysed, "baseline", "plain")
     assert 100 * effect["coef"] == pytest.approx(gain.mean(), abs=1e-6)
 
