@@ -21,6 +21,7 @@ import hooks
 import metrics
 import models
 import modes
+import recipes
 from batches import normalise
 from errors import UserError
 from modes import Mode
@@ -36,7 +37,7 @@ class Engine:
 
     def __init__(self, checkpoint: models.Checkpoint, bank: banks.Bank | None, precision: str) -> None:
         self.trained, self.folded = checkpoint.model, models.for_inference(checkpoint.model)
-        self.bank, self.device = bank, checkpoint.model.fc.weight.device
+        self.bank, self.device, self.image_size = bank, checkpoint.model.fc.weight.device, checkpoint.image_size
         self.precision = devices.precision(precision, self.device, training=False)
         if self.precision != "fp32":  # or autocast would cast the weights again for every pass
             for conv in (module for module in self.folded.modules() if isinstance(module, nn.Conv2d)):
@@ -294,6 +295,8 @@ METHODS: dict[str, Callable[..., Method]] = {
 
 
 def build(mode: Mode, engine: Engine) -> Method:
+    if METHODS[mode.kind] is HoPer:
+        recipes.review_mask(engine.image_size, "HoPer")
     settings = {name: value for name, value in mode.settings.items() if name != "batch_size"}
     return METHODS[mode.kind](engine, **settings, **({"style": mode.style} if mode.style else {}))
 

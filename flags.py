@@ -65,7 +65,8 @@ def add_model(parser: Any, script: str) -> None:
     add = parser.add_argument
     add("--backbone", choices=recipes.BACKBONES)
     add("--weights", help="a torchvision weights name, a Hugging Face repository, a file, or none")
-    add("--set", nargs="+", default=[], metavar="NAME=VALUE", help=f"any other setting at the top of {script}")
+    what = f"any other setting at the top of {script}"
+    add("--set", nargs="+", action="extend", default=[], metavar="NAME=VALUE", help=what)
 
 
 def recipe_changes(args: Namespace, names: Sequence[str]) -> dict[str, Any]:

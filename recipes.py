@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import files
-from errors import UserError
+from errors import UserError, warn
 
 # name: (blocks per stage, width of stage 0, bottleneck blocks)
 BACKBONES = {
@@ -18,6 +18,7 @@ BACKBONES = {
     "resnet101": ((3, 4, 23, 3), 64, True),
     "tiny": ((1, 1, 1, 1), 16, False),  # for the demo; no pretrained weights exist
 }
+SMALLEST_FOR_MASK = 65  # the image size that gives a last map of 3 x 3
 
 
 @dataclass(frozen=True)
@@ -190,6 +191,11 @@ def variant_name(base: str, changes: Mapping[str, Any]) -> str:
         return str(value).lower().removesuffix(".0")
 
     return "@".join([base, *(f"{name}={spell(changes[name])}" for name in sorted(changes))])
+
+
+def review_mask(image_size: int, user: str) -> None:
+    if image_size < SMALLEST_FOR_MASK:
+        warn(f"under {SMALLEST_FOR_MASK} px the entropy mask is 2 x 2 or flat, too coarse for {user}; train larger")
 
 
 def weights_identity(weights: str) -> str:

@@ -296,6 +296,8 @@ def main() -> None:
         recipe = resolve_recipe(experiment.preset, dataset.known, config | changes)
         data = cache.sources(test_domain, recipe.image_size, recipe.split)
         review_fold(test_domain, recipe, data, dataset)
+        if any(method.startswith("enin") for method in methods):
+            recipes.review_mask(recipe.image_size, "EnIn")
         notes: dict[str, Any] = {"data_folder": str(dataset.root.absolute()), "counts": dataset.counts()}
         preset = asdict(resolve_recipe(experiment.preset, dataset.known, {}))
         notes |= {"tuning": tuning, "tuned": [name for name in config if tuning and name not in changes]}

@@ -177,3 +177,11 @@ def test_the_papers_presets():
 )
 def test_wrong_flags_get_the_fix(project, flags, words):
     assert words in project.attempt("train", *flags).error
+
+
+def test_images_too_small_for_a_mask_get_a_warning_and_repeated_sets_add_up(project):
+    flags = ("--method", "enin", "--image-size", "64", "--set", "flip=0.5", "--set", "dropout=0.1")
+    assert "too coarse for EnIn" in project.train(*flags).err
+    assert "too coarse for HoPer" in project.run("tta", "--method", "enin", "--mode", "hoper").err
+    settings = project.json("train", "enin/snow/seed42")["settings"]
+    assert (settings["flip"], settings["dropout"]) == (0.5, 0.1)
