@@ -6,4 +6,4 @@ source "$HERE/environment.sh"
 use_python "$HERE/requirements.txt" "$HERE/requirements-dev.txt"
 if [ -d "$DATA_ROOT" ]; then DATA_ROOT=$(cd "$DATA_ROOT" && pwd); fi
 cd "$HERE"
-exec "$PYTHON" -m pytest "$@"
+exec "$PYTHON" -m pytest -n auto --maxprocesses 4 --dist loadfile "$@"  # a file shares its trained runs
