@@ -57,6 +57,13 @@ def side_by_side(work: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str
     return {name: median(values[1:]) for name, values in seconds.items()}
 
 
+def precisions() -> list[str]:
+    """float32, and 16 bits where the hardware has them: emulated, they are only slower."""
+    import devices
+
+    return list(dict.fromkeys(["fp32", devices.precision("auto", devices.pick(None), training=True)]))
+
+
 def print_hardware() -> None:
     import torch
 

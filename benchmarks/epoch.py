@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import plain
-from common import SOURCES, print_hardware, sample, side_by_side
+from common import SOURCES, precisions, print_hardware, sample, side_by_side
 from tqdm import tqdm
 
 import datasets
@@ -38,7 +38,7 @@ def main() -> None:
         data = cache.sources(datasets.NO_DOMAIN, recipe.image_size, recipe.split)
         images = training.Labelled(data.train + data.val, data.classes, recipe.image_size, device)
         work = {"plain": plain.trainer(folders, recipe)}
-        for precision in dict.fromkeys(["fp32", devices.precision("auto", device, training=True)]):
+        for precision in precisions():
             learner = training.make_learner(recipe.changed({"precision": precision}), hooks.Method(), data, device)
             if args.compile:
                 compile_stages(learner.model, device)

@@ -7,7 +7,7 @@ import argparse
 from functools import partial
 
 import torch
-from common import print_hardware, side_by_side
+from common import precisions, print_hardware, side_by_side
 
 import adapt
 import devices
@@ -34,7 +34,7 @@ def main() -> None:
     device = devices.pick(None)
     pixels = torch.randint(256, (args.batch_size, args.image_size, args.image_size, 3), device=device).byte()
     batch = normalise(pixels), torch.randint(7, (args.batch_size,), device=device), torch.nn.functional.cross_entropy
-    for precision in dict.fromkeys(["fp32", devices.precision("auto", device, training=True)]):
+    for precision in precisions():
         steps = {}
         for sites in FIRING:
             model = models.place(models.Classifier(args.backbone, 7), device)

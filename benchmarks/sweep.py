@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from common import SOURCES, print_hardware, process, sample
+from common import SOURCES, precisions, print_hardware, process, sample
 
 from modes import ELEVEN
 
@@ -35,7 +35,7 @@ def main() -> None:
         plain = process("benchmarks/plain.py", run, target, saved, *args.mode).seconds
         print(f"{len(args.mode)} modes, {args.backbone}, {args.images} images: plain {plain:.1f} s", flush=True)
         expected = np.load(saved)
-        for precision in ("fp32", "bf16"):
+        for precision in precisions():
             shutil.rmtree(out / ".cache")
             ours = process("tta.py", *fold, "--mode", *args.mode, "--precision", precision, "--overwrite").seconds
             same = []
