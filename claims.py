@@ -52,6 +52,10 @@ def verdict(low: float | None, high: float | None) -> str:
     return "held" if low > 0 else "did not hold"
 
 
+def _points(*values: float | None) -> list[Cell]:
+    return [None if value is None else Number(value, spec="+.1f") for value in values]
+
+
 def table(results: Results) -> Table:
     def values(pipeline: str, *keys: str) -> pd.Series:
         return measure(results.frame[results.frame["pipeline"] == pipeline], *keys).set_index(CELL)["accuracy"]
@@ -61,13 +65,17 @@ def table(results: Results) -> Table:
         differences = 100 * (values(*first) - (values(*second) if second else 0.5)).dropna()
         if len(differences):
             found = t_interval(differences.to_numpy())
-            numbers = [
-                None if found[k] is None else Number(found[k], spec="+.1f") for k in ("mean", "ci_low", "ci_high")
-            ]
-            rows.append([claim, found["n"], *numbers, verdict(found["ci_low"], found["ci_high"])])
+            interval = found["ci_low"], found["ci_high"]
+            by_domain = differences.groupby("domain").mean()
+            across = t_interval(by_domain.to_numpy())
+            rows.append([claim, found["n"], *_points(found["mean"], *interval), verdict(*interval)])
+            rows[-1] += [f"{(by_domain > 0).sum()} of {len(by_domain)}", *_points(across["ci_low"], across["ci_high"])]
     notes = [
         "Points of accuracy, or of AUROC x 100; paired by domain and seed, with t intervals not adjusted for their "
-        "number. Style modes run on the baseline, and 'per source' is the measure of the thesis's Table 1."
+        "number. Style modes run on the baseline, and 'per source' is the measure of the thesis's Table 1.",
+        "The verdict speaks of these domains. Seeds of one domain tend to agree, so for other domains read the last "
+        "interval, which is over the domains' means.",
     ]
     header = ["claim", "pairs", "difference", "95% from", "to", "verdict"]
+    header += ["domains in favour", "over domains: from", "up to"]
     return Table("claims", "The papers' claims on these runs", header, rows, notes)

@@ -70,6 +70,10 @@ def test_claims_are_paired_differences(analysed):
     gain = (accuracies(analysed, "enin", "hoper") - accuracies(analysed, "enin", "plain")).ravel()
     expected = [4, gain.mean(), *stats.ttest_1samp(gain, 0).confidence_interval()]
     assert list(claims.loc["HoPer adds to EnIn"])[:4] == pytest.approx(expected)
+    means = gain.reshape(len(FOLDS), len(SEEDS)).mean(1)
+    favour, *across = list(claims.loc["HoPer adds to EnIn"])[5:]
+    assert favour == f"{sum(means > 0)} of 2"
+    assert across == pytest.approx(list(stats.ttest_1samp(means, 0).confidence_interval()))
     words = [verdict(*interval) for interval in [(0.1, 2), (-2, -0.1), (-1, 5), (None, None)]]
     assert words == ["held", "did not hold", *["cannot tell at this scale"] * 2]
 
