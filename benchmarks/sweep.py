@@ -1,7 +1,7 @@
 """tta.py against plain.py, as whole processes from an empty image cache, and how often they agree.
 
-python benchmarks/sweep.py --images 96                     # ResNet-50 at 224 px
-python benchmarks/sweep.py --backbone resnet18 --image-size 128 --images 1000 --mode single_1
+python benchmarks/sweep.py --images 96    # ResNet-50 at 224 px
+python benchmarks/sweep.py --images 256 --mode single_1
 """
 
 import argparse
@@ -33,7 +33,7 @@ def main() -> None:
         process("train.py", *fold, *recipe)  # a head on pretrained stages: enough for real classes and statistics
         process("extract_stats.py", *fold)
         plain = process("benchmarks/plain.py", run, target, saved, *args.mode).seconds
-        print(f"{len(args.mode)} modes, {args.backbone}, {args.images} images: plain {plain:.1f} s", flush=True)
+        print(f"{' '.join(args.mode)}; {args.backbone}, {args.images} images: plain {plain:.1f} s", flush=True)
         expected = np.load(saved)
         for precision in precisions():
             shutil.rmtree(out / ".cache")
