@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import plain
+import torch
 from common import SOURCES, precisions, print_hardware, sample, side_by_side
 from tqdm import tqdm
 
@@ -28,6 +29,7 @@ def main() -> None:
     parser.add_argument("--images", type=int, default=320, help="per source domain")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--profile", action="store_true", help="also list the operators that take the most time")
     args = parser.parse_args()
     print_hardware()
     device = devices.pick(None)
@@ -44,6 +46,12 @@ def main() -> None:
                 compile_stages(learner.model, device)
             work[precision] = partial(training.train_one_epoch, learner, images, recipe, tqdm(disable=True))
         seconds = side_by_side(work, args.rounds)
+        if args.profile:
+            for name, epoch in work.items():
+                with torch.profiler.profile() as profile:
+                    epoch()
+                order = f"self_{'cpu' if device.type == 'cpu' else 'device'}_time_total"
+                print(name, profile.key_averages().table(sort_by=order, row_limit=8), sep="\n")
     for name, value in seconds.items():
         print(f"{args.preset}, {name}: {len(images.images) / value:.1f} images/s, {seconds['plain'] / value:.2f}x")
 
