@@ -28,7 +28,7 @@ def holm(p_values: Sequence[float | None]) -> list[float | None]:
 
 def adjust(effects: Sequence[dict[str, Any]], decisive: str) -> None:
     """Add Holm's value beside each kind of p, and `significant` by the `decisive` one."""
-    for key in {"p", decisive}:
+    for key in dict.fromkeys(("p", decisive)):
         for effect, p in zip(effects, holm([effect[key] for effect in effects])):
             effect[f"{key}_holm"] = p
     for effect in effects:
