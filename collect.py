@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 import catalog
@@ -71,8 +72,8 @@ def measure(rows: pd.DataFrame, *keys: str) -> pd.DataFrame:
             summary = summary.get(key) if summary else None
         return summary
 
-    values = pd.Series([look_up(summary) for summary in rows["summary"]], rows.index, float)
-    return rows.assign(accuracy=values).dropna(subset="accuracy")
+    values = np.array([look_up(summary) for summary in rows["summary"]], float)
+    return rows.assign(accuracy=values)[~np.isnan(values)]
 
 
 def _position(name: str, order: Sequence[str]) -> tuple[int, str]:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -58,7 +59,7 @@ class Run:
     def checkpoint_digest(self) -> str:
         if not (self.folder / "model.pth").exists() or not (self.folder / "train.json").exists():
             raise UserError(f"there is no checkpoint in {self.folder}. Run: {self.command('train')}")
-        return files.file_digest(self.folder / "model.pth")
+        return _checkpoint_digest(self.folder / "model.pth", files.stamp(self.folder / "model.pth"))
 
     def bank_digest(self) -> str:
         extract = self.command("extract_stats")
@@ -67,6 +68,12 @@ class Run:
         if files.read_json(self.folder / "bank.json")["settings"]["checkpoint"] != self.checkpoint_digest():
             raise UserError(f"the bank in {self.folder} comes from another checkpoint. Run: {extract} --overwrite")
         return files.file_digest(self.folder / "bank.pth")
+
+
+@cache
+def _checkpoint_digest(path: Path, stamp: tuple[int, ...]) -> str:
+    """A stage asks several times; the file is read again only once its stamp has changed."""
+    return files.file_digest(path)
 
 
 def command(stage: str, *flags: str) -> str:

@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 import metrics
@@ -92,9 +93,11 @@ def over_domains(rows: pd.DataFrame, domains: Sequence[str], scale: float = 100,
     """Only with every domain: a mean over fewer would not compare. Its deviation is over the seeds that have all."""
     if set(rows["domain"]) != set(domains):
         return None
-    wide = scale * rows.pivot(index="seed", columns="domain", values="accuracy")
-    whole = wide.dropna().mean(axis=1)
-    return Number(float(wide.mean().mean()), float(whole.std()) if len(whole) > 1 else None, spec)
+    # Not DataFrame.pivot, which is slow for the hundreds of cells in a report.
+    values = dict(zip(zip(rows["seed"], rows["domain"]), scale * rows["accuracy"].to_numpy()))
+    wide = np.array([[values.get((seed, domain), np.nan) for domain in domains] for seed in sorted(set(rows["seed"]))])
+    whole = wide[~np.isnan(wide).any(axis=1)].mean(axis=1)
+    return Number(float(np.nanmean(wide, axis=0).mean()), float(whole.std(ddof=1)) if len(whole) > 1 else None, spec)
 
 
 def by_domain(rows: pd.DataFrame, domains: Sequence[str]) -> list[Cell]:

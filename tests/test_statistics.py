@@ -7,12 +7,13 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
-from support import attempt, run
+from support import attempt, finish, listing, run, start
 
 import accuracy_table
 import figures
 import plots
 import significance
+import tables
 
 
 def simulate(seed, effects, domains=4, seeds=3):
@@ -134,3 +135,23 @@ def test_a_table_from_a_spreadsheet_reads_as_the_clean_one(tmp_path, text):
 def test_what_is_ambiguous_is_named(tmp_path, content, words):
     (tmp_path / "t.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
     assert words in attempt("analyze", "--table", tmp_path / "t.csv", "--out", tmp_path / "out").error
+
+
+def test_two_processes_write_the_same_bytes(tmp_path, monkeypatch):
+    simulate(0, {"base": 0, "new": 0.02}).to_csv(tmp_path / "table.csv", index=False)
+    written = []
+    for hash_seed in "01":  # which orders Python's sets
+        monkeypatch.setenv("PYTHONHASHSEED", hash_seed)
+        out = tmp_path / hash_seed
+        assert finish(start("analyze", "--table", tmp_path / "table.csv", "--out", out, "--no-figures")).code == 0
+        written.append({path.relative_to(out): content for path, content in listing(out).items()})
+    assert written[0] and written[0] == written[1]
+
+
+def test_a_mean_weighs_domains_equally_and_its_deviation_takes_whole_seeds():
+    cells = [("a", 1, 0.5), ("b", 1, 0.7), ("a", 2, 0.6), ("b", 2, 0.8), ("a", 3, 0.1)]
+    rows = pd.DataFrame(cells, columns=["domain", "seed", "accuracy"])
+    found = tables.over_domains(rows, ["a", "b"])
+    assert (found.value, found.sd) == pytest.approx(((40 + 75) / 2, np.std([60, 70], ddof=1)))
+    assert tables.over_domains(rows[rows["seed"] != 2], ["a", "b"]).sd is None
+    assert tables.over_domains(rows, ["a", "b", "c"]) is None
