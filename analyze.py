@@ -194,6 +194,7 @@ def analyse_runs(args: Namespace) -> None:
             import figures
 
             captions = figures.draw(results, folder / "figures")
+            caveats += figures.left_out(results)
         shutil.rmtree(folder / "tables", ignore_errors=True)
         files.write_csv(folder / "accuracies.csv", [columns, *results.frame[columns].itertuples(index=False)])
         publish(folder, summary | analysis, sections, captions)

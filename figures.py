@@ -71,17 +71,29 @@ def _drop_curves(results: Results) -> Drawn:
     yield "drop_curves", caption, plots.drop_curves(curves)
 
 
-def _homeoscore(results: Results) -> Drawn:
+def _hoper_rows(results: Results) -> pd.DataFrame:
+    """Those of EnIn, or else of the first method that has any; `saved` is each one's file of predictions."""
     rows = results.frame[results.frame["mode"] == "hoper"]
-    if len(rows):
-        method = "enin" if "enin" in set(rows["method"]) else rows["method"].iloc[0]
-        rows = rows[rows["method"] == method]
-        saved = [files.read_npz(run.folder / "tta" / "hoper.npz") for run in rows["run"]]
+    rows = rows[rows["method"] == min(rows["method"], key=lambda method: method != "enin", default=None)]
+    return rows.assign(saved=[run.folder / "tta" / "hoper.npz" for run in rows["run"]])
+
+
+def left_out(results: Results) -> list[str]:
+    """A note on what a copy of the summaries alone cannot show."""
+    if all(path.exists() for path in _hoper_rows(results)["saved"]):
+        return []
+    return ["The histogram of HomeoScores is not drawn: it needs tta/hoper.npz, which not every run here has."]
+
+
+def _homeoscore(results: Results) -> Drawn:
+    rows = _hoper_rows(results)
+    if len(rows) and not left_out(results):
+        saved = [files.read_npz(path) for path in rows["saved"]]
         wrong = np.concatenate([one["pseudo_label"] != one["labels"] for one in saved])
         keys = {"HomeoScore": "homeoscore", "entropy": "pseudo_entropy"}
         scores = {label: np.concatenate([one[key] for one in saved]) for label, key in keys.items()}
         marks = {"HomeoScore": rows["summary"].iloc[0]["settings"]["threshold"]}
-        caption = f"{method}/hoper, all runs: the two scores for right and for wrong pseudo-labels."
+        caption = f"{rows['method'].iloc[0]}/hoper, all runs: the two scores for right and for wrong pseudo-labels."
         yield "homeoscore", caption, plots.score_histograms(scores, wrong, marks)
 
 
@@ -126,6 +138,7 @@ def draw(results: Results, folder: Path) -> dict[str, str]:
         [
             [[run.name for run in results.frame["run"]], list(results.frame["summary"])],
             [files.stamp(path) for path in sources if path.exists()],
+            left_out(results),
         ]
     )
     index = folder / "figures.json"

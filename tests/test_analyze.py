@@ -116,6 +116,16 @@ def test_the_reference_reaches_the_mixed_model(analysed, tmp_path):
         assert 100 * effect["coef"] == pytest.approx((ours - accuracies(copy, *reference.split("/"))).mean(), abs=1e-6)
 
 
+def test_a_copy_of_the_summaries_gives_the_same_tables_and_names_the_missing_figure(analysed, tmp_path):
+    heavy = shutil.ignore_patterns("*.npz", "*.pth", "analysis")
+    copy = Project(analysed.data, shutil.copytree(analysed.out, tmp_path / "runs", ignore=heavy))
+    assert "histogram of HomeoScores is not drawn" in copy.run("analyze").out
+    for name in ("accuracy", "claims"):
+        assert table(copy, name).equals(table(analysed, name))
+    figures = {path.stem for path in copy.folder.glob("analysis/figures/*.png")}
+    assert "drop_curves" in figures and "homeoscore" not in figures
+
+
 def test_its_own_accuracies_can_be_analysed_as_a_table(analysed, tmp_path):
     flags = ("--table", analysed.folder / "analysis/accuracies.csv", "--reference", "baseline/plain")
     run("analyze", *flags, "--out", tmp_path, "--no-figures")
