@@ -51,16 +51,22 @@ def _gap(effect: Mapping[str, Any], reference: str) -> str:
 
 def finding(table: pd.DataFrame, effects: Sequence[Mapping[str, Any]], reference: str) -> dict[str, Any]:
     """The winner among those that ran wherever the reference did, so that all are judged on the same runs."""
-    base = table.loc[table["mode"] == reference, "accuracy"]
+    base = table.loc[table["mode"] == reference, ["domain", "seed"]]
+
+    def mean(mode: str) -> str:
+        """Each domain weighs the same, as in the tables, however many seeds it has."""
+        rows = table[table["mode"] == mode].merge(base)
+        return f"{rows.groupby('domain')['accuracy'].mean().mean():.1%}"
+
     complete = [effect for effect in effects if effect["n"] == len(base)]
     if not complete:
-        text = f"{reference} reached {base.mean():.1%}. Nothing else ran on all its domains and seeds, so nothing won."
+        text = f"{reference} reached {mean(reference)}. Nothing else ran on all its domains and seeds, so nothing won."
         return {"winner": None, "text": text}
     best = max(complete, key=lambda effect: effect["mean"])
     if best["mean"] > 0:
-        text = f"{best['mode']} won with {base.mean() + best['mean']:.1%}: {_gap(best, reference)}."
+        text = f"{best['mode']} won with {mean(best['mode'])}: {_gap(best, reference)}."
     else:
-        text = f"Nothing beat {reference} at {base.mean():.1%}. Closest was {best['mode']}: {_gap(best, reference)}."
+        text = f"Nothing beat {reference} at {mean(reference)}. Closest was {best['mode']}: {_gap(best, reference)}."
     if not best["significant"]:
         text += " These runs cannot tell that difference from chance."
     if best["mean"] > 0 and len(complete) > 1:

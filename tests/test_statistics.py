@@ -65,6 +65,14 @@ def test_a_planted_effect_is_recovered(tmp_path):
     assert not same["significant"] and summary["finding"]["winner"] == "better"
 
 
+def test_the_finding_weighs_domains_equally_when_one_has_fewer_seeds(tmp_path):
+    cells = [("easy", 0, 0.9), ("hard", 0, 0.5), ("hard", 1, 0.5), ("hard", 2, 0.5)]
+    rows = [(domain, "base", seed, value) for domain, seed, value in cells]
+    rows += [(domain, "new", seed, value + 0.02 + 0.01 * seed) for domain, seed, value in cells]
+    pd.DataFrame(rows, columns=["domain", "mode", "seed", "accuracy"]).to_csv(tmp_path / "t.csv", index=False)
+    assert "new won with 72.5%" in analyse(tmp_path / "t.csv")["finding"]["text"]  # (92 + 53) / 2
+
+
 def test_null_tables_are_not_significant_beyond_chance(monkeypatch):
     monkeypatch.setattr(significance, "OPTIMISERS", ["lbfgs"])  # for speed
     fits = [significance.mixed_model(simulate(seed, dict.fromkeys("abcd", 0), seeds=1), "a") for seed in range(80)]
