@@ -148,7 +148,7 @@ def thesis_1(results: Results) -> Table:
     if constant := list(rows.loc[rows["constant"], "mode"].unique()):
         notes.append(f"Constant: {', '.join(constant)}. {modes.CONSTANT_NOTE}")
     table = _group_table("thesis_1", "Thesis Table 1: style modes by held-out domain", rows, "mode", notes)
-    return with_quotes(table, results, "thesis_1", list(rows["mode"].unique()), {d: d for d in results.domains})
+    return with_quotes(table, results, "thesis_1", list(rows["mode"].unique()), {d: d for d in rows["domain"]})
 
 
 def thesis_2(results: Results) -> Table:
@@ -314,7 +314,9 @@ def comparisons(effects: Sequence[Mapping[str, Any]], reference: str) -> Table:
 
 
 def statistics(analysis: Mapping[str, Any], results: Results | None) -> Iterator[Table]:
-    models, reference = analysis["mixed_model"], analysis["reference"]
+    models, reference, pairs = analysis["mixed_model"], analysis["reference"], analysis["paired_by_domain"]
+    # The thesis's coefficients are over every fold, and a trained fold may lack the style modes.
+    every_fold = results and results.every_fold and {pair["domain"] for pair in pairs} == set(results.domains)
     keys = ("coef", "se", "z", "p", "ci_low", "ci_high", "p_holm", "p_exact", "p_exact_holm")
     header = ["mode", "coefficient", "s.e.", "z", "p", "95% from", "to", "Holm p", "exact p", "Holm exact p"]
     for name, number, title in (
@@ -330,9 +332,8 @@ def statistics(analysis: Mapping[str, Any], results: Results | None) -> Iterator
                 )
             table = Table(f"thesis_{number}_{number + 14}", title, header, rows, notes)
             as_in_thesis = name == "among_modes" or reference == "mixstyle/plain"
-            comparable = results if results and results.every_fold and as_in_thesis else None
+            comparable = results if every_fold and as_in_thesis else None
             yield with_quotes(table, comparable, f"thesis_{number}", list(models[name]), {"coefficient": "coef"})
-    pairs = analysis["paired_by_domain"]
     keys_21 = ("mean", "sd", "se", "ci_low", "ci_high", "p_holm")
     rows = [[pair["domain"], pair["mode"], pair["n"], *_numbers(pair, keys_21)] for pair in pairs]
     header = ["domain", "mode", "seeds", "difference", "sd", "s.e.", "95% from", "to", "Holm p"]

@@ -180,3 +180,14 @@ def test_every_latex_table_compiles(analysed, named):
     )
     result = subprocess.run(["pdflatex", "-halt-on-error", "main"], cwd=named, capture_output=True, input=b"")
     assert result.returncode == 0, result.stdout[-800:]
+
+
+def test_a_fold_that_only_one_method_has_reached_is_left_out_of_the_thesis_table(analysed, tmp_path):
+    copy = Project(analysed.data, shutil.copytree(analysed.out, tmp_path / "runs"))
+    for method in ("baseline", "mixstyle"):
+        shutil.rmtree(copy.folder / method / FOLDS[0])
+    copy.run("analyze", "--no-figures")
+    ours, whole = table(copy, "thesis_1"), table(analysed, "thesis_1")
+    kept = [column for column in whole if column.startswith(FOLDS[1])]
+    assert FOLDS[0] not in ours and FOLDS[0] in table(copy, "inper_1")
+    pd.testing.assert_frame_equal(ours[kept], whole[kept])
