@@ -11,6 +11,7 @@ import pandas as pd
 import catalog
 import files
 import modes
+import recipes
 from errors import some
 from runs import Run
 
@@ -85,6 +86,7 @@ def load(selected: Sequence[Run]) -> Results:
     rows, trained, caveats = [], {}, []
     for run in selected:
         record = files.read_json(run.folder / "train.json")
+        record["settings"] = recipes.in_full(record["settings"])
         summaries, stale = _summaries(run, record)
         if stale:
             caveats.append(f"Left out, as made with another checkpoint or bank: {some(stale)} of {run.name}.")

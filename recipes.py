@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import MISSING, asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -23,6 +23,8 @@ SMALLEST_FOR_MASK = 65  # the image size that gives a last map of 3 x 3
 
 @dataclass(frozen=True)
 class Recipe:
+    """A field added after a release needs a default, which gives that release's behaviour; see `recorded`."""
+
     backbone: str
     weights: str
     image_size: int
@@ -167,6 +169,17 @@ def overlay(defaults: Mapping[str, Any], changes: Mapping[str, Any], owner: str)
 def with_changes(recipe: AnyRecipe, changes: Mapping[str, Any]) -> AnyRecipe:
     recipe = replace(recipe, **overlay(asdict(recipe), changes, "the recipe"))
     return replace(recipe, weights=recipe.weights.replace("{backbone}", recipe.backbone))
+
+
+def recorded(recipe: AnyRecipe) -> dict[str, Any]:
+    """What a run saves and is compared by. A field at its default is left out, as in runs from before the field."""
+    defaults = {field.name: field.default for field in fields(recipe)}
+    return {name: value for name, value in asdict(recipe).items() if value != defaults[name]}
+
+
+def in_full(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A classification run's saved settings, with those that `recorded` left out."""
+    return {field.name: field.default for field in fields(Recipe) if field.default is not MISSING} | dict(settings)
 
 
 def assignments(texts: list[str]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ A folder holds Cityscapes' leftImg8bit/ and gtFine/, or images/ and labels/ with
 """
 
 from argparse import ArgumentParser, Namespace
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -91,7 +91,7 @@ class SegmentRun:
     def shared_settings(self) -> dict[str, Any]:
         """What the runs in one table have in common."""
         data = {"classes": files.digest([self.classes.names, self.classes.index_of]), "source": self.source.fingerprint}
-        return asdict(self.recipe) | {"weights": recipes.weights_identity(self.recipe.weights)} | data
+        return recipes.recorded(self.recipe) | {"weights": recipes.weights_identity(self.recipe.weights)} | data
 
     def settings(self) -> dict[str, Any]:
         return expected_settings(self.shared_settings(), self.method) | {"method": self.method, "seed": self.seed}

@@ -189,7 +189,7 @@ def read_config(name: str | None, experiment: Experiment, test_domain: str) -> t
 def job_settings(recipe: Recipe, method: str, seed: int, data: SourceData) -> dict[str, Any]:
     """Everything that can change the weights. The target domain is no part of it."""
     identity = {"weights": recipes.weights_identity(recipe.weights), "method": method, "seed": seed}
-    return asdict(recipe) | identity | flags.recorded_method_settings(method, METHODS) | data.fingerprint()
+    return recipes.recorded(recipe) | identity | flags.recorded_method_settings(method, METHODS) | data.fingerprint()
 
 
 def fit(recipe: Recipe, settings: dict[str, Any], data: SourceData, folder: Path, args: Namespace, **more: Any) -> Any:
