@@ -5,6 +5,7 @@ else is worth saving. No method sees a label.
 """
 
 import copy
+import importlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,16 +16,15 @@ from scipy.special import softmax
 from torch import Tensor, nn
 
 import banks
-import devices
-import files
 import hooks
 import metrics
 import models
 import modes
 import recipes
-from batches import normalise
-from errors import UserError
 from modes import Mode
+from plumbing import devices, files
+from plumbing.errors import UserError
+from plumbing.records import Choice, ModeNotes
 from prototypes import Prototypes, homeoscore, unit
 from views import Restyling, Views
 
@@ -49,7 +49,7 @@ class Engine:
     def apply(self, methods: Sequence[Callable[[Views], Any]], pixels: Tensor) -> list[Any]:
         """All methods on one uint8 batch, sharing every common prefix of the network."""
         with torch.no_grad(), devices.autocast(self.device, self.precision):
-            views = Views(self.folded, self.bank, normalise(pixels))
+            views = Views(self.folded, self.bank, self.folded.normalise(pixels))
             return [method(views) for method in methods]
 
 
@@ -74,7 +74,7 @@ def restyling(style: str, strength: float = 1.0) -> Restyling:
 class Method:
     engine: Engine
 
-    def prepare(self, stream: Stream) -> dict[str, Any]:
+    def prepare(self, stream: Stream) -> ModeNotes:
         """Look ahead before the first call. What it returns is recorded with the result."""
         return {}
 
@@ -186,9 +186,8 @@ class BatchStatistics(Method):
 
     def __post_init__(self) -> None:
         self.model = copy.deepcopy(self.engine.trained).requires_grad_(False)
-        self.norms = [module for module in self.model.modules() if isinstance(module, nn.BatchNorm2d)]
-        for norm in self.norms:
-            norm.running_mean = norm.running_var = None
+        self.model.use_batch_statistics()
+        self.norms = self.model.norm_layers()
 
     def logits(self, x: Tensor) -> Tensor:
         # One image twice has the statistics of one image, which batch-norm refuses on a 1 x 1 map.
@@ -238,7 +237,7 @@ class Auto(Method):
     members: int
     sharpness: float
 
-    def prepare(self, stream: Stream) -> dict[str, Any]:
+    def prepare(self, stream: Stream) -> ModeNotes:
         far = self._probe(stream, self._is_far)["far"]
         self.style = self.far if far.mean() > self.far_share else self.near
         seen = self._probe(stream, self._look)
@@ -251,8 +250,9 @@ class Auto(Method):
             f"{far.mean():.0%} of {len(far)} images lie far from every source's style (limit: {self.far_share:.0%}); "
             f"all views agree on {min(counts)} images of the rarest class (prototypes need {self.members})"
         )
-        evidence = {"probed": len(far), "far_share": float(far.mean()), "agreed_by_class": counts}
-        return {"auto": {"choice": self.style + " with prototypes" * covered, "reason": reason, **evidence}}
+        evidence: Choice = {"probed": len(far), "far_share": float(far.mean()), "agreed_by_class": counts}
+        choice = f"{self.style} with prototypes" if covered else self.style
+        return {"auto": {"choice": choice, "reason": reason, **evidence}}
 
     def _probe(self, stream: Stream, look: Callable[[Views], Outputs]) -> Outputs:
         parts, left = [], self.probe
@@ -279,26 +279,27 @@ class Auto(Method):
         return prediction(softmax(self.sharpness * np.einsum("bc,kc->bk", seen["features"], self.prototypes), axis=1))
 
 
-METHODS: dict[str, Callable[..., Method]] = {
-    "plain": Method,
-    "style": StyleTTA,
-    "style+t3a": StylePrototypes,
-    "style+hoper": StylePrototypes,
-    "hoper": HoPer,
-    "hoper_unfiltered": HoPer,
-    "t3a": T3A,
-    "tent": Tent,
-    "bn": BatchStatistics,
-    "nearest": Nearest,
-    "auto": Auto,
-}
+def _named(kind: modes.Kind) -> Callable[..., Method]:
+    module, _, name = kind.method.rpartition(".")
+    return globals()[name] if module == __name__ else getattr(importlib.import_module(module), name)
+
+
+# By kind. A program may add its own, with settings in modes.SETTINGS; those of other modules load when first used.
+METHODS = {name: _named(kind) for name, kind in modes.KINDS.items() if kind.method.startswith(f"{__name__}.")}
+
+
+def method_class(mode: Mode) -> Callable[..., Method]:
+    """Checked against the mode's settings."""
+    found = METHODS.get(mode.kind) or _named(modes.KINDS[mode.kind])
+    recipes.check_fit(found, {"engine": None, **mode.arguments}, f"the mode {mode.name}")
+    return found
 
 
 def build(mode: Mode, engine: Engine) -> Method:
-    if METHODS[mode.kind] is HoPer:
+    found = method_class(mode)
+    if found is HoPer:
         recipes.review_mask(engine.image_size, "HoPer")
-    settings = {name: value for name, value in mode.settings.items() if name != "batch_size"}
-    return METHODS[mode.kind](engine, **settings, **({"style": mode.style} if mode.style else {}))
+    return found(engine, **mode.arguments)
 
 
 def stream_order(contents: Sequence[str], seed: int) -> list[int]:

@@ -11,16 +11,15 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import catalog
-import files
 import flags
-import jobs
-import runs
-from errors import UserError, some, warn
+from loading import catalog, selection
+from plumbing import files, jobs, runs
+from plumbing.errors import UserError, some, warn
+from plumbing.records import Analysis
 
 if TYPE_CHECKING:
-    from collect import Results
-    from render import Table
+    from reporting.collect import Results
+    from reporting.render import Table
 
 
 def get_parser() -> ArgumentParser:
@@ -46,7 +45,7 @@ def check_reference(wanted: str, names: list[str]) -> str:
 
 def publish(folder: Path, summary: dict[str, Any], sections: dict[str, list["Table"]], figures: dict[str, str]) -> None:
     """Write the report, then summary.json, which marks it done."""
-    import report
+    from reporting import report
 
     sections = {heading: filled for heading, part in sections.items() if (filled := [t for t in part if t.rows])}
     content = report.Report(summary["title"], summary["finding"]["text"], summary["caveats"], sections, figures)
@@ -58,16 +57,13 @@ def publish(folder: Path, summary: dict[str, Any], sections: dict[str, list["Tab
 
 
 def show(shown: list["Table"]) -> None:
-    import render
+    from reporting import render
 
     print("".join(f"\n{render.terminal(table)}\n" for table in shown if table.rows))
 
 
 def analyse_table(args: Namespace) -> None:
-    import accuracy_table
-    import report
-    import significance
-    import tables
+    from reporting import accuracy_table, report, significance, tables
 
     if args.method or args.seed or args.test_domain or args.preset:
         raise UserError("--method, --seed, --test-domain and --preset select runs. With --table, edit the table.")
@@ -86,34 +82,35 @@ def analyse_table(args: Namespace) -> None:
     caveats = notes + analysis["mixed_model"]["fits"]["vs_reference"]["notes"]
     captions: dict[str, str] = {}
     if not args.no_figures:
-        import figures
+        from reporting import figures
 
         captions, undrawn = figures.draw_table(table, reference, args.out / "figures")
         caveats += undrawn
-    publish(args.out, summary | {"caveats": caveats, "comparisons": effects} | analysis, sections, captions)
+    publish(args.out, {**summary, "caveats": caveats, "comparisons": effects, **analysis}, sections, captions)
 
 
 def load_results(args: Namespace, experiment: runs.Experiment) -> "Results":
-    import collect
+    from reporting import collect
 
     selected = experiment.trained()
     if not selected:
         others = sorted({path.parts[-5] for path in experiment.folder.parent.glob("*/*/*/seed*/train.json")})
         fix = f"Pass --preset {' or '.join(others)}." if others else f"Run: {runs.command('train', *experiment.flags)}"
         raise UserError(f"there are no runs in {experiment.folder}. {fix}")
-    domains = flags.test_domains(args, sorted({run.test_domain for run in selected}), catalog.lookup(args.dataset))
+    domains = selection.test_domains(args, sorted({run.test_domain for run in selected}), catalog.lookup(args.dataset))
     selected = [
         run
         for run in selected
         if run.test_domain in domains
-        and (not args.method or run.method in flags.method_names(args))
+        and (not args.method or run.method in selection.method_names(args))
         and (not args.seed or run.seed in args.seed)
     ]
     results = collect.load(selected)
     if results.frame.empty:
         for caveat in results.caveats:
             warn(caveat)
-        evaluate = runs.command("tta", *experiment.flags, *["--overwrite"] * bool(results.caveats))
+        stale = ["--overwrite"] if results.caveats else []
+        evaluate = runs.command("tta", *experiment.flags, *stale)
         raise UserError(f"no selected run in {experiment.folder} has current predictions. Run: {evaluate}")
     return results
 
@@ -132,10 +129,9 @@ def describe_runs(results: "Results") -> list[str]:
     return [f"Runs: {len(records)}; {recipe}; {listed}."]
 
 
-def thesis_statistics(results: "Results", reference: str | None) -> dict[str, Any] | None:
+def thesis_statistics(results: "Results", reference: str | None) -> Analysis | None:
     """The thesis's fits, unless no style mode ran or the reference is not one of its plain models."""
-    import significance
-    import tables
+    from reporting import significance, tables
 
     if not results.style_method():
         return None
@@ -151,14 +147,11 @@ def thesis_statistics(results: "Results", reference: str | None) -> dict[str, An
 
 
 def analyse_runs(args: Namespace) -> None:
-    experiment = flags.open_experiment(args)
+    experiment = selection.open_experiment(args)
     results = load_results(args, experiment)
 
-    import claims
-    import report
-    import significance
-    import tables
-    from collect import ABLATED
+    from reporting import claims, report, significance, tables
+    from reporting.collect import ABLATED
 
     rivals = results.main[~results.main["constant"]]
     rivals = rivals.assign(mode=rivals["pipeline"])
@@ -191,13 +184,13 @@ def analyse_runs(args: Namespace) -> None:
     with files.locked(folder):
         captions = {}
         if not args.no_figures:
-            import figures
+            from reporting import figures
 
             captions = figures.draw(results, folder / "figures")
             caveats += figures.left_out(results)
         shutil.rmtree(folder / "tables", ignore_errors=True)
         files.write_csv(folder / "accuracies.csv", [columns, *results.frame[columns].itertuples(index=False)])
-        publish(folder, summary | analysis, sections, captions)
+        publish(folder, {**summary, **analysis}, sections, captions)
 
 
 def main() -> None:

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import files
 import hooks
-from errors import UserError
 from models import Backbone
+from plumbing import files
+from plumbing.errors import UserError
 
 STAGES = range(4)
 
@@ -39,7 +39,8 @@ class Bank:
         def merge(stages: list[Tensor]) -> list[Tensor]:
             width = stages[0].shape[1]
             aligned = [F.interpolate(s[:, None], width, mode="linear", align_corners=True)[:, 0] for s in stages]
-            return [torch.stack(aligned).mean(0).repeat(1, s.shape[1] // width) for s in stages]
+            mean = torch.stack(aligned).mean(0)
+            return [mean[:, torch.arange(s.shape[1], device=s.device) % width] for s in stages]
 
         return replace(self, mean=merge(self.mean), std=merge(self.std))
 
@@ -55,7 +56,7 @@ def stage_styles(model: Backbone, batches: Iterable[Tensor]) -> Iterator[list[Te
         x, styles = model.stages(x, last=hooks.STEM), []
         for stage in STAGES:
             x = model.stages(x, stage, stage)
-            styles.append(style_vector(x).cpu())
+            styles.append(style_vector(model.to_map(x)).cpu())
         yield styles
 
 

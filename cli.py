@@ -7,6 +7,9 @@ import os
 import sys
 from pathlib import Path
 
+if not __package__:  # installed, this is styledg.cli, which sees none of the flat modules
+    import plumbing  # noqa: F401 (makes the released names of moved modules resolve)
+
 STAGES = {
     "run-all": "the whole experiment on a data set",
     "download": "fetch or unpack a data set",

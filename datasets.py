@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-import catalog
-from catalog import Known, plain_name
-from errors import UserError, some, warn
-from files import digest
-from images import images_below, images_in, subfolders
+from loading import catalog
+from loading.catalog import Known, plain_name
+from loading.images import images_below, images_in, subfolders
+from plumbing.errors import UserError, some, warn
+from plumbing.files import digest
 
 VALIDATION_SHARE = 0.2
 NO_DOMAIN = "none"  # as a test domain: train on every domain

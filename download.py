@@ -21,15 +21,13 @@ from pathlib import Path, PurePosixPath
 
 from tqdm import tqdm
 
-import catalog
 import datasets
-import files
 import flags
-import jobs
-import runs
-from catalog import Known, Source
-from errors import UserError, first_line
-from images import is_image, subfolders
+from loading import catalog, selection
+from loading.catalog import Known, Source
+from loading.images import is_image, subfolders
+from plumbing import files, jobs, runs
+from plumbing.errors import UserError, first_line
 
 TIMEOUT_SECONDS = 60
 SEARCH_DEPTH = 4  # how far below an archive's top the domains may lie
@@ -182,7 +180,7 @@ def obtain(known: Known, attempts: Sequence[Sequence[Source]], data_root: Path) 
 
 def main() -> None:
     args = get_parser().parse_args()
-    known, root = catalog.lookup(args.dataset), flags.data_root(args)
+    known, root = catalog.lookup(args.dataset), selection.data_root(args)
     if args.origins and not (known and known.sources):
         raise UserError(f"--from unpacks PACS, VLCS or OfficeHome, not {args.dataset}. Unpack your own data yourself.")
     if args.sha256 and len(args.origins or []) != 1:
@@ -194,11 +192,11 @@ def main() -> None:
             raise UserError(f"{present} exists already and is left alone. Move it away, or pass another --data-root.")
         folder = present
     elif known.name == "demo":
-        folder = flags.demo_folder(args)
+        folder = selection.demo_folder(args)
     else:
         own = [Source(origin, sha256=args.sha256) for origin in args.origins or []]
         folder = obtain(known, [own] if own else [[source] for source in known.sources], root)
-    flags.report_counts(str(folder), datasets.scan(folder, known))
+    selection.report_counts(str(folder), datasets.scan(folder, known))
 
 
 if __name__ == "__main__":

@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-import files
 import flags
-import jobs
-import runs
-from image_cache import CachedImage, SourceData
-from runs import Run
+from loading import selection
+from loading.image_cache import CachedImage, SourceData
+from plumbing import arguments, files, jobs, runs
+from plumbing.records import Settings
+from plumbing.runs import Run
 
 # The ema estimator (thesis Eq. 15).
 EMA_MOMENTUM = 0.9
@@ -24,20 +24,22 @@ EMA_WARM_UP = 100  # updates over which the momentum rises from 0
 def get_parser() -> ArgumentParser:
     parser = flags.Parser(__doc__)
     flags.add_selection(parser)
-    parser.add_argument("--estimator", choices=("exact", "ema"), default="exact", help="(default: exact)")
-    parser.add_argument("--batch-size", type=flags.positive, default=32, help="changes the ema bank only (default: 32)")
-    flags.add_precision(parser)
+    flags.add_estimator(parser)
+    parser.add_argument(
+        "--batch-size", type=arguments.positive, default=32, help="changes the ema bank only (default: 32)"
+    )
+    arguments.add_precision(parser)
     jobs.add_flags(parser)
     return parser
 
 
-def job_settings(run: Run, args: Namespace) -> dict[str, Any]:
+def job_settings(run: Run, args: Namespace) -> Settings:
     settings = {"checkpoint": run.checkpoint_digest(), "estimator": args.estimator, "precision": args.precision}
     ema = {"momentum": EMA_MOMENTUM, "warm_up": EMA_WARM_UP, "batch_size": args.batch_size}
     return settings | ema if args.estimator == "ema" else settings
 
 
-def needs_bank(run: Run, settings: dict[str, Any], overwrite: bool) -> bool:
+def needs_bank(run: Run, settings: Settings, overwrite: bool) -> bool:
     return runs.needs_work(run.folder / "bank.json", settings, overwrite, run.folder / "bank.pth")
 
 
@@ -46,9 +48,9 @@ def extract_job(run: Run, data: SourceData, args: Namespace) -> None:
     from tqdm import tqdm
 
     import banks
-    import devices
     import models
-    from batches import Batches, normalise
+    from loading.batches import Batches
+    from plumbing import devices
 
     with files.locked(run.folder):
         settings = job_settings(run, args)
@@ -61,11 +63,11 @@ def extract_job(run: Run, data: SourceData, args: Namespace) -> None:
 
         def styles(images: list[CachedImage], name: str, whole_batches: bool = False) -> Iterator[list[torch.Tensor]]:
             order = torch.randperm(len(images), generator=torch.Generator().manual_seed(run.seed))
-            if whole_batches:
-                order = order[: len(order) - len(order) % args.batch_size or None]
+            if whole_batches and len(order) > args.batch_size:
+                order = order[: len(order) - len(order) % args.batch_size]
             batches = Batches(images, checkpoint.image_size, device)(order, args.batch_size)
             shown = tqdm(batches, name, -(-len(order) // args.batch_size), leave=False, disable=None)
-            return banks.stage_styles(model, (normalise(pixels) for pixels, _ in shown))
+            return banks.stage_styles(model, (model.normalise(pixels) for pixels, _ in shown))
 
         estimate: Any = banks.exact_mean
         if ema := args.estimator == "ema":  # it weighs its last batch most, so that must not be a short one
@@ -81,12 +83,12 @@ def extract_job(run: Run, data: SourceData, args: Namespace) -> None:
 
 def main() -> None:
     args = get_parser().parse_args()
-    experiment = flags.open_experiment(args)
-    cache = flags.open_data(args, experiment)
-    selected, todo = flags.trained_runs(args, experiment, cache.dataset), []
+    experiment = selection.open_experiment(args)
+    cache = selection.open_data(args, experiment)
+    selected, todo = selection.trained_runs(args, experiment, cache.dataset), []
     for run in selected:
         settings = job_settings(run, args)
-        data, _ = flags.sources_of(run, cache)
+        data, _ = selection.sources_of(run, cache)
         if needs_bank(run, settings, args.overwrite):
             todo.append(jobs.Job(run.name, partial(extract_job, run, data, args), run.folder / "extract_stats.log"))
     jobs.run(todo, args, len(selected) - len(todo))

@@ -1,21 +1,19 @@
-"""The flags that the stages share, and what they select: a preset, a data set, runs."""
+"""The flags that the stages share. loading/selection.py says what they select."""
 
 import argparse
-import os
 from argparse import ArgumentParser, Namespace
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import catalog
 import datasets
-import files
+import modes
 import recipes
-import runs
-from datasets import NO_DOMAIN, Dataset
-from errors import UserError, warn
-from image_cache import ImageCache, SourceData, cache_folder
-from runs import Experiment, Run
+from plumbing import renamed
+from plumbing.arguments import natural
+from plumbing.records import Settings
+
+__getattr__ = renamed.former_names(__name__)
 
 PRESETS = ("thesis", "inper18", "inper50", "cpu", "demo")
 
@@ -26,18 +24,6 @@ class Parser(ArgumentParser):
 
     def error(self, message: str) -> Any:
         self.exit(2, f"error: {message}. See --help.\n")
-
-
-def natural(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number from 0 up")
-    return int(text)
-
-
-def positive(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number from 1 up")
-    return int(text)
 
 
 def add_data(parser: ArgumentParser) -> None:
@@ -69,145 +55,26 @@ def add_model(parser: Any, script: str) -> None:
     add("--set", nargs="+", action="extend", default=[], metavar="NAME=VALUE", help=what)
 
 
-def recipe_changes(args: Namespace, names: Sequence[str]) -> dict[str, Any]:
+def recipe_changes(args: Namespace, names: Sequence[str]) -> Settings:
     """What `add_model`'s flags and the named ones change."""
     named = {name: getattr(args, name) for name in [*names, "backbone", "weights"]}
     return recipes.assignments(args.set) | {name: value for name, value in named.items() if value is not None}
 
 
-def add_precision(parser: ArgumentParser) -> None:
-    choices = ("auto", "fp32", "bf16", "fp16")
-    parser.add_argument("--precision", choices=choices, default="auto", help="auto: 16 bits on a GPU, fp32 on a CPU")
+def add_estimator(parser: ArgumentParser) -> None:
+    parser.add_argument("--estimator", choices=("exact", "ema"), default="exact", help="(default: exact)")
 
 
-def has_gpu(args: Namespace) -> bool:
-    if getattr(args, "slurm", False):
-        return args.device != "cpu" and args.slurm_gpus != 0
-    if args.device is not None:
-        return not args.device.startswith("cpu")
-    import torch
+class PlanParser(Parser):
+    """With --plan it also takes the flags of the stages after training, and puts them into `later`."""
 
-    return torch.cuda.is_available() or torch.backends.mps.is_available()
-
-
-def open_experiment(args: Namespace) -> Experiment:
-    """Also says which preset applies, as the stage's first line."""
-    known = catalog.lookup(args.dataset)
-    name = known.name if known else Path(os.path.abspath(args.dataset)).name  # noqa: PTH100 (a link keeps its name)
-    preset = args.preset or ("demo" if known and name == "demo" else "thesis" if has_gpu(args) else "cpu")
-    note = ""
-    if preset == "cpu":
-        note = "" if args.preset else " (no GPU in use)"
-        note += " - not the papers' recipe; for that pass --preset thesis, inper18 or inper50 on a GPU"
-    print(f"Preset {preset}{note}", flush=True)
-    selecting = ["--dataset", args.dataset, "--preset", preset]
-    selecting += ["--data-root", str(args.data_root)] if args.data_root else []
-    selecting += ["--out", str(args.out)] if args.out != Path("runs") else []
-    return Experiment(args.out, name, preset, tuple(selecting))
-
-
-def data_root(args: Namespace) -> Path:
-    return args.data_root or Path(os.environ.get("DATA_ROOT") or "data")
-
-
-def demo_folder(args: Namespace) -> Path:
-    """Built on first use: in the data root, or beside the image cache when that is read-only."""
-    root = data_root(args)
-    folder = root / "demo"
-    if not folder.exists() and root.exists() and not (os.access(root, os.W_OK) and root.stat().st_mode & 0o222):
-        folder = cache_folder(args.out) / "demo"
-    if not folder.exists():
-        import demo_data
-
-        print(f"Building the demo set in {folder}", flush=True)
-        demo_data.build(folder)
-    return folder
-
-
-def _locate(args: Namespace, known: catalog.Known, experiment: Experiment) -> Path:
-    if folder := datasets.find(known, data_root(args)):
-        return folder
-    if not (args.data_root or os.environ.get("DATA_ROOT")):
-        for run in experiment.trained():
-            if (recorded := Path(files.read_json(run.folder / "train.json")["data_folder"])).is_dir():
-                print(f"Reading {known.name} from {recorded}, where {run.name} was trained")
-                return recorded
-    if known.name == "demo":
-        return demo_folder(args)
-    fetch = runs.command("download", "--dataset", known.name, "--data-root", str(data_root(args)))
-    raise UserError(f"{known.name} is not in {data_root(args)}. Set --data-root or $DATA_ROOT, or run: {fetch}")
-
-
-def refuse_output_in(data: Path, output: Path, flag: str) -> None:
-    if output.resolve().is_relative_to(data.resolve()):
-        raise UserError(f"{output} lies inside the data folder {data}. Set {flag} to a place outside it.")
-
-
-def open_data(args: Namespace, experiment: Experiment) -> ImageCache:
-    known = catalog.lookup(args.dataset)
-    folder = _locate(args, known, experiment) if known else Path(args.dataset)
-    refuse_output_in(folder, experiment.folder, "--out")
-    refuse_output_in(folder, cache_folder(args.out), "--out or $STYLEDG_CACHE")
-    dataset = datasets.scan(folder, known)
-    report_counts(experiment.name, dataset)
-    return ImageCache(dataset, cache_folder(args.out))
-
-
-def report_counts(name: str, dataset: Dataset) -> None:
-    print(f"{name}: " + ", ".join(f"{domain} {count}" for domain, count in dataset.counts().items()), flush=True)
-    if dataset.known and (mismatch := dataset.count_mismatch(dataset.known)):
-        warn(f"this is not the published {dataset.known.name}, so its results are not comparable: {mismatch}")
-
-
-def test_domains(args: Namespace, domains: Sequence[str], known: catalog.Known | None) -> list[str]:
-    return list(dict.fromkeys(datasets.match_domain(name, domains, known) for name in args.test_domain or domains))
-
-
-def method_names(args: Namespace) -> list[str]:
-    return list(dict.fromkeys(recipes.variant_name(*recipes.split_variant(m)) for m in args.method or ["baseline"]))
-
-
-def method_settings(name: str, methods: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
-    base, changes = recipes.split_variant(name)
-    if base not in methods:
-        raise UserError(f"there is no method '{base}'. Choose from: {', '.join(methods)}.")
-    return recipes.overlay(methods[base], changes, base)
-
-
-def recorded_method_settings(name: str, methods: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
-    """Under names that cannot clash with a recipe's."""
-    return {f"method.{setting}": value for setting, value in method_settings(name, methods).items()}
-
-
-def trained_runs(args: Namespace, experiment: Experiment, dataset: Dataset) -> list[Run]:
-    """The runs that a later stage works on. Whatever a flag names has to exist."""
-    trained, selected = experiment.trained(), []
-    for method in method_names(args):
-        own = [run for run in trained if run.method == method]
-        domains = test_domains(args, list(dataset.domains), dataset.known)
-        if own and not args.test_domain:
-            done = sorted({run.test_domain for run in own})
-            if done != [NO_DOMAIN] and (missing := [domain for domain in domains if domain not in done]):
-                print(f"Not trained with {method}, so left out: {', '.join(missing)}")
-            domains = done
-        for domain in domains:
-            seeds = args.seed or [run.seed for run in own if run.test_domain == domain]
-            if not seeds:
-                fold = ("--test-domain", domain) if args.test_domain else ()
-                train = runs.command("train", *experiment.flags, "--method", method, *fold)
-                raise UserError(f"there is no checkpoint in {experiment.folder / method / domain}. Run: {train}")
-            selected += [Run(experiment, method, domain, seed) for seed in dict.fromkeys(seeds)]
-    return selected
-
-
-def sources_of(run: Run, cache: ImageCache) -> tuple[SourceData, int]:
-    """The data that a run was trained on, and its image size. They must still be the same."""
-    trained = files.read_json(run.folder / "train.json")["settings"]
-    data = cache.sources(run.test_domain, trained["image_size"], trained["split"])
-    now = data.fingerprint()
-    if changed := runs.differences({name: trained[name] for name in now}, now):
-        raise UserError(
-            f"the source images have changed since {run.folder} was trained ({'; '.join(changed)}).\n"
-            f"Restore them, or run: {run.command('train', '--overwrite')}"
-        )
-    return data, trained["image_size"]
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        known, rest = self.parse_known_args(args, namespace)
+        later = Parser(None)
+        if known.plan:
+            later.add_argument("--mode", nargs="+", default=[])
+            later.add_argument("--reference")
+            modes.add_flags(later)
+            add_estimator(later)
+        known.later = later.parse_args(rest)
+        return known

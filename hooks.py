@@ -4,21 +4,28 @@ This file needs only torch. To use a method with any torchvision ResNet:
 
     hooks.EnIn().attach(model)
 
-Maps are (B, C, H, W). Stages 0-3 are the outputs of `layer1`-`layer4`, and stage -1 is the stem's.
+For another model, pass `attach` its `Sites`.
+
+Maps are (B, C, H, W). In a ResNet, stages 0-3 are the outputs of `layer1`-`layer4`, and stage -1 is the stem's.
 "Thesis" is Ahlers (2025), "InPer" is Tang et al. (2024). Statistics are float32 under any autocast.
 """
 
 from __future__ import annotations
 
+import importlib
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+if not __package__ and (Path(__file__).parent / "plumbing/renamed.py").exists():  # not in a copy of this file alone
+    importlib.import_module("plumbing")  # makes the released names of moved modules resolve
 
 EPS = 1e-6
 STEM = -1
@@ -134,10 +141,29 @@ def _beta(alpha: float, *shape: int) -> Tensor:
     return torch.distributions.Beta(alpha, alpha).sample(torch.Size(shape))
 
 
+def _same(x: Tensor, original: Tensor | None = None) -> Tensor:
+    return x
+
+
+@dataclass(frozen=True)
+class Sites:
+    """Where a model's stages end, and how their outputs are read. The defaults are a torchvision ResNet's."""
+
+    modules: Mapping[int, str] = field(default_factory=STAGE_MODULES.copy)  # by stage, whose output is the stage's
+    to_map: Callable[[Tensor], Tensor] = _same  # such an output as (B, C, H, W)
+    from_map: Callable[[Tensor, Tensor], Tensor] = _same  # (a changed map, the output) to the changed output
+    local_logits: Callable[[Tensor], Tensor] | None = None  # for EnIn: from the last stage's output; None: by `fc`
+
+
+def sites_of(model: Any) -> Sites:
+    """A model may describe itself, with a method `sites`."""
+    return model.sites() if callable(getattr(model, "sites", None)) else Sites()
+
+
 class Method:
     """A training method. This base is the baseline: it changes nothing."""
 
-    def attach(self, model: nn.Module) -> Method:
+    def attach(self, model: nn.Module, where: Sites | None = None) -> Method:
         return self
 
     def remove(self) -> None:
@@ -171,14 +197,15 @@ class FeatureMethod(Method):
     def transform(self, x: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def attach(self, model: nn.Module) -> Method:
-        if not set(self.sites) <= set(STAGE_MODULES):
-            raise ValueError(f"sites must be among {list(STAGE_MODULES)}, not {self.sites}")
+    def attach(self, model: nn.Module, where: Sites | None = None) -> Method:
+        self.where = where or sites_of(model)
+        if not set(self.sites) <= set(self.where.modules):
+            raise ValueError(f"sites must be among {list(self.where.modules)}, not {self.sites}")
         self.firing: set[int] = set()
         # Bound methods, not closures, so that a deep copy of the model follows its own training flag.
         self.handles = [model.register_forward_pre_hook(self._before_forward)]
         for site in self.sites:
-            stage = model.get_submodule(STAGE_MODULES[site])
+            stage = model.get_submodule(self.where.modules[site])
             self.handles.append(stage.register_forward_hook(partial(self._after_stage, site)))
         return self
 
@@ -193,7 +220,7 @@ class FeatureMethod(Method):
         if site not in self.firing:
             return x
         self.firing.remove(site)
-        return self.transform(x).to(x.dtype)
+        return self.where.from_map(self.transform(self.where.to_map(x)).to(x.dtype), x)
 
 
 @dataclass(eq=False)
@@ -240,7 +267,7 @@ class PAdaIN(FeatureMethod):
 
 @dataclass(eq=False)
 class EnIn(FeatureMethod):
-    """InPer section 3.2. The model has a ResNet's `layer4` and `fc`, or returns per-pixel logits (B, K, H, W)."""
+    """InPer section 3.2. The mask comes from the model's `Sites`, or from its output if that is (B, K, H, W)."""
 
     sites: Sequence[int] = (0, 1)
     alpha: float = 0.1
@@ -257,22 +284,28 @@ class EnIn(FeatureMethod):
         super()._before_forward(model, inputs)
         if self.firing:
             firing, self.firing = self.firing, set()
-            self.mask = mask_pass(model, *inputs)
+            self.mask = mask_pass(model, *inputs, where=self.where)
             self.firing = firing
 
 
 @torch.no_grad()
-def mask_pass(model: nn.Module, *inputs: Any) -> Tensor:
+def mask_pass(model: nn.Module, *inputs: Any, where: Sites | None = None) -> Tensor:
     """The entropy mask, from a pass in eval mode that leaves batch-norm statistics and training flags as they were."""
     flags = [(module, module.training) for module in model.modules()]
     last_maps: list[Tensor] = []
-    handle = model.get_submodule("layer4").register_forward_hook(lambda stage, args, x: last_maps.append(x))
+    where = where or sites_of(model)
+    last_stage = model.get_submodule(where.modules[max(where.modules)])
+    handle = last_stage.register_forward_hook(lambda stage, args, x: last_maps.append(x))
     # Autocast would cache the weights that it casts here, without gradients, and use them for the real pass.
     caching = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
         output = model.eval().forward(*inputs)
-        return entropy_mask(output if output.ndim == 4 else local_logits(last_maps[0], model.get_submodule("fc")))
+        if output.ndim == 4:
+            return entropy_mask(output)
+        if where.local_logits:
+            return entropy_mask(where.local_logits(last_maps[0]))
+        return entropy_mask(local_logits(where.to_map(last_maps[0]), model.get_submodule("fc")))
     finally:
         torch.set_autocast_cache_enabled(caching)
         handle.remove()
@@ -280,6 +313,7 @@ def mask_pass(model: nn.Module, *inputs: Any) -> Tensor:
             module.training = training
 
 
+# By the name that --method takes. The fields of a class are its settings.
 METHODS: dict[str, Callable[..., Method]] = {
     "baseline": Method,
     "mixstyle": MixStyle,

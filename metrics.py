@@ -1,9 +1,10 @@
 """Scores of saved predictions: accuracy, calibration, uncertainty and its drop curves, IoU."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
+
+from plumbing.records import DropCurve, SegmentScores, Summary
 
 DROP_STEPS = 20
 DROP_RATES = np.arange(DROP_STEPS) / DROP_STEPS  # 0, 0.05 ... 0.95
@@ -68,7 +69,7 @@ def auroc(score: np.ndarray, wrong: np.ndarray) -> float | None:
     return float(below.mean() / (2 * len(right)))
 
 
-def selective_prediction(score: np.ndarray, right: np.ndarray) -> dict[str, Any]:
+def selective_prediction(score: np.ndarray, right: np.ndarray) -> DropCurve:
     """Thesis Eq. 22-24. Dropping at random leaves the expected accuracy as it is."""
     curve = drop_curve(score, right)
     ranked, random = area(curve), area(np.full(DROP_STEPS, right.mean()))
@@ -82,11 +83,11 @@ def selective_prediction(score: np.ndarray, right: np.ndarray) -> dict[str, Any]
     }
 
 
-def summarise(saved: Mapping[str, np.ndarray], sources: Sequence[str]) -> dict[str, Any]:
+def summarise(saved: Mapping[str, np.ndarray], sources: Sequence[str]) -> Summary:
     """Every figure of one mode on one target, from the arrays of its .npz file."""
     labels, probs, plain = saved["labels"], saved["probs"], saved["plain_probs"]
     right = probs.argmax(1) == labels
-    summary: dict[str, Any] = {
+    summary: Summary = {
         "n": len(labels),
         "accuracy": accuracy(probs, labels),
         "plain_accuracy": accuracy(plain, labels),
@@ -120,7 +121,7 @@ def confusion_matrix(truth: np.ndarray, predicted: np.ndarray, classes: int) -> 
     return np.bincount(pairs, minlength=classes**2).reshape(classes, classes)
 
 
-def segmentation_scores(confusion: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
+def segmentation_scores(confusion: np.ndarray, names: Sequence[str]) -> SegmentScores:
     """A class that the truth never shows has no IoU and is in neither mean."""
     hits, true, predicted = confusion.diagonal(), confusion.sum(1), confusion.sum(0)
     present = np.flatnonzero(true)

@@ -3,12 +3,13 @@
 import re
 from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-import flags
 import recipes
-from errors import UserError
+from plumbing import arguments
+from plumbing.errors import UserError
+from plumbing.records import Settings
 
 STYLE = {"strength": 1.0}  # 1: the source's statistics; 0: the image's own
 PROTOTYPES = {
@@ -27,20 +28,29 @@ AUTO = {
     "sharpness": 15.0,  # turns cosines into logits; it changes no class
 }
 
-# Arguments of the classes in adapt.py.
-SETTINGS: dict[str, dict[str, Any]] = {
-    "plain": {},
-    "style": STYLE,
-    "style+t3a": STYLE | PROTOTYPES,
-    "style+hoper": STYLE | PROTOTYPES | FILTER,
-    "hoper": PROTOTYPES | PERTURBATION | FILTER,
-    "hoper_unfiltered": PROTOTYPES | PERTURBATION,
-    "t3a": PROTOTYPES,
-    "tent": {"batch_size": 64, "lr": 1e-3},
-    "bn": {"batch_size": 64},
-    "nearest": STYLE | FAR,
-    "auto": FAR | AUTO,
+
+@dataclass(frozen=True)
+class Kind:
+    method: str  # a subclass of adapt.Method, by name so that --help needs no torch
+    settings: Settings = field(default_factory=dict)  # its arguments
+    bank: bool = False  # it reads the style bank
+
+
+# In the order of the report. "style" stands for any style mode.
+KINDS = {
+    "plain": Kind("adapt.Method"),
+    "style": Kind("adapt.StyleTTA", STYLE, bank=True),
+    "nearest": Kind("adapt.Nearest", STYLE | FAR, bank=True),
+    "bn": Kind("adapt.BatchStatistics", {"batch_size": 64}),
+    "tent": Kind("adapt.Tent", {"batch_size": 64, "lr": 1e-3}),
+    "t3a": Kind("adapt.T3A", PROTOTYPES),
+    "hoper_unfiltered": Kind("adapt.HoPer", PROTOTYPES | PERTURBATION),
+    "hoper": Kind("adapt.HoPer", PROTOTYPES | PERTURBATION | FILTER),
+    "style+hoper": Kind("adapt.StylePrototypes", STYLE | PROTOTYPES | FILTER, bank=True),
+    "style+t3a": Kind("adapt.StylePrototypes", STYLE | PROTOTYPES, bank=True),
+    "auto": Kind("adapt.Auto", FAR | AUTO, bank=True),
 }
+SETTINGS = {name: kind.settings for name, kind in KINDS.items()}
 
 # The thesis's, in the order of its Table 1.
 ELEVEN = [
@@ -68,7 +78,13 @@ class Mode:
 
     @property
     def needs_bank(self) -> bool:
-        return self.style is not None or self.kind in ("nearest", "auto")
+        return self.style is not None or (self.kind in KINDS and KINDS[self.kind].bank)
+
+    @property
+    def arguments(self) -> Settings:
+        """For its class. The batch size is the stream's."""
+        own = {name: value for name, value in self.settings.items() if name != "batch_size"}
+        return own | {"style": self.style} if self.style else own
 
     @property
     def constant(self) -> bool:
@@ -107,17 +123,22 @@ def add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--strength", type=float, help="of restyling: 0 keeps the image's statistics, 1 (default) takes the source's")
     add("--patch-ratio", type=float, help="the side of HoPer's patches as a share of the map's (default: 0.25)")
-    add("--batch-size", type=flags.positive, help="changes the result of tent and bn only (default for them: 64)")
-    flags.add_precision(parser)
+    add("--batch-size", type=arguments.positive, help="changes the result of tent and bn only (default for them: 64)")
+    arguments.add_precision(parser)
+
+
+def expand_all(text: str) -> list[str]:
+    """`all` stands for each of the eleven, with whatever follows it: all+t3a, all@strength=0.5."""
+    if match := re.fullmatch(r"all([+@].*)?", text):
+        return [style + (match[1] or "") for style in ELEVEN]
+    return [text]
 
 
 def from_flags(names: Sequence[str], args: Namespace) -> list[Mode]:
     given = {"strength": args.strength, "patch_ratio": args.patch_ratio, "batch_size": args.batch_size}
     given = {name: value for name, value in given.items() if value is not None}
-    expanded = [
-        style + text[3:] for text in names for style in (ELEVEN if re.match(r"all($|[+@])", text) else [text[:3]])
-    ]
-    modes = list({mode.name: mode for mode in (parse(text, given) for text in expanded)}.values())
+    parsed = [parse(text, given) for name in names for text in expand_all(name)]
+    modes = list({mode.name: mode for mode in parsed}.values())  # each once, however it was spelled
     for name in given.keys() - {"batch_size"}:
         if not any(name in mode.settings for mode in modes):
             raise UserError(

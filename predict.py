@@ -6,7 +6,9 @@
 The run folder is all that it needs. Images are streamed, at any depth below the folder.
 """
 
+import contextlib
 import math
+import re
 import tempfile
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterator
@@ -17,14 +19,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from tqdm import tqdm
 
-import files
 import flags
-import jobs
 import modes
-import runs
-from errors import UserError, some, warn
-from image_cache import decode_all
-from images import images_below
+from loading import selection
+from loading.image_cache import decode_all
+from loading.images import images_below
+from plumbing import arguments, files, jobs, runs
+from plumbing.errors import UserError, some, warn
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -36,9 +37,11 @@ STREAM_SEED = 0
 
 def share(text: str) -> Fraction:
     """Exact, so that 0.29 of 100 images is 29."""
-    if not 0 <= (value := Fraction(text)) <= 1:
-        raise ArgumentTypeError(f"{text} is not a share from 0 to 1, such as 0.2")
-    return value
+    with contextlib.suppress(ValueError, ZeroDivisionError):
+        # Fraction would take minutes to spell out an exponent such as 1e999999999.
+        if not re.search(r"e[-+]?\d{3}", text, re.IGNORECASE) and 0 <= (value := Fraction(text)) <= 1:
+            return value
+    raise ArgumentTypeError(f"{text} is not a share from 0 to 1, such as 0.2")
 
 
 def get_parser() -> ArgumentParser:
@@ -49,7 +52,12 @@ def get_parser() -> ArgumentParser:
     add("--csv", type=Path, required=True, help="the output; FILE.json beside it records the mode and what auto chose")
     add("--mode", default="auto", help="any one mode of tta.py (default: auto)")
     add("--reject", type=share, metavar="SHARE", help="mark this share of least certain images for review")
-    add("--seed", type=flags.natural, default=STREAM_SEED, help="of the order in which adapting modes see the images")
+    add(
+        "--seed",
+        type=arguments.natural,
+        default=STREAM_SEED,
+        help="of the order in which adapting modes see the images",
+    )
     add("--overwrite", action="store_true", help="replace a file at --csv that predict.py did not leave as it is")
     modes.add_flags(parser)
     flags.add_device(parser)
@@ -63,9 +71,9 @@ def extract_command(run: Path) -> str:
         return runs.command("extract_stats")
     out, (name, preset, method, domain, seed) = run.parents[4], run.parts[-5:]
     data = Path(files.read_json(run / "train.json")["data_folder"])
-    selection = ["--preset", preset, "--method", method, "--test-domain", domain, "--seed", seed.removeprefix("seed")]
+    chosen = ["--preset", preset, "--method", method, "--test-domain", domain, "--seed", seed.removeprefix("seed")]
     folder = next((folder for folder in [data, *data.parents] if folder.name == name), name)
-    return runs.command("extract_stats", "--dataset", str(folder), "--out", str(out), *selection)
+    return runs.command("extract_stats", "--dataset", str(folder), "--out", str(out), *chosen)
 
 
 def check_paths(args: Namespace) -> None:
@@ -75,7 +83,7 @@ def check_paths(args: Namespace) -> None:
         raise UserError(f"there is no model.pth in {args.run}. {fix}")
     if not args.images.is_dir():
         raise UserError(f"{args.images} is not a folder. Point --images at the folder that holds the images.")
-    flags.refuse_output_in(args.images, args.csv, "--csv")
+    selection.refuse_output_in(args.images, args.csv, "--csv")
     if args.csv.is_dir():
         raise UserError(f"{args.csv} is a folder. Give --csv the name of a file.")
     if args.csv.exists() and args.csv.stat().st_size and not args.overwrite:
@@ -147,8 +155,8 @@ def main() -> None:
 
     import adapt
     import banks
-    import devices
     import models
+    from plumbing import devices
 
     device = devices.pick(args.device)
     checkpoint = models.load_checkpoint(args.run / "model.pth", device)
@@ -189,7 +197,7 @@ def main() -> None:
         "csv_digest": files.file_digest(args.csv),
         "precision": engine.precision,
     }
-    files.write_json(record_file(args.csv), record | runs.provenance(devices.describe(device)))
+    files.write_json(record_file(args.csv), {**record, **runs.provenance(devices.describe(device))})
     if skipped:
         warn(f"skipped {len(skipped)} images: {some([f'{name} ({reason})' for name, reason in skipped.items()])}")
     print(f"Wrote {len(readable)} predictions to {args.csv}" + (f", {len(review)} marked for review" if review else ""))

@@ -3,6 +3,8 @@
 import numpy as np
 from scipy.special import softmax
 
+import plumbing  # noqa: F401 (makes the released names of moved modules resolve)
+
 
 def homeoscore(p: np.ndarray, perturbed: np.ndarray) -> np.ndarray:
     """InPer Eq. 9: the Euclidean distance between the two predictions of each image."""

@@ -1,23 +1,19 @@
 """What a training recipe holds, and how settings given as text or JSON are checked. The values are in the scripts."""
 
+import inspect
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections import UserDict
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import MISSING, asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-import files
-from errors import UserError, warn
+from backbones.names import BACKBONES
+from plumbing import files
+from plumbing.errors import UserError, warn
+from plumbing.records import Settings
 
-# name: (blocks per stage, width of stage 0, bottleneck blocks)
-BACKBONES = {
-    "resnet18": ((2, 2, 2, 2), 64, False),
-    "resnet34": ((3, 4, 6, 3), 64, False),
-    "resnet50": ((3, 4, 6, 3), 64, True),
-    "resnet101": ((3, 4, 23, 3), 64, True),
-    "tiny": ((1, 1, 1, 1), 16, False),  # for the demo; no pretrained weights exist
-}
 SMALLEST_FOR_MASK = 65  # the image size that gives a last map of 3 x 3
 
 
@@ -155,7 +151,7 @@ def parse_value(name: str, text: str) -> Any:
         return words.get(text.lower(), text.lower())
 
 
-def overlay(defaults: Mapping[str, Any], changes: Mapping[str, Any], owner: str) -> dict[str, Any]:
+def overlay(defaults: Mapping[str, Any], changes: Mapping[str, Any], owner: str) -> Settings:
     """`defaults` with `changes`, every value checked: the defaults too, since users edit them."""
     if unknown := [name for name in changes if name not in defaults]:
         raise UserError(f"{owner} has no setting '{unknown[0]}'. Its settings: {', '.join(defaults) or 'none'}.")
@@ -171,25 +167,26 @@ def with_changes(recipe: AnyRecipe, changes: Mapping[str, Any]) -> AnyRecipe:
     return replace(recipe, weights=recipe.weights.replace("{backbone}", recipe.backbone))
 
 
-def recorded(recipe: AnyRecipe) -> dict[str, Any]:
+def recorded(recipe: AnyRecipe) -> Settings:
     """What a run saves and is compared by. A field at its default is left out, as in runs from before the field."""
     defaults = {field.name: field.default for field in fields(recipe)}
     return {name: value for name, value in asdict(recipe).items() if value != defaults[name]}
 
 
-def in_full(settings: Mapping[str, Any]) -> dict[str, Any]:
+def in_full(settings: Mapping[str, Any]) -> Settings:
     """A classification run's saved settings, with those that `recorded` left out."""
     return {field.name: field.default for field in fields(Recipe) if field.default is not MISSING} | dict(settings)
 
 
-def assignments(texts: list[str]) -> dict[str, Any]:
+def assignments(texts: list[str]) -> Settings:
     pairs = [text.partition("=") for text in texts]
     if wrong := [name for name, _, value in pairs if not value]:
         raise UserError(f"'{wrong[0]}' sets nothing. Write NAME=VALUE.")
-    return {name.replace("-", "_"): parse_value(name, value) for name, _, value in pairs}
+    named = {name.replace("-", "_"): value for name, _, value in pairs}
+    return {name: parse_value(name, value) for name, value in named.items()}
 
 
-def split_variant(text: str) -> tuple[str, dict[str, Any]]:
+def split_variant(text: str) -> tuple[str, Settings]:
     """`enin@patch_ratio=0.5@p=1` to its base name and its changes."""
     base, *changes = text.split("@")
     return base.lower(), assignments(changes)
@@ -204,6 +201,74 @@ def variant_name(base: str, changes: Mapping[str, Any]) -> str:
         return str(value).lower().removesuffix(".0")
 
     return "@".join([base, *(f"{name}={spell(changes[name])}" for name in sorted(changes))])
+
+
+def check_fit(kind: Callable[..., Any], arguments: Mapping[str, Any], owner: str) -> None:
+    """Refuse a class that would fail on its settings, or ignore its own."""
+    if isinstance(kind, type) and inspect.get_annotations(kind) and "__init__" not in vars(kind):
+        raise UserError(f"the class of {owner} has fields but is no dataclass. Put @dataclass(eq=False) above it.")
+    try:
+        inspect.signature(kind).bind(**arguments)
+    except TypeError as error:
+        raise UserError(f"the settings of {owner} do not fit its class ({error}). Give both the same names.") from None
+
+
+class MethodTable(UserDict[str, Settings]):
+    """Each training method's settings: the defaults of its class in hooks.py, with a script's changes.
+
+    Filled on demand, because hooks.py imports torch.
+    """
+
+    def __init__(self, changes: Mapping[str, Settings]) -> None:
+        super().__init__()
+        self.changes = changes
+
+    @staticmethod
+    def _classes() -> Mapping[str, Callable[..., Any]]:
+        import hooks
+
+        return hooks.METHODS
+
+    def __missing__(self, name: str) -> Settings:
+        parameters = inspect.signature(self._classes()[name]).parameters.values()
+        defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+        defaults = {key: list(value) if isinstance(value, tuple) else value for key, value in defaults.items()}
+        return self.data.setdefault(name, defaults | self.changes.get(name, {}))
+
+    def __iter__(self) -> Iterator[str]:
+        if unknown := [name for name in self.changes if name not in self._classes()]:
+            raise UserError(f"METHODS has changes for '{unknown[0]}', but hooks.METHODS lacks it. Correct the name.")
+        return iter(self._classes())
+
+    def __len__(self) -> int:
+        return len(self._classes())
+
+    def __contains__(self, name: object) -> bool:
+        return name in list(self)
+
+
+def make_method(name: str, settings: Mapping[str, Any]) -> Any:
+    """The hooks.Method of a name or variant."""
+    import hooks
+
+    return hooks.METHODS[split_variant(name)[0]](**settings)
+
+
+def method_settings(name: str, methods: Mapping[str, Mapping[str, Any]]) -> Settings:
+    import hooks
+
+    base, changes = split_variant(name)
+    if base not in methods:
+        raise UserError(f"there is no method '{base}'. Choose from: {', '.join(methods)}.")
+    if base not in hooks.METHODS:
+        raise UserError(f"the method {base} has settings but no class. Add it to METHODS in hooks.py.")
+    check_fit(hooks.METHODS[base], methods[base], f"the method {base}")
+    return overlay(methods[base], changes, base)
+
+
+def recorded_method_settings(name: str, methods: Mapping[str, Mapping[str, Any]]) -> Settings:
+    """Under names that cannot clash with a recipe's."""
+    return {f"method.{setting}": value for setting, value in method_settings(name, methods).items()}
 
 
 def review_mask(image_size: int, user: str) -> None:

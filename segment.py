@@ -10,18 +10,17 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-import files
 import flags
-import jobs
 import recipes
-import runs
-import segment_data
-from errors import warn
-from image_cache import cache_folder
+from loading import selection
+from loading.image_cache import cache_folder
+from plumbing import arguments, files, jobs, runs
+from plumbing.errors import warn
+from plumbing.records import Settings
 from recipes import SegmentRecipe
-from segment_data import Checked, Classes
+from segmentation import label_maps
+from segmentation.label_maps import Checked, Classes
 
 PRESETS = {
     # DSU's set-up, which InPer follows.
@@ -67,14 +66,9 @@ PRESETS = {
 }
 SEEDS = [42]
 
-# Arguments of the classes in hooks.py; train.py explains them.
-METHODS: dict[str, dict[str, Any]] = {
-    "baseline": {},
-    "padain": {"sites": [-1, 0, 1, 2], "p": 0.05},
-    "mixstyle": {"sites": [0, 1, 2], "p": 0.5, "alpha": 0.1},
-    "dsu": {"sites": [-1, 0, 1, 2, 3], "p": 0.5},
-    "enin": {"sites": [0, 1], "p": 0.5, "alpha": 0.1, "patch_ratio": 0.25, "upper_share": 0.5, "mask_term": True},
-}
+# Changes to the training methods, as at the top of train.py.
+METHOD_CHANGES: dict[str, Settings] = {"padain": {}, "mixstyle": {}, "dsu": {}, "enin": {}}
+METHODS = recipes.MethodTable(METHOD_CHANGES)
 MODES = {"plain": None, **{f"single_{stage}": stage for stage in range(4)}}
 
 
@@ -88,15 +82,15 @@ class SegmentRun:
     source: Checked
     target: Checked
 
-    def shared_settings(self) -> dict[str, Any]:
+    def shared_settings(self) -> Settings:
         """What the runs in one table have in common."""
         data = {"classes": files.digest([self.classes.names, self.classes.index_of]), "source": self.source.fingerprint}
         return recipes.recorded(self.recipe) | {"weights": recipes.weights_identity(self.recipe.weights)} | data
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> Settings:
         return expected_settings(self.shared_settings(), self.method) | {"method": self.method, "seed": self.seed}
 
-    def scoring_settings(self) -> dict[str, Any]:
+    def scoring_settings(self) -> Settings:
         checkpoint = files.file_digest(self.folder / "model.pth")
         return self.settings() | {"checkpoint": checkpoint, "target": self.target.fingerprint}
 
@@ -121,9 +115,14 @@ def get_parser() -> ArgumentParser:
     add("--source", type=Path, required=True, metavar="DIR", help="to train on (Cityscapes: its train split)")
     add("--target", type=Path, required=True, metavar="DIR", help="to score on (Cityscapes: its val split)")
     add("--classes", required=True, help="cityscapes (raw ids, GTA5's too), camvid, or a file with a class per line")
-    add("--method", nargs="+", metavar="NAME", help=f"{', '.join(METHODS)}, or their variants (default: baseline)")
+    add(
+        "--method",
+        nargs="+",
+        metavar="NAME",
+        help=f"{', '.join(METHOD_CHANGES)}, or their variants (default: baseline)",
+    )
     add("--mode", nargs="+", choices=MODES, default=[], help="scored beside plain: restyle stage K toward the source")
-    add("--seed", nargs="+", type=flags.natural, default=SEEDS, help=f"(default: {SEEDS[0]})")
+    add("--seed", nargs="+", type=arguments.natural, default=SEEDS, help=f"(default: {SEEDS[0]})")
     add("--preset", choices=PRESETS, help="(default: inper with a GPU, else cpu)")
     add("--out", type=Path, default=Path("runs"), help="where runs go (default: runs)")
     add("--iterations", type=int, help="the schedule is scaled to it (default: the preset's)")
@@ -138,53 +137,51 @@ def get_parser() -> ArgumentParser:
 def train(run: SegmentRun, args: Namespace) -> None:
     import torch
 
-    import devices
-    import hooks
-    import segmentation
-    from learner import RESUME, weights_on_host
+    from optimisation import checkpoints
+    from optimisation.learner import weights_on_host
+    from plumbing import devices
+    from segmentation import fit_and_score
 
     device, recipe, settings = devices.pick(args.device), run.recipe, run.settings()
     torch.manual_seed(run.seed)
-    method = hooks.METHODS[recipes.split_variant(run.method)[0]](**flags.method_settings(run.method, METHODS))
-    learner = segmentation.make_learner(recipe, method, run.classes, device)
-    frames = segmentation.Frames(run.source.pairs, run.classes, recipe.train_size, recipe.train_size)
-    history = segmentation.fit(learner, recipe, frames, run.folder, settings, args.overwrite)
-    (run.folder / "train.json").unlink(missing_ok=True)
-    checkpoint = {"model": weights_on_host(learner.model), "classes": run.classes.names, "config": settings}
-    files.write_pth(run.folder / "model.pth", {"format": files.FORMAT, **checkpoint})
-    record = {"settings": settings, "checkpoint": files.file_digest(run.folder / "model.pth"), "history": history}
-    made = {"precision": learner.precision, **runs.provenance(devices.describe(device))}
-    files.write_json(run.folder / "train.json", {"format": files.FORMAT} | record | made)
-    (run.folder / RESUME).unlink()
+    method = recipes.make_method(run.method, recipes.method_settings(run.method, METHODS))
+    learner = fit_and_score.make_learner(recipe, method, run.classes, device)
+    frames = fit_and_score.Frames(run.source.pairs, run.classes, recipe.train_size, recipe.train_size)
+    history = fit_and_score.fit(learner, recipe, frames, run.folder, settings, args.overwrite)
+    content = {"model": weights_on_host(learner.model), "classes": run.classes.names}
+    saved = checkpoints.save_model(run.folder, content, settings, learner.precision, device)
+    checkpoints.mark_done(run.folder, {**saved, "history": history})
 
 
 def score(run: SegmentRun, modes: list[str], args: Namespace) -> None:
     import torch
 
     import banks
-    import devices
     import metrics
-    import segmentation
+    from plumbing import devices
+    from segmentation import fit_and_score
 
     device, recipe, settings = devices.pick(args.device), run.recipe, run.scoring_settings()
     precision = devices.precision(recipe.precision, device, training=False)
     made = {"precision": precision, **runs.provenance(devices.describe(device))}
-    model, bank = segmentation.load(run.folder, recipe, run.classes, device), None
+    model, bank = fit_and_score.load(run.folder, recipe, run.classes, device), None
     with torch.no_grad(), devices.autocast(device, precision):
         if modes != ["plain"]:
             of_bank = {"checkpoint": settings["checkpoint"]}
             if runs.needs_work(run.folder / "bank.json", of_bank, args.overwrite, run.folder / "bank.pth"):
-                source = segmentation.Frames(run.source.pairs, run.classes, recipe.train_size, recipe.train_size)
-                banks.save(segmentation.source_bank(model, source, device), run.folder, of_bank, made)
+                source = fit_and_score.Frames(run.source.pairs, run.classes, recipe.train_size, recipe.train_size)
+                banks.save(fit_and_score.source_bank(model, source, device), run.folder, of_bank, made)
             bank = banks.load(run.folder, device, "the same command")
-        target = segmentation.Frames(run.target.pairs, run.classes, recipe.test_size, None)
-        results = segmentation.evaluate(model, target, [MODES[mode] for mode in modes], bank, device)
+        target = fit_and_score.Frames(run.target.pairs, run.classes, recipe.test_size, None)
+        results = fit_and_score.evaluate(model, target, [MODES[mode] for mode in modes], bank, device)
     for mode, (confusion, examples) in zip(modes, results):
-        scores = metrics.segmentation_scores(confusion, run.classes.names) | {"n": len(run.target.pairs)}
+        scores = metrics.segmentation_scores(confusion, run.classes.names)
         names = {"format": files.FORMAT, "method": run.method, "mode": mode, "seed": run.seed}
         files.write_npz(run.result_folder(mode) / "examples.npz", examples)
         details = {"settings": settings, **made, "confusion": confusion.tolist()}
-        files.write_json(run.result_folder(mode) / "segment.json", names | scores | details)
+        files.write_json(
+            run.result_folder(mode) / "segment.json", {**names, **scores, "n": len(run.target.pairs), **details}
+        )
         print(f"  {mode}: mIoU {scores['miou']:.1%}, mAcc {scores['macc']:.1%}", flush=True)
 
 
@@ -196,22 +193,25 @@ def segment_job(run: SegmentRun, modes: list[str], args: Namespace) -> None:
             score(run, unscored, args)
 
 
-def expected_settings(shared: dict[str, Any], method: str) -> dict[str, Any]:
-    return shared | flags.recorded_method_settings(method, METHODS)
+def expected_settings(shared: Settings, method: str) -> Settings:
+    return shared | recipes.recorded_method_settings(method, METHODS)
 
 
 def main() -> None:
     args = get_parser().parse_args()
-    preset = args.preset or ("inper" if flags.has_gpu(args) else "cpu")
-    print(f"Preset {preset}" + " - not the paper's recipe; for that pass --preset inper on a GPU" * (preset == "cpu"))
+    preset = args.preset or ("inper" if selection.has_gpu(args) else "cpu")
+    note = " - not the paper's recipe; for that pass --preset inper on a GPU" if preset == "cpu" else ""
+    print(f"Preset {preset}{note}")
     changes = flags.recipe_changes(args, ["iterations", "batch_size", "lr"])
-    recipe, classes = recipes.with_changes(PRESETS[preset], changes), segment_data.read_classes(args.classes)
+    recipe, classes = recipes.with_changes(PRESETS[preset], changes), label_maps.read_classes(args.classes)
+    for method in selection.method_names(args):  # a wrong one is refused before any image is read
+        recipes.method_settings(method, METHODS)
     folder = args.out / "segment" / f"{args.source.resolve().name}_to_{args.target.resolve().name}" / preset
     for data in (args.source, args.target):
-        flags.refuse_output_in(data, args.out, "--out")
+        selection.refuse_output_in(data, args.out, "--out")
     source, target = (
-        segment_data.check(pairs, classes, cache_folder(args.out))
-        for pairs in [segment_data.find_pairs(args.source, "train"), segment_data.find_pairs(args.target, "val")]
+        label_maps.check(pairs, classes, cache_folder(args.out))
+        for pairs in [label_maps.find_pairs(args.source, "train"), label_maps.find_pairs(args.target, "val")]
     )
     print(f"{len(source.pairs)} source and {len(target.pairs)} target pairs, {len(classes.names)} classes")
     notes = []
@@ -221,7 +221,7 @@ def main() -> None:
     modes = list(dict.fromkeys(["plain", *args.mode]))
     planned = [
         SegmentRun(folder / method / f"seed{seed}", recipe, method, seed, classes, source, target)
-        for method in flags.method_names(args)
+        for method in selection.method_names(args)
         for seed in dict.fromkeys(args.seed)
     ]
     todo = [
@@ -231,11 +231,11 @@ def main() -> None:
     ]
     jobs.run(todo, args, len(planned) - len(todo))
 
-    import segment_report
+    from segmentation import summary
 
     with files.locked(folder):
         like = planned[0].shared_settings() | {"target": target.fingerprint}
-        segment_report.write(folder, partial(expected_settings, like), target, classes, notes)
+        summary.write(folder, partial(expected_settings, like), target, classes, notes)
 
 
 if __name__ == "__main__":

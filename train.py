@@ -13,17 +13,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import catalog
 import datasets
-import files
 import flags
-import jobs
+import modes
 import recipes
-import runs
-from errors import UserError, warn
-from image_cache import SourceData
+from loading import catalog, selection
+from loading.image_cache import SourceData
+from plumbing import files, jobs, runs
+from plumbing.errors import UserError, some, warn
+from plumbing.records import Epoch, RunNotes, Settings, Trained
+from plumbing.runs import Experiment, Run
 from recipes import Recipe
-from runs import Experiment, Run
 
 # What every preset starts from.
 COMMON = Recipe(
@@ -121,15 +121,16 @@ THESIS_VLCS = {
 
 SEEDS = {"thesis": [42, 7, 0], "inper18": [1, 2, 3, 4, 5], "inper50": [1, 2, 3, 4, 5], "cpu": [42], "demo": [42]}
 
-# Arguments of the classes in hooks.py. `sites` are stages (-1: the stem), `p` is per site and batch.
-METHODS: dict[str, dict[str, Any]] = {
-    "baseline": {},
-    "mixstyle": {"sites": [0, 1, 2], "p": 0.5, "alpha": 0.1},
-    "enin": {"sites": [0, 1], "p": 0.5, "alpha": 0.1, "patch_ratio": 0.25, "upper_share": 0.5, "mask_term": True},
-    "dsu": {"sites": [-1, 0, 1, 2, 3], "p": 0.5},
-    "padain": {"sites": [-1, 0, 1, 2], "p": 0.05},
-    "mixup": {"alpha": 0.2},
+# Changes to the training methods, whose settings and defaults are the fields of their classes in hooks.py.
+# For example "enin": {"sites": [0, 1, 2], "p": 1.0}. `sites` are stages (-1: the stem), `p` is per site and batch.
+METHOD_CHANGES: dict[str, Settings] = {
+    "mixstyle": {},  # sites, p, alpha
+    "enin": {},  # sites, p, alpha, patch_ratio, upper_share, mask_term
+    "dsu": {},  # sites, p
+    "padain": {},  # sites, p
+    "mixup": {},  # alpha
 }
+METHODS = recipes.MethodTable(METHOD_CHANGES)
 
 
 def add_recipe_flags(parser: ArgumentParser) -> None:
@@ -144,20 +145,22 @@ def add_recipe_flags(parser: ArgumentParser) -> None:
 
 
 def get_parser() -> ArgumentParser:
-    parser = flags.Parser(__doc__)
-    flags.add_selection(parser, f"baseline; also {', '.join(list(METHODS)[1:])}", "the preset's")
+    parser = flags.PlanParser(__doc__)
+    flags.add_selection(parser, f"baseline; also {', '.join(METHOD_CHANGES)}", "the preset's")
     parser.add_argument("--config", help="a JSON file of settings; tuned or tuned-per-fold for what tune.py chose")
-    parser.add_argument("--plan", action="store_true", help="print the preset and the number of jobs, and stop")
+    parser.add_argument(
+        "--plan", action="store_true", help="check the flags, also tta.py's --mode and its settings, and stop"
+    )
     add_recipe_flags(parser)
     jobs.add_flags(parser)
     return parser
 
 
-def flag_changes(args: Namespace) -> dict[str, Any]:
+def flag_changes(args: Namespace) -> Settings:
     return flags.recipe_changes(args, ["epochs", "image_size", "batch_size", "lr"])
 
 
-def resolve_recipe(preset: str, known: catalog.Known | None, changes: dict[str, Any]) -> Recipe:
+def resolve_recipe(preset: str, known: catalog.Known | None, changes: Settings) -> Recipe:
     if preset not in PRESETS:
         raise UserError(f"there is no preset '{preset}'. Choose from: {', '.join(PRESETS)}.")
     vlcs = THESIS_VLCS if preset == "thesis" and known and known.name == "VLCS" else {}
@@ -167,12 +170,29 @@ def resolve_recipe(preset: str, known: catalog.Known | None, changes: dict[str, 
     return recipe
 
 
-def read_config(name: str | None, experiment: Experiment, test_domain: str) -> tuple[dict[str, Any], str | None]:
+def config_file(name: str, experiment: Experiment) -> Path:
+    tuned = {"tuned": "best.json", "tuned-per-fold": "best_per_fold.json"}
+    return experiment.folder / "tune" / tuned[name] if name in tuned else Path(name)
+
+
+def tuned_on(recipe: Recipe, data: SourceData) -> Settings:
+    """What a search's choice holds for."""
+    model = {"backbone": recipe.backbone, "weights": recipes.weights_identity(recipe.weights)}
+    return {**model, "image_size": recipe.image_size, "sources": data.domains, **data.fingerprint()}
+
+
+def review_tuning(path: Path, test_domain: str, recipe: Recipe, data: SourceData) -> None:
+    """A recipe may be carried to another model or data set, but not unawares."""
+    then = files.read_json(path).get("tuned_on", {}).get(test_domain)
+    if then and (changed := runs.differences(then, tuned_on(recipe, data))):
+        warn(f"{path} was tuned on another model or other images ({some(changed)}); tune.py --overwrite tunes anew")
+
+
+def read_config(name: str | None, experiment: Experiment, test_domain: str) -> tuple[Settings, str | None]:
     """The changes to the preset for one fold, and how tune.py selected them, if it did."""
     if name is None:
         return {}, None
-    tuned = {"tuned": "best.json", "tuned-per-fold": "best_per_fold.json"}
-    path = experiment.folder / "tune" / tuned[name] if name in tuned else Path(name)
+    path = config_file(name, experiment)
     tune = runs.command("tune", *experiment.flags, *(["--per-fold"] if name == "tuned-per-fold" else []))
     if not path.is_file():
         raise UserError(f"there is no configuration {path}. Check --config, or run: {tune}")
@@ -186,45 +206,40 @@ def read_config(name: str | None, experiment: Experiment, test_domain: str) -> t
     return chosen["recipe"], config["selection"]
 
 
-def job_settings(recipe: Recipe, method: str, seed: int, data: SourceData) -> dict[str, Any]:
+def job_settings(recipe: Recipe, method: str, seed: int, data: SourceData) -> Settings:
     """Everything that can change the weights. The target domain is no part of it."""
     identity = {"weights": recipes.weights_identity(recipe.weights), "method": method, "seed": seed}
-    return recipes.recorded(recipe) | identity | flags.recorded_method_settings(method, METHODS) | data.fingerprint()
+    return recipes.recorded(recipe) | identity | recipes.recorded_method_settings(method, METHODS) | data.fingerprint()
 
 
-def fit(recipe: Recipe, settings: dict[str, Any], data: SourceData, folder: Path, args: Namespace, **more: Any) -> Any:
+def fit(recipe: Recipe, settings: Settings, data: SourceData, folder: Path, args: Namespace, **more: Any) -> Trained:
     """Train with `job_settings`, write `folder/model.pth`, and return what belongs in its JSON."""
-    import devices
-    import hooks
     import training
+    from optimisation import checkpoints
+    from plumbing import devices
 
     device = devices.pick(args.device)
     own = {name.removeprefix("method."): value for name, value in settings.items() if name.startswith("method.")}
-    method = hooks.METHODS[recipes.split_variant(settings["method"])[0]](**own)
+    method = recipes.make_method(settings["method"], own)
     fitted = training.fit(
         recipe, method, data, settings["seed"], device, folder, settings, args.overwrite, args.compile, **more
     )
-    (folder / "train.json").unlink(missing_ok=True)  # it must never describe other weights than those beside it
-    checkpoint = {"model": fitted.weights, "classes": data.classes, "sources": data.domains, "config": settings}
-    files.write_pth(folder / "model.pth", {"format": files.FORMAT, **checkpoint})
+    content = {"model": fitted.weights, "classes": data.classes, "sources": data.domains}
     return {
-        "format": files.FORMAT,
-        "settings": settings,
-        "checkpoint": files.file_digest(folder / "model.pth"),
+        **checkpoints.save_model(folder, content, settings, fitted.precision, device),
         "kept_epoch": fitted.epoch["epoch"],
         "val_accuracy": fitted.epoch["val_accuracy"],
         "val_accuracy_by_domain": fitted.epoch["val_accuracy_by_domain"],
         "history": fitted.history,
-        "precision": fitted.precision,
-        **runs.provenance(devices.describe(device)),
     }
 
 
-def log_scalars(folder: Path, history: list[dict[str, Any]]) -> bool:
+def log_scalars(folder: Path, history: list[Epoch]) -> bool:
     from torch.utils.tensorboard import SummaryWriter
 
     entry = history[-1]
-    scalars = {name: entry[name] for name in ("lr", "train_loss", "val_loss", "val_accuracy")}
+    scalars = {"lr": entry["lr"], "train_loss": entry["train_loss"]}
+    scalars |= {"val_loss": entry["val_loss"], "val_accuracy": entry["val_accuracy"]}
     scalars |= {f"val_accuracy/{name}": value for name, value in entry["val_accuracy_by_domain"].items()}
     with SummaryWriter(str(folder / "tensorboard"), purge_step=entry["epoch"]) as writer:
         for name, value in scalars.items():
@@ -232,14 +247,12 @@ def log_scalars(folder: Path, history: list[dict[str, Any]]) -> bool:
     return False  # never a reason to stop
 
 
-def needs_training(folder: Path, settings: dict[str, Any], overwrite: bool) -> bool:
+def needs_training(folder: Path, settings: Settings, overwrite: bool) -> bool:
     return runs.needs_work(folder / "train.json", settings, overwrite, folder / "model.pth")
 
 
-def train_job(
-    run: Run, recipe: Recipe, settings: dict[str, Any], data: SourceData, notes: dict[str, Any], args: Namespace
-) -> None:
-    from learner import RESUME
+def train_job(run: Run, recipe: Recipe, settings: Settings, data: SourceData, notes: RunNotes, args: Namespace) -> None:
+    from optimisation import checkpoints
 
     with files.locked(run.folder):
         if needs_training(run.folder, settings, args.overwrite):  # another process may have done it meanwhile
@@ -251,8 +264,7 @@ def train_job(
                 "train_files": [image.path for image in data.train],
                 "val_files": [image.path for image in data.val],
             }
-            files.write_json(run.folder / "train.json", result | fold | notes | listing)
-            (run.folder / RESUME).unlink()
+            checkpoints.mark_done(run.folder, {**result, **fold, **notes, **listing})
 
 
 def review_fold(test_domain: str, recipe: Recipe, data: SourceData, dataset: datasets.Dataset) -> None:
@@ -267,11 +279,28 @@ def review_fold(test_domain: str, recipe: Recipe, data: SourceData, dataset: dat
         warn(f"stages up to {recipe.freeze} are frozen at random weights; pass --set freeze=none to train them")
 
 
+def check_later_stages(later: Namespace, experiment: Experiment, methods: list[str]) -> None:
+    """Refuse now what would stop a chain after hours of training."""
+    import adapt
+
+    wanted = modes.from_flags(later.mode, later)
+    for mode in wanted:
+        adapt.method_class(mode)
+    pipelines = [f"{method}/{name}" for method in methods for name in ["plain", *(mode.name for mode in wanted)]]
+    pipelines += [f"{run.method}/{path.stem}" for run in experiment.trained() for path in run.folder.glob("tta/*.json")]
+    if later.reference and later.reference.casefold() not in map(str.casefold, pipelines):
+        names = some(list(dict.fromkeys(pipelines)), 20)
+        raise UserError(f"there will be no results for '{later.reference}'. Pass --reference one of: {names}.")
+
+
 def print_plan(args: Namespace, experiment: Experiment, methods: list[str], seeds: list[int]) -> None:
     """Needs no download: the domains of a named data set are known."""
     known = catalog.lookup(args.dataset)
     domains = list(known.counts) if known else list(datasets.scan(Path(args.dataset)).domains)
-    folds = flags.test_domains(args, domains, known or catalog.recognise(domains))
+    folds = selection.test_domains(args, domains, known or catalog.recognise(domains))
+    for fold in folds:
+        config, _ = read_config(args.config, experiment, fold)
+        resolve_recipe(experiment.preset, known, config | flag_changes(args))
     print(
         f"Jobs per stage: {len(methods) * len(folds) * len(seeds)} = methods ({', '.join(methods)}) x "
         f"folds ({', '.join(folds)}) x seeds ({', '.join(map(str, seeds))}), in {experiment.folder}"
@@ -280,28 +309,36 @@ def print_plan(args: Namespace, experiment: Experiment, methods: list[str], seed
 
 def main() -> None:
     args = get_parser().parse_args()
-    experiment = flags.open_experiment(args)
-    changes, methods = flag_changes(args), flags.method_names(args)
+    experiment = selection.open_experiment(args)
+    changes, methods = flag_changes(args), selection.method_names(args)
     resolve_recipe(experiment.preset, None, changes)  # a wrong flag is refused before any image is read
     for method in methods:
-        flags.method_settings(method, METHODS)
+        recipes.method_settings(method, METHODS)
     seeds = list(dict.fromkeys(args.seed or SEEDS.get(experiment.preset, [42])))
     if args.plan:
+        jobs.check(args)
+        check_later_stages(args.later, experiment, methods)
         print_plan(args, experiment, methods, seeds)
         return
-    cache = flags.open_data(args, experiment)
+    cache = selection.open_data(args, experiment)
     dataset, todo, planned = cache.dataset, [], []
-    for test_domain in flags.test_domains(args, list(dataset.domains), dataset.known):
+    for test_domain in selection.test_domains(args, list(dataset.domains), dataset.known):
         config, tuning = read_config(args.config, experiment, test_domain)
         recipe = resolve_recipe(experiment.preset, dataset.known, config | changes)
         data = cache.sources(test_domain, recipe.image_size, recipe.split)
         review_fold(test_domain, recipe, data, dataset)
+        if tuning:
+            review_tuning(config_file(args.config, experiment), test_domain, recipe, data)
         if any(method.startswith("enin") for method in methods):
             recipes.review_mask(recipe.image_size, "EnIn")
-        notes: dict[str, Any] = {"data_folder": str(dataset.root.absolute()), "counts": dataset.counts()}
         preset = asdict(resolve_recipe(experiment.preset, dataset.known, {}))
-        notes |= {"tuning": tuning, "tuned": [name for name in config if tuning and name not in changes]}
-        notes |= {"changed": [name for name, v in asdict(recipe).items() if v != preset[name]]}
+        notes = RunNotes(
+            data_folder=str(dataset.root.absolute()),
+            counts=dataset.counts(),
+            tuning=tuning,
+            tuned=[name for name in config if tuning and name not in changes],
+            changed=[name for name, value in asdict(recipe).items() if value != preset[name]],
+        )
         for method in methods:
             for seed in seeds:
                 planned.append(run := Run(experiment, method, test_domain, seed))
@@ -311,7 +348,7 @@ def main() -> None:
                     todo.append(jobs.Job(run.name, work, run.folder / "train.log"))
     jobs.run(todo, args, len(planned) - len(todo))
     for run in planned:
-        print(f"{run.folder}: source validation {files.read_json(run.folder / 'train.json')['val_accuracy']:.1%}")
+        print(f"{run.folder}: source validation {run.record()['val_accuracy']:.1%}")
 
 
 if __name__ == "__main__":

@@ -12,24 +12,26 @@ from torch import Tensor, optim
 from torch.optim import lr_scheduler
 from tqdm import tqdm
 
-import devices
 import hooks
 import models
-from batches import Batches, augment, normalise
-from image_cache import CachedImage, SourceData
-from learner import CHECK_EVERY, Learner, compile_stages, finite, parameter_groups, weights_on_host
+from loading.batches import Batches, augment
+from loading.image_cache import CachedImage, SourceData
+from optimisation import optimisers
+from optimisation.learner import CHECK_EVERY, Learner, compile_stages, finite, weights_on_host
+from plumbing import devices
+from plumbing.records import Epoch, Validation
+from plumbing.runs import derived_seed
 from recipes import Recipe
-from runs import derived_seed
 
 VALIDATION_BATCH = 64
 
-History = list[dict[str, Any]]  # one entry per epoch
+History = list[Epoch]
 
 
 @dataclass(frozen=True)
 class Fitted:
     weights: dict[str, Tensor]
-    epoch: dict[str, Any]  # the history entry of the epoch that was kept
+    epoch: Epoch  # the history entry of the epoch that was kept
     history: History
     precision: str
 
@@ -42,12 +44,11 @@ class Labelled:
 
 
 def make_optimizer(model: torch.nn.Module, recipe: Recipe, device: torch.device) -> optim.Optimizer:
-    groups = parameter_groups(model, recipe.lr, recipe.head_lr_scale)
-    shared: dict[str, Any] = {"weight_decay": recipe.weight_decay, "fused": device.type in ("cpu", "cuda")}
-    if recipe.optimizer == "sgd":
-        return optim.SGD(groups, momentum=recipe.momentum, nesterov=recipe.nesterov, **shared)
-    kind = optim.Adam if recipe.optimizer == "adam" else optim.AdamW
-    return kind(groups, betas=(recipe.beta1, recipe.beta2), eps=recipe.eps, **shared)
+    groups = optimisers.parameter_groups(model, recipe.lr, recipe.head_lr_scale)
+    momentum = recipe.momentum if recipe.optimizer == "sgd" else recipe.beta1
+    return optimisers.make(
+        recipe.optimizer, groups, recipe.weight_decay, momentum, recipe.nesterov, recipe.beta2, recipe.eps
+    )
 
 
 def make_schedule(optimizer: optim.Optimizer, recipe: Recipe, steps_per_epoch: int) -> Any:
@@ -72,7 +73,7 @@ def train_one_epoch(learner: Learner, data: Labelled, recipe: Recipe, bar: tqdm)
     order = torch.randperm(len(data.images))[: images_per_epoch(len(data.images), recipe.batch_size)]
     total = torch.zeros((), device=learner.device)
     for step, (pixels, indices) in enumerate(data.batches(order, recipe.batch_size), 1):
-        x = augment(normalise(pixels), recipe.flip, recipe.crop)
+        x = augment(learner.model.normalise(pixels), recipe.flip, recipe.crop)
         total += learner.step(x, data.labels[indices], F.cross_entropy) * len(x)
         if recipe.schedule == "onecycle":
             learner.schedule.step()
@@ -83,11 +84,11 @@ def train_one_epoch(learner: Learner, data: Labelled, recipe: Recipe, bar: tqdm)
 
 
 @torch.no_grad()
-def evaluate(learner: Learner, data: Labelled) -> dict[str, Any]:
+def evaluate(learner: Learner, data: Labelled) -> Validation:
     learner.model.eval()
     with devices.autocast(learner.device, learner.precision):
         batches = data.batches(torch.arange(len(data.images)), VALIDATION_BATCH)
-        logits = torch.cat([learner.model(normalise(pixels)) for pixels, _ in batches])
+        logits = torch.cat([learner.model(learner.model.normalise(pixels)) for pixels, _ in batches])
     right = (logits.argmax(1) == data.labels).tolist()
     by_domain: dict[str, list[bool]] = {}
     for image, hit in zip(data.images, right):
@@ -99,7 +100,7 @@ def evaluate(learner: Learner, data: Labelled) -> dict[str, Any]:
     }
 
 
-def kept_epoch(history: History, rule: str) -> dict[str, Any]:
+def kept_epoch(history: History, rule: str) -> Epoch:
     return history[-1] if rule == "last" else max(history, key=lambda e: (e["val_accuracy"], -e["val_loss"]))
 
 
@@ -140,10 +141,10 @@ def fit(
             start, lr = time.perf_counter(), learner.optimizer.param_groups[0]["lr"]
             torch.manual_seed(derived_seed(seed, "epoch", len(history)))
             loss = train_one_epoch(learner, train, recipe, bar)
-            entry = {"epoch": len(history) + 1, "lr": lr, "train_loss": loss, **evaluate(learner, val)}
-            history.append(entry | {"seconds": time.perf_counter() - start})
+            scores, seconds = evaluate(learner, val), time.perf_counter() - start
+            history.append({"epoch": len(history) + 1, "lr": lr, "train_loss": loss, **scores, "seconds": seconds})
             if recipe.schedule == "plateau":
-                learner.schedule.step(entry["val_loss"])
+                learner.schedule.step(scores["val_loss"])
             elif recipe.schedule != "onecycle":
                 learner.schedule.step()
             if recipe.checkpoint == "best" and kept_epoch(history, "best") is history[-1]:

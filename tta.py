@@ -9,25 +9,26 @@ The modes' settings stand at the top of modes.py. MODE@NAME=VALUE is a variant w
 
 from argparse import ArgumentParser, Namespace
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from tqdm import tqdm
 
-import files
 import flags
-import jobs
 import metrics
 import modes
-import runs
 from datasets import NO_DOMAIN, class_list
-from errors import UserError, some, warn
-from image_cache import CachedImage, ImageCache, SourceData, fingerprint
+from loading import selection
+from loading.image_cache import CachedImage, ImageCache, SourceData, fingerprint
 from modes import Mode
-from runs import Run
+from plumbing import files, jobs, runs
+from plumbing.errors import UserError, some, warn
+from plumbing.records import ModeNotes, Settings, Summary
+from plumbing.runs import Run
 
 if TYPE_CHECKING:
     from adapt import Engine, Outputs
@@ -65,7 +66,7 @@ def open_fold(run: Run, cache: ImageCache) -> Fold:
     if run.test_domain not in cache.dataset.domains:
         predict = runs.command("predict", "--run", str(run.folder), "--images", "FOLDER", "--csv", "FILE")
         raise UserError(f"{run.name} has no held-out domain in this data set to score. For new images run: {predict}")
-    sources, size = flags.sources_of(run, cache)
+    sources, size = selection.sources_of(run, cache)
     return Fold(sources, *cache.domain(run.test_domain, size), size)
 
 
@@ -82,7 +83,7 @@ def result_file(run: Run, mode: Mode, suffix: str) -> Path:
     return run.folder / "tta" / f"{mode.name}{suffix}"
 
 
-def outstanding(run: Run, fold: Fold, wanted: list[Mode], args: Namespace) -> list[tuple[Mode, dict[str, Any]]]:
+def outstanding(run: Run, fold: Fold, wanted: list[Mode], args: Namespace) -> list[tuple[Mode, Settings]]:
     """The modes still to evaluate, each with everything that can change its result."""
     inputs = {"checkpoint": run.checkpoint_digest(), "target images": fingerprint(fold.target)}
     bank = {"bank": run.bank_digest()} if any(mode.needs_bank for mode in wanted) else {}
@@ -96,12 +97,12 @@ def outstanding(run: Run, fold: Fold, wanted: list[Mode], args: Namespace) -> li
 
 def predict_all(
     engine: "Engine", fold: Fold, wanted: list[Mode], seed: int, batch_size: int | None
-) -> tuple[dict[str, "Outputs"], dict[str, dict[str, Any]]]:
+) -> tuple[dict[str, "Outputs"], dict[str, ModeNotes]]:
     """Each mode's outputs in the target's file order, and its notes. Modes with one batch size share a pass."""
     import torch
 
     import adapt
-    from batches import Batches
+    from loading.batches import Batches
 
     order = torch.tensor(adapt.stream_order([image.content for image in fold.target], seed))
     batches = Batches(fold.target, fold.size, engine.device)
@@ -124,7 +125,7 @@ def predict_all(
     return outputs, notes
 
 
-def save(run: Run, fold: Fold, mode: Mode, outputs: dict[str, "Outputs"], notes: dict[str, Any]) -> None:
+def save(run: Run, fold: Fold, mode: Mode, outputs: dict[str, "Outputs"], notes: Mapping[str, Any]) -> None:
     classes = fold.sources.classes + fold.unseen_classes
     index = {name: number for number, name in enumerate(classes)}
     arrays = outputs[mode.name] | {
@@ -148,7 +149,7 @@ def save(run: Run, fold: Fold, mode: Mode, outputs: dict[str, "Outputs"], notes:
     }
     result_file(run, mode, ".json").unlink(missing_ok=True)
     files.write_npz(result_file(run, mode, ".npz"), arrays)
-    files.write_json(result_file(run, mode, ".json"), summary | notes)
+    files.write_json(result_file(run, mode, ".json"), {**summary, **notes})
 
 
 def needs_figures(run: Run, fold: Fold) -> str | None:
@@ -161,9 +162,9 @@ def needs_figures(run: Run, fold: Fold) -> str | None:
 def tta_job(run: Run, fold: Fold, wanted: list[Mode], figures: bool, args: Namespace) -> None:
     import adapt
     import banks
-    import devices
-    import embeddings
     import models
+    from adaptation import embeddings
+    from plumbing import devices
 
     with files.locked(run.folder):
         todo = outstanding(run, fold, wanted, args)
@@ -184,7 +185,7 @@ def tta_job(run: Run, fold: Fold, wanted: list[Mode], figures: bool, args: Names
             files.write_npz(run.folder / "figures.npz", arrays | origin)
 
 
-def summary_line(result: dict[str, Any]) -> str:
+def summary_line(result: Summary) -> str:
     line = f"  {result['mode']:<22} {result['accuracy']:6.1%} (plain {result['plain_accuracy']:.1%})"
     if "source_accuracy" in result:
         sources = ", ".join(f"{name} {value:.1%}" for name, value in result["source_accuracy"].items())
@@ -204,10 +205,10 @@ def summary_line(result: dict[str, Any]) -> str:
 
 def main() -> None:
     args = get_parser().parse_args()
-    experiment = flags.open_experiment(args)
+    experiment = selection.open_experiment(args)
     wanted = modes.from_flags(args.mode, args)
-    cache = flags.open_data(args, experiment)
-    selected = flags.trained_runs(args, experiment, cache.dataset)
+    cache = selection.open_data(args, experiment)
+    selected = selection.trained_runs(args, experiment, cache.dataset)
     if not args.test_domain:
         selected = [run for run in selected if run.test_domain != NO_DOMAIN] or selected
     todo, reviewed, illustrated = [], set(), set()
@@ -225,7 +226,7 @@ def main() -> None:
     for run in selected:
         print(run.folder / "tta")
         for mode in wanted:
-            print(summary_line(files.read_json(result_file(run, mode, ".json"))))
+            print(summary_line(cast(Summary, files.read_json(result_file(run, mode, ".json")))))
     if any(mode.constant for mode in wanted):
         print(f"* {modes.CONSTANT_NOTE}")
 

@@ -14,19 +14,19 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from statistics import mean
-from typing import Any
+from typing import Any, TypedDict
 
-import files
 import flags
-import jobs
-import runs
 import train
-from errors import UserError
-from image_cache import SourceData
+from loading import selection
+from loading.image_cache import SourceData
+from plumbing import arguments, files, jobs, runs
+from plumbing.errors import UserError
+from plumbing.records import Epoch, Settings
 from recipes import Recipe
 
 # name: a list of choices, or (low, high), or (low, high, "log"); whole bounds give whole numbers.
-SPACE: dict[str, Any] = {
+SPACE: Settings = {
     "lr": (1e-5, 1e-2, "log"),
     "weight_decay": (1e-5, 1e-3, "log"),
     "batch_size": [8, 16, 32, 64],
@@ -36,7 +36,7 @@ SPACE: dict[str, Any] = {
 }
 ADAM = {"beta1": (0.8, 0.99), "beta2": (0.9, 0.9999), "eps": (1e-9, 1e-6, "log")}
 # Searched only with the optimiser or schedule that has them.
-SPACE_OF: dict[str, dict[str, Any]] = {
+SPACE_OF: dict[str, Settings] = {
     "adam": ADAM,
     "adamw": ADAM,
     "sgd": {"momentum": (0.1, 0.99), "nesterov": [False, True]},
@@ -65,6 +65,20 @@ BUDGETS = {  # other presets take the thesis's
 SEED = 42
 
 
+class Final(TypedDict):
+    """A candidate at full length. None: it diverged."""
+
+    recipe: Settings
+    val_accuracy: float | None
+    by_fold: dict[str, float | None]
+
+
+class Chosen(TypedDict):
+    recipe: Settings
+    is_preset: bool
+    finals: list[Final]
+
+
 @dataclass(frozen=True)
 class Search:
     """One fold's study."""
@@ -77,10 +91,10 @@ class Search:
     seed: int
     budget: Budget
 
-    def settings(self, recipe: Recipe) -> dict[str, Any]:
+    def settings(self, recipe: Recipe) -> Settings:
         return train.job_settings(recipe, self.method, self.seed, self.data)
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> Settings:
         budget = {f"budget.{name}": value for name, value in asdict(self.budget).items()}
         return self.settings(self.recipe) | budget | {"space": SPACE, "space_of": SPACE_OF, "fixed": self.fixed}
 
@@ -90,8 +104,8 @@ def get_parser() -> ArgumentParser:
     flags.add_selection(parser, "baseline; one only", f"{SEED}; one only")
     add = parser.add_argument
     add("--per-fold", action="store_true", help="choose for each fold from its own sources alone")
-    add("--trials", type=flags.positive, help="per fold (default: the preset's budget)")
-    add("--trial-epochs", type=flags.positive, help="(default: the preset's budget, at most --epochs)")
+    add("--trials", type=arguments.positive, help="per fold (default: the preset's budget)")
+    add("--trial-epochs", type=arguments.positive, help="(default: the preset's budget, at most --epochs)")
     train.add_recipe_flags(parser)
     jobs.add_flags(parser)
     return parser
@@ -113,11 +127,11 @@ def suggest(trial: Any, name: str, spec: Any) -> Any:
     return draw(name, spec[0], spec[1], log="log" in spec)
 
 
-def space_of(optimizer: str, schedule: str) -> dict[str, Any]:
+def space_of(optimizer: str, schedule: str) -> Settings:
     return SPACE_OF.get(optimizer, {}) | SPACE_OF.get(schedule, {})
 
 
-def ask(study: Any, search: Search, first: bool) -> tuple[Any, dict[str, Any]]:
+def ask(study: Any, search: Search, first: bool) -> tuple[Any, Settings]:
     """The next trial and its settings. The first is the preset, of which Optuna learns what lies in the space."""
     preset = asdict(search.recipe)
     if first:
@@ -131,7 +145,7 @@ def ask(study: Any, search: Search, first: bool) -> tuple[Any, dict[str, Any]]:
         return study.ask(inside), {name: preset[name] for name in space}
     trial = study.ask()
 
-    def draw(space: dict[str, Any]) -> dict[str, Any]:
+    def draw(space: Settings) -> Settings:
         return {n: preset[n] if n in search.fixed else suggest(trial, n, spec) for n, spec in space.items()}
 
     values = draw(SPACE)
@@ -149,7 +163,7 @@ def stalled(accuracies: list[float], patience: int, delta: float) -> bool:
 def run_trial(study: Any, search: Search, number: int, args: Namespace) -> None:
     from optuna.trial import TrialState
 
-    from learner import RESUME, Diverged
+    from optimisation.learner import RESUME, Diverged
 
     trial, values = ask(study, search, first=number == 0)
     trial.set_user_attr("recipe", values)
@@ -158,7 +172,7 @@ def run_trial(study: Any, search: Search, number: int, args: Namespace) -> None:
     folder = search.folder / f"trial{number}"
     pruned = False
 
-    def after_epoch(history: list[dict[str, Any]]) -> bool:
+    def after_epoch(history: list[Epoch]) -> bool:
         nonlocal pruned
         accuracies = [entry["val_accuracy"] for entry in history]
         with warnings.catch_warnings():
@@ -234,9 +248,9 @@ def search_job(search: Search, args: Namespace) -> None:
         files.write_json(search.folder / "search.json", summary)
 
 
-def candidates(searches: list[Search]) -> list[dict[str, Any]]:
+def candidates(searches: list[Search]) -> list[Settings]:
     """The preset's recipe, then each search's best where that is another."""
-    found: list[dict[str, Any]] = []
+    found: list[Settings] = []
     for search in searches:
         summary = files.read_json(search.folder / "search.json")
         for number in [0, *summary["kept"][:1]]:
@@ -245,61 +259,60 @@ def candidates(searches: list[Search]) -> list[dict[str, Any]]:
     return found
 
 
-def final_file(search: Search, values: dict[str, Any]) -> Path:
+def final_file(search: Search, values: Settings) -> Path:
     """Named by its settings, so that it can never be stale."""
     return search.folder / "finals" / files.digest(search.settings(search.recipe.changed(values))) / "final.json"
 
 
-def final_job(search: Search, values: dict[str, Any], args: Namespace) -> None:
-    from learner import RESUME, Diverged
+def final_job(search: Search, values: Settings, args: Namespace) -> None:
+    from optimisation.learner import RESUME, Diverged
 
     recipe, marker = search.recipe.changed(values), final_file(search, values)
     with files.locked(marker.parent):
         if args.overwrite or not marker.exists():
             try:
-                result = train.fit(recipe, search.settings(recipe), search.data, marker.parent, args)
+                files.write_json(marker, train.fit(recipe, search.settings(recipe), search.data, marker.parent, args))
             except Diverged:
-                result = {"val_accuracy": None}
-            files.write_json(marker, result)
+                files.write_json(marker, {"val_accuracy": None})
             for weights in ("model.pth", RESUME):
                 (marker.parent / weights).unlink(missing_ok=True)
 
 
-def choose(searches: list[Search]) -> dict[str, Any]:
+def choose(searches: list[Search]) -> Chosen:
     """The candidate with the best mean at full length. The preset is first, and so wins a tie."""
     found = candidates(searches)
     if len(found) == 1:
         if not all(files.read_json(search.folder / "search.json")["kept"] for search in searches):
             raise UserError("every trial of a fold diverged. Lower the learning rates at the top of tune.py, or --lr.")
         return {"recipe": found[0], "is_preset": True, "finals": []}
-    finals: list[dict[str, Any]] = []
+    finals: list[Final] = []
     for values in found:
         scores = {s.folder.name: files.read_json(final_file(s, values))["val_accuracy"] for s in searches}
         overall = None if None in scores.values() else mean(scores.values())
         finals.append({"recipe": values, "val_accuracy": overall, "by_fold": scores})
     if not (finite := [final for final in finals if final["val_accuracy"] is not None]):
         raise UserError("every candidate diverged at full length. Lower the learning rates at the top of tune.py.")
-    best = max(finite, key=lambda final: final["val_accuracy"])
+    best = max(finite, key=lambda final: final["val_accuracy"] or 0)
     return {"recipe": best["recipe"], "is_preset": best is finals[0], "finals": finals}
 
 
-def describe(values: dict[str, Any]) -> str:
+def describe(values: Settings) -> str:
     return ", ".join(f"{k} {v:.3g}" if isinstance(v, float) else f"{k} {v}" for k, v in values.items())
 
 
 def plan_searches(args: Namespace, experiment: runs.Experiment) -> list[Search]:
-    (method, *more_methods), (seed, *more_seeds) = flags.method_names(args), args.seed or [SEED]
+    (method, *more_methods), (seed, *more_seeds) = selection.method_names(args), args.seed or [SEED]
     if more_methods or more_seeds:
         raise UserError("tune.py searches with one method and one seed. Name one of each; all methods use the result.")
     changes = train.flag_changes(args)
     train.resolve_recipe(experiment.preset, None, changes)  # a wrong flag is refused before any image is read
-    cache = flags.open_data(args, experiment)
+    cache = selection.open_data(args, experiment)
     recipe = train.resolve_recipe(experiment.preset, cache.dataset.known, changes)
     budget = BUDGETS.get(experiment.preset, THESIS_BUDGET)
     epochs = args.trial_epochs or min(budget.epochs, recipe.epochs)
     budget = replace(budget, trials=args.trials or budget.trials, epochs=epochs)
     searches = []
-    for domain in flags.test_domains(args, list(cache.dataset.domains), cache.dataset.known):
+    for domain in selection.test_domains(args, list(cache.dataset.domains), cache.dataset.known):
         data = cache.sources(domain, recipe.image_size, recipe.split)
         searches.append(
             Search(experiment.folder / "tune" / domain, recipe, sorted(changes), data, method, seed, budget)
@@ -309,7 +322,7 @@ def plan_searches(args: Namespace, experiment: runs.Experiment) -> list[Search]:
 
 def main() -> None:
     args = get_parser().parse_args()
-    experiment = flags.open_experiment(args)
+    experiment = selection.open_experiment(args)
     searches = plan_searches(args, experiment)
     todo = [
         jobs.Job(f"search/{search.folder.name}", partial(search_job, search, args), search.folder / "search.log")
@@ -334,17 +347,19 @@ def main() -> None:
     jobs.run(todo, args, len(finals) - len(todo))
 
     choices = {" + ".join(search.folder.name for search in group): choose(group) for group in groups}
+    tuned_on = {search.folder.name: train.tuned_on(search.recipe, search.data) for search in searches}
     for folds, choice in choices.items():
         print(f"{folds}: {'the preset stays' if choice['is_preset'] else 'a searched recipe wins'}")
         print(f"  {describe(choice['recipe'])}")
     path = experiment.folder / "tune" / ("best_per_fold.json" if args.per_fold else "best.json")
     with files.locked(path.parent):
         if args.per_fold:  # folds may be searched by separate commands
-            others = files.read_json(path)["folds"] if path.exists() else {}
-            config = {"selection": "per_fold", "folds": others | choices}
+            others = files.read_json(path) if path.exists() else {}
+            config = {"selection": "per_fold", "folds": others.get("folds", {}) | choices}
+            tuned_on = others.get("tuned_on", {}) | tuned_on
         else:
             config = {"selection": "pooled", "folds": [s.folder.name for s in searches], **choices.popitem()[1]}
-        files.write_json(path, {"format": files.FORMAT, **config})
+        files.write_json(path, {"format": files.FORMAT, **config, "tuned_on": tuned_on})
     if len(searches) > 1 and not args.per_fold:
         print("Pooled over folds, so each target had a say as a source of the others; --per-fold avoids that.")
     print(f"Wrote {path}")

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import hooks
 from banks import Bank
-from models import LAST_STAGE, Classifier, pool
+from models import LAST_STAGE, Classifier
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,9 @@ class Views:
         self.model, self._bank, self.x = model, bank, x
         self._known: dict[Hashable, Any] = {}
 
+    def __len__(self) -> int:
+        return len(self.x)
+
     @property
     def bank(self) -> Bank:
         assert self._bank is not None, "this mode must say that it needs a bank"
@@ -39,24 +42,28 @@ class Views:
             self._known[key] = compute()
         return self._known[key]
 
-    def plain(self, stage: int) -> Tensor:
-        """The output of a stage."""
+    def output(self, stage: int) -> Tensor:
+        """What a stage gives, in the shape of its family."""
         if stage == 0:
             return self._once(0, lambda: self.model.stages(self.x, last=0))
-        return self._once(stage, lambda: self.model.stages(self.plain(stage - 1), stage, stage))
+        return self._once(stage, lambda: self.model.stages(self.output(stage - 1), stage, stage))
+
+    def plain(self, stage: int) -> Tensor:
+        """The map of a stage."""
+        return self.model.to_map(self.output(stage))
 
     def features(self) -> Tensor:
-        return self._once("features", lambda: pool(self.plain(LAST_STAGE)))
+        return self._once("features", lambda: self.model.embed(self.output(LAST_STAGE)))
 
     def probs(self, features: Tensor | None = None) -> Tensor:
         return self.model.head(self.features() if features is None else features).softmax(-1)
 
     def mask(self) -> Tensor:
-        return hooks.entropy_mask(hooks.local_logits(self.plain(LAST_STAGE), self.model.head))
+        return hooks.entropy_mask(self.model.local_logits(self.output(LAST_STAGE)))
 
     def finish(self, x: Tensor, stage: int) -> Tensor:
-        """Pooled features from what stands in for the output of `stage`."""
-        return pool(self.model.stages(x, stage + 1))
+        """The embedding, with `x` in place of the map of `stage`."""
+        return self.model.embed(self.model.stages(self.model.from_map(x, self.output(stage)), stage + 1))
 
     def perturbed_features(self, stage: int, lam: float, patch_ratio: float) -> Tensor:
         """HoPer's g'."""
@@ -67,10 +74,10 @@ class Views:
 
     def restyled_features(self, how: Restyling) -> Tensor:
         """(B, sources, C). Pooling a fully restyled last stage gives the source's mean, so that takes no pass."""
-        if LAST_STAGE in how.stages and how.strength == 1:
-            return self._bank_for(how).mean[LAST_STAGE].expand(len(self.x), -1, -1)
-        sources = range(len(self.bank.domains))
-        return self._once(how, lambda: torch.stack([pool(self._after(LAST_STAGE, how, s)) for s in sources], 1))
+        embed, sources = self.model.embed, range(len(self.bank.domains))
+        if LAST_STAGE in how.stages and how.strength == 1 and self.model.family.pools_first:
+            return embed(self._bank_for(how).mean[LAST_STAGE][..., None, None]).expand(len(self), -1, -1)
+        return self._once(how, lambda: torch.stack([embed(self._after(LAST_STAGE, how, s)) for s in sources], 1))
 
     def _bank_for(self, how: Restyling) -> Bank:
         return self._once("averaged", self.bank.averaged) if how.averaged else self.bank
@@ -78,7 +85,7 @@ class Views:
     def _output(self, stage: int, how: Restyling | None, source: int) -> Tensor:
         """The output of `stage` under restylings that all lie before it."""
         if how is None:
-            return self.plain(stage)
+            return self.output(stage)
         run = self.model.stages
         return self._once((stage, how, source), lambda: run(self._after(stage - 1, how, source), stage, stage))
 
@@ -88,6 +95,7 @@ class Views:
         x = self._output(stage, earlier, source)
         if stage not in how.stages:
             return x
-        restyler = hooks.Restyler(x) if earlier else self._once(("restyler", stage), lambda: hooks.Restyler(x))
+        own = self.model.to_map(x)
+        restyler = hooks.Restyler(own) if earlier else self._once(("restyler", stage), lambda: hooks.Restyler(own))
         bank = self._bank_for(how)
-        return restyler(bank.mean[stage][source], bank.std[stage][source], how.strength)
+        return self.model.from_map(restyler(bank.mean[stage][source], bank.std[stage][source], how.strength), x)

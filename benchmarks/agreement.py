@@ -11,7 +11,7 @@ from pathlib import Path
 import plain
 from common import PACS, print_hardware, process
 
-import files
+from plumbing import files
 
 MODE = "single_1"
 

@@ -59,7 +59,7 @@ def side_by_side(work: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str
 
 def precisions() -> list[str]:
     """float32, and 16 bits where the hardware has them: emulated, they are only slower."""
-    import devices
+    from plumbing import devices
 
     return list(dict.fromkeys(["fp32", devices.precision("auto", devices.pick(None), training=True)]))
 
@@ -67,6 +67,6 @@ def precisions() -> list[str]:
 def print_hardware() -> None:
     import torch
 
-    import devices
+    from plumbing import devices
 
     print(f"{devices.describe(devices.pick(None))}, torch {torch.__version__}", flush=True)

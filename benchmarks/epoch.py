@@ -15,12 +15,12 @@ from common import SOURCES, precisions, print_hardware, sample, side_by_side
 from tqdm import tqdm
 
 import datasets
-import devices
 import hooks
 import train
 import training
-from image_cache import ImageCache
-from learner import compile_stages
+from loading.image_cache import ImageCache
+from optimisation.learner import compile_stages
+from plumbing import devices
 
 
 def main() -> None:

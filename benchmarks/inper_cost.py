@@ -10,14 +10,14 @@ import torch
 from common import precisions, print_hardware, side_by_side
 
 import adapt
-import devices
 import hooks
 import models
 import modes
 import train
 import training
-from batches import normalise
-from learner import Learner
+from loading.batches import normalise
+from optimisation.learner import Learner
+from plumbing import devices
 
 # EnIn's draws at p = 0.5, each as likely as the others. Timing them in turn takes chance out of the ratio.
 FIRING = [(), (0,), (1,), (0, 1)]

@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-import jobs
 import models
+from plumbing import jobs
 
 REPO = Path(__file__).resolve().parent.parent
 DOMAINS = ("dusk", "fog", "noon", "snow")

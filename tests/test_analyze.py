@@ -13,8 +13,8 @@ import pytest
 from scipy import stats
 from support import QUICK, Project, make_dataset, run
 
-import render
-from claims import verdict
+from reporting import render
+from reporting.claims import verdict
 
 DOMAINS = ["art_painting", "cartoon", "photo", "sketch"]
 FOLDS, SEEDS = DOMAINS[2:], [1, 2]

@@ -48,6 +48,17 @@ def test_each_flag_reaches_the_stages_that_take_it(chain):
     assert (parsed["train"].config, parsed["tta"].seed, parsed["tta"].mode) == ("tuned-per-fold", [1, 2], ["hoper"])
 
 
+@pytest.mark.parametrize("flags", ["--config my.json --no-tune", "--no-tune --config my.json"])
+def test_a_config_and_the_later_stages_flags_are_passed_on_and_planned(chain, flags):
+    later = "--estimator ema --strength 0.5 --patch-ratio 0.5 --reference enin/plain"
+    (_, plan), *calls = chain("PACS", *flags.split(), *later.split())[1]
+    parsed = {stage: __import__(stage).get_parser().parse_args(flags) for stage, flags in calls}
+    assert "tune" not in parsed and parsed["train"].config == "my.json"
+    assert (parsed["extract_stats"].estimator, parsed["analyze"].reference) == ("ema", "enin/plain")
+    assert parsed["tta"].strength == parsed["tta"].patch_ratio == 0.5
+    assert {"my.json", "hoper", "all", *later.split()} <= set(plan)
+
+
 def test_the_chain_stops_at_a_failed_stage(chain):
     code, calls = chain("PACS", "--no-tune", failing="extract_stats.py")
     assert code != 0 and [stage for stage, _ in calls] == ["train", "download", "train", "extract_stats"]

@@ -12,14 +12,12 @@ from hypothesis import strategies as st
 from PIL import Image
 from support import CLASSES, QUICK, Project, listing, make_dataset
 
-import catalog
 import datasets
-import demo_data
-import files
-import image_cache
 from datasets import Sample
-from errors import UserError
-from image_cache import ImageCache, PixelReader
+from loading import catalog, demo_data, image_cache
+from loading.image_cache import ImageCache, PixelReader
+from plumbing import files
+from plumbing.errors import UserError
 
 
 def touch(root, *paths):

@@ -15,8 +15,8 @@ import pyarrow.parquet
 import pytest
 from support import attempt, make_dataset, run
 
-import catalog
-from catalog import Source
+from loading import catalog
+from loading.catalog import Source
 
 DOMAINS = ["art_painting", "cartoon", "photo", "sketch"]
 

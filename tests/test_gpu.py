@@ -6,12 +6,12 @@ import torch
 from support import QUICK
 
 import datasets
-import devices
 import hooks
 import train
 import training
-from batches import Batches
-from image_cache import ImageCache
+from loading.batches import Batches
+from loading.image_cache import ImageCache
+from plumbing import devices
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]

@@ -180,3 +180,23 @@ def test_the_documented_snippet_runs_beside_hooks_alone(tmp_path):
     loader = "import torch\ntorch.manual_seed(0)\nloader = [(torch.randn(4, 3, 96, 96), torch.arange(4))] * 4\n"
     check = "\nassert method.mask.shape == (4, 1, 3, 3) and model.conv1.weight.grad.abs().sum() > 0"
     subprocess.run([sys.executable, "-c", loader + snippet + check], cwd=tmp_path, check=True)
+
+
+def test_a_method_can_be_told_another_models_sites():
+    """Tokens (B, 1 + 16, C), of which the first is a class token."""
+    model = torch.nn.Sequential(
+        torch.nn.Linear(3, 3), torch.nn.Linear(3, 3), torch.nn.Flatten(), torch.nn.Linear(51, 2)
+    )
+    where = hooks.Sites(
+        {0: "0", 3: "1"},
+        to_map=lambda x: x[:, 1:].mT.unflatten(2, (4, 4)),
+        from_map=lambda changed, x: torch.cat([x[:, :1], changed.flatten(2).mT], 1),
+        local_logits=lambda x: x[:, 1:].mT.unflatten(2, (4, 4)),
+    )
+    x, seen = torch.randn(6, 17, 3), []
+    plain = model[0](x)
+    method = hooks.EnIn(sites=[0], p=1, alpha=5).attach(model, where)
+    model[1].register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0]))
+    model(x)
+    assert torch.equal(seen[-1][:, 0], plain[:, 0]) and not torch.allclose(seen[-1][:, 1:], plain[:, 1:], atol=1e-3)
+    assert method.mask.shape == (6, 1, 4, 4)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from images import UnreadableImage, images_in, open_rgb
+from loading.images import UnreadableImage, images_in, open_rgb
 
 SHOWN = np.kron([[0, 64, 128], [192, 255, 32]], np.ones((8, 8))).astype(np.uint8)
 

@@ -9,7 +9,7 @@ import subprocess
 import pytest
 from support import QUICK, Project, finish, make_dataset, same_weights, start, wait_until
 
-import jobs
+from plumbing import jobs
 
 LONG = ("--test-domain", "snow", *QUICK, "--epochs", "8", "--method", "enin", "--set", "dropout=0.2", "flip=0.5")
 LONG_RUN = "enin/snow/seed42"

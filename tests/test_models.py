@@ -5,8 +5,8 @@ from safetensors.torch import save_file
 from torch.testing import assert_close
 
 import models
-from batches import augment
-from errors import UserError
+from loading.batches import augment
+from plumbing.errors import UserError
 
 
 @pytest.mark.parametrize("name", ["resnet18", "resnet34", "resnet50", "resnet101"])

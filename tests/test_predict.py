@@ -66,7 +66,8 @@ def test_training_on_every_domain(project, tmp_path):
 def test_reject_marks_the_least_certain(site):
     rows = sorted(site.predict("--reject", "0.25"), key=lambda row: -float(row["uncertainty"]))
     assert [row["review"] for row in rows] == ["1"] * 6 + ["0"] * 18
-    assert "share from 0 to 1" in site.attempt("--reject", "20").error
+    for wrong in ("20", "1/0", "half", "1e-999999999"):
+        assert "share from 0 to 1" in site.attempt("--reject", wrong).error
 
 
 def test_bad_images_keep_a_row_and_names_stay_text(site, monkeypatch):

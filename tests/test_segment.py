@@ -13,12 +13,11 @@ from torchvision.datasets import Cityscapes
 import hooks
 import recipes
 import segment
-import segment_data
-import segmentation
-from batches import normalise
-from errors import UserError
+from loading.batches import normalise
+from plumbing.errors import UserError
+from segmentation import fit_and_score, label_maps
 
-CITYSCAPES = segment_data.read_classes("cityscapes")
+CITYSCAPES = label_maps.read_classes("cityscapes")
 TRAIN_IDS = {c.id: c.train_id for c in Cityscapes.classes}
 TINY = ["--preset", "cpu", "--backbone", "tiny", "--weights", "none", "--iterations", "20", "--device", "cpu"]
 TINY += ["--set", "train_size=48,32", "test_size=48,32", "output_stride=8", "precision=fp32"]
@@ -60,12 +59,12 @@ def street(tmp_path):
 
 
 def test_real_cityscapes_pairs_get_torchvisions_train_ids(real_data):
-    pairs = segment_data.find_pairs(real_data("Cityscapes"), "val")
+    pairs = label_maps.find_pairs(real_data("Cityscapes"), "val")
     assert pairs and CITYSCAPES.names == [c.name for c in Cityscapes.classes if 0 <= c.train_id < 19]
     for image, label in pairs:
         assert label.name == image.name.replace("leftImg8bit", "gtFine_labelIds")
         expected = np.array([TRAIN_IDS[raw] for raw in range(34)])[np.asarray(Image.open(label))]
-        assert np.array_equal(segment_data.read_label(label, CITYSCAPES), expected)
+        assert np.array_equal(label_maps.read_label(label, CITYSCAPES), expected)
 
 
 def test_gta5s_palette_labels_and_pairs_of_unequal_size(tmp_path):
@@ -73,8 +72,8 @@ def test_gta5s_palette_labels_and_pairs_of_unequal_size(tmp_path):
     label = Image.frombytes("P", (35, 1), bytes(range(35))).resize((70, 9), Image.Resampling.NEAREST)
     label.putpalette(np.random.default_rng(0).integers(0, 256, 768).tolist())
     label.save(tmp_path / "labels/0.png")
-    pairs = segment_data.check(segment_data.find_pairs(tmp_path, "train"), CITYSCAPES, tmp_path / "cache").pairs
-    image, ids = segmentation.Frames(pairs, CITYSCAPES, [105, 4], [105, 4])[0]
+    pairs = label_maps.check(label_maps.find_pairs(tmp_path, "train"), CITYSCAPES, tmp_path / "cache").pairs
+    image, ids = fit_and_score.Frames(pairs, CITYSCAPES, [105, 4], [105, 4])[0]
     assert image.shape == (4, 105, 3)
     assert ids.tolist() == [[TRAIN_IDS.get(raw, 255) for raw in range(35) for _ in range(3)]] * 4
 
@@ -82,14 +81,14 @@ def test_gta5s_palette_labels_and_pairs_of_unequal_size(tmp_path):
 @pytest.mark.parametrize("text", ["sky\nold road\nignore\n", "\ufeff0, sky\r\n\r\n2 ignore\r\n1\told road \r\n"])
 def test_a_classes_file(tmp_path, text):
     (tmp_path / "classes.txt").write_bytes(text.encode())
-    classes = segment_data.read_classes(str(tmp_path / "classes.txt"))
+    classes = label_maps.read_classes(str(tmp_path / "classes.txt"))
     assert (classes.names, classes.index_of) == (["sky", "old road"], {0: 0, 1: 1, 2: 255, 255: 255})
 
 
 def test_a_classes_file_with_a_doubled_id_is_refused(tmp_path):
     (tmp_path / "classes.txt").write_text("0 sky\n1 road\n1 car\n")
     with pytest.raises(UserError, match="each once"):
-        segment_data.read_classes(str(tmp_path / "classes.txt"))
+        label_maps.read_classes(str(tmp_path / "classes.txt"))
 
 
 def test_bad_pairs_are_named_before_training(street):
@@ -103,13 +102,13 @@ def test_bad_pairs_are_named_before_training(street):
 
 def test_the_inper_model_takes_a_training_step():
     recipe = recipes.with_changes(segment.PRESETS["inper"], {"weights": "none", "precision": "fp32"})
-    learner = segmentation.make_learner(recipe, method := hooks.EnIn(p=1), CITYSCAPES, torch.device("cpu"))
+    learner = fit_and_score.make_learner(recipe, method := hooks.EnIn(p=1), CITYSCAPES, torch.device("cpu"))
     model = learner.model.train()
     for name, value in model.state_dict().items():
         if name.endswith("bn3.weight"):  # random weights under frozen batch-norm would overflow
             value.fill_(0.1)
     before = {name: value.clone() for name, value in model.state_dict().items()}
-    assert learner.step(torch.randn(2, 3, 48, 64), torch.randint(19, (2, 48, 64)), segmentation.pixel_loss).isfinite()
+    assert learner.step(torch.randn(2, 3, 48, 64), torch.randint(19, (2, 48, 64)), fit_and_score.pixel_loss).isfinite()
     changed = {name for name, value in model.state_dict().items() if not torch.equal(value, before[name])}
     assert {"conv1.weight", "layer3.22.conv2.weight", "fc.branches.3.weight"} <= changed
     assert not any("bn" in name or "downsample.1" in name for name in changed)
@@ -122,7 +121,7 @@ def test_the_inper_model_takes_a_training_step():
 
 def test_scores_equal_a_direct_computation(street):
     street.run("--mode", "single_0")
-    model = segmentation.DeepLab("tiny", 11, 8, segment.PRESETS["cpu"].aspp_rates).eval().requires_grad_(False)
+    model = fit_and_score.DeepLab("tiny", 11, 8, segment.PRESETS["cpu"].aspp_rates).eval().requires_grad_(False)
     model.load_state_dict(street.weights())
 
     def inputs(folder):

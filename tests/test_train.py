@@ -1,7 +1,6 @@
-import json
 import math
 import shutil
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -10,8 +9,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import hooks
 import models
+import recipes
 import train
 import training
+from optimisation.learner import Learner
+from plumbing.errors import UserError
 
 
 def test_the_same_seed_gives_the_same_weights_and_another_does_not(trained):
@@ -39,10 +41,78 @@ def test_every_method_and_each_of_enins_settings_changes_the_weights(project):
     assert len(heads) == len(names)
 
 
-def test_the_scripts_defaults_are_those_of_the_classes():
-    for name, settings in train.METHODS.items():
-        defaults = vars(hooks.METHODS[name]())
-        assert settings == json.loads(json.dumps(defaults))
+@dataclass(eq=False)
+class Scaled(hooks.FeatureMethod):
+    sites: tuple = (1,)
+    factor: float = 2.0
+
+    def transform(self, x):
+        return x * self.factor
+
+
+def test_a_new_method_is_one_class_and_one_line(trained, monkeypatch):
+    monkeypatch.setitem(hooks.METHODS, "scaled", Scaled)
+    trained.train("--method", "scaled@p=1")
+    settings = trained.json("train", run := "scaled@p=1/snow/seed42")["settings"]
+    assert [settings[f"method.{name}"] for name in ("sites", "p", "factor")] == [[1], 1, 2.0]
+    assert not same_weights(trained.weights(run), trained.weights())
+
+
+def test_changes_at_the_top_of_the_script_reach_the_method():
+    table = recipes.MethodTable({"enin": {"p": 1.0}})
+    assert recipes.make_method("enin", recipes.method_settings("enin", table)).p == 1
+    for changes, words in [({"enin": {"prob": 1}}, "do not fit its class"), ({"ennin": {}}, "Correct the name")]:
+        with pytest.raises(UserError, match=words):
+            recipes.method_settings("enin", recipes.MethodTable(changes))
+
+
+def test_a_class_that_would_ignore_its_fields_is_refused_before_training(project, monkeypatch):
+    monkeypatch.setitem(hooks.METHODS, "bare", type("Bare", (Scaled,), {"__annotations__": {"x": int}, "x": 1}))
+    assert "@dataclass" in project.attempt("train", "--method", "baseline", "bare").error
+    assert not project.out.exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--mode plain singel_1", "no mode 'singel_1'"),
+        ("--mode hoper --strength 0.5", "no effect"),
+        ("--estimator mean", "invalid choice"),
+        ("--mode hoper --reference baseline/t3a", "baseline/hoper"),
+        ("--config nowhere.json", "no configuration"),
+        ("--slurm-time 5", "Add --slurm"),
+    ],
+)
+def test_the_plan_refuses_what_a_later_stage_would(project, flags, words):
+    assert words in project.attempt("train", "--plan", *flags.split()).error
+
+
+def test_hyphens_and_underscores_set_the_same():
+    assert (
+        recipes.assignments(["train-size=48,32"])
+        == recipes.assignments(["train_size=48,32"])
+        == {"train_size": [48, 32]}
+    )
+
+
+def test_one_cycle_moves_every_step_and_the_head_keeps_its_multiple(project, monkeypatch):
+    rates, step = [], Learner.step
+
+    def noting(self, *batch):
+        (head,) = (group for group in self.optimizer.param_groups if group["params"][0] is self.model.fc.weight)
+        rates.append((self.optimizer.param_groups[0]["lr"], head["lr"]))
+        return step(self, *batch)
+
+    monkeypatch.setattr(Learner, "step", noting)
+    project.train("--batch-size", "11", "--image-size", "32", "--lr", "0.01", "--set", "head_lr_scale=3")
+
+    def half_cosine(start, end, steps):
+        return [end + (start - end) * (1 + math.cos(math.pi * k / steps)) / 2 for k in range(steps + 1)]
+
+    # Ten steps: from a 25th of the rate to its peak at the third, then to a 10,000th of the start.
+    expected = half_cosine(0.01 / 25, 0.01, 2) + half_cosine(0.01, 0.01 / 25e4, 7)[1:]
+    assert [body for body, _ in rates] == pytest.approx(expected)
+    assert [head for _, head in rates] == pytest.approx([3 * rate for rate in expected])
 
 
 def test_a_finished_job_is_skipped_even_from_another_place(trained):
@@ -154,7 +224,7 @@ def test_a_loss_that_is_not_finite_stops_the_run(project):
 
 
 def test_the_papers_presets():
-    import catalog
+    from loading import catalog
 
     thesis, vlcs = (train.resolve_recipe("thesis", catalog.lookup(name), {}) for name in ("PACS", "vlcs"))
     assert (thesis.backbone, thesis.optimizer, thesis.batch_size, thesis.epochs) == ("resnet50", "sgd", 8, 50)

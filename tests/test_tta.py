@@ -1,19 +1,20 @@
 """The test-time modes against naive computations, and what may not influence them."""
 
 import shutil
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
-from support import RUN, Project, make_dataset
+from support import RUN, Project, make_dataset, same_weights
 
 import adapt
 import banks
-import files
 import hooks
 import models
 import modes
+from plumbing import files
 from prototypes import Prototypes, homeoscore
 
 EVERY_KIND = ["plain", "single_1", "single_1+hoper", "single_0+t3a", "hoper", "hoper_unfiltered", "t3a"]
@@ -224,6 +225,14 @@ def test_tent_leaves_the_next_runs_model_untouched(trained):
     assert all(np.array_equal(trained.npz(name)["probs"], alone.npz(name)["probs"]) for name in ("bn", "hoper"))
 
 
+@pytest.mark.parametrize("name", ["tent@lr=0.1", "bn"])
+def test_adapting_leaves_the_engines_own_models_as_they_were(trained, name):
+    engine = adapt.Engine(models.load_checkpoint(trained.folder / RUN / "model.pth", torch.device("cpu")), None, "fp32")
+    engine.apply([adapt.build(modes.parse(name), engine)], torch.randint(256, (4, 72, 72, 3), dtype=torch.uint8))
+    assert same_weights(engine.trained.state_dict(), trained.weights())
+    assert same_weights(engine.folded.state_dict(), models.for_inference(trained.model()).state_dict())
+
+
 def test_nearest_restyles_far_images_only(trained):
     shutil.copy(trained.data / trained.json("train")["train_files"][0], trained.data / "snow/bar/near.png")
     assert "also in the source domains" in trained.run("tta", "--mode", "nearest@quantile=1").err
@@ -247,8 +256,34 @@ def test_every_mode_runs_on_every_method(project):
     project.run("extract_stats", *methods)
     project.run("tta", *methods, "--mode", *EVERY_KIND)
     for method in methods[1:]:
+        run = f"{method}/snow/seed42"
+        model, saved = project.model(run), {mode: project.npz(mode, run) for mode in EVERY_KIND}
+        x = project.inputs(saved["plain"]["paths"])
+        assert_allclose(saved["plain"]["probs"], hooked_pass(model, x, {})[1], atol=1e-5)  # the method is off
+        restyled = naive_style(model, project.pth("bank", run), x, "single_1")[1]
+        assert_allclose(saved["single_1"]["source_probs"], restyled, atol=2e-4)
         for mode in EVERY_KIND:
-            assert_allclose(project.npz(mode, f"{method}/snow/seed42")["probs"].sum(1), 1, atol=1e-5)
+            assert_allclose(saved[mode]["probs"].sum(1), 1, atol=1e-5)
+        for mode in ("single_1+hoper", "single_0+t3a", "hoper", "hoper_unfiltered", "t3a", "tent", "bn"):
+            assert not np.allclose(saved[mode]["probs"], saved["plain"]["probs"], atol=1e-4), (method, mode)
+
+
+@dataclass
+class Sharpened(adapt.Method):
+    power: float
+
+    def __call__(self, views):
+        return adapt.prediction(adapt.host((views.probs().log() * self.power).softmax(1)))
+
+
+def test_a_new_mode_is_one_class_and_one_line(trained, monkeypatch):
+    monkeypatch.setitem(modes.SETTINGS, "sharp", {"power": 2.0})  # which modes.py takes from the line below
+    monkeypatch.setitem(modes.KINDS, "sharp", modes.Kind("test_tta.Sharpened"))
+    trained.run("tta", "--mode", "sharp@power=3")
+    cubed = trained.npz("sharp@power=3")["plain_probs"] ** 3
+    assert_allclose(trained.npz("sharp@power=3")["probs"], cubed / cubed.sum(1, keepdims=True), atol=1e-5)
+    monkeypatch.setitem(modes.SETTINGS, "sharp", {"exponent": 2.0})
+    assert "do not fit its class" in trained.attempt("train", "--plan", "--mode", "sharp").error
 
 
 def test_variants_have_their_own_files_and_edited_defaults_are_noticed(trained, monkeypatch):
@@ -280,9 +315,13 @@ def test_one_source_works_and_says_what_has_no_meaning(project):
 
 def test_reduced_precision_stays_close(trained):
     trained.run("tta", "--mode", *EVERY_KIND)
-    exact = trained.npz("single_1")["probs"]
+    exact = {mode: trained.npz(mode)["probs"] for mode in EVERY_KIND}
     trained.run("tta", "--mode", *EVERY_KIND, "--precision", "bf16", "--overwrite")
-    assert 0 < np.abs(trained.npz("single_1")["probs"] - exact).max() < 0.05
+    for mode in EVERY_KIND:
+        probs = trained.npz(mode)["probs"]
+        assert 0 < np.median(np.abs(probs - exact[mode]).max(1)) < 0.02, mode
+        assert_allclose(probs.sum(1), 1, atol=1e-5, err_msg=mode)  # a head in 16 bits would be off by 1e-3
+    assert np.abs(trained.npz("single_1")["probs"] - exact["single_1"]).max() < 0.05
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from support import QUICK, Project, make_dataset, same_weights
 import train
 import training
 import tune
-from learner import Diverged
+from optimisation.learner import Diverged
 
 SMALL = (*QUICK[:2], "--image-size", "32")
 
@@ -137,3 +137,12 @@ def test_a_diverging_trial_fails_alone_and_an_interrupted_search_goes_on(project
     assert read(project, "snow/search.json")["trials"] == unbroken
     study = optuna.load_study(study_name="search", storage=f"sqlite:///{project.folder}/tune/snow/study.db")
     assert study.best_value == max(trial["val_accuracy"] or 0 for trial in unbroken)
+
+
+def test_a_recipe_tuned_for_another_model_gets_a_warning(project, script):
+    script(lambda recipe, sources, epoch: 0.5)
+    project.run("tune", "--test-domain", "snow")
+    assert read(project, "best.json")["tuned_on"]["snow"]["backbone"] == "tiny"
+    flags = ("--test-domain", "snow", "--config", "tuned", "--epochs", "1")
+    assert "tuned on another" not in project.attempt("train", *flags).err
+    assert "image_size: 72 -> 96" in project.attempt("train", *flags, "--image-size", "96").err

@@ -1,0 +1,1 @@
+"""The test-time work that outgrows adapt.py."""

@@ -1,0 +1,54 @@
+"""What models.Backbone has to be told of a kind of network."""
+
+import torch
+from torch import Tensor, nn
+
+from plumbing.errors import UserError
+
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
+
+
+class Family:
+    """Holds no weights: it puts its modules on `net` when it is made, and is handed `net` to use them.
+
+    The defaults suit a network whose stages give (B, C, H, W) maps and whose embedding is their mean.
+    """
+
+    name: str
+    width: int  # of the embedding
+    parts: dict[int, list[str]]  # by stage, the names of its modules and bare parameters, in the order of use
+    mean: tuple[float, ...] = IMAGENET_MEAN
+    std: tuple[float, ...] = IMAGENET_STD
+    pools_first = True  # the embedding depends on the last map through its spatial mean alone
+    foldable = False  # each batch-norm follows its convolution, and does nothing else
+    uncut: str | None = None  # why there are no maps, if there are none
+
+    def run(self, net: nn.Module, stage: int, x: Tensor) -> Tensor:
+        for name in self.parts[stage]:
+            x = net.get_submodule(name)(x)
+        return x
+
+    def to_map(self, x: Tensor) -> Tensor:
+        return x
+
+    def from_map(self, changed: Tensor, x: Tensor) -> Tensor:
+        return changed
+
+    def laid_out(self, x: Tensor) -> Tensor:
+        """A stage's output that was read from disk, in the memory order that the stage gives."""
+        return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
+
+    def embed(self, net: nn.Module, x: Tensor) -> Tensor:
+        return x.float().mean((2, 3))
+
+    def embed_positions(self, net: nn.Module, x: Tensor) -> Tensor:
+        """(B, width, h, w): the embedding that each position of the last map would have alone."""
+        return x
+
+    def load(self, net: nn.Module, weights: str) -> None:
+        """Pretrained weights, strictly, or a fresh start for `none`."""
+        raise NotImplementedError
+
+    def dilate(self, net: nn.Module, stage: int, dilation: int) -> None:
+        raise UserError(f"{self.name} cannot be dilated, which DeepLab needs. Pass a ResNet as --backbone.")

@@ -1,0 +1,70 @@
+"""From cached pixels to network input: batches on the device, normalised and augmented there."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from backbones.family import IMAGENET_MEAN, IMAGENET_STD
+from loading.image_cache import CachedImage, PixelReader
+
+MEAN, STD = IMAGENET_MEAN, IMAGENET_STD
+CROP_ZOOM = 1.125  # Dassl's: 224 out of 252
+RESIDENT_SHARE = 1 / 3  # of the free GPU memory that images may take
+
+
+class Batches:
+    """uint8 images, kept on the GPU when they fit and read from the cache otherwise."""
+
+    def __init__(self, images: Sequence[CachedImage], size: int, device: torch.device) -> None:
+        self.read, self.count, self.size, self.device = PixelReader(images, size), len(images), size, device
+        self.resident: Tensor | None = None
+        if device.type == "cuda" and self.count * size * size * 3 < RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]:
+            self.make_resident()
+
+    def make_resident(self) -> None:
+        resident = torch.empty((self.count, self.size, self.size, 3), dtype=torch.uint8, device=self.device)
+        for pixels, indices in self(torch.arange(self.count), 256):
+            resident[indices] = pixels
+        self.resident = resident
+
+    def __call__(self, order: Tensor, batch_size: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """(pixels (B, H, W, 3), their indices (B,)) on the device. The last batch may be short."""
+        for on_host, indices in zip(order.split(batch_size), order.to(self.device).split(batch_size)):
+            if self.resident is not None:
+                yield self.resident[indices], indices
+            else:
+                yield to_device(torch.from_numpy(self.read(on_host.tolist())), self.device), indices
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+@cache
+def _scale_and_shift(device: torch.device, mean: tuple[float, ...], std: tuple[float, ...]) -> tuple[Tensor, Tensor]:
+    centre, spread = torch.tensor(mean, device=device), torch.tensor(std, device=device)
+    return 1 / (255 * spread), -centre / spread
+
+
+def normalise(pixels: Tensor, mean: tuple[float, ...] = MEAN, std: tuple[float, ...] = STD) -> Tensor:
+    """(B, H, W, 3) uint8 to (B, 3, H, W) float32, channels-last in memory."""
+    scale, shift = _scale_and_shift(pixels.device, mean, std)
+    return pixels.float().mul_(scale).add_(shift).permute(0, 3, 1, 2)
+
+
+def augment(x: Tensor, flip: float, crop: float) -> Tensor:
+    """Flip each image with probability `flip`; with probability `crop`, cut it out of an enlarged copy."""
+    count, _, size, _ = x.shape
+    if crop:
+        large = round(size * CROP_ZOOM)
+        enlarged = F.interpolate(x, large, mode="bilinear").permute(0, 2, 3, 1)
+        corner = torch.randint(large - size + 1, (2, count, 1), device=x.device)
+        rows, columns = corner + torch.arange(size, device=x.device)
+        cropped = enlarged[torch.arange(count, device=x.device)[:, None, None], rows[:, :, None], columns[:, None]]
+        x = torch.where(torch.rand(count, 1, 1, 1, device=x.device) < crop, cropped.permute(0, 3, 1, 2), x)
+    if flip:
+        x = torch.where(torch.rand(count, 1, 1, 1, device=x.device) < flip, x.flip(3), x)
+    return x.contiguous(memory_format=torch.channels_last)

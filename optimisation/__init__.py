@@ -1,0 +1,1 @@
+"""What classification and segmentation share when they train: optimisers, steps and checkpoints."""

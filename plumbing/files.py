@@ -1,0 +1,154 @@
+"""Reading and writing our file formats. Writes are atomic, and reads never run code."""
+
+import csv
+import hashlib
+import io
+import json
+import os
+import uuid
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from plumbing.errors import UserError
+
+FORMAT = 1  # of every file that holds a "format" key
+
+
+@contextmanager
+def atomic(path: Path, text: bool = False) -> Iterator[IO[Any]]:
+    """A file that takes the name `path` only once it is whole and on disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{uuid.uuid4().hex}.partial")
+    options: dict[str, Any] = {"encoding": "utf-8", "errors": "backslashreplace", "newline": ""} if text else {}
+    try:
+        with temporary.open("w" if text else "wb", **options) as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other processes out of one of our folders. The lock dies with its process."""
+    from filelock import FileLock, Timeout
+
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock")
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        print(f"Waiting for another process that works in {folder}", flush=True)
+        lock.acquire()
+    try:
+        for left_by_a_kill in [*folder.glob(".*.partial"), *folder.glob("tta/.*.partial")]:
+            left_by_a_kill.unlink()
+        yield
+    finally:
+        lock.release()
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def sha256(path: Path) -> str:
+    running = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            running.update(block)
+    return running.hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    return sha256(path)[:16]
+
+
+def stamp(path: Path) -> tuple[int, int, int]:
+    """Changes whenever the file does: ctime catches a replacement that keeps size and mtime."""
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path, text=True) as file:
+        file.write(text)
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    write_text(path, json.dumps(content, indent=1, allow_nan=False) + "\n")
+
+
+def read_json(path: Path, fix: str = "Delete it and run its stage again.") -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON ({error}). {fix}") from None
+    return _known_format(path, content, fix)
+
+
+def write_pth(path: Path, content: Mapping[str, Any]) -> None:
+    import torch
+
+    buffer = io.BytesIO()  # torch's own writer would hide a full disk behind a RuntimeError
+    torch.save(content, buffer)
+    with atomic(path) as file:
+        file.write(buffer.getbuffer())
+
+
+def read_pth(path: Path, keys: Sequence[str], fix: str) -> dict[str, Any]:
+    import torch
+
+    with path.open("rb") as file:
+        try:
+            # torch.load checks no CRC, and its reader of the pre-zip format runs code before torch 2.6.
+            if file.read(4) != b"PK\x03\x04" or zipfile.ZipFile(file).testzip():
+                raise zipfile.BadZipFile
+            file.seek(0)
+            content = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception:
+            raise UserError(f"{path} is damaged, or is not a torch zip file of plain tensors. {fix}") from None
+    if missing := [key for key in keys if key not in _known_format(path, content, fix)]:
+        raise UserError(f"{path} is another kind of file: it lacks {', '.join(missing)}. {fix}")
+    return _known_format(path, content, fix)
+
+
+def write_npz(path: Path, arrays: Mapping[str, Any]) -> None:
+    import numpy as np
+
+    with atomic(path) as file:
+        np.savez_compressed(file, **arrays)
+
+
+def read_npz(path: Path) -> dict[str, Any]:
+    import numpy as np
+
+    try:
+        with np.load(path, allow_pickle=False) as arrays:
+            return dict(arrays)
+    except (ValueError, EOFError, FileNotFoundError, zipfile.BadZipFile):
+        raise UserError(f"{path} is missing or damaged. Run tta.py again with --overwrite.") from None
+
+
+def write_csv(path: Path, rows: Iterable[Sequence[Any]]) -> None:
+    with atomic(path, text=True) as file:
+        csv.writer(file).writerows([_as_text(cell) for cell in row] for row in rows)
+
+
+def _as_text(cell: Any) -> Any:
+    """A leading apostrophe keeps a spreadsheet from running a name as a formula."""
+    dangerous = isinstance(cell, str) and (cell.lstrip()[:1] in tuple("=+-@") or cell[:1] in ("\t", "\r"))
+    return f"'{cell}" if dangerous else cell
+
+
+def _known_format(path: Path, content: Any, fix: str) -> dict[str, Any]:
+    if not isinstance(content, dict):
+        raise UserError(f"{path} is another kind of file. {fix}")
+    if content.get("format", FORMAT) != FORMAT:
+        raise UserError(f"{path} has format {content['format']}, and this styledg reads {FORMAT}. Update styledg.")
+    return content

@@ -1,0 +1,172 @@
+"""The records that pass between modules and are saved as JSON. docs/formats.md describes the files."""
+
+from typing import Any, TypedDict
+
+Settings = dict[str, Any]  # by name; which names there are depends on the recipe, method or mode
+
+
+class Provenance(TypedDict):
+    hardware: str
+    git_revision: str | None
+    versions: dict[str, str]
+    stage: str
+
+
+class Validation(TypedDict):
+    val_loss: float
+    val_accuracy: float
+    val_accuracy_by_domain: dict[str, float]
+
+
+class Epoch(Validation):
+    epoch: int
+    lr: float
+    train_loss: float
+    seconds: float
+
+
+class Saved(Provenance):
+    """What train.json says of any model."""
+
+    format: int
+    settings: Settings
+    checkpoint: str  # model.pth's digest
+    precision: str
+
+
+class Trained(Saved):
+    """What it says of a classifier, in a run or in a search."""
+
+    kept_epoch: int
+    val_accuracy: float
+    val_accuracy_by_domain: dict[str, float]
+    history: list[Epoch]
+
+
+class RunNotes(TypedDict):
+    data_folder: str
+    counts: dict[str, int]  # images per domain
+    tuning: str | None  # pooled or per_fold
+    tuned: list[str]  # the settings that tuning chose
+    changed: list[str]  # those that differ from the preset
+
+
+class TrainRecord(Trained, RunNotes):
+    """A run's train.json."""
+
+    test_domain: str
+    sources: list[str]
+    classes: list[str]
+    split: str
+    skipped: dict[str, str]
+    train_files: list[str]
+    val_files: list[str]
+
+
+class DropCurve(TypedDict):
+    auad: float
+    auad_random: float
+    gain: float
+    gain_relative: float | None
+    auroc: float | None
+    curve: list[float]
+
+
+class Choice(TypedDict, total=False):
+    """What auto decided, and on what evidence."""
+
+    choice: str
+    reason: str
+    probed: int
+    far_share: float
+    agreed_by_class: list[int]
+
+
+class ModeNotes(TypedDict, total=False):
+    """What a mode found when it looked ahead."""
+
+    auto: Choice
+
+
+class Summary(ModeNotes, total=False):
+    """tta/<mode>.json. Which of the figures a mode has depends on what it saved."""
+
+    format: int
+    mode: str
+    settings: Settings
+    constant: bool
+    n: int
+    accuracy: float
+    plain_accuracy: float
+    balanced_accuracy: float
+    calibration_error: float
+    uncertainty_score: str
+    uncertainty: dict[str, DropCurve]
+    source_accuracy: dict[str, float]
+    mean_source_accuracy: float
+    restyled_accuracy: float
+    restyled_share: float
+    admitted_share: float
+    admitted_accuracy: float | None
+    pseudo_label_auroc: dict[str, float | None]
+    skipped: dict[str, str]
+    unseen_classes: list[str]
+    copies_of_source_files: list[str]
+
+
+class SegmentScores(TypedDict):
+    miou: float
+    macc: float
+    iou: dict[str, float | None]
+
+
+class Effect(TypedDict, total=False):
+    """A difference from the reference: paired (`mean`) or from a mixed model (`coef`). None: it cannot be told."""
+
+    domain: str
+    mode: str
+    fit: str
+    n: int
+    mean: float
+    coef: float
+    sd: float | None
+    se: float | None
+    z: float | None
+    ci_low: float | None
+    ci_high: float | None
+    p: float | None
+    p_holm: float | None
+    p_exact: float | None
+    p_exact_holm: float | None
+    significant: bool
+
+
+class Fit(TypedDict, total=False):
+    """A mixed model. Without `log_likelihood`, its notes say why none was fitted."""
+
+    reference: str
+    n: int
+    effects: dict[str, Effect]
+    notes: list[str]
+    log_likelihood: float
+    optimiser: str
+    variances: dict[str, float]
+    intercept: float
+
+
+class MixedModels(TypedDict):
+    vs_reference: dict[str, Effect]
+    among_modes: dict[str, Effect]
+    fits: dict[str, Fit]
+
+
+class Analysis(TypedDict):
+    reference: str
+    mixed_model: MixedModels
+    paired_by_domain: list[Effect]
+
+
+class Finding(TypedDict, total=False):
+    winner: str | None
+    best_rival: Effect
+    text: str

@@ -1,0 +1,135 @@
+"""Run folders: where they are, whether their jobs are done, and what made them."""
+
+import json
+import platform
+import shlex
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any, cast
+
+from plumbing import files
+from plumbing.errors import UserError, some
+from plumbing.records import Provenance, TrainRecord
+
+HERE = Path(__file__).resolve().parent.parent  # holds the scripts
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """One data set under one preset: `<out>/<dataset name>/<preset>/`."""
+
+    out: Path
+    name: str
+    preset: str
+    flags: tuple[str, ...]  # that select it, for the commands in messages
+
+    @property
+    def folder(self) -> Path:
+        return self.out / self.name / self.preset
+
+    def trained(self) -> list["Run"]:
+        found = (marker.parts[-4:-1] for marker in self.folder.glob("*/*/seed*/train.json"))
+        runs = [Run(self, method, domain, int(seed[4:])) for method, domain, seed in found if seed[4:].isdigit()]
+        return sorted(runs, key=lambda run: (run.method, run.test_domain, run.seed))
+
+
+@dataclass(frozen=True)
+class Run:
+    experiment: Experiment
+    method: str
+    test_domain: str
+    seed: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.method}/{self.test_domain}/seed{self.seed}"
+
+    @property
+    def folder(self) -> Path:
+        return self.experiment.folder / self.name
+
+    def command(self, stage: str, *more: str) -> str:
+        selection = ("--method", self.method, "--test-domain", self.test_domain, "--seed", str(self.seed))
+        return command(stage, *self.experiment.flags, *selection, *more)
+
+    def record(self) -> TrainRecord:
+        return cast(TrainRecord, files.read_json(self.folder / "train.json"))
+
+    def checkpoint_digest(self) -> str:
+        if not (self.folder / "model.pth").exists() or not (self.folder / "train.json").exists():
+            raise UserError(f"there is no checkpoint in {self.folder}. Run: {self.command('train')}")
+        return _checkpoint_digest(self.folder / "model.pth", files.stamp(self.folder / "model.pth"))
+
+    def bank_digest(self) -> str:
+        extract = self.command("extract_stats")
+        if not (self.folder / "bank.pth").exists() or not (self.folder / "bank.json").exists():
+            raise UserError(f"there is no style bank in {self.folder}. Run: {extract}")
+        if files.read_json(self.folder / "bank.json")["settings"]["checkpoint"] != self.checkpoint_digest():
+            raise UserError(f"the bank in {self.folder} comes from another checkpoint. Run: {extract} --overwrite")
+        return files.file_digest(self.folder / "bank.pth")
+
+
+@cache
+def _checkpoint_digest(path: Path, stamp: tuple[int, ...]) -> str:
+    """A stage asks several times; the file is read again only once its stamp has changed."""
+    return files.file_digest(path)
+
+
+def command(stage: str, *flags: str) -> str:
+    """A stage's command, as this user would type it."""
+    script = HERE / f"{stage}.py"
+    if not (HERE / "pyproject.toml").exists():
+        return shlex.join(["styledg", stage.replace("_", "-"), *flags])
+    return shlex.join(["python", script.name if Path.cwd() == HERE else str(script), *flags])
+
+
+def differences(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
+    saved, wanted = json.loads(json.dumps([saved, wanted]))
+    names = [name for name in wanted | saved if saved.get(name) != wanted.get(name)]
+    return [f"{name}: {saved.get(name)} -> {wanted.get(name)}" for name in names]
+
+
+def refuse_changes(path: Path, saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+    if changed := differences(saved, wanted):
+        raise UserError(
+            f"{path} was made with other settings or inputs ({some(changed, 8)}).\n"
+            "Pass --overwrite to replace it, or another --out to keep both."
+        )
+
+
+def needs_work(marker: Path, settings: Mapping[str, Any], overwrite: bool, *outputs: Path) -> bool:
+    """False for a finished job with these settings; an error for one with others."""
+    if overwrite or not marker.exists():
+        return True
+    saved = files.read_json(marker, "Pass --overwrite to make it again.")
+    refuse_changes(marker, saved.get("settings", {}), settings)
+    return not all(output.exists() for output in outputs)
+
+
+def provenance(hardware: str, packages: Sequence[str] = ("torch", "torchvision", "numpy", "pillow")) -> Provenance:
+    return {
+        "hardware": hardware,
+        "git_revision": _git_revision(),
+        "versions": {"python": platform.python_version(), **{name: metadata.version(name) for name in packages}},
+        "stage": Path(sys.argv[0]).name,
+    }
+
+
+def _git_revision() -> str | None:
+    if not (HERE / ".git").exists():  # an installed copy may lie inside someone else's repository
+        return None
+    try:
+        describe = ["git", "-C", str(HERE), "describe", "--always", "--dirty", "--abbrev=12"]
+        return subprocess.run(describe, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return None
+
+
+def derived_seed(*parts: Any) -> int:
+    """An independent seed for one use, such as (seed, "epoch", 3)."""
+    return int(files.digest(parts)[:8], 16)

@@ -1,0 +1,1 @@
+"""From saved results to statistics, tables, figures and pages."""

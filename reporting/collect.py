@@ -1,0 +1,184 @@
+"""Gather an experiment's saved summaries, and what a reader must know before trusting them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+import numpy as np
+import pandas as pd
+
+import modes
+import recipes
+from loading import catalog
+from plumbing import files
+from plumbing.errors import some
+from plumbing.records import Settings, Summary, TrainRecord
+from plumbing.runs import Run
+
+ABLATED = ("patch_ratio", "batch_size")
+POOLED_NOTE = (
+    "Hyperparameters were tuned on source validation and pooled over folds, so each target domain had a say "
+    "as a source of the other folds. tune.py --per-fold is the strict alternative."
+)
+AUTO_NOTE = (
+    "The rule of auto was settled on the demo set and on PACS without sketch, holding out each other domain in turn. "
+    "Of these domains only sketch is an untouched test of it."
+)
+INPER_NOTE = (
+    "Our readings of InPer (HoPer's stage and query, EnIn's mask term) were compared once on the target accuracy of "
+    "cartoon and sketch."
+)
+CPU_NOTE = "The cpu recipe was chosen on validation images of art_painting, cartoon and photo, as sources of sketch."
+
+
+@dataclass(frozen=True)
+class Results:
+    """`frame` has a row per run and mode: run, method, mode, pipeline, domain, seed, accuracy, summary, and flags."""
+
+    frame: pd.DataFrame
+    trained: dict[Run, TrainRecord]  # train.json
+    caveats: list[str]
+
+    @property
+    def domains(self) -> list[str]:
+        return sorted(self.frame["domain"].unique())
+
+    @property
+    def known(self) -> catalog.Known | None:
+        return catalog.recognise(list(next(iter(self.trained.values()))["counts"]))
+
+    @property
+    def every_fold(self) -> bool:
+        return self.known is not None and len(self.domains) == len(self.known.counts)
+
+    @property
+    def main(self) -> pd.DataFrame:
+        """Without the ablations, which have tables of their own."""
+        return self.frame[~self.frame["ablation"]] if not self.frame["ablation"].all() else self.frame
+
+    def style_method(self) -> str | None:
+        """The training method that the thesis's tables are about: the baseline, if it was restyled."""
+        methods = list(self.frame.loc[self.frame["mode"].isin(modes.ELEVEN), "method"])
+        return "baseline" if "baseline" in methods else next(iter(methods), None)
+
+    def select(self, method: str | None, mode: str) -> pd.DataFrame:
+        return self.frame[(self.frame["method"] == method) & (self.frame["mode"] == mode)]
+
+
+def figure(rows: pd.DataFrame, *keys: str) -> pd.DataFrame:
+    """The rows whose summary has this nested figure, with it in the column `value`."""
+
+    def look_up(summary: Any) -> Any:
+        for key in keys:
+            summary = summary.get(key) if summary else None
+        return summary
+
+    values = np.array([look_up(summary) for summary in rows["summary"]], float)
+    return rows.assign(value=values)[~np.isnan(values)]
+
+
+def measure(rows: pd.DataFrame, *keys: str) -> pd.DataFrame:
+    """The rows judged by another of their accuracies, such as the mean per source."""
+    return figure(rows, *keys).drop(columns="accuracy", errors="ignore").rename(columns={"value": "accuracy"})
+
+
+def _position(name: str, order: Sequence[str]) -> tuple[int, str]:
+    base = name.partition("@")[0]
+    return order.index(base) if base in order else len(order), name
+
+
+def load(selected: Sequence[Run]) -> Results:
+    rows, trained, caveats = [], {}, []
+    for run in selected:
+        record = run.record()
+        record["settings"] = recipes.in_full(record["settings"])
+        summaries, stale = _summaries(run, record)
+        if stale:
+            caveats.append(f"Left out, as made with another checkpoint or bank: {some(stale)} of {run.name}.")
+        if summaries:
+            trained[run] = record
+            summaries.setdefault("plain", {"accuracy": next(iter(summaries.values()))["plain_accuracy"]})
+        for mode, summary in summaries.items():
+            pipeline = f"{run.method}/{mode}"
+            ablation = any(f"@{name}=" in pipeline for name in ABLATED)
+            place = run, run.method, mode, pipeline, run.test_domain, run.seed
+            rows.append((*place, summary["accuracy"], summary, summary.get("constant", False), ablation))
+    method_order = ["baseline", "mixup", "padain", "mixstyle", "dsu", "enin"]
+    mode_order = [name for kind in modes.SETTINGS for name in (modes.ELEVEN if kind == "style" else [kind])]
+
+    def place_in_report(row: tuple[Any, ...]) -> tuple[Any, ...]:
+        _, method, mode, _, domain, seed, *_ = row
+        return _position(method, method_order), mode.startswith("auto"), _position(mode, mode_order), domain, seed
+
+    rows.sort(key=place_in_report)
+    columns = ["run", "method", "mode", "pipeline", "domain", "seed", "accuracy", "summary", "constant", "ablation"]
+    frame = pd.DataFrame(rows, columns=columns)
+    return Results(frame, trained, caveats + (_caveats(frame, trained) if rows else []))
+
+
+def _summaries(run: Run, record: TrainRecord) -> tuple[dict[str, Summary], list[str]]:
+    """A run's current summaries by mode, and the modes that are stale. A copy without weights is taken on trust."""
+    inputs = {"checkpoint": record["checkpoint"]}
+    for name, path in {"checkpoint": run.folder / "model.pth", "bank": run.folder / "bank.pth"}.items():
+        if path.exists():
+            inputs[name] = files.file_digest(path)
+    summaries = {path.stem: cast(Summary, files.read_json(path)) for path in sorted(run.folder.glob("tta/*.json"))}
+    stale = [mode for mode, s in summaries.items() if any(s["settings"].get(k, v) != v for k, v in inputs.items())]
+    return {mode: summary for mode, summary in summaries.items() if mode not in stale}, stale
+
+
+def _disagreements(settings: Sequence[Settings], compared: Callable[[str], bool]) -> list[str]:
+    values = defaultdict(set)
+    for one in settings:
+        for name, value in one.items():
+            values[name].add(str(value))
+    return [f"{name} ({some(sorted(found), 3)})" for name, found in values.items() if len(found) > 1 and compared(name)]
+
+
+def _caveats(frame: pd.DataFrame, trained: dict[Run, TrainRecord]) -> list[str]:
+    caveats, records = [], list(trained.values())
+    tuning = {record["tuning"] for record in records}
+    if "pooled" in tuning:
+        caveats.append(POOLED_NOTE)
+    if "per_fold" in tuning:
+        caveats.append("Hyperparameters were tuned for each fold on its own sources alone.")
+    by_fold = {name for record in records if record["tuning"] == "per_fold" for name in record["tuned"]}
+    unequal = _disagreements(
+        [record["settings"] for record in records],
+        lambda name: not (name.startswith(("method", "seed")) or name.endswith("images") or name in by_fold),
+    )
+    banks = [files.read_json(path)["settings"] for run in trained if (path := run.folder / "bank.json").exists()]
+    unequal += _disagreements(banks, lambda name: name != "checkpoint")
+    if any(bank["estimator"] == "ema" for bank in banks):
+        caveats.append("Style banks were estimated by a moving average, not exactly.")
+    for _, rows in frame.groupby("domain"):
+        fold = [trained[run]["settings"] for run in rows["run"]]
+        unequal += _disagreements(fold, lambda name: not name.startswith(("method", "seed")))
+        evaluated = [summary.get("settings", {}) for summary in rows["summary"]]
+        unequal += _disagreements(evaluated, lambda name: name == "target images")
+    for _, rows in frame.groupby("pipeline"):
+        own = [trained[run]["settings"] for run in rows["run"]]
+        unequal += _disagreements(own, lambda name: name.startswith("method."))
+        evaluated = [summary.get("settings", {}) for summary in rows["summary"]]
+        unequal += _disagreements(evaluated, lambda name: name not in ("checkpoint", "bank", "target images"))
+    if unequal:
+        caveats.append(f"These runs are not comparable, because they differ in: {some(list(dict.fromkeys(unequal)))}.")
+    for domain, rows in frame.groupby("domain"):
+        summary = next(summary for summary in rows["summary"] if "n" in summary)
+        if summary["unseen_classes"]:
+            caveats.append(f"Only {domain} has the classes {some(summary['unseen_classes'])}; they count as errors.")
+        if summary["skipped"]:
+            caveats.append(f"{len(summary['skipped'])} unreadable images of {domain} were not scored.")
+        if copies := summary["copies_of_source_files"]:
+            caveats.append(f"{len(copies)} files of {domain} are also in its source domains.")
+    known = catalog.recognise(list(records[0]["counts"]))
+    if known and records[0]["counts"] != known.counts:
+        caveats.append(f"The image counts are not those published for {known.name}.")
+    if known and known.name in ("PACS", "demo") and "auto" in set(frame["mode"]):
+        caveats.append(AUTO_NOTE)
+    if known and known.name == "PACS" and frame["pipeline"].str.contains("^enin|/hoper").any():
+        caveats.append(INPER_NOTE)
+    if known and known.name == "PACS" and next(iter(trained)).experiment.preset == "cpu":
+        caveats.append(CPU_NOTE)
+    return caveats
