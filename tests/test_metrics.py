@@ -47,7 +47,16 @@ def test_auroc_is_scikit_learns_or_undefined(pairs):
 def test_calibration_error_and_balanced_accuracy():
     probs, labels = np.array([[0.9, 0.1], [0.9, 0.1], [0.9, 0.1], [0.38, 0.62]]), np.array([0, 0, 1, 1])
     assert metrics.calibration_error(probs, labels) == pytest.approx(0.75 * (0.9 - 2 / 3) + 0.25 * (1 - 0.62))
-    assert metrics.balanced_accuracy(probs, labels) == reference.balanced_accuracy_score(labels, probs.argmax(1))
+    labels = np.array([0, 1, 1, 1])  # uneven, or plain accuracy would pass
+    expected = reference.balanced_accuracy_score(labels, probs.argmax(1))
+    assert metrics.balanced_accuracy(probs, labels) == pytest.approx(expected) != metrics.accuracy(probs, labels)
+
+
+def test_calibration_errors_of_opposite_sign_cancel_within_a_bin_only():
+    labels = np.array([0, 1])  # right, then wrong
+    one_bin, two_bins = np.array([[0.61, 0.39], [0.66, 0.34]]), np.array([[0.59, 0.41], [0.61, 0.39]])
+    assert metrics.calibration_error(one_bin, labels) == pytest.approx((0.66 - 0.39) / 2)
+    assert metrics.calibration_error(two_bins, labels) == pytest.approx((0.41 + 0.61) / 2)
 
 
 def test_the_two_variances():

@@ -1,0 +1,40 @@
+"""The README's figures, against the files in results/."""
+
+import re
+
+import pandas as pd
+from support import REPO
+
+METHODS = {"baseline": "baseline", "MixStyle": "mixstyle", "EnIn": "enin"}
+
+
+def table(first_cell):
+    """The README's table whose header starts so, as {row: {column: cell}}."""
+    text = re.search(rf"^\| {first_cell} \|.*?\n\n", (REPO / "README.md").read_text(), re.DOTALL | re.MULTILINE)[0]
+    header, _, *rows = ([cell.strip(" `") for cell in line.split("|")[1:-1]] for line in text.strip().splitlines())
+    return {row[0]: dict(zip(header[1:], row[1:])) for row in rows}
+
+
+def by_seed(folder, method, mode):
+    rows = pd.read_csv(REPO / "results" / folder / "accuracies.csv")
+    return 100 * rows[(rows["method"] == method) & (rows["mode"] == mode)].groupby("seed")["accuracy"].mean()
+
+
+def test_the_cpu_table():
+    rows = table("Training")
+    assert list(rows) == list(METHODS)
+    for name, cells in rows.items():
+        for mode, cell in cells.items():
+            means = by_seed("PACS/cpu", METHODS[name], mode.lower())
+            assert cell == f"{means.mean():.1f} ± {means.std():.1f}"
+
+
+def test_the_quoted_means():
+    quoted = pd.read_csv(REPO / "reporting/published.csv").set_axis(
+        ["table", "data", "row", "column", "value", "sd"], axis=1
+    )
+    value = quoted[quoted["data"] == "PACS"].set_index(["table", "row", "column"])["value"].sort_index()
+    single_1, enin = value["thesis_1", "single_1"].mean(), value["inper_2", "enin/plain", "mean"]
+    inper = value["inper_2", "enin/hoper", "mean"]
+    sentence = f"{single_1:.1f} for `single_1` .*?, {enin:.1f} for EnIn, {inper:.1f} for InPer"
+    assert re.search(sentence, " ".join((REPO / "README.md").read_text().split()))
