@@ -6,14 +6,16 @@ else is worth saving. No method sees a label.
 
 import copy
 import importlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from scipy.special import softmax
 from torch import Tensor, nn
+from tqdm import tqdm
 
 import banks
 import hooks
@@ -21,12 +23,15 @@ import metrics
 import models
 import modes
 import recipes
+from loading.batches import Batches, inference_batch_size
+from loading.image_cache import CachedImage
+from loading.stage_cache import StageCache, shared_outputs
 from modes import Mode
 from plumbing import devices, files
 from plumbing.errors import UserError
 from plumbing.records import Choice, ModeNotes
 from prototypes import Prototypes, homeoscore, unit
-from views import Restyling, Views
+from views import Restyling, Stored, Views
 
 Outputs = dict[str, np.ndarray]
 Stream = Callable[[], Iterable[Tensor]]  # gives the uint8 batches, from the start each time
@@ -42,15 +47,38 @@ class Engine:
         if self.precision != "fp32":  # or autocast would cast the weights again for every pass
             for conv in (module for module in self.folded.modules() if isinstance(module, nn.Conv2d)):
                 conv.to(devices.DTYPES[self.precision])
-        # On a CPU, small batches keep the maps in cache. The counts are for 224 px.
-        at_224 = 64 if self.device.type != "cpu" else 8 if self.precision == "fp32" else 20
-        self.batch_size = int(np.clip(at_224 * 224**2 // checkpoint.image_size**2, 1, 256))
+        self.batch_size = inference_batch_size(self.image_size, self.device, self.precision)
+        self.cached_up_to = checkpoint.cached_up_to
 
-    def apply(self, methods: Sequence[Callable[[Views], Any]], pixels: Tensor) -> list[Any]:
+    def frozen_outputs(self, images: Sequence[CachedImage]) -> Callable[[Tensor], Stored]:
+        """Fills the cache of the frozen stages, if the model shares one. The result reads it for rows of `images`."""
+        if self.cached_up_to is None:
+            return lambda rows: {}
+        cache = StageCache(self.trained, images[0], self.image_size, self.precision)
+        ready = cache.fill(shared_outputs(self.trained, self.cached_up_to), images)
+
+        def stored(rows: Tensor) -> Stored:
+            batch = [images[row] for row in rows.tolist()]
+            return {output: partial(cache.read, output, batch) for output in ready}
+
+        return stored
+
+    def apply(
+        self, methods: Sequence[Callable[[Views], Any]], pixels: Tensor, stored: Stored | None = None
+    ) -> list[Any]:
         """All methods on one uint8 batch, sharing every common prefix of the network."""
         with torch.no_grad(), devices.autocast(self.device, self.precision):
-            views = Views(self.folded, self.bank, self.folded.normalise(pixels))
+            views = Views(self.folded, self.bank, partial(self.folded.normalise, pixels), stored)
             return [method(views) for method in methods]
+
+    def sweep(
+        self, look: Callable[[Views], Any], images: Sequence[CachedImage], order: Tensor, batch_size: int, name: str
+    ) -> Iterator[Any]:
+        """What `look` gives for each batch of cached images."""
+        stored, batches = self.frozen_outputs(images), Batches(images, self.image_size, self.device)
+        stream = zip(batches(order, batch_size), order.split(batch_size))
+        for (pixels, _), rows in tqdm(stream, name, -(-len(order) // batch_size), leave=False, disable=None):
+            yield self.apply([look], pixels, stored(rows))[0]
 
 
 def host(tensor: Tensor) -> np.ndarray:
@@ -66,6 +94,11 @@ def check_finite(probs: np.ndarray, mode: str) -> None:
         raise UserError(f"{mode} gave probabilities that are not finite. Try --precision fp32, or a lower lr.")
 
 
+def is_constant(mode: Mode, model: models.Backbone) -> bool:
+    """A fully restyled last stage pools to the source's mean, unless tokens are normalised or ride along."""
+    return mode.constant and model.family.pools_first
+
+
 def restyling(style: str, strength: float = 1.0) -> Restyling:
     return Restyling(modes.stages_of(style), strength, averaged=style == "average")
 
@@ -73,6 +106,12 @@ def restyling(style: str, strength: float = 1.0) -> Restyling:
 @dataclass
 class Method:
     engine: Engine
+
+    @classmethod
+    def check(cls, model: models.Backbone, mode: Mode) -> None:
+        """Refuse a model on which the mode has no meaning."""
+        if mode.needs_bank or "stage" in mode.settings:
+            model.need_maps(mode.name, "Pass a --mode that needs none, such as plain, t3a or tent.")
 
     def prepare(self, stream: Stream) -> ModeNotes:
         """Look ahead before the first call. What it returns is recorded with the result."""
@@ -107,7 +146,7 @@ class Nearest(Method):
 
     def __call__(self, views: Views) -> Outputs:
         x, bank = views.plain(self.stage), views.bank
-        distance, source = bank.distances(self.stage, banks.style_vector(x)).min(1)
+        distance, source = bank.distances(self.stage, views.style(self.stage)).min(1)
         far = distance > bank.far_beyond(self.stage, self.quantile)
         shifted = hooks.restyle(x, bank.mean[self.stage][source], bank.std[self.stage][source], self.strength)
         features = views.finish(torch.where(far[:, None, None, None], shifted, x), self.stage)
@@ -184,6 +223,11 @@ class StylePrototypes(T3A):
 class BatchStatistics(Method):
     """Batch-norm with each test batch's own statistics, on a copy of the model."""
 
+    @classmethod
+    def check(cls, model: models.Backbone, mode: Mode) -> None:
+        if not model.has_batch_norm():
+            raise UserError(f"{model.name} has no batch-norm, so bn would equal plain. Pass --mode tent or plain.")
+
     def __post_init__(self) -> None:
         self.model = copy.deepcopy(self.engine.trained).requires_grad_(False)
         self.model.use_batch_statistics()
@@ -199,9 +243,14 @@ class BatchStatistics(Method):
 
 @dataclass
 class Tent(BatchStatistics):
-    """Wang et al. (2021): predict a batch, then take one Adam step on its entropy over batch-norm's scale and shift."""
+    """Wang et al. (2021): predict a batch, then take one Adam step on its entropy over the norms' scale and shift."""
 
     lr: float
+
+    @classmethod
+    def check(cls, model: models.Backbone, mode: Mode) -> None:
+        if not any(list(norm.parameters()) for norm in model.norm_layers()):
+            raise UserError(f"{model.name} has no batch, layer or group norm for tent to train. Pass another --mode.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -263,7 +312,7 @@ class Auto(Method):
         return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
 
     def _is_far(self, views: Views) -> Outputs:
-        distance = views.bank.distances(self.stage, banks.style_vector(views.plain(self.stage))).amin(1)
+        distance = views.bank.distances(self.stage, views.style(self.stage)).amin(1)
         return {"far": host(distance) > views.bank.far_beyond(self.stage, self.quantile)}
 
     def _look(self, views: Views) -> Outputs:
@@ -279,7 +328,7 @@ class Auto(Method):
         return prediction(softmax(self.sharpness * np.einsum("bc,kc->bk", seen["features"], self.prototypes), axis=1))
 
 
-def _named(kind: modes.Kind) -> Callable[..., Method]:
+def _named(kind: modes.Kind) -> type[Method]:
     module, _, name = kind.method.rpartition(".")
     return globals()[name] if module == __name__ else getattr(importlib.import_module(module), name)
 
@@ -288,7 +337,7 @@ def _named(kind: modes.Kind) -> Callable[..., Method]:
 METHODS = {name: _named(kind) for name, kind in modes.KINDS.items() if kind.method.startswith(f"{__name__}.")}
 
 
-def method_class(mode: Mode) -> Callable[..., Method]:
+def method_class(mode: Mode) -> type[Method]:
     """Checked against the mode's settings."""
     found = METHODS.get(mode.kind) or _named(modes.KINDS[mode.kind])
     recipes.check_fit(found, {"engine": None, **mode.arguments}, f"the mode {mode.name}")
@@ -297,7 +346,8 @@ def method_class(mode: Mode) -> Callable[..., Method]:
 
 def build(mode: Mode, engine: Engine) -> Method:
     found = method_class(mode)
-    if found is HoPer:
+    found.check(engine.trained, mode)
+    if found is HoPer and engine.trained.name in recipes.BACKBONES:
         recipes.review_mask(engine.image_size, "HoPer")
     return found(engine, **mode.arguments)
 

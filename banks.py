@@ -99,6 +99,13 @@ def save(bank: Bank, folder: Path, settings: Mapping[str, Any], provenance: Mapp
     files.write_json(folder / "bank.json", head | dict(provenance) | readable)
 
 
+def save_none(folder: Path, settings: Mapping[str, Any], reason: str) -> None:
+    """Marks the extraction done for a model without maps."""
+    content = {"format": files.FORMAT, "settings": dict(settings), "domains": [], "none_because": reason}
+    files.write_pth(folder / "bank.pth", content)
+    files.write_json(folder / "bank.json", content)
+
+
 def load(folder: Path, device: torch.device, extract: str) -> Bank:
     """`extract` is the command that makes this bank."""
     path, again = folder / "bank.pth", f"Run: {extract} --overwrite"

@@ -45,11 +45,10 @@ def needs_bank(run: Run, settings: Settings, overwrite: bool) -> bool:
 
 def extract_job(run: Run, data: SourceData, args: Namespace) -> None:
     import torch
-    from tqdm import tqdm
 
+    import adapt
     import banks
     import models
-    from loading.batches import Batches
     from plumbing import devices
 
     with files.locked(run.folder):
@@ -57,28 +56,30 @@ def extract_job(run: Run, data: SourceData, args: Namespace) -> None:
         if not needs_bank(run, settings, args.overwrite):
             return
         device = devices.pick(args.device)
-        precision = devices.precision(args.precision, device, training=False)
-        checkpoint = models.load_checkpoint(run.folder / "model.pth", device)
-        model = models.for_inference(checkpoint.model)
+        engine = adapt.Engine(models.load_checkpoint(run.folder / "model.pth", device), None, args.precision)
+        if reason := engine.trained.family.uncut:
+            banks.save_none(run.folder, settings, reason)
+            print(f"  no style bank: {reason}")
+            return
 
         def styles(images: list[CachedImage], name: str, whole_batches: bool = False) -> Iterator[list[torch.Tensor]]:
             order = torch.randperm(len(images), generator=torch.Generator().manual_seed(run.seed))
             if whole_batches and len(order) > args.batch_size:
                 order = order[: len(order) - len(order) % args.batch_size]
-            batches = Batches(images, checkpoint.image_size, device)(order, args.batch_size)
-            shown = tqdm(batches, name, -(-len(order) // args.batch_size), leave=False, disable=None)
-            return banks.stage_styles(model, (model.normalise(pixels) for pixels, _ in shown))
+            return engine.sweep(
+                lambda views: [views.style(s).cpu() for s in banks.STAGES], images, order, args.batch_size, name
+            )
 
         estimate: Any = banks.exact_mean
         if ema := args.estimator == "ema":  # it weighs its last batch most, so that must not be a short one
             estimate = partial(banks.moving_average, momentum=EMA_MOMENTUM, warm_up=EMA_WARM_UP)
-        with torch.no_grad(), devices.autocast(device, precision):
-            by_domain = {
-                name: estimate(styles([image for image in data.train if image.domain == name], name, ema))
-                for name in data.domains
-            }
-            bank = banks.assemble(by_domain, styles(data.val, "validation"))
-        banks.save(bank, run.folder, settings, {"precision": precision, **runs.provenance(devices.describe(device))})
+        by_domain = {
+            name: estimate(styles([image for image in data.train if image.domain == name], name, ema))
+            for name in data.domains
+        }
+        bank = banks.assemble(by_domain, styles(data.val, "validation"))
+        made = {"precision": engine.precision, **runs.provenance(devices.describe(device))}
+        banks.save(bank, run.folder, settings, made)
 
 
 def main() -> None:

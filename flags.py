@@ -15,7 +15,7 @@ from plumbing.records import Settings
 
 __getattr__ = renamed.former_names(__name__)
 
-PRESETS = ("thesis", "inper18", "inper50", "cpu", "demo")
+PRESETS = ("thesis", "inper18", "inper50", "cpu", "demo", "probe", "dino")
 
 
 class Parser(ArgumentParser):
@@ -49,8 +49,8 @@ def add_device(parser: ArgumentParser) -> None:
 
 def add_model(parser: Any, script: str) -> None:
     add = parser.add_argument
-    add("--backbone", choices=recipes.BACKBONES)
-    add("--weights", help="a torchvision weights name, a Hugging Face repository, a file, or none")
+    add("--backbone", help=f"{', '.join(recipes.BACKBONES)}, or a timm name, which brings its own weights")
+    add("--weights", help="a torchvision weights name, a Hugging Face repository, a file, pretrained, or none")
     what = f"any other setting at the top of {script}"
     add("--set", nargs="+", action="extend", default=[], metavar="NAME=VALUE", help=what)
 

@@ -13,6 +13,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 import hooks
 from backbones.family import Family
+from backbones.names import BACKBONES
 from backbones.resnet import ResNet
 from hooks import STEM
 from loading import batches
@@ -29,10 +30,16 @@ BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d)
 class Backbone(nn.Module):
     """A stage's output has whatever shape its family likes. `to_map` and `from_map` show it as (B, C, H, W)."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, image_size: int | None = None) -> None:
+        """`name` is one of our ResNets or one of timm's. A transformer is built for one size, by default its own."""
         super().__init__()
         self.name = name
-        self.family: Family = ResNet(self, name)
+        if name in BACKBONES:
+            self.family: Family = ResNet(self, name)
+        else:
+            from backbones import timm_families
+
+            self.family = timm_families.build(self, name, image_size)
         self.channels = self.family.width  # of the embedding
         self.frozen: list[str] = []
         self.taps = nn.ModuleList(nn.Identity() for _ in STAGES)  # where the training methods hook on
@@ -56,7 +63,8 @@ class Backbone(nn.Module):
 
     def embed(self, x: Tensor) -> Tensor:
         """(B, channels) float32, from the last stage's output."""
-        return self.family.embed(self, x)
+        with devices.autocast(x.device, "fp32"):
+            return self.family.embed(self, x)
 
     def sites(self) -> hooks.Sites:
         return hooks.Sites({stage: f"taps.{stage - STEM}" for stage in STAGES}, self.to_map, self.from_map)
@@ -64,6 +72,21 @@ class Backbone(nn.Module):
     def stage_modules(self, stage: int) -> list[nn.Module]:
         named = dict(self.named_modules())
         return [named[name] for name in self.family.parts[stage] if name in named]
+
+    def stage_parts(self, stage: int) -> list[str]:
+        """The names of a stage's modules and bare parameters. What makes the embedding belongs to the last."""
+        return [*self.family.parts[stage], *(self.family.pooling if stage == LAST_STAGE else ())]
+
+    def stage_state(self, stage: int) -> dict[str, Tensor]:
+        parts = self.stage_parts(stage)
+        return {key: value for key, value in self.state_dict().items() if within(key, parts)}
+
+    def has_batch_norm(self) -> bool:
+        return any(isinstance(module, BATCH_NORMS) for module in self.modules())
+
+    def need_maps(self, user: str, fix: str) -> None:
+        if self.family.uncut:
+            raise UserError(f"{user} needs feature maps, and {self.name} has none: {self.family.uncut}. {fix}")
 
     def norm_layers(self) -> list[nn.Module]:
         return [module for module in self.modules() if isinstance(module, (*BATCH_NORMS, nn.LayerNorm, nn.GroupNorm))]
@@ -80,16 +103,15 @@ class Backbone(nn.Module):
 
     def freeze(self, last: int | None, batch_norm: bool = False) -> None:
         """Fix the stem and stages up to `last`, running statistics included, and if asked every batch-norm."""
-        names = self._parts_up_to(last)
+        if last not in (None, LAST_STAGE):
+            self.need_maps(f"freezing up to stage {last}", "Pass --set freeze=none, or freeze=3 for the head alone.")
+        names = [] if last is None else [name for stage in range(STEM, last + 1) for name in self.stage_parts(stage)]
         if batch_norm:
             names += [name for name, module in self.named_modules() if isinstance(module, BATCH_NORMS)]
         self.frozen = [name for name, _ in self.named_modules() if name in names]
         for name, parameter in self.named_parameters():
             if within(name, names):
                 parameter.requires_grad_(False)
-
-    def _parts_up_to(self, last: int | None) -> list[str]:
-        return [] if last is None else [name for stage in range(STEM, last + 1) for name in self.family.parts[stage]]
 
     def train(self, mode: bool = True) -> Any:
         super().train(mode)
@@ -99,8 +121,10 @@ class Backbone(nn.Module):
 
 
 class Classifier(Backbone):
-    def __init__(self, name: str, classes: int, dropout: float = 0.0) -> None:
-        super().__init__(name)
+    def __init__(self, name: str, classes: int, dropout: float = 0.0, image_size: int | None = None) -> None:
+        super().__init__(name, image_size)
+        self.token_drop = 0.0  # the share of patch tokens that the last stage trains without
+        self.given: int | None = None  # the stage whose cached output `forward` gets in place of images
         self.dropout = nn.Dropout(dropout)
         self.fc = nn.Linear(self.channels, classes)
 
@@ -121,7 +145,13 @@ class Classifier(Backbone):
         return hooks.local_logits(self.family.embed_positions(self, x), self.fc)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.head(self.embed(self.stages(x)))
+        if self.given is not None:
+            x = self.taps[self.given - STEM](x)
+        for stage in range(STEM if self.given is None else self.given + 1, LAST_STAGE + 1):
+            if stage == LAST_STAGE and self.training and self.token_drop:
+                x = self.family.thinned(x, self.token_drop)
+            x = self.stages(x, stage, stage)
+        return self.head(self.embed(x))
 
 
 def within(key: str, names: list[str]) -> bool:
@@ -155,14 +185,22 @@ class Checkpoint:
     model: Classifier
     classes: list[str]
     image_size: int
+    cached_up_to: int | None = None  # the last frozen stage, where later stages of the chain share training's cache
+
+
+def shares_cache(model: Backbone, linear_probe: bool) -> bool:
+    """Inference otherwise folds batch-norm, which changes the last bits."""
+    return linear_probe or not model.family.foldable
 
 
 def load_checkpoint(path: Path, device: torch.device) -> Checkpoint:
     fix = "Copy it again, or run train.py with --overwrite."
     content = files.read_pth(path, ["model", "classes", "config"], fix)
     try:
-        model = Classifier(content["config"]["backbone"], len(content["classes"]))
+        config = content["config"]
+        model = Classifier(config["backbone"], len(content["classes"]), image_size=config["image_size"])
         model.load_state_dict(content["model"])
-        return Checkpoint(place(model, device).eval(), content["classes"], content["config"]["image_size"])
     except (KeyError, RuntimeError):
         raise UserError(f"the weights in {path} do not fit the model that it describes. {fix}") from None
+    cached = config.get("freeze") if shares_cache(model, config.get("linear_probe", False)) else None
+    return Checkpoint(place(model, device).eval(), content["classes"], config["image_size"], cached)

@@ -160,10 +160,11 @@ def main() -> None:
 
     device = devices.pick(args.device)
     checkpoint = models.load_checkpoint(args.run / "model.pth", device)
+    adapt.method_class(mode).check(checkpoint.model, mode)
     bank = banks.load(args.run, device, extract_command(args.run)) if mode.needs_bank else None
     if mode.kind == "style" and bank and len(bank.domains) == 1:
         warn(modes.ONE_SOURCE_NOTE)
-    if mode.constant:
+    if adapt.is_constant(mode, checkpoint.model):
         warn(modes.CONSTANT_NOTE)
     engine = adapt.Engine(checkpoint, bank, args.precision)
     stream = Stream(args.images, checkpoint.image_size, args.seed)

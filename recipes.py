@@ -6,10 +6,9 @@ import re
 from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import MISSING, asdict, dataclass, fields, replace
-from pathlib import Path
 from typing import Any, TypeVar
 
-from backbones.names import BACKBONES
+from backbones.names import BACKBONES, OWN_WEIGHTS, split_prefix
 from plumbing import files
 from plumbing.errors import UserError, warn
 from plumbing.records import Settings
@@ -48,11 +47,25 @@ class Recipe:
     min_lr: float
     plateau_factor: float
     plateau_patience: int
+    linear_probe: bool = False
+    probe_penalty: float | None = None
+    average: float = 0.0
+    layer_decay: float = 1.0
+    decay_norms: bool = True
+    token_drop: float = 0.0
 
     def changed(self, changes: Mapping[str, Any]) -> "Recipe":
         recipe = with_changes(self, changes)
+        if not recipe.epochs and not recipe.linear_probe:
+            raise UserError(f"epochs of the recipe must be {RULES['epochs'][1]}, not 0.")
         if recipe.optimizer == "sgd" and recipe.nesterov and not recipe.momentum:
             raise UserError("nesterov needs a momentum above 0. Set one, or set nesterov=false.")
+        if recipe.probe_penalty is not None and not recipe.linear_probe:
+            raise UserError("probe_penalty has no effect alone. Set linear_probe=true, or probe_penalty=none.")
+        if recipe.token_drop and recipe.freeze == 3:
+            raise UserError("token_drop is for training the last stage, which is frozen. Set token_drop=0.")
+        if not recipe.epochs and recipe.freeze != 3:
+            raise UserError("with 0 epochs only the head is fitted. Pass --epochs, or set freeze=3.")
         return recipe
 
 
@@ -76,6 +89,12 @@ class SegmentRecipe:
     poly_horizon: float
     precision: str
 
+
+# What only the epochs use.
+LOOP_SETTINGS = (
+    "dropout checkpoint average optimizer lr head_lr_scale layer_decay weight_decay decay_norms momentum nesterov "
+    "beta1 beta2 eps schedule step_size step_factor min_lr plateau_factor plateau_patience"
+).split()
 
 AnyRecipe = TypeVar("AnyRecipe", Recipe, SegmentRecipe)
 Rule = tuple[Callable[[Any], bool], str]  # a test, and its words
@@ -109,7 +128,10 @@ BELOW_ONE: Rule = (lambda value: _number(value) and 0 <= value < 1, "a number fr
 
 # By name, for recipes, training methods and test-time modes alike.
 RULES: dict[str, Rule] = {
-    "backbone": _one_of(*BACKBONES),
+    "backbone": (lambda value: isinstance(value, str) and bool(value), "a name"),
+    "probe_penalty": (lambda value: value is None or POSITIVE[0](value), "none, or a number above 0"),
+    "layer_decay": (lambda value: _number(value) and 0 < value <= 1, "a number above 0, up to 1"),
+    "epochs": (lambda value: type(value) is int and value >= 0, "a whole number from 1 up (or 0 with linear_probe)"),
     "weights": (lambda value: isinstance(value, str) and bool(value), "a name or a path"),
     "freeze": _one_of(None, -1, 0, 1, 2, 3),
     "checkpoint": _one_of("best", "last"),
@@ -126,20 +148,22 @@ RULES: dict[str, Rule] = {
     "poly_horizon": (lambda value: _number(value) and value >= 1, "a number from 1 up"),
     **dict.fromkeys(("train_size", "test_size"), (lambda v: _positive_list(v) and len(v) == 2, "WIDTH,HEIGHT")),
     "plateau_patience": _whole(0),
-    **dict.fromkeys(("epochs", "batch_size", "step_size", "capacity", "iterations", "probe", "members"), _whole(1)),
-    **dict.fromkeys(("nesterov", "mask_term", "freeze_batch_norm"), _one_of(True, False)),
+    **dict.fromkeys(("batch_size", "step_size", "capacity", "iterations", "probe", "members"), _whole(1)),
+    **dict.fromkeys(
+        ("nesterov", "mask_term", "freeze_batch_norm", "linear_probe", "decay_norms"), _one_of(True, False)
+    ),
     **dict.fromkeys(("lr", "head_lr_scale", "eps", "alpha", "sharpness"), POSITIVE),
     **dict.fromkeys(("weight_decay", "min_lr", "threshold", "poly_power"), NOT_NEGATIVE),
     **dict.fromkeys(("flip", "crop", "p", "upper_share", "strength", "lam", "quantile"), SHARE),
-    **dict.fromkeys(("far_share", "step_factor"), SHARE),
-    **dict.fromkeys(("dropout", "momentum", "beta1", "beta2", "plateau_factor"), BELOW_ONE),
+    **dict.fromkeys(("far_share", "step_factor", "average"), SHARE),
+    **dict.fromkeys(("dropout", "token_drop", "momentum", "beta1", "beta2", "plateau_factor"), BELOW_ONE),
     "entropy_limit": (lambda value: value is None or NOT_NEGATIVE[0](value), "none, or a number from 0 up"),
 }
 
 
 def parse_value(name: str, text: str) -> Any:
     words = {"true": True, "false": False, "none": None}
-    if name == "weights":
+    if name in ("weights", "backbone"):
         return text
     if name in ("sites", "aspp_rates", "train_size", "test_size"):
         return [parse_value("", part) for part in text.split(",")]
@@ -164,7 +188,12 @@ def overlay(defaults: Mapping[str, Any], changes: Mapping[str, Any], owner: str)
 
 def with_changes(recipe: AnyRecipe, changes: Mapping[str, Any]) -> AnyRecipe:
     recipe = replace(recipe, **overlay(asdict(recipe), changes, "the recipe"))
-    return replace(recipe, weights=recipe.weights.replace("{backbone}", recipe.backbone))
+    weights = recipe.weights
+    if recipe.backbone not in BACKBONES and "backbone" in changes and "weights" not in changes:
+        weights = OWN_WEIGHTS  # the preset's are another network's
+    elif recipe.backbone in BACKBONES and weights == OWN_WEIGHTS:
+        weights = "timm/{backbone}.a1_in1k"
+    return replace(recipe, weights=weights.replace("{backbone}", recipe.backbone))
 
 
 def recorded(recipe: AnyRecipe) -> Settings:
@@ -278,4 +307,5 @@ def review_mask(image_size: int, user: str) -> None:
 
 def weights_identity(weights: str) -> str:
     """A file is known by its content, so moving it is no change and replacing it is one."""
-    return f"file {files.file_digest(Path(weights))}" if Path(weights).is_file() else weights
+    path, prefix = split_prefix(weights)
+    return f"file {files.file_digest(path)}{'#' + prefix if prefix else ''}" if path.is_file() else weights

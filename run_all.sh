@@ -12,6 +12,9 @@ set -eo pipefail
 METHODS=(baseline mixstyle enin)  # rivals: dsu padain mixup
 MODES=(plain single_0 single_1 selective_0_1 hoper hoper_unfiltered t3a single_1+hoper auto)  # rivals: tent bn nearest
 BASELINE_MODES=(all)  # the thesis's eleven, for the baseline only
+# For the presets probe and dino, whose frozen stages are cached: restyling would run them again for every source.
+FROZEN_METHODS=(baseline)
+FROZEN_MODES=(plain t3a auto)
 
 HERE=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 source "$HERE/plumbing/chain.sh"

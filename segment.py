@@ -16,7 +16,7 @@ import recipes
 from loading import selection
 from loading.image_cache import cache_folder
 from plumbing import arguments, files, jobs, runs
-from plumbing.errors import warn
+from plumbing.errors import UserError, warn
 from plumbing.records import Settings
 from recipes import SegmentRecipe
 from segmentation import label_maps
@@ -204,6 +204,8 @@ def main() -> None:
     print(f"Preset {preset}{note}")
     changes = flags.recipe_changes(args, ["iterations", "batch_size", "lr"])
     recipe, classes = recipes.with_changes(PRESETS[preset], changes), label_maps.read_classes(args.classes)
+    if recipe.backbone not in recipes.BACKBONES:
+        raise UserError(f"DeepLab needs a backbone that can be dilated. Choose from: {', '.join(recipes.BACKBONES)}.")
     for method in selection.method_names(args):  # a wrong one is refused before any image is read
         recipes.method_settings(method, METHODS)
     folder = args.out / "segment" / f"{args.source.resolve().name}_to_{args.target.resolve().name}" / preset

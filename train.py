@@ -11,7 +11,7 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import datasets
 import flags
@@ -25,18 +25,25 @@ from plumbing.records import Epoch, RunNotes, Settings, Trained
 from plumbing.runs import Experiment, Run
 from recipes import Recipe
 
+if TYPE_CHECKING:
+    from models import Classifier
+
 # What every preset starts from.
 COMMON = Recipe(
     # model
-    backbone="resnet50",  # resnet18, resnet34, resnet50, resnet101, tiny
-    weights="IMAGENET1K_V1",  # a torchvision name, a Hugging Face repository, a file, or none
+    backbone="resnet50",  # resnet18, resnet34, resnet50, resnet101, tiny, or a timm name
+    weights="IMAGENET1K_V1",  # a torchvision name, a Hugging Face repository, a file, pretrained, or none
     image_size=224,
     freeze=None,  # None: fine-tune everything; k: fix the stem and stages up to k (-1: the stem, 3: all but the head)
     dropout=0.0,
+    token_drop=0.0,  # a ViT's last stage trains without this share of the patch tokens, which is quicker
+    linear_probe=False,  # first fit the head to convergence on the pretrained embeddings; epochs may then be 0
+    probe_penalty=None,  # None: chosen by leaving out one source at a time
     # loop
     epochs=50,
     batch_size=64,
     checkpoint="best",  # best: by source validation accuracy; last
+    average=0.0,  # keep a moving average of the weights that spans this share of the steps; 0: none
     precision="auto",  # auto: 16 bits where the hardware has them; fp32, bf16, fp16
     # data
     split="stratified",  # stratified: 80/20; official: PACS's own lists when present
@@ -46,7 +53,9 @@ COMMON = Recipe(
     optimizer="sgd",  # sgd, adam, adamw
     lr=1e-3,
     head_lr_scale=1.0,
+    layer_decay=1.0,  # the rate falls by this factor with each block below the last
     weight_decay=5e-4,
+    decay_norms=True,  # False: no weight decay on norms, biases and tokens
     momentum=0.9,  # sgd
     nesterov=False,  # sgd
     beta1=0.9,  # adam, adamw
@@ -59,6 +68,11 @@ COMMON = Recipe(
     min_lr=0.0,  # cosine
     plateau_factor=0.1,  # plateau: on the source validation loss
     plateau_patience=4,
+)
+
+# Ours: a head on frozen DINOv2-S.
+PROBE = replace(
+    COMMON, backbone="vit_small_patch14_dinov2.lvd142m", weights="pretrained", freeze=3, linear_probe=True, epochs=0
 )
 
 PRESETS = {
@@ -92,6 +106,23 @@ PRESETS = {
         weight_decay=0.05,
         schedule="onecycle",
     ),
+    "probe": PROBE,
+    # Ours: the probe, then its last three blocks fine-tuned.
+    "dino": replace(
+        PROBE,
+        freeze=2,
+        token_drop=0.5,
+        epochs=1,
+        batch_size=16,
+        checkpoint="last",
+        average=0.5,
+        optimizer="adamw",
+        lr=2e-5,
+        layer_decay=0.8,
+        weight_decay=0.05,
+        decay_norms=False,
+        schedule="onecycle",
+    ),
     "demo": replace(
         COMMON,
         backbone="tiny",
@@ -105,6 +136,9 @@ PRESETS = {
         schedule="onecycle",
     ),
 }
+
+# What `dino` changes with a GPU.
+DINO_ON_GPU = {"freeze": None, "token_drop": 0.0}
 
 # The thesis's Table 10: what its preset changes for VLCS.
 THESIS_VLCS = {
@@ -160,14 +194,39 @@ def flag_changes(args: Namespace) -> Settings:
     return flags.recipe_changes(args, ["epochs", "image_size", "batch_size", "lr"])
 
 
-def resolve_recipe(preset: str, known: catalog.Known | None, changes: Settings) -> Recipe:
+def resolve_recipe(preset: str, known: catalog.Known | None, changes: Settings, gpu: bool = False) -> Recipe:
     if preset not in PRESETS:
         raise UserError(f"there is no preset '{preset}'. Choose from: {', '.join(PRESETS)}.")
-    vlcs = THESIS_VLCS if preset == "thesis" and known and known.name == "VLCS" else {}
-    recipe = PRESETS[preset].changed(vlcs | changes)
+    if preset == "thesis" and known and known.name == "VLCS":
+        changes = THESIS_VLCS | changes
+    if preset == "dino" and gpu:
+        changes = DINO_ON_GPU | changes
+    recipe = PRESETS[preset].changed(changes)
     if recipe.batch_size < 2:
         raise UserError("training needs batch statistics. Pass a --batch-size of 2 or more.")
     return recipe
+
+
+def recipe_for(args: Namespace, experiment: Experiment, known: catalog.Known | None, config: Settings) -> Recipe:
+    gpu = experiment.preset == "dino" and selection.has_gpu(args)
+    return resolve_recipe(experiment.preset, known, config | flag_changes(args), gpu)
+
+
+def method_settings(recipe: Recipe, method: str) -> Settings:
+    """Over a probe, a site inside the frozen stages moves up to their end, unless the variant's name sets the sites."""
+    settings = recipes.method_settings(method, METHODS)
+    chosen = "sites" in recipes.split_variant(method)[1] or "sites" in METHOD_CHANGES.get(method.partition("@")[0], {})
+    if recipe.linear_probe and recipe.freeze is not None and "sites" in settings and not chosen:
+        highest = 2 if recipe.token_drop else 3  # a thinned last stage has no map
+        settings["sites"] = sorted({min(max(site, recipe.freeze), highest) for site in settings["sites"]})
+    return settings
+
+
+def check_model(recipe: Recipe, methods: list[str], weights: bool) -> "Classifier":
+    import training
+
+    made = {name: recipes.make_method(name, method_settings(recipe, name)) for name in methods}
+    return training.check(recipe, made, weights)
 
 
 def config_file(name: str, experiment: Experiment) -> Path:
@@ -199,6 +258,8 @@ def read_config(name: str | None, experiment: Experiment, test_domain: str) -> t
     config = files.read_json(path, "Correct it, or drop --config.")
     if "selection" not in config:  # written by hand
         return config, None
+    if config["selection"] is None:  # there was nothing to search
+        return {}, None
     # Another fold's recipe alone was chosen on this fold's target. Training on every domain has no target.
     if test_domain not in config["folds"] and (config["selection"], test_domain) != ("pooled", datasets.NO_DOMAIN):
         raise UserError(f"{path} was tuned for {', '.join(config['folds'])}, not for {test_domain}. Run: {tune}")
@@ -209,7 +270,8 @@ def read_config(name: str | None, experiment: Experiment, test_domain: str) -> t
 def job_settings(recipe: Recipe, method: str, seed: int, data: SourceData) -> Settings:
     """Everything that can change the weights. The target domain is no part of it."""
     identity = {"weights": recipes.weights_identity(recipe.weights), "method": method, "seed": seed}
-    return recipes.recorded(recipe) | identity | recipes.recorded_method_settings(method, METHODS) | data.fingerprint()
+    own = {f"method.{name}": value for name, value in method_settings(recipe, method).items()}
+    return recipes.recorded(recipe) | identity | own | data.fingerprint()
 
 
 def fit(recipe: Recipe, settings: Settings, data: SourceData, folder: Path, args: Namespace, **more: Any) -> Trained:
@@ -231,6 +293,7 @@ def fit(recipe: Recipe, settings: Settings, data: SourceData, folder: Path, args
         "val_accuracy": fitted.epoch["val_accuracy"],
         "val_accuracy_by_domain": fitted.epoch["val_accuracy_by_domain"],
         "history": fitted.history,
+        "probe": fitted.probe,
     }
 
 
@@ -279,13 +342,25 @@ def review_fold(test_domain: str, recipe: Recipe, data: SourceData, dataset: dat
         warn(f"stages up to {recipe.freeze} are frozen at random weights; pass --set freeze=none to train them")
 
 
-def check_later_stages(later: Namespace, experiment: Experiment, methods: list[str]) -> None:
+def review_recipe(recipe: Recipe, changes: Settings, methods: list[str]) -> None:
+    if not recipe.epochs and (idle := [name for name in changes if name in recipes.LOOP_SETTINGS]):
+        warn(f"{some(idle)}: no effect with 0 epochs, where the head is fitted to convergence; pass --epochs to use")
+    for method in methods:
+        if (sites := method_settings(recipe, method).get("sites")) != recipes.method_settings(method, METHODS).get(
+            "sites"
+        ):
+            print(f"{method} acts at stages {sites}, where the frozen ones end; {method}@sites=... reaches into them")
+        if method.startswith("enin") and recipe.backbone in recipes.BACKBONES:
+            recipes.review_mask(recipe.image_size, "EnIn")
+
+
+def check_later_stages(later: Namespace, experiment: Experiment, methods: list[str], model: "Classifier") -> None:
     """Refuse now what would stop a chain after hours of training."""
     import adapt
 
     wanted = modes.from_flags(later.mode, later)
     for mode in wanted:
-        adapt.method_class(mode)
+        adapt.method_class(mode).check(model, mode)
     pipelines = [f"{method}/{name}" for method in methods for name in ["plain", *(mode.name for mode in wanted)]]
     pipelines += [f"{run.method}/{path.stem}" for run in experiment.trained() for path in run.folder.glob("tta/*.json")]
     if later.reference and later.reference.casefold() not in map(str.casefold, pipelines):
@@ -300,7 +375,7 @@ def print_plan(args: Namespace, experiment: Experiment, methods: list[str], seed
     folds = selection.test_domains(args, domains, known or catalog.recognise(domains))
     for fold in folds:
         config, _ = read_config(args.config, experiment, fold)
-        resolve_recipe(experiment.preset, known, config | flag_changes(args))
+        recipe_for(args, experiment, known, config)
     print(
         f"Jobs per stage: {len(methods) * len(folds) * len(seeds)} = methods ({', '.join(methods)}) x "
         f"folds ({', '.join(folds)}) x seeds ({', '.join(map(str, seeds))}), in {experiment.folder}"
@@ -311,27 +386,28 @@ def main() -> None:
     args = get_parser().parse_args()
     experiment = selection.open_experiment(args)
     changes, methods = flag_changes(args), selection.method_names(args)
-    resolve_recipe(experiment.preset, None, changes)  # a wrong flag is refused before any image is read
+    recipe = recipe_for(args, experiment, None, {})  # a wrong flag is refused before any image is read
     for method in methods:
         recipes.method_settings(method, METHODS)
     seeds = list(dict.fromkeys(args.seed or SEEDS.get(experiment.preset, [42])))
     if args.plan:
         jobs.check(args)
-        check_later_stages(args.later, experiment, methods)
+        check_later_stages(args.later, experiment, methods, check_model(recipe, methods, weights=False))
         print_plan(args, experiment, methods, seeds)
         return
+    review_recipe(recipe, changes, methods)
+    if recipe.backbone not in recipes.BACKBONES or recipe.token_drop:  # a wrong name or size, too
+        check_model(recipe, methods, weights=False)
     cache = selection.open_data(args, experiment)
     dataset, todo, planned = cache.dataset, [], []
     for test_domain in selection.test_domains(args, list(dataset.domains), dataset.known):
         config, tuning = read_config(args.config, experiment, test_domain)
-        recipe = resolve_recipe(experiment.preset, dataset.known, config | changes)
+        recipe = recipe_for(args, experiment, dataset.known, config)
         data = cache.sources(test_domain, recipe.image_size, recipe.split)
         review_fold(test_domain, recipe, data, dataset)
         if tuning:
             review_tuning(config_file(args.config, experiment), test_domain, recipe, data)
-        if any(method.startswith("enin") for method in methods):
-            recipes.review_mask(recipe.image_size, "EnIn")
-        preset = asdict(resolve_recipe(experiment.preset, dataset.known, {}))
+        preset = asdict(resolve_recipe(experiment.preset, dataset.known, {}, selection.has_gpu(args)))
         notes = RunNotes(
             data_folder=str(dataset.root.absolute()),
             counts=dataset.counts(),
@@ -346,6 +422,8 @@ def main() -> None:
                 if needs_training(run.folder, settings, args.overwrite):
                     work = partial(train_job, run, recipe, settings, data, notes, args)
                     todo.append(jobs.Job(run.name, work, run.folder / "train.log"))
+    if todo and (args.slurm or args.gpus is not None):  # fetch the weights once, and here: nodes may be offline
+        check_model(recipe, methods, weights=True)
     jobs.run(todo, args, len(planned) - len(todo))
     for run in planned:
         print(f"{run.folder}: source validation {run.record()['val_accuracy']:.1%}")

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,15 @@ from tqdm import tqdm
 
 import hooks
 import models
-from loading.batches import Batches, augment
-from loading.image_cache import CachedImage, SourceData
-from optimisation import optimisers
+from backbones.names import BACKBONES
+from loading.image_cache import SourceData
+from loading.stage_cache import EMBEDDING, StageCache, shared_outputs
+from optimisation import optimisers, probing
+from optimisation.feeding import Labelled, cached_maps
 from optimisation.learner import CHECK_EVERY, Learner, compile_stages, finite, weights_on_host
 from plumbing import devices
-from plumbing.records import Epoch, Validation
+from plumbing.errors import UserError, first_line
+from plumbing.records import Epoch, ProbeFit, Validation
 from plumbing.runs import derived_seed
 from recipes import Recipe
 
@@ -34,17 +37,11 @@ class Fitted:
     epoch: Epoch  # the history entry of the epoch that was kept
     history: History
     precision: str
-
-
-class Labelled:
-    def __init__(self, images: list[CachedImage], classes: list[str], size: int, device: torch.device) -> None:
-        index = {name: number for number, name in enumerate(classes)}
-        self.images, self.batches = images, Batches(images, size, device)
-        self.labels = torch.tensor([index[image.label] for image in images], device=device)
+    probe: ProbeFit | None = None
 
 
 def make_optimizer(model: torch.nn.Module, recipe: Recipe, device: torch.device) -> optim.Optimizer:
-    groups = optimisers.parameter_groups(model, recipe.lr, recipe.head_lr_scale)
+    groups = optimisers.parameter_groups(model, recipe.lr, recipe.head_lr_scale, recipe.layer_decay, recipe.decay_norms)
     momentum = recipe.momentum if recipe.optimizer == "sgd" else recipe.beta1
     return optimisers.make(
         recipe.optimizer, groups, recipe.weight_decay, momentum, recipe.nesterov, recipe.beta2, recipe.eps
@@ -72,9 +69,9 @@ def train_one_epoch(learner: Learner, data: Labelled, recipe: Recipe, bar: tqdm)
     learner.model.train()
     order = torch.randperm(len(data.images))[: images_per_epoch(len(data.images), recipe.batch_size)]
     total = torch.zeros((), device=learner.device)
-    for step, (pixels, indices) in enumerate(data.batches(order, recipe.batch_size), 1):
-        x = augment(learner.model.normalise(pixels), recipe.flip, recipe.crop)
-        total += learner.step(x, data.labels[indices], F.cross_entropy) * len(x)
+    batches = data.inputs(learner.model, order, recipe.batch_size, recipe.flip, recipe.crop)
+    for step, (x, labels) in enumerate(batches, 1):
+        total += learner.step(x, labels, F.cross_entropy) * len(x)
         if recipe.schedule == "onecycle":
             learner.schedule.step()
         if step % CHECK_EVERY == 0:
@@ -87,8 +84,11 @@ def train_one_epoch(learner: Learner, data: Labelled, recipe: Recipe, bar: tqdm)
 def evaluate(learner: Learner, data: Labelled) -> Validation:
     learner.model.eval()
     with devices.autocast(learner.device, learner.precision):
-        batches = data.batches(torch.arange(len(data.images)), VALIDATION_BATCH)
-        logits = torch.cat([learner.model(learner.model.normalise(pixels)) for pixels, _ in batches])
+        batches = data.inputs(learner.model, torch.arange(len(data.images)), VALIDATION_BATCH)
+        return validation_scores(torch.cat([learner.model(x) for x, _ in batches]), data)
+
+
+def validation_scores(logits: Tensor, data: Labelled) -> Validation:
     right = (logits.argmax(1) == data.labels).tolist()
     by_domain: dict[str, list[bool]] = {}
     for image, hit in zip(data.images, right):
@@ -104,13 +104,73 @@ def kept_epoch(history: History, rule: str) -> Epoch:
     return history[-1] if rule == "last" else max(history, key=lambda e: (e["val_accuracy"], -e["val_loss"]))
 
 
-def make_learner(recipe: Recipe, method: hooks.Method, data: SourceData, device: torch.device) -> Learner:
-    model = models.Classifier(recipe.backbone, len(data.classes), recipe.dropout)
+def make_model(recipe: Recipe, classes: int, device: torch.device) -> models.Classifier:
+    model = models.Classifier(recipe.backbone, classes, recipe.dropout, recipe.image_size)
     model.initialise(recipe.weights)
     model.freeze(recipe.freeze)
-    optimizer = make_optimizer(models.place(model, device), recipe, device)
-    steps = -(-images_per_epoch(len(data.train), recipe.batch_size) // recipe.batch_size)
-    return Learner(model, method, optimizer, make_schedule(optimizer, recipe, steps), recipe.precision)
+    model.token_drop = recipe.token_drop
+    return models.place(model, device)
+
+
+def check(recipe: Recipe, methods: Mapping[str, hooks.Method], weights: bool) -> models.Classifier:
+    """Refuse a model that cannot be built, had, fed or trained by these methods."""
+    model = make_model(recipe if weights else replace(recipe, weights="none"), 2, torch.device("cpu")).eval()
+    optimisers.parameter_groups(model, recipe.lr, recipe.head_lr_scale, recipe.layer_decay)
+    for name, method in methods.items():
+        if isinstance(method, hooks.FeatureMethod):
+            model.need_maps(name, "Pass --method baseline or mixup, or another --backbone.")
+            if recipe.token_drop and models.LAST_STAGE in method.sites:
+                raise UserError(f"{name} acts on stage 3's map, which token_drop breaks up. Pass --set token_drop=0.")
+    if recipe.token_drop:
+        model.family.thinned(torch.zeros(1, 16, 1), recipe.token_drop)
+    if recipe.backbone not in BACKBONES:  # those take any size
+        try:
+            with torch.no_grad():
+                model(torch.zeros(1, 3, recipe.image_size, recipe.image_size))
+        except (RuntimeError, AssertionError) as error:
+            raise UserError(
+                f"{recipe.backbone} fails on {recipe.image_size} px ({first_line(error)}). Pass another --image-size."
+            ) from None
+    return model
+
+
+def count_steps(data: SourceData, recipe: Recipe) -> int:
+    return -(-images_per_epoch(len(data.train), recipe.batch_size) // recipe.batch_size)
+
+
+def make_learner(
+    recipe: Recipe, method: hooks.Method, data: SourceData, device: torch.device, model: models.Classifier | None = None
+) -> Learner:
+    model = model or make_model(recipe, len(data.classes), device)
+    optimizer, steps = make_optimizer(model, recipe, device), count_steps(data, recipe)
+    learner = Learner(model, method, optimizer, make_schedule(optimizer, recipe, steps), recipe.precision)
+    if recipe.average:
+        learner.keep_average(recipe.average * recipe.epochs * steps)
+    return learner
+
+
+def use_cache(model: models.Classifier, recipe: Recipe, method: hooks.Method, *parts: Labelled) -> StageCache | None:
+    """Run the frozen stages for what is not yet cached, and let the model start after them where it can.
+
+    `parts` are the training images, then the validation images.
+    """
+    maps, images = cached_maps(model, recipe, method), [image for part in parts for image in part.images]
+    outputs = [output for output in maps if not output.flipped]
+    if recipe.freeze is not None and models.shares_cache(model, recipe.linear_probe):
+        outputs += shared_outputs(model, recipe.freeze) if maps or recipe.linear_probe else []
+    if recipe.linear_probe:
+        outputs.append(EMBEDDING)
+    if not outputs:
+        return None
+    # A probe's outputs take the precision of inference, so that extraction and evaluation find them.
+    precision = devices.precision(recipe.precision, model.fc.weight.device, training=not recipe.linear_probe)
+    cache = StageCache(model, images[0], recipe.image_size, precision)
+    ready = cache.fill(list(dict.fromkeys(outputs)), images)
+    if maps and maps[0] in ready and cache.fill(maps[1:], parts[0].images) == maps[1:]:
+        model.given = maps[0].stage
+        for part in parts:
+            part.start_after(maps[0].stage, cache)
+    return cache
 
 
 def fit(
@@ -127,33 +187,54 @@ def fit(
 ) -> Fitted:
     """Train, saving into `folder` after each epoch and going on from there. `after_epoch` returns True to stop."""
     torch.manual_seed(seed)
-    learner = make_learner(recipe, method, data, device)
+    model = make_model(recipe, len(data.classes), device)
+    train, val = (Labelled(images, data.classes, recipe.image_size, device) for images in (data.train, data.val))
+    cache, probe = use_cache(model, recipe, method, train, val), None
+    if cache and recipe.linear_probe:
+        start = time.perf_counter()
+        probe = probing.fit_head(model, recipe, method, train, val, cache, seed)
+        if not recipe.epochs:
+            with torch.no_grad():
+                fitted, held_out = (
+                    validation_scores(model.fc(cache.read(EMBEDDING, p.images)), p) for p in (train, val)
+                )
+            only: Epoch = {
+                "epoch": 0,
+                "lr": 0.0,
+                "train_loss": fitted["val_loss"],
+                **held_out,
+                "seconds": time.perf_counter() - start,
+            }
+            after_epoch([only])
+            return Fitted(weights_on_host(model), only, [only], cache.precision, probe)
+    learner = make_learner(recipe, method, data, device, model)
     progress = learner.resume(folder, settings, overwrite) or {"history": [], "best": None, "stopped": False}
     history: History = progress["history"]
     if history:
         print(f"  going on after epoch {len(history)}", flush=True)
     if compiled:
         compile_stages(learner.model, device)
-    train, val = (Labelled(images, data.classes, recipe.image_size, device) for images in (data.train, data.val))
-    steps = -(-images_per_epoch(len(data.train), recipe.batch_size) // recipe.batch_size)
+    steps = count_steps(data, recipe)
     with tqdm(total=recipe.epochs * steps, initial=len(history) * steps, unit="step", leave=False, disable=None) as bar:
         while len(history) < recipe.epochs and not progress["stopped"]:
             start, lr = time.perf_counter(), learner.optimizer.param_groups[0]["lr"]
             torch.manual_seed(derived_seed(seed, "epoch", len(history)))
             loss = train_one_epoch(learner, train, recipe, bar)
-            scores, seconds = evaluate(learner, val), time.perf_counter() - start
-            history.append({"epoch": len(history) + 1, "lr": lr, "train_loss": loss, **scores, "seconds": seconds})
+            with learner.averaged():
+                scores, seconds = evaluate(learner, val), time.perf_counter() - start
+                history.append({"epoch": len(history) + 1, "lr": lr, "train_loss": loss, **scores, "seconds": seconds})
+                if recipe.checkpoint != "last" and kept_epoch(history, recipe.checkpoint) is history[-1]:
+                    progress["best"] = weights_on_host(learner.model)
             if recipe.schedule == "plateau":
                 learner.schedule.step(scores["val_loss"])
             elif recipe.schedule != "onecycle":
                 learner.schedule.step()
-            if recipe.checkpoint == "best" and kept_epoch(history, "best") is history[-1]:
-                progress["best"] = weights_on_host(learner.model)
             progress["stopped"] = after_epoch(history)
             learner.save(folder, settings, progress)
             bar.write(_epoch_line(history, recipe.epochs))
-    weights = progress["best"] or weights_on_host(learner.model)
-    return Fitted(weights, kept_epoch(history, recipe.checkpoint), history, learner.precision)
+    with learner.averaged():
+        weights = progress["best"] or weights_on_host(learner.model)
+    return Fitted(weights, kept_epoch(history, recipe.checkpoint), history, learner.precision, probe)
 
 
 def _epoch_line(history: History, epochs: int) -> str:

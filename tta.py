@@ -106,6 +106,7 @@ def predict_all(
 
     order = torch.tensor(adapt.stream_order([image.content for image in fold.target], seed))
     batches = Batches(fold.target, fold.size, engine.device)
+    stored = engine.frozen_outputs(fold.target)
     batch_size = batch_size or engine.batch_size
     methods = {mode.name: adapt.build(mode, engine) for mode in wanted}
     notes = {name: own.prepare(lambda: (x for x, _ in batches(order, batch_size))) for name, own in methods.items()}
@@ -116,7 +117,7 @@ def predict_all(
     for size, names in groups.items():
         stream = zip(batches(order, size), order.split(size))
         for (pixels, _), rows in tqdm(stream, some(names, 2), -(-len(order) // size), leave=False, disable=None):
-            for name, arrays in zip(names, engine.apply([methods[name] for name in names], pixels)):
+            for name, arrays in zip(names, engine.apply([methods[name] for name in names], pixels, stored(rows))):
                 adapt.check_finite(arrays["probs"], name)
                 for key, values in arrays.items():
                     if key not in outputs[name]:
@@ -170,6 +171,8 @@ def tta_job(run: Run, fold: Fold, wanted: list[Mode], figures: bool, args: Names
         todo = outstanding(run, fold, wanted, args)
         device = devices.pick(args.device)
         checkpoint = models.load_checkpoint(run.folder / "model.pth", device)
+        for mode, _ in todo:
+            adapt.method_class(mode).check(checkpoint.model, mode)
         needs_bank = any(mode.needs_bank for mode, _ in todo)
         bank = banks.load(run.folder, device, run.command("extract_stats")) if needs_bank else None
         engine = adapt.Engine(checkpoint, bank, args.precision)
@@ -178,8 +181,17 @@ def tta_job(run: Run, fold: Fold, wanted: list[Mode], figures: bool, args: Names
             outputs, notes = predict_all(engine, fold, list(evaluated.values()), run.seed, args.batch_size)
             provenance = {"precision": engine.precision, **runs.provenance(devices.describe(device))}
             for mode, settings in todo:
-                save(run, fold, mode, outputs, {"settings": settings, **notes[mode.name], **provenance})
-        if figures:
+                constant = adapt.is_constant(mode, engine.trained)
+                save(
+                    run,
+                    fold,
+                    mode,
+                    outputs,
+                    {"settings": settings, "constant": constant, **notes[mode.name], **provenance},
+                )
+        if figures and engine.trained.family.uncut:
+            warn(f"no features and masks are saved for the figures: {engine.trained.family.uncut}")
+        elif figures:
             arrays = embeddings.collect(engine, fold.sources.val, fold.target, fold.size)
             origin = {"inputs": needs_figures(run, fold), "checkpoint": run.checkpoint_digest()}
             files.write_npz(run.folder / "figures.npz", arrays | origin)
@@ -223,11 +235,14 @@ def main() -> None:
         if outstanding(run, fold, wanted, args) or figures:
             todo.append(jobs.Job(run.name, partial(tta_job, run, fold, wanted, figures, args), run.folder / "tta.log"))
     jobs.run(todo, args, len(selected) - len(todo))
+    constant = False
     for run in selected:
         print(run.folder / "tta")
         for mode in wanted:
-            print(summary_line(cast(Summary, files.read_json(result_file(run, mode, ".json")))))
-    if any(mode.constant for mode in wanted):
+            result = cast(Summary, files.read_json(result_file(run, mode, ".json")))
+            print(summary_line(result))
+            constant |= result["constant"]
+    if constant:
         print(f"* {modes.CONSTANT_NOTE}")
 
 

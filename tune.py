@@ -34,6 +34,8 @@ SPACE: Settings = {
     "optimizer": ["adam", "adamw", "sgd"],
     "schedule": ["step", "cosine", "plateau"],
 }
+# For a recipe that starts from a linear probe, in place of SPACE.
+FINE_SPACE: Settings = {"lr": (5e-6, 1e-4, "log"), "layer_decay": (0.6, 1.0), "batch_size": [16, 32]}
 ADAM = {"beta1": (0.8, 0.99), "beta2": (0.9, 0.9999), "eps": (1e-9, 1e-6, "log")}
 # Searched only with the optimiser or schedule that has them.
 SPACE_OF: dict[str, Settings] = {
@@ -60,6 +62,7 @@ class Budget:
 THESIS_BUDGET = Budget()
 BUDGETS = {  # other presets take the thesis's
     "cpu": Budget(trials=4, epochs=1, random_trials=3, unpruned_trials=3),
+    "dino": Budget(trials=3, epochs=1, random_trials=3, unpruned_trials=3),
     "demo": Budget(trials=3, epochs=2, random_trials=2, unpruned_trials=2),
 }
 SEED = 42
@@ -94,9 +97,13 @@ class Search:
     def settings(self, recipe: Recipe) -> Settings:
         return train.job_settings(recipe, self.method, self.seed, self.data)
 
+    @property
+    def space(self) -> Settings:
+        return FINE_SPACE if self.recipe.linear_probe else SPACE
+
     def identity(self) -> Settings:
         budget = {f"budget.{name}": value for name, value in asdict(self.budget).items()}
-        return self.settings(self.recipe) | budget | {"space": SPACE, "space_of": SPACE_OF, "fixed": self.fixed}
+        return self.settings(self.recipe) | budget | {"space": self.space, "space_of": SPACE_OF, "fixed": self.fixed}
 
 
 def get_parser() -> ArgumentParser:
@@ -135,7 +142,7 @@ def ask(study: Any, search: Search, first: bool) -> tuple[Any, Settings]:
     """The next trial and its settings. The first is the preset, of which Optuna learns what lies in the space."""
     preset = asdict(search.recipe)
     if first:
-        space = SPACE | space_of(preset["optimizer"], preset["schedule"])
+        space = search.space | space_of(preset["optimizer"], preset["schedule"])
         inside = {
             name: distribution(spec)
             for name, spec in space.items()
@@ -148,7 +155,7 @@ def ask(study: Any, search: Search, first: bool) -> tuple[Any, Settings]:
     def draw(space: Settings) -> Settings:
         return {n: preset[n] if n in search.fixed else suggest(trial, n, spec) for n, spec in space.items()}
 
-    values = draw(SPACE)
+    values = draw(search.space)
     chosen = preset | values
     return trial, values | draw(space_of(chosen["optimizer"], chosen["schedule"]))
 
@@ -305,9 +312,10 @@ def plan_searches(args: Namespace, experiment: runs.Experiment) -> list[Search]:
     if more_methods or more_seeds:
         raise UserError("tune.py searches with one method and one seed. Name one of each; all methods use the result.")
     changes = train.flag_changes(args)
-    train.resolve_recipe(experiment.preset, None, changes)  # a wrong flag is refused before any image is read
+    recipe = train.recipe_for(args, experiment, None, {})  # a wrong flag is refused before any image is read
+    train.check_model(recipe, [method], weights=False)
     cache = selection.open_data(args, experiment)
-    recipe = train.resolve_recipe(experiment.preset, cache.dataset.known, changes)
+    recipe = train.recipe_for(args, experiment, cache.dataset.known, {})
     budget = BUDGETS.get(experiment.preset, THESIS_BUDGET)
     epochs = args.trial_epochs or min(budget.epochs, recipe.epochs)
     budget = replace(budget, trials=args.trials or budget.trials, epochs=epochs)
@@ -324,6 +332,11 @@ def main() -> None:
     args = get_parser().parse_args()
     experiment = selection.open_experiment(args)
     searches = plan_searches(args, experiment)
+    path = experiment.folder / "tune" / ("best_per_fold.json" if args.per_fold else "best.json")
+    if not searches[0].recipe.epochs:
+        print("Nothing to search: with 0 epochs there is only the head, which chooses its own penalty in each fold.")
+        files.write_json(path, {"format": files.FORMAT, "selection": None})
+        return
     todo = [
         jobs.Job(f"search/{search.folder.name}", partial(search_job, search, args), search.folder / "search.log")
         for search in searches
@@ -351,7 +364,6 @@ def main() -> None:
     for folds, choice in choices.items():
         print(f"{folds}: {'the preset stays' if choice['is_preset'] else 'a searched recipe wins'}")
         print(f"  {describe(choice['recipe'])}")
-    path = experiment.folder / "tune" / ("best_per_fold.json" if args.per_fold else "best.json")
     with files.locked(path.parent):
         if args.per_fold:  # folds may be searched by separate commands
             others = files.read_json(path) if path.exists() else {}

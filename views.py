@@ -1,6 +1,6 @@
 """One batch as the test-time methods see it: plain, restyled and perturbed, each computed once and on demand."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 
 import hooks
-from banks import Bank
+from banks import Bank, style_vector
+from loading.stage_cache import EMBEDDING, Output
 from models import LAST_STAGE, Classifier
+
+Stored = Mapping[Any, Callable[[], Tensor]]  # by stage_cache.Output
 
 
 @dataclass(frozen=True)
@@ -25,12 +28,17 @@ class Restyling:
 
 
 class Views:
-    def __init__(self, model: Classifier, bank: Bank | None, x: Tensor) -> None:
-        self.model, self._bank, self.x = model, bank, x
+    def __init__(
+        self, model: Classifier, bank: Bank | None, x: Tensor | Callable[[], Tensor], stored: Stored | None = None
+    ) -> None:
+        """`x` is the network's input, or makes it if it is needed. `stored` reads what frozen stages gave for it."""
+        self.model, self._bank, self._stored = model, bank, stored or {}
+        self._input = x if callable(x) else lambda: x
         self._known: dict[Hashable, Any] = {}
 
-    def __len__(self) -> int:
-        return len(self.x)
+    @property
+    def x(self) -> Tensor:
+        return self._once("input", self._input)
 
     @property
     def bank(self) -> Bank:
@@ -39,21 +47,25 @@ class Views:
 
     def _once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
         if key not in self._known:
-            self._known[key] = compute()
+            self._known[key] = self._stored.get(key, compute)()
         return self._known[key]
 
     def output(self, stage: int) -> Tensor:
         """What a stage gives, in the shape of its family."""
         if stage == 0:
-            return self._once(0, lambda: self.model.stages(self.x, last=0))
-        return self._once(stage, lambda: self.model.stages(self.output(stage - 1), stage, stage))
+            return self._once(Output("map", 0), lambda: self.model.stages(self.x, last=0))
+        return self._once(Output("map", stage), lambda: self.model.stages(self.output(stage - 1), stage, stage))
 
     def plain(self, stage: int) -> Tensor:
         """The map of a stage."""
         return self.model.to_map(self.output(stage))
 
+    def style(self, stage: int) -> Tensor:
+        """(B, 2, C): the map's mu and sigma."""
+        return self._once(Output("style", stage), lambda: style_vector(self.plain(stage)))
+
     def features(self) -> Tensor:
-        return self._once("features", lambda: self.model.embed(self.output(LAST_STAGE)))
+        return self._once(EMBEDDING, lambda: self.model.embed(self.output(LAST_STAGE)))
 
     def probs(self, features: Tensor | None = None) -> Tensor:
         return self.model.head(self.features() if features is None else features).softmax(-1)
@@ -76,7 +88,7 @@ class Views:
         """(B, sources, C). Pooling a fully restyled last stage gives the source's mean, so that takes no pass."""
         embed, sources = self.model.embed, range(len(self.bank.domains))
         if LAST_STAGE in how.stages and how.strength == 1 and self.model.family.pools_first:
-            return embed(self._bank_for(how).mean[LAST_STAGE][..., None, None]).expand(len(self), -1, -1)
+            return embed(self._bank_for(how).mean[LAST_STAGE][..., None, None]).expand(len(self.features()), -1, -1)
         return self._once(how, lambda: torch.stack([embed(self._after(LAST_STAGE, how, s)) for s in sources], 1))
 
     def _bank_for(self, how: Restyling) -> Bank:

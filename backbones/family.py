@@ -1,5 +1,7 @@
 """What models.Backbone has to be told of a kind of network."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -18,6 +20,7 @@ class Family:
     name: str
     width: int  # of the embedding
     parts: dict[int, list[str]]  # by stage, the names of its modules and bare parameters, in the order of use
+    pooling: Sequence[str] = ()  # those that turn the last stage's output into the embedding
     mean: tuple[float, ...] = IMAGENET_MEAN
     std: tuple[float, ...] = IMAGENET_STD
     pools_first = True  # the embedding depends on the last map through its spatial mean alone
@@ -45,6 +48,10 @@ class Family:
     def embed_positions(self, net: nn.Module, x: Tensor) -> Tensor:
         """(B, width, h, w): the embedding that each position of the last map would have alone."""
         return x
+
+    def thinned(self, x: Tensor, share: float) -> Tensor:
+        """A stage's output without a random `share` of each image's patch tokens."""
+        raise UserError(f"{self.name} is no ViT, so it cannot train on some of its tokens. Pass --set token_drop=0.")
 
     def load(self, net: nn.Module, weights: str) -> None:
         """Pretrained weights, strictly, or a fresh start for `none`."""

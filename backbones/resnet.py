@@ -40,7 +40,7 @@ class ResNet(Family):
 
     def load(self, net: nn.Module, weights: str) -> None:
         if weights.lower() != "none":
-            load_strictly(net, fetch_weights(self.name, weights), ("fc.",), self.name, weights)
+            load_strictly(net, fetch_weights(self.name, weights, net.state_dict()), ("fc.",), self.name, weights)
             return
         for key, value in net.state_dict().items():
             if value.ndim == 4 and not key.startswith("fc."):

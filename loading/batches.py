@@ -39,6 +39,12 @@ class Batches:
                 yield to_device(torch.from_numpy(self.read(on_host.tolist())), self.device), indices
 
 
+def inference_batch_size(size: int, device: torch.device, precision: str) -> int:
+    """On a CPU, small batches keep the maps in cache."""
+    at_224 = 64 if device.type != "cpu" else 8 if precision == "fp32" else 20
+    return min(max(at_224 * 224**2 // size**2, 1), 256)
+
+
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 

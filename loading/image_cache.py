@@ -27,6 +27,15 @@ class CachedImage(NamedTuple):
     store: str  # the cache file, and the image's row in it
     row: int
 
+    @property
+    def cache(self) -> Path:
+        return Path(self.store).parent.parent
+
+    @property
+    def preparation(self) -> str:
+        """Names all that lies between the file's bytes and its pixels."""
+        return Path(self.store).parent.name.rpartition("-")[0]
+
 
 @dataclass(frozen=True)
 class SourceData:
@@ -112,6 +121,7 @@ class ImageCache:
             if not (index_file.exists() and store.exists() and store.stat().st_size == len(paths) * size * size * 3):
                 for outdated in folder.glob("[!.]*"):
                     outdated.unlink()
+                files.need_room(self.folder, len(paths) * size * size * 3, f"the images of {name} at {size} px")
                 problems = _fill(store, paths, size, name)
                 contents = [None if problem else files.file_digest(path) for path, problem in zip(paths, problems)]
                 files.write_json(index_file, {"contents": contents, "problems": problems})
@@ -137,9 +147,10 @@ class PixelReader:
     """Rows of the memory-mapped cache, so that a data set need not fit in memory."""
 
     def __init__(self, images: Sequence[CachedImage], size: int) -> None:
-        self.images = images
-        stores = {image.store for image in images}
-        self.maps = {store: np.memmap(store, np.uint8, "r").reshape(-1, size, size, 3) for store in stores}
+        self.images, self.size = images, size
 
     def __call__(self, indices: Sequence[int]) -> np.ndarray:
-        return np.stack([self.maps[self.images[i].store][self.images[i].row] for i in indices])
+        images, shape = [self.images[index] for index in indices], (-1, self.size, self.size, 3)
+        # Mapped for this call alone, or every page that was ever read would count as memory.
+        maps = {store: np.memmap(store, np.uint8, "r").reshape(shape) for store in {image.store for image in images}}
+        return np.stack([maps[image.store][image.row] for image in images])

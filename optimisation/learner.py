@@ -1,6 +1,7 @@
 """A model with its optimiser: one training step, and the saved state from which a killed run goes on."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 import hooks
 from models import Backbone
+from optimisation.averaging import MovingAverage
 from plumbing import devices, files, renamed, runs
 from plumbing.errors import UserError
 
@@ -46,6 +48,14 @@ class Learner:
             "schedule": schedule,
             "scaler": self.scaler,
         }
+        self.average: MovingAverage | None = None
+
+    def keep_average(self, span: float) -> None:
+        self.average = self.parts["average"] = MovingAverage(self.model, span)
+
+    def averaged(self) -> AbstractContextManager[None]:
+        """Meanwhile the model has the weights that are to be kept."""
+        return self.average.in_place() if self.average else nullcontext()
 
     def step(self, x: Tensor, labels: Tensor, criterion: Callable[..., Tensor]) -> Tensor:
         """The loss stays on the device."""
@@ -56,6 +66,8 @@ class Learner:
         self.scaler.scale(loss).backward()
         self.scaler.step(self.optimizer)
         self.scaler.update()
+        if self.average:
+            self.average.update()
         return loss.detach()
 
     def save(self, folder: Path, settings: Mapping[str, Any], progress: Mapping[str, Any]) -> None:

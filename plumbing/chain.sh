@@ -14,6 +14,10 @@ sort_flags() {
   download=() folds=() seeds=() search=() config=() recipe=() bank=() adaptation=() precision=() launch=()
   reference=() report=()
   shift
+  case " $* " in
+    *" --preset"[\ =]"probe "* | *" --preset"[\ =]"dino "*)
+      METHODS=("${FROZEN_METHODS[@]}") MODES=("${FROZEN_MODES[@]}") BASELINE_MODES=() ;;
+  esac
   for word; do
     case ${word%%=*} in
       --no-tune) tune=no group=''; continue ;;

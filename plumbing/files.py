@@ -5,6 +5,7 @@ import hashlib
 import io
 import json
 import os
+import shutil
 import uuid
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ from typing import IO, Any
 from plumbing.errors import UserError
 
 FORMAT = 1  # of every file that holds a "format" key
+SPARE_BYTES = 50_000_000  # that filling a cache leaves on its disk
 
 
 @contextmanager
@@ -46,11 +48,33 @@ def locked(folder: Path) -> Iterator[None]:
         print(f"Waiting for another process that works in {folder}", flush=True)
         lock.acquire()
     try:
-        for left_by_a_kill in [*folder.glob(".*.partial"), *folder.glob("tta/.*.partial")]:
-            left_by_a_kill.unlink()
+        remove_partial(folder)
+        remove_partial(folder / "tta")
         yield
     finally:
         lock.release()
+
+
+def remove_partial(folder: Path) -> None:
+    """Only under the folder's lock."""
+    for left_by_a_kill in folder.glob(".*.partial"):
+        left_by_a_kill.unlink()
+
+
+def size_text(count: float) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+
+
+def free_bytes(folder: Path) -> int:
+    return shutil.disk_usage(folder).free
+
+
+def need_room(cache: Path, count: int, content: str) -> None:
+    if count + SPARE_BYTES > (free := free_bytes(cache)):
+        raise UserError(
+            f"{content} need {size_text(count + SPARE_BYTES)} in {cache}, and its disk has {size_text(free)} free. "
+            "Free some space, lower --image-size, or point $STYLEDG_CACHE at another disk."
+        )
 
 
 def digest(value: Any) -> str:

@@ -34,6 +34,12 @@ class Saved(Provenance):
     precision: str
 
 
+class ProbeFit(TypedDict):
+    penalty: float
+    chosen_on: str  # held-out sources, source validation, or the recipe
+    accuracy_by_penalty: dict[str, float]
+
+
 class Trained(Saved):
     """What it says of a classifier, in a run or in a search."""
 
@@ -41,6 +47,7 @@ class Trained(Saved):
     val_accuracy: float
     val_accuracy_by_domain: dict[str, float]
     history: list[Epoch]
+    probe: ProbeFit | None
 
 
 class RunNotes(TypedDict):

@@ -13,6 +13,7 @@ torch.set_num_threads(1)  # as in the processes that tests start: the count chan
 
 REAL_DATA = os.environ.pop("DATA_ROOT", None)  # no stage may find it by accident
 os.environ.pop("STYLEDG_CACHE", None)
+os.environ.pop("STYLEDG_MAP_CACHE_GB", None)
 os.environ["HF_HUB_OFFLINE"] = "1"
 
 
@@ -27,6 +28,19 @@ def real_data():
         if not REAL_DATA or not (Path(REAL_DATA) / name).exists():
             pytest.skip(f"$DATA_ROOT holds no {name}")
         return Path(REAL_DATA) / name
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def pretrained():
+    """Tests run offline, so they use only weights that are already in Hugging Face's cache."""
+    from huggingface_hub import try_to_load_from_cache
+
+    def find(name):
+        if not isinstance(try_to_load_from_cache(f"timm/{name}", "model.safetensors"), str):
+            pytest.skip(f"the weights of {name} have not been downloaded")
+        return name
 
     return find
 

@@ -107,14 +107,15 @@ class Project:
 
     data: Path
     out: Path
+    preset: str = "demo"
 
     @property
     def flags(self):
-        return "--dataset", self.data, "--out", self.out, "--preset", "demo", "--device", "cpu"
+        return "--dataset", self.data, "--out", self.out, "--preset", self.preset, "--device", "cpu"
 
     @property
     def folder(self):
-        return self.out / self.data.name / "demo"
+        return self.out / self.data.name / self.preset
 
     def attempt(self, stage, *flags):
         return attempt(stage, *self.flags, *flags)
