@@ -1,51 +1,19 @@
 """A data set as a listing: its domains, classes and files in any of the usual layouts, and its splits."""
 
-import unicodedata
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
 
-from loading import catalog
+from loading import catalog, folders, manifest
 from loading.catalog import Known, plain_name
-from loading.images import images_below, images_in, subfolders
-from plumbing.errors import UserError, some, warn
+from loading.images import images_below, subfolders
+from loading.listing import LAYOUT, NO_DOMAIN, PARTS, Dataset, Sample, file_name
+from plumbing.errors import UserError, warn
 from plumbing.files import digest
 
 VALIDATION_SHARE = 0.2
-NO_DOMAIN = "none"  # as a test domain: train on every domain
-SPLIT_FOLDERS = {"train", "val", "crossval", "test", "full"}  # Dassl puts them between domain and class
-LAYOUT = "<domain>/<class>/<image>"
-
-
-class Sample(NamedTuple):
-    path: str  # relative to the data set
-    label: str
-
-
-@dataclass(frozen=True)
-class Dataset:
-    root: Path  # the folder that holds the domains
-    domains: dict[str, list[Sample]]
-    known: Known | None
-
-    def sources(self, test_domain: str) -> list[str]:
-        sources = [name for name in self.domains if name != test_domain]
-        if not sources:
-            raise UserError(f"{test_domain} is the only domain, so none is left to train on. Pass --test-domain none.")
-        return sources
-
-    def counts(self) -> dict[str, int]:
-        return {name: len(samples) for name, samples in self.domains.items()}
-
-    def count_mismatch(self, known: Known) -> str:
-        counts = self.counts()
-        return ", ".join(
-            f"{name} has {counts.get(name, 0)} (published: {known.counts.get(name, 0)})"
-            for name in known.counts | counts
-            if counts.get(name) != known.counts.get(name)
-        )
+SPLIT_FOLDERS = set(PARTS)
+MANIFEST_SUFFIXES = (".csv", ".tsv", ".txt")
 
 
 def match_domain(spelling: str, domains: Sequence[str], known: Known | None = None) -> str:
@@ -71,87 +39,20 @@ def find(known: Known, data_root: Path) -> Path | None:
     return None
 
 
-def scan(folder: Path, known: Known | None = None) -> Dataset:
+def scan(folder: Path, known: Known | None = None, exclude: Sequence[str] = ()) -> Dataset:
+    """`folder` may also be a manifest. Files that fit a pattern of `exclude` are left out."""
+    if folder.is_file() and folder.suffix.lower() in MANIFEST_SUFFIXES:
+        return manifest.read(folder, exclude)
     if not folder.is_dir():
         names = ", ".join(entry.name for entry in catalog.DATASETS.values())
-        raise UserError(f"{folder} is not a folder. --dataset takes {names} or a {LAYOUT} folder.")
-    root = _unwrap(folder, known)
-    folders = _folders_with_images(root)
-    if not folders:
-        found = "holds images but no domain folders" if images_in(root) else "holds no images"
-        raise UserError(f"{folder} {found}. Point --dataset at a {LAYOUT} folder.")
-    known = known or catalog.recognise([child.name for child in folders])
-    domains: dict[str, list[Sample]] = {}
-    for child in folders:
-        name = (known and known.domain(child.name)) or child.name
-        if plain_name(name) in map(plain_name, [*domains, NO_DOMAIN]):
-            raise UserError(f"the name of {child} is taken by another domain or by '{NO_DOMAIN}'. Rename the folder.")
-        domains[name] = _scan_domain(root, child, known)
-    _check_classes(domains)
-    return Dataset(root, dict(sorted(domains.items())), known)
-
-
-def _folders_with_images(folder: Path) -> list[Path]:
-    return [child for child in subfolders(folder) if next(images_below(child), None)]
-
-
-def _unwrap(folder: Path, known: Known | None) -> Path:
-    """Step into the wrappers of DomainBed's (`kfold/`) and Dassl's (`images/`) archives."""
-    wrappers = {plain_name(name) for name in ("kfold", "images", *((known.name, *known.folders) if known else ()))}
-    while len(children := _folders_with_images(folder)) == 1 and plain_name(children[0].name) in wrappers:
-        if any(images_in(grandchild) for grandchild in subfolders(children[0])):
-            break  # a single domain that happens to be called so
-        folder = children[0]
-    return folder
-
-
-def _scan_domain(root: Path, domain: Path, known: Known | None) -> list[Sample]:
-    classes = _folders_with_images(domain)
-    if not classes:
         raise UserError(
-            f"{domain} holds images but no class folders, so {root} is one level too low for {LAYOUT}. "
-            f"Try --dataset {root.absolute().parent}, and keep unlabelled images outside it."
+            f"{folder} is not a folder. --dataset takes {names}, a {LAYOUT} folder, or a manifest saved as CSV."
         )
-    names = {child.name.lower() for child in classes}
-    if names <= SPLIT_FOLDERS and not any(map(images_in, classes)):
-        repeated = {"train", "crossval", "val"} if "full" in names else set()
-        classes = [c for part in classes if part.name.lower() not in repeated for c in _folders_with_images(part)]
-    if not any(map(images_in, classes)):
-        raise UserError(
-            f"the images in {domain} lie too deep, so {root} is one level too high for {LAYOUT}. Try --dataset {domain}"
-        )
-    if loose := images_in(domain):
-        warn(
-            f"{len(loose)} images in {domain} are in no class folder and are not used: {some([p.name for p in loose])}"
-        )
-    numbered = {str(index): name for index, name in enumerate(known.numbered_classes)} if known else {}
-    if not {child.name for child in classes} <= set(numbered):
-        numbered = {}
-    depth = len(root.parts)
-    samples = [
-        Sample("/".join(path.parts[depth:]), numbered.get(child.name, unicodedata.normalize("NFC", child.name)))
-        for child in classes
-        for path in images_below(child)
-    ]
-    # By class and file name, not by path, so that every layout gives the same order.
-    return sorted(samples, key=lambda sample: (sample.label.casefold(), _file_name(sample.path), sample.path))
+    return folders.read(folder, known, exclude)
 
 
-def _check_classes(domains: dict[str, list[Sample]]) -> None:
-    classes = {name: {sample.label for sample in samples} for name, samples in domains.items()}
-    for name, own in classes.items():
-        others = set().union(*(labels for other, labels in classes.items() if other != name))
-        respelled = {label for label in own - others if plain_name(label) in map(plain_name, others - own)}
-        if others and (respelled or 2 * len(own & others) < min(len(own), len(others))):
-            raise UserError(
-                f"the class names of {name} do not match the other domains'. Only in {name}: "
-                f"{some(sorted(own - others))}; only elsewhere: {some(sorted(others - own))}.\n"
-                "Give each class the same folder name in every domain."
-            )
-
-
-def _file_name(path: str) -> str:
-    return unicodedata.normalize("NFC", path.rpartition("/")[2])
+def _quota(count: int) -> int:
+    return max(1, round(VALIDATION_SHARE * count)) if count > 1 else 0
 
 
 def stratified_validation(samples: Iterable[Sample]) -> set[str]:
@@ -161,8 +62,56 @@ def stratified_validation(samples: Iterable[Sample]) -> set[str]:
         by_class[sample.label].append(sample.path)
     chosen = set()
     for paths in by_class.values():
-        count = max(1, round(VALIDATION_SHARE * len(paths))) if len(paths) > 1 else 0
-        chosen.update(sorted(paths, key=lambda path: digest(_file_name(path)))[:count])
+        chosen.update(sorted(paths, key=lambda path: digest(file_name(path)))[: _quota(len(paths))])
+    return chosen
+
+
+def _units(paths: Iterable[str], ties: Sequence[Mapping[str, str]]) -> list[list[str]]:
+    """The sets of paths that share a value in any of `ties`, directly or through others."""
+    leader = {path: path for path in paths}
+
+    def find(path: str) -> str:
+        while leader[path] != path:
+            leader[path] = leader[leader[path]]
+            path = leader[path]
+        return path
+
+    for values in ties:
+        first: dict[str, str] = {}
+        for path in leader:
+            if path in values:
+                leader[find(path)] = find(first.setdefault(values[path], path))
+    units = defaultdict(list)
+    for path in leader:
+        units[find(path)].append(path)
+    return sorted(units.values(), key=lambda unit: min(digest(file_name(path)) for path in unit))
+
+
+def grouped_validation(strata: Mapping[str, Hashable], ties: Sequence[Mapping[str, str]]) -> set[str]:
+    """About a fifth of each stratum, keeping tied paths together. Without ties this is `stratified_validation`.
+
+    No stratum loses its last training image.
+    """
+    sizes, chosen = Counter(strata.values()), set[str]()
+    taken: Counter[Hashable] = Counter()
+    units = [(unit, Counter(strata[path] for path in unit)) for unit in _units(strata, ties)]
+
+    def miss(counts: Counter[Hashable]) -> int:
+        """How much farther from their quotas the strata would be."""
+        gaps = {stratum: taken[stratum] - _quota(sizes[stratum]) for stratum in counts}
+        return sum(abs(gap + counts[stratum]) - abs(gap) for stratum, gap in gaps.items())
+
+    def take(unit: list[str], counts: Counter[Hashable]) -> None:
+        if all(taken[stratum] + count < sizes[stratum] for stratum, count in counts.items()):
+            chosen.update(unit)
+            taken.update(counts)
+
+    for unit, counts in units:
+        if miss(counts) < 0:
+            take(unit, counts)
+    for unit, counts in sorted(units, key=lambda pair: len(pair[0])):  # where every group overshoots, the smallest
+        if not all(taken[stratum] for stratum in counts):
+            take(unit, counts)
     return chosen
 
 
@@ -173,7 +122,7 @@ def official_validation(dataset: Dataset, domain: str) -> set[str] | None:
         if (listing := folder / f"{domain}_crossval_kfold.txt").is_file():
             lines = listing.read_text(encoding="utf-8-sig").splitlines()
             listed = {PurePosixPath(line.rsplit(maxsplit=1)[0]).parts[-2:] for line in lines if line.strip()}
-            chosen = {s.path for s in dataset.domains[domain] if (s.label, _file_name(s.path)) in listed}
+            chosen = {s.path for s in dataset.domains[domain] if (s.label, file_name(s.path)) in listed}
             if len(chosen) < len(listed):
                 warn(f"{len(listed) - len(chosen)} of the {len(listed)} files in {listing} are not in the data set")
             return chosen

@@ -24,6 +24,7 @@ EMA_WARM_UP = 100  # updates over which the momentum rises from 0
 def get_parser() -> ArgumentParser:
     parser = flags.Parser(__doc__)
     flags.add_selection(parser)
+    flags.add_exclude(parser, "as in training")
     flags.add_estimator(parser)
     parser.add_argument(
         "--batch-size", type=arguments.positive, default=32, help="changes the ema bank only (default: 32)"
@@ -85,7 +86,7 @@ def extract_job(run: Run, data: SourceData, args: Namespace) -> None:
 def main() -> None:
     args = get_parser().parse_args()
     experiment = selection.open_experiment(args)
-    cache = selection.open_data(args, experiment)
+    cache = selection.open_trained_data(args, experiment)
     selected, todo = selection.trained_runs(args, experiment, cache.dataset), []
     for run in selected:
         settings = job_settings(run, args)

@@ -1,6 +1,7 @@
 """The flags that the stages share. loading/selection.py says what they select."""
 
 import argparse
+import re
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ import datasets
 import modes
 import recipes
 from plumbing import renamed
-from plumbing.arguments import natural
+from plumbing.arguments import seed
 from plumbing.records import Settings
 
 __getattr__ = renamed.former_names(__name__)
@@ -21,6 +22,7 @@ PRESETS = ("thesis", "inper18", "inper50", "cpu", "demo", "probe", "dino")
 class Parser(ArgumentParser):
     def __init__(self, description: str | None) -> None:
         super().__init__(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # so that --intensity -1000,400 is a value
 
     def error(self, message: str) -> Any:
         self.exit(2, f"error: {message}. See --help.\n")
@@ -28,7 +30,9 @@ class Parser(ArgumentParser):
 
 def add_data(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--dataset", default="PACS", help=f"PACS (default), VLCS, OfficeHome, demo, or a {datasets.LAYOUT} folder")
+    add(
+        "--dataset", default="PACS", help=f"PACS (default), VLCS, OfficeHome, demo, a {datasets.LAYOUT} folder or a CSV"
+    )
     add("--data-root", type=Path, help="where named data sets live (default: $DATA_ROOT, else data)")
     add("--out", type=Path, default=Path("runs"), help="where runs go (default: runs)")
 
@@ -39,12 +43,22 @@ def add_selection(parser: ArgumentParser, methods: str = "baseline", seeds: str 
     add("--preset", help=f"{', '.join(PRESETS)} (default: demo for the demo set, thesis with a GPU, else cpu)")
     add("--test-domain", nargs="+", metavar="NAME", help="held-out domains, or none (default: every domain)")
     add("--method", nargs="+", metavar="NAME", help=f"training methods or their variants (default: {methods})")
-    add("--seed", nargs="+", type=natural, help=f"(default: {seeds})")
+    add("--seed", nargs="+", type=seed, help=f"(default: {seeds})")
     add_device(parser)
 
 
 def add_device(parser: ArgumentParser) -> None:
     parser.add_argument("--device", help="a torch device (default: the best present)")
+
+
+def add_exclude(parser: ArgumentParser, default: str = "none") -> None:
+    what = f"leave out the files and folders that fit, such as '*_mask.png' or masks (default: {default})"
+    parser.add_argument("--exclude", nargs="+", action="extend", metavar="PATTERN", help=what)
+
+
+def add_intensity(parser: Any, default: str = "") -> None:
+    what = f"black and white in pixels deeper than 8 bits: image (each one's own range) or LOW,HIGH {default}"
+    parser.add_argument("--intensity", type=lambda text: recipes.parse_value("intensity", text), help=what)
 
 
 def add_model(parser: Any, script: str) -> None:
@@ -57,7 +71,7 @@ def add_model(parser: Any, script: str) -> None:
 
 def recipe_changes(args: Namespace, names: Sequence[str]) -> Settings:
     """What `add_model`'s flags and the named ones change."""
-    named = {name: getattr(args, name) for name in [*names, "backbone", "weights"]}
+    named = {name: getattr(args, name, None) for name in [*names, "backbone", "weights"]}
     return recipes.assignments(args.set) | {name: value for name, value in named.items() if value is not None}
 
 

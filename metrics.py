@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from plumbing.records import DropCurve, SegmentScores, Summary
+from plumbing.records import ClassScore, DropCurve, SegmentScores, Summary
 
 DROP_STEPS = 20
 DROP_RATES = np.arange(DROP_STEPS) / DROP_STEPS  # 0, 0.05 ... 0.95
@@ -19,6 +19,15 @@ def accuracy(probs: np.ndarray, labels: np.ndarray) -> float:
 
 def balanced_accuracy(probs: np.ndarray, labels: np.ndarray) -> float:
     return float(np.mean([accuracy(probs[labels == label], label) for label in np.unique(labels)]))
+
+
+def by_class(predicted: np.ndarray, labels: np.ndarray, classes: Sequence[str]) -> dict[str, ClassScore]:
+    counted = (labels, predicted, labels[predicted == labels])
+    images, given, right = (np.bincount(values, minlength=len(classes)).tolist() for values in counted)
+    return {
+        name: ClassScore(images=images[k], predicted=given[k], recall=right[k] / images[k] if images[k] else None)
+        for k, name in enumerate(classes)
+    }
 
 
 def calibration_error(probs: np.ndarray, labels: np.ndarray) -> float:

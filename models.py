@@ -17,6 +17,7 @@ from backbones.names import BACKBONES
 from backbones.resnet import ResNet
 from hooks import STEM
 from loading import batches
+from loading.images import AS_RELEASED, Reading
 from plumbing import devices, files, renamed
 from plumbing.errors import UserError
 
@@ -186,6 +187,7 @@ class Checkpoint:
     classes: list[str]
     image_size: int
     cached_up_to: int | None = None  # the last frozen stage, where later stages of the chain share training's cache
+    reading: Reading = AS_RELEASED
 
 
 def shares_cache(model: Backbone, linear_probe: bool) -> bool:
@@ -203,4 +205,4 @@ def load_checkpoint(path: Path, device: torch.device) -> Checkpoint:
     except (KeyError, RuntimeError):
         raise UserError(f"the weights in {path} do not fit the model that it describes. {fix}") from None
     cached = config.get("freeze") if shares_cache(model, config.get("linear_probe", False)) else None
-    return Checkpoint(place(model, device).eval(), content["classes"], config["image_size"], cached)
+    return Checkpoint(place(model, device).eval(), content["classes"], config["image_size"], cached, Reading.of(config))

@@ -9,10 +9,12 @@ from dataclasses import MISSING, asdict, dataclass, fields, replace
 from typing import Any, TypeVar
 
 from backbones.names import BACKBONES, OWN_WEIGHTS, split_prefix
+from loading.images import Reading
 from plumbing import files
 from plumbing.errors import UserError, warn
 from plumbing.records import Settings
 
+LARGEST_IMAGE = 4096
 SMALLEST_FOR_MASK = 65  # the image size that gives a last map of 3 x 3
 
 
@@ -53,6 +55,13 @@ class Recipe:
     layer_decay: float = 1.0
     decay_norms: bool = True
     token_drop: float = 0.0
+    intensity: str | None = None
+    resize: str = "stretch"
+    balance: str = "off"
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(self.intensity, self.resize)
 
     def changed(self, changes: Mapping[str, Any]) -> "Recipe":
         recipe = with_changes(self, changes)
@@ -121,6 +130,11 @@ def _positive_list(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(type(v) is int and v > 0 for v in value)
 
 
+def _intensity(value: Any) -> bool:
+    ends = [parse_value("", end) for end in str(value).split(",")]
+    return value in (None, "image") or (len(ends) == 2 and all(map(_number, ends)) and ends[0] < ends[1])
+
+
 POSITIVE: Rule = (lambda value: _number(value) and value > 0, "a number above 0")
 NOT_NEGATIVE: Rule = (lambda value: _number(value) and value >= 0, "a number from 0 up")
 SHARE: Rule = (lambda value: _number(value) and 0 <= value <= 1, "a number from 0 to 1")
@@ -134,15 +148,18 @@ RULES: dict[str, Rule] = {
     "epochs": (lambda value: type(value) is int and value >= 0, "a whole number from 1 up (or 0 with linear_probe)"),
     "weights": (lambda value: isinstance(value, str) and bool(value), "a name or a path"),
     "freeze": _one_of(None, -1, 0, 1, 2, 3),
-    "checkpoint": _one_of("best", "last"),
+    "checkpoint": _one_of("best", "balanced", "last"),
     "precision": _one_of("auto", "fp32", "bf16", "fp16"),
-    "split": _one_of("stratified", "official"),
+    "split": _one_of("stratified", "grouped", "official", "given"),
+    "resize": _one_of("stretch", "pad", "crop"),
+    "balance": _one_of("off", "auto", "on"),
+    "intensity": (_intensity, "image, or LOW,HIGH with LOW below HIGH, such as 0,4095"),
     "optimizer": _one_of("sgd", "adam", "adamw"),
     "schedule": _one_of("step", "cosine", "plateau", "onecycle"),
     "stage": _one_of(0, 1, 2, 3),
     "sites": (_stages, "stages from -1 (the stem) to 3, such as 0,1"),
     "patch_ratio": (lambda v: _number(v) and 0 < v <= 1 and abs(1 / v - round(1 / v)) < 0.05, "1/n, such as 0.25"),
-    "image_size": _whole(8),
+    "image_size": (lambda v: type(v) is int and 8 <= v <= LARGEST_IMAGE, f"a whole number from 8 to {LARGEST_IMAGE}"),
     "output_stride": _one_of(8, 16, 32),
     "aspp_rates": (_positive_list, "rates such as 6,12,18,24"),
     "poly_horizon": (lambda value: _number(value) and value >= 1, "a number from 1 up"),
@@ -167,7 +184,9 @@ def parse_value(name: str, text: str) -> Any:
         return text
     if name in ("sites", "aspp_rates", "train_size", "test_size"):
         return [parse_value("", part) for part in text.split(",")]
-    if re.fullmatch(r"-?\d+", text):
+    if name == "intensity" and "," in text:  # in one spelling
+        return ",".join(str(parse_value("", end.strip())).removesuffix(".0") for end in text.split(","))
+    if re.fullmatch(r"-?\d{1,99}", text):
         return int(text)
     try:
         return float(text)

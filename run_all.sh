@@ -26,6 +26,7 @@ stage download "${download[@]}"
 [ "$tune" = no ] || stage tune "${folds[@]}" "${search[@]}" "${recipe[@]}" "${launch[@]}"
 stage train "${folds[@]}" --method "${METHODS[@]}" "${seeds[@]}" "${config[@]}" "${recipe[@]}" "${launch[@]}"
 stage extract_stats "${folds[@]}" --method "${METHODS[@]}" "${seeds[@]}" "${bank[@]}" "${precision[@]}" "${launch[@]}"
+[ "$held_out" = yes ] || nothing_to_score
 for method in "${METHODS[@]}"; do
   modes=("${MODES[@]}")
   [ "$method" != baseline ] || modes+=("${BASELINE_MODES[@]}")

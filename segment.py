@@ -122,7 +122,7 @@ def get_parser() -> ArgumentParser:
         help=f"{', '.join(METHOD_CHANGES)}, or their variants (default: baseline)",
     )
     add("--mode", nargs="+", choices=MODES, default=[], help="scored beside plain: restyle stage K toward the source")
-    add("--seed", nargs="+", type=arguments.natural, default=SEEDS, help=f"(default: {SEEDS[0]})")
+    add("--seed", nargs="+", type=arguments.seed, default=SEEDS, help=f"(default: {SEEDS[0]})")
     add("--preset", choices=PRESETS, help="(default: inper with a GPU, else cpu)")
     add("--out", type=Path, default=Path("runs"), help="where runs go (default: runs)")
     add("--iterations", type=int, help="the schedule is scaled to it (default: the preset's)")

@@ -17,13 +17,14 @@ import datasets
 import flags
 import modes
 import recipes
-from loading import catalog, selection
+from loading import catalog, selection, splits
 from loading.image_cache import SourceData
 from plumbing import files, jobs, runs
 from plumbing.errors import UserError, some, warn
 from plumbing.records import Epoch, RunNotes, Settings, Trained
 from plumbing.runs import Experiment, Run
 from recipes import Recipe
+from reporting import diagnosis
 
 if TYPE_CHECKING:
     from models import Classifier
@@ -42,11 +43,14 @@ COMMON = Recipe(
     # loop
     epochs=50,
     batch_size=64,
-    checkpoint="best",  # best: by source validation accuracy; last
+    checkpoint="best",  # best: by source validation accuracy; balanced: by the mean recall there; last
     average=0.0,  # keep a moving average of the weights that spans this share of the steps; 0: none
     precision="auto",  # auto: 16 bits where the hardware has them; fp32, bf16, fp16
     # data
-    split="stratified",  # stratified: 80/20; official: PACS's own lists when present
+    split="stratified",  # 80/20; grouped: also keeps copies together; official: PACS's lists; given: your own split
+    balance="off",  # on: every class weighs the same in the loss; auto: if one has 3 times the images of another
+    intensity=None,  # for pixels deeper than 8 bits: "image" or "LOW,HIGH"
+    resize="stretch",  # pad and crop keep the aspect ratio
     flip=0.0,  # probability of a horizontal flip
     crop=0.0,  # probability of a random crop out of 1.125 times the size
     # optimiser
@@ -72,7 +76,15 @@ COMMON = Recipe(
 
 # Ours: a head on frozen DINOv2-S.
 PROBE = replace(
-    COMMON, backbone="vit_small_patch14_dinov2.lvd142m", weights="pretrained", freeze=3, linear_probe=True, epochs=0
+    COMMON,
+    backbone="vit_small_patch14_dinov2.lvd142m",
+    weights="pretrained",
+    freeze=3,
+    linear_probe=True,
+    epochs=0,
+    checkpoint="balanced",
+    split="grouped",
+    balance="auto",
 )
 
 PRESETS = {
@@ -114,7 +126,6 @@ PRESETS = {
         token_drop=0.5,
         epochs=1,
         batch_size=16,
-        checkpoint="last",
         average=0.5,
         optimizer="adamw",
         lr=2e-5,
@@ -174,6 +185,7 @@ def add_recipe_flags(parser: ArgumentParser) -> None:
     add("--image-size", type=int)
     add("--batch-size", type=int)
     add("--lr", type=float)
+    flags.add_intensity(group)
     flags.add_model(group, "train.py")
     add("--compile", action="store_true", help="use torch.compile, with CUDA graphs on a GPU; needs a C++ compiler")
 
@@ -185,13 +197,14 @@ def get_parser() -> ArgumentParser:
     parser.add_argument(
         "--plan", action="store_true", help="check the flags, also tta.py's --mode and its settings, and stop"
     )
+    flags.add_exclude(parser)
     add_recipe_flags(parser)
     jobs.add_flags(parser)
     return parser
 
 
 def flag_changes(args: Namespace) -> Settings:
-    return flags.recipe_changes(args, ["epochs", "image_size", "batch_size", "lr"])
+    return flags.recipe_changes(args, ["epochs", "image_size", "batch_size", "lr", "intensity"])
 
 
 def resolve_recipe(preset: str, known: catalog.Known | None, changes: Settings, gpu: bool = False) -> Recipe:
@@ -292,6 +305,8 @@ def fit(recipe: Recipe, settings: Settings, data: SourceData, folder: Path, args
         "kept_epoch": fitted.epoch["epoch"],
         "val_accuracy": fitted.epoch["val_accuracy"],
         "val_accuracy_by_domain": fitted.epoch["val_accuracy_by_domain"],
+        "val_balanced_accuracy": fitted.epoch.get("val_balanced_accuracy", fitted.epoch["val_accuracy"]),
+        "val_by_class": fitted.epoch.get("val_by_class", {}),  # an epoch that an older release ran has none
         "history": fitted.history,
         "probe": fitted.probe,
     }
@@ -334,8 +349,10 @@ def review_fold(test_domain: str, recipe: Recipe, data: SourceData, dataset: dat
     """Say what a user would not expect of this fold."""
     if len(data.domains) == 1:
         warn(f"{data.domains[0]} is the only source domain, so the variance across sources will have no meaning")
-    if recipe.split != data.split:
+    if recipe.split == "official" and data.split == "stratified":
         warn(f"no official lists lie beside the data, so the fold {test_domain} uses the stratified 80/20 split")
+    if data.balanced_by(recipe.balance):
+        print(f"Fold {test_domain}: every class gets the same weight; --set balance=off weighs images alike")
     if unseen := sorted({sample.label for sample in dataset.domains.get(test_domain, [])} - set(data.classes)):
         warn(f"only {test_domain} has the classes {', '.join(unseen)}: they are not learnt, and will count as errors")
     if recipe.weights.lower() == "none" and recipe.freeze is not None:
@@ -346,9 +363,8 @@ def review_recipe(recipe: Recipe, changes: Settings, methods: list[str]) -> None
     if not recipe.epochs and (idle := [name for name in changes if name in recipes.LOOP_SETTINGS]):
         warn(f"{some(idle)}: no effect with 0 epochs, where the head is fitted to convergence; pass --epochs to use")
     for method in methods:
-        if (sites := method_settings(recipe, method).get("sites")) != recipes.method_settings(method, METHODS).get(
-            "sites"
-        ):
+        sites = method_settings(recipe, method).get("sites")
+        if sites != recipes.method_settings(method, METHODS).get("sites"):
             print(f"{method} acts at stages {sites}, where the frozen ones end; {method}@sites=... reaches into them")
         if method.startswith("enin") and recipe.backbone in recipes.BACKBONES:
             recipes.review_mask(recipe.image_size, "EnIn")
@@ -371,8 +387,11 @@ def check_later_stages(later: Namespace, experiment: Experiment, methods: list[s
 def print_plan(args: Namespace, experiment: Experiment, methods: list[str], seeds: list[int]) -> None:
     """Needs no download: the domains of a named data set are known."""
     known = catalog.lookup(args.dataset)
-    domains = list(known.counts) if known else list(datasets.scan(Path(args.dataset)).domains)
-    folds = selection.test_domains(args, domains, known or catalog.recognise(domains))
+    if known:
+        folds = selection.test_domains(args, list(known.counts), known)
+    else:
+        dataset = datasets.scan(Path(args.dataset), exclude=args.exclude or ())
+        folds = selection.folds(args, dataset, recipe_for(args, experiment, None, {}).split)
     for fold in folds:
         config, _ = read_config(args.config, experiment, fold)
         recipe_for(args, experiment, known, config)
@@ -380,6 +399,16 @@ def print_plan(args: Namespace, experiment: Experiment, methods: list[str], seed
         f"Jobs per stage: {len(methods) * len(folds) * len(seeds)} = methods ({', '.join(methods)}) x "
         f"folds ({', '.join(folds)}) x seeds ({', '.join(map(str, seeds))}), in {experiment.folder}"
     )
+
+
+def print_validation(run: Run) -> None:
+    record = run.record()
+    print(f"{run.folder}: source validation {record['val_accuracy']:.1%}", flush=True)
+    if scores := record.get("val_by_class"):
+        print(f"  {diagnosis.recall_line(scores)}", flush=True)
+        settings = recipes.in_full(record["settings"])
+        for problem in diagnosis.validation_warnings(scores, settings, len(record["train_files"])):
+            warn(f"{run.name} {problem}")
 
 
 def main() -> None:
@@ -400,16 +429,21 @@ def main() -> None:
         check_model(recipe, methods, weights=False)
     cache = selection.open_data(args, experiment)
     dataset, todo, planned = cache.dataset, [], []
-    for test_domain in selection.test_domains(args, list(dataset.domains), dataset.known):
+    selection.review_parts(dataset, recipe.split)
+    for test_domain in selection.folds(args, dataset, recipe.split):
         config, tuning = read_config(args.config, experiment, test_domain)
         recipe = recipe_for(args, experiment, dataset.known, config)
-        data = cache.sources(test_domain, recipe.image_size, recipe.split)
+        data = cache.sources(test_domain, recipe.image_size, recipe.split, recipe.reading)
         review_fold(test_domain, recipe, data, dataset)
+        for leak in (leaks := splits.leaks(dataset, data.train, data.val, data.split, cache.pictures)):
+            warn(f"fold {test_domain}: {leak}")
         if tuning:
             review_tuning(config_file(args.config, experiment), test_domain, recipe, data)
         preset = asdict(resolve_recipe(experiment.preset, dataset.known, {}, selection.has_gpu(args)))
         notes = RunNotes(
-            data_folder=str(dataset.root.absolute()),
+            data_folder=str((dataset.manifest or dataset.root).absolute()),
+            exclude=args.exclude or [],
+            leaks=leaks,
             counts=dataset.counts(),
             tuning=tuning,
             tuned=[name for name in config if tuning and name not in changes],
@@ -426,7 +460,7 @@ def main() -> None:
         check_model(recipe, methods, weights=True)
     jobs.run(todo, args, len(planned) - len(todo))
     for run in planned:
-        print(f"{run.folder}: source validation {run.record()['val_accuracy']:.1%}")
+        print_validation(run)
 
 
 if __name__ == "__main__":

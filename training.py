@@ -13,6 +13,7 @@ from torch.optim import lr_scheduler
 from tqdm import tqdm
 
 import hooks
+import metrics
 import models
 from backbones.names import BACKBONES
 from loading.image_cache import SourceData
@@ -71,7 +72,7 @@ def train_one_epoch(learner: Learner, data: Labelled, recipe: Recipe, bar: tqdm)
     total = torch.zeros((), device=learner.device)
     batches = data.inputs(learner.model, order, recipe.batch_size, recipe.flip, recipe.crop)
     for step, (x, labels) in enumerate(batches, 1):
-        total += learner.step(x, labels, F.cross_entropy) * len(x)
+        total += learner.step(x, labels, data.criterion) * len(x)
         if recipe.schedule == "onecycle":
             learner.schedule.step()
         if step % CHECK_EVERY == 0:
@@ -90,6 +91,7 @@ def evaluate(learner: Learner, data: Labelled) -> Validation:
 
 def validation_scores(logits: Tensor, data: Labelled) -> Validation:
     right = (logits.argmax(1) == data.labels).tolist()
+    scores, labels = logits.float().cpu().numpy(), data.labels.cpu().numpy()
     by_domain: dict[str, list[bool]] = {}
     for image, hit in zip(data.images, right):
         by_domain.setdefault(image.domain, []).append(hit)
@@ -97,10 +99,14 @@ def validation_scores(logits: Tensor, data: Labelled) -> Validation:
         "val_loss": finite(F.cross_entropy(logits, data.labels)),
         "val_accuracy": sum(right) / len(right),
         "val_accuracy_by_domain": {domain: sum(hits) / len(hits) for domain, hits in by_domain.items()},
+        "val_balanced_accuracy": metrics.balanced_accuracy(scores, labels),
+        "val_by_class": metrics.by_class(scores.argmax(1), labels, data.classes),
     }
 
 
 def kept_epoch(history: History, rule: str) -> Epoch:
+    if rule == "balanced":
+        return max(history, key=lambda e: (e["val_balanced_accuracy"], -e["val_loss"]))
     return history[-1] if rule == "last" else max(history, key=lambda e: (e["val_accuracy"], -e["val_loss"]))
 
 
@@ -189,6 +195,9 @@ def fit(
     torch.manual_seed(seed)
     model = make_model(recipe, len(data.classes), device)
     train, val = (Labelled(images, data.classes, recipe.image_size, device) for images in (data.train, data.val))
+    if data.balanced_by(recipe.balance):
+        train.balance()
+        val.balance()
     cache, probe = use_cache(model, recipe, method, train, val), None
     if cache and recipe.linear_probe:
         start = time.perf_counter()

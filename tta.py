@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from tqdm import tqdm
@@ -22,13 +22,15 @@ import flags
 import metrics
 import modes
 from datasets import NO_DOMAIN, class_list
-from loading import selection
+from loading import selection, splits
 from loading.image_cache import CachedImage, ImageCache, SourceData, fingerprint
+from loading.images import Reading
 from modes import Mode
 from plumbing import files, jobs, runs
 from plumbing.errors import UserError, some, warn
 from plumbing.records import ModeNotes, Settings, Summary
 from plumbing.runs import Run
+from reporting import diagnosis
 
 if TYPE_CHECKING:
     from adapt import Engine, Outputs
@@ -40,6 +42,7 @@ class Fold:
     target: list[CachedImage]
     skipped: dict[str, str]
     size: int
+    in_source_groups: int = 0  # target images whose patient, slide or video the sources also have
 
     @property
     def unseen_classes(self) -> list[str]:
@@ -55,6 +58,7 @@ class Fold:
 def get_parser() -> ArgumentParser:
     parser = flags.Parser(__doc__)
     flags.add_selection(parser)
+    flags.add_exclude(parser, "as in training")
     parser.add_argument("--mode", nargs="+", default=["plain", "all"], help=f"{modes.CHOICES} (default: plain all)")
     modes.add_flags(parser)
     parser.add_argument("--figures", action="store_true", help="save features and masks of each method's first run")
@@ -67,7 +71,9 @@ def open_fold(run: Run, cache: ImageCache) -> Fold:
         predict = runs.command("predict", "--run", str(run.folder), "--images", "FOLDER", "--csv", "FILE")
         raise UserError(f"{run.name} has no held-out domain in this data set to score. For new images run: {predict}")
     sources, size = selection.sources_of(run, cache)
-    return Fold(sources, *cache.domain(run.test_domain, size), size)
+    target, skipped = cache.domain(run.test_domain, size, Reading.of(run.record()["settings"]))
+    shared = splits.shared(sources.train + sources.val, target, cache.dataset.groups)
+    return Fold(sources, target, skipped, size, len(shared))
 
 
 def review_fold(name: str, fold: Fold) -> None:
@@ -75,6 +81,8 @@ def review_fold(name: str, fold: Fold) -> None:
         warn(f"only {name} has the classes {', '.join(fold.unseen_classes)}: their images count as errors")
     if copies := fold.copies:
         warn(f"{len(copies)} files of {name} are also in the source domains, which flatters its score: {some(copies)}")
+    if fold.in_source_groups:
+        warn(f"{fold.in_source_groups} images of {name} belong to groups that the sources have too, which flatters it")
     if len(fold.sources.domains) == 1:
         warn(modes.ONE_SOURCE_NOTE)
 
@@ -144,6 +152,8 @@ def save(run: Run, fold: Fold, mode: Mode, outputs: dict[str, "Outputs"], notes:
         "constant": mode.constant,
         "uncertainty_score": "summed_variance" if by_variance else "one_minus_top",
         **metrics.summarise(arrays, fold.sources.domains),
+        "by_class": metrics.by_class(arrays["probs"].argmax(1), arrays["labels"], classes),
+        "in_source_groups": fold.in_source_groups,
         "skipped": fold.skipped,
         "unseen_classes": fold.unseen_classes,
         "copies_of_source_files": fold.copies,
@@ -153,11 +163,11 @@ def save(run: Run, fold: Fold, mode: Mode, outputs: dict[str, "Outputs"], notes:
     files.write_json(result_file(run, mode, ".json"), {**summary, **notes})
 
 
-def needs_figures(run: Run, fold: Fold) -> str | None:
+def needs_figures(run: Run, fold: Fold, overwrite: bool = False) -> str | None:
     """What figures.npz has to be made from, unless it is."""
     inputs = files.digest([run.checkpoint_digest(), fingerprint(fold.target), modes.PERTURBATION])
     path = run.folder / "figures.npz"
-    return None if path.exists() and files.read_npz(path)["inputs"] == inputs else inputs
+    return None if path.exists() and not overwrite and files.read_npz(path)["inputs"] == inputs else inputs
 
 
 def tta_job(run: Run, fold: Fold, wanted: list[Mode], figures: bool, args: Namespace) -> None:
@@ -181,19 +191,13 @@ def tta_job(run: Run, fold: Fold, wanted: list[Mode], figures: bool, args: Names
             outputs, notes = predict_all(engine, fold, list(evaluated.values()), run.seed, args.batch_size)
             provenance = {"precision": engine.precision, **runs.provenance(devices.describe(device))}
             for mode, settings in todo:
-                constant = adapt.is_constant(mode, engine.trained)
-                save(
-                    run,
-                    fold,
-                    mode,
-                    outputs,
-                    {"settings": settings, "constant": constant, **notes[mode.name], **provenance},
-                )
+                own = {"settings": settings, "constant": adapt.is_constant(mode, engine.trained), **notes[mode.name]}
+                save(run, fold, mode, outputs, own | provenance)
         if figures and engine.trained.family.uncut:
             warn(f"no features and masks are saved for the figures: {engine.trained.family.uncut}")
         elif figures:
             arrays = embeddings.collect(engine, fold.sources.val, fold.target, fold.size)
-            origin = {"inputs": needs_figures(run, fold), "checkpoint": run.checkpoint_digest()}
+            origin = {"inputs": needs_figures(run, fold, overwrite=True), "checkpoint": run.checkpoint_digest()}
             files.write_npz(run.folder / "figures.npz", arrays | origin)
 
 
@@ -219,7 +223,7 @@ def main() -> None:
     args = get_parser().parse_args()
     experiment = selection.open_experiment(args)
     wanted = modes.from_flags(args.mode, args)
-    cache = selection.open_data(args, experiment)
+    cache = selection.open_trained_data(args, experiment)
     selected = selection.trained_runs(args, experiment, cache.dataset)
     if not args.test_domain:
         selected = [run for run in selected if run.test_domain != NO_DOMAIN] or selected
@@ -229,7 +233,9 @@ def main() -> None:
         fold = open_fold(run, cache)
         if run.test_domain not in reviewed:
             review_fold(run.test_domain, fold)
-        figures = args.figures and run.method not in illustrated and needs_figures(run, fold) is not None
+        figures = args.figures and run.method not in illustrated and bool(needs_figures(run, fold, args.overwrite))
+        if args.overwrite and (saved := run.folder / "figures.npz").exists():
+            figures |= not files.is_whole(saved)
         reviewed.add(run.test_domain)
         illustrated.add(run.method)
         if outstanding(run, fold, wanted, args) or figures:
@@ -239,8 +245,12 @@ def main() -> None:
     for run in selected:
         print(run.folder / "tta")
         for mode in wanted:
-            result = cast(Summary, files.read_json(result_file(run, mode, ".json")))
-            print(summary_line(result))
+            result = runs.read_summary(result_file(run, mode, ".json"))
+            print(summary_line(result), flush=True)
+            if (scores := result.get("by_class")) and not result["constant"]:
+                print(f"{'':<26}{diagnosis.recall_line(scores)}", flush=True)
+                if collapsed := diagnosis.collapse(scores):
+                    warn(f"{run.name} with {mode.name} {collapsed}")
             constant |= result["constant"]
     if constant:
         print(f"* {modes.CONSTANT_NOTE}")

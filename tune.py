@@ -10,6 +10,7 @@ best source validation accuracy wins. A setting given as a flag is not searched.
 import shutil
 import warnings
 from argparse import ArgumentParser, Namespace
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -21,7 +22,7 @@ import train
 from loading import selection
 from loading.image_cache import SourceData
 from plumbing import arguments, files, jobs, runs
-from plumbing.errors import UserError
+from plumbing.errors import UserError, first_line
 from plumbing.records import Epoch, Settings
 from recipes import Recipe
 
@@ -113,6 +114,7 @@ def get_parser() -> ArgumentParser:
     add("--per-fold", action="store_true", help="choose for each fold from its own sources alone")
     add("--trials", type=arguments.positive, help="per fold (default: the preset's budget)")
     add("--trial-epochs", type=arguments.positive, help="(default: the preset's budget, at most --epochs)")
+    flags.add_exclude(parser)
     train.add_recipe_flags(parser)
     jobs.add_flags(parser)
     return parser
@@ -160,6 +162,11 @@ def ask(study: Any, search: Search, first: bool) -> tuple[Any, Settings]:
     return trial, values | draw(space_of(chosen["optimizer"], chosen["schedule"]))
 
 
+def score(result: Mapping[str, Any], recipe: Recipe) -> Any:
+    """What chooses the epoch also chooses the recipe. None: it diverged."""
+    return result.get("val_balanced_accuracy" if recipe.checkpoint == "balanced" else "val_accuracy")
+
+
 def stalled(accuracies: list[float], patience: int, delta: float) -> bool:
     best, since = -1.0, 0
     for accuracy in accuracies:
@@ -181,7 +188,7 @@ def run_trial(study: Any, search: Search, number: int, args: Namespace) -> None:
 
     def after_epoch(history: list[Epoch]) -> bool:
         nonlocal pruned
-        accuracies = [entry["val_accuracy"] for entry in history]
+        accuracies = [score(entry, recipe) for entry in history]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about steps that were reported before
             for epoch, accuracy in enumerate(accuracies):
@@ -199,33 +206,52 @@ def run_trial(study: Any, search: Search, number: int, args: Namespace) -> None:
         study.tell(trial, state=TrialState.FAIL)
     else:
         files.write_json(folder / "train.json", result)
-        study.tell(trial, None if pruned else result["val_accuracy"], TrialState.PRUNED if pruned else None)
+        study.tell(trial, None if pruned else score(result, recipe), TrialState.PRUNED if pruned else None)
     (folder / RESUME).unlink(missing_ok=True)
 
 
-def open_study(search: Search, overwrite: bool) -> Any:
-    """A killed search goes on from Optuna's storage. `overwrite` discards one that is finished or of other settings."""
+def discard_study(search: Search) -> None:
+    for old in [search.folder / "search.json", *search.folder.glob("study.db*")]:
+        old.unlink(missing_ok=True)
+    for old in search.folder.glob("trial*"):
+        shutil.rmtree(old)
+    files.write_json(search.folder / "started.json", search.identity())
+
+
+def load_study(search: Search) -> Any:
     import optuna
     from sqlalchemy import URL
 
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    database, started = search.folder / "study.db", search.folder / "started.json"
-    saved = files.read_json(started) if started.exists() else {}
-    if saved and not overwrite:
-        runs.refuse_changes(started, saved, search.identity())
-    if runs.differences(saved, search.identity()) or (overwrite and (search.folder / "search.json").exists()):
-        for old in [search.folder / "search.json", *search.folder.glob("study.db*")]:
-            old.unlink(missing_ok=True)
-        for old in search.folder.glob("trial*"):
-            shutil.rmtree(old)
-        files.write_json(started, search.identity())
-    return optuna.create_study(
-        storage=URL.create("sqlite", database=str(database.absolute())).render_as_string(),
-        study_name="search",
-        direction="maximize",
-        pruner=optuna.pruners.MedianPruner(n_startup_trials=search.budget.unpruned_trials),
-        load_if_exists=True,
-    )
+    optuna.logging.set_verbosity(optuna.logging.CRITICAL)
+    database = search.folder / "study.db"
+    try:
+        study = optuna.create_study(
+            storage=URL.create("sqlite", database=str(database.absolute())).render_as_string(),
+            study_name="search",
+            direction="maximize",
+            pruner=optuna.pruners.MedianPruner(n_startup_trials=search.budget.unpruned_trials),
+            load_if_exists=True,
+        )
+        study.get_trials()
+    except Exception as error:  # of SQLite, SQLAlchemy, Alembic or Optuna
+        raise UserError(
+            f"{database} is damaged, or its disk is full ({first_line(error)}). Check the space, and pass --overwrite."
+        ) from None
+    return study
+
+
+def open_study(search: Search, overwrite: bool) -> Any:
+    """A killed search goes on from Optuna's storage. `overwrite` discards one that is finished, damaged or other."""
+    started = search.folder / "started.json"
+    if started.exists() and not (overwrite and (search.folder / "search.json").exists()):
+        try:
+            runs.refuse_changes(started, files.read_json(started, "Pass --overwrite."), search.identity())
+            return load_study(search)
+        except UserError:
+            if not overwrite:
+                raise
+    discard_study(search)
+    return load_study(search)
 
 
 def search_job(search: Search, args: Namespace) -> None:
@@ -294,7 +320,7 @@ def choose(searches: list[Search]) -> Chosen:
         return {"recipe": found[0], "is_preset": True, "finals": []}
     finals: list[Final] = []
     for values in found:
-        scores = {s.folder.name: files.read_json(final_file(s, values))["val_accuracy"] for s in searches}
+        scores = {s.folder.name: score(files.read_json(final_file(s, values)), s.recipe) for s in searches}
         overall = None if None in scores.values() else mean(scores.values())
         finals.append({"recipe": values, "val_accuracy": overall, "by_fold": scores})
     if not (finite := [final for final in finals if final["val_accuracy"] is not None]):
@@ -320,8 +346,8 @@ def plan_searches(args: Namespace, experiment: runs.Experiment) -> list[Search]:
     epochs = args.trial_epochs or min(budget.epochs, recipe.epochs)
     budget = replace(budget, trials=args.trials or budget.trials, epochs=epochs)
     searches = []
-    for domain in selection.test_domains(args, list(cache.dataset.domains), cache.dataset.known):
-        data = cache.sources(domain, recipe.image_size, recipe.split)
+    for domain in selection.folds(args, cache.dataset, recipe.split):
+        data = cache.sources(domain, recipe.image_size, recipe.split, recipe.reading)
         searches.append(
             Search(experiment.folder / "tune" / domain, recipe, sorted(changes), data, method, seed, budget)
         )

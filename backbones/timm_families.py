@@ -235,19 +235,10 @@ def build(net: nn.Module, name: str, size: int | None) -> Family:
     except (RuntimeError, AssertionError, AttributeError, TypeError, ValueError) as error:
         raise UserError(f"timm cannot build {name} ({first_line(error)}). Check --backbone and --image-size.") from None
     family = FAMILIES.get(type(body).forward_features, Uncut)
-    if (
-        hasattr(getattr(body, "patch_embed", None), "backbone") or _depth(body) < 4
-    ):  # a hybrid's patches are no grid of pixels
-        family = Uncut
-    return family(net, name, size, body)
+    hybrid = hasattr(getattr(body, "patch_embed", None), "backbone")  # its patches are no grid of pixels
+    return (Uncut if hybrid or _too_shallow(body) else family)(net, name, size, body)
 
 
-def _depth(body: Any) -> int:
-    return next(
-        (
-            len(getattr(body, name))
-            for name in ("blocks", "layers", "stages")
-            if isinstance(getattr(body, name, None), nn.Sequential)
-        ),
-        4,
-    )
+def _too_shallow(body: Any) -> bool:
+    parts = (getattr(body, name, None) for name in ("blocks", "layers", "stages"))
+    return any(isinstance(part, nn.Sequential) and len(part) < 4 for part in parts)

@@ -31,15 +31,16 @@ def sample(domain: str, count: int, folder: Path) -> Path:
 class Cost(NamedTuple):
     seconds: float
     megabytes: float  # peak resident memory
+    cpu_seconds: float
 
 
-def process(script: str, *flags: Any) -> Cost:
-    start = time.perf_counter()
-    child = subprocess.Popen([sys.executable, REPO / script, *map(str, flags)], stdout=subprocess.DEVNULL)
+def process(script: str, *flags: Any, quiet: bool = True) -> Cost:
+    start, output = time.perf_counter(), subprocess.DEVNULL if quiet else None
+    child = subprocess.Popen([sys.executable, REPO / script, *map(str, flags)], stdout=output)
     _, status, usage = os.wait4(child.pid, 0)
     if status:
         sys.exit(f"error: {script} failed")
-    return Cost(time.perf_counter() - start, usage.ru_maxrss / 1024)
+    return Cost(time.perf_counter() - start, usage.ru_maxrss / 1024, usage.ru_utime + usage.ru_stime)
 
 
 def side_by_side(work: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, float]:

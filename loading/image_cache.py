@@ -1,9 +1,12 @@
 """Each image decoded and resized once: a uint8 file per domain and size, shared by every fold, seed and stage."""
 
+import hashlib
 import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,12 +14,16 @@ import numpy as np
 from tqdm import tqdm
 
 import datasets
-from datasets import Dataset, Sample
-from loading.images import UnreadableImage, read_square
+from datasets import Dataset
+from loading import deep_pixels, splits
+from loading.deep_pixels import Depth
+from loading.images import AS_RELEASED, Reading, UnreadableImage, decode, extras, header, read_square
 from plumbing import files
 from plumbing.errors import UserError, some, warn
 
 DECODE_CHUNK = 64  # images in memory at once
+UNEVEN = 3  # the commonest class has so many times the images of the rarest
+LARGE_IMAGE = 8_000_000  # pixels
 
 
 class CachedImage(NamedTuple):
@@ -48,6 +55,14 @@ class SourceData:
     split: str
     skipped: dict[str, str]
 
+    @property
+    def uneven(self) -> bool:
+        counts = Counter(image.label for image in self.train).values()
+        return max(counts) >= UNEVEN * min(counts)
+
+    def balanced_by(self, balance: str) -> bool:
+        return balance == "on" or (balance == "auto" and self.uneven)
+
     def fingerprint(self) -> dict[str, str]:
         return {"training images": fingerprint(self.train), "validation images": fingerprint(self.val)}
 
@@ -61,86 +76,135 @@ def cache_folder(out: Path) -> Path:
     return Path(os.environ.get("STYLEDG_CACHE") or out / ".cache").absolute()
 
 
+class Decoded(NamedTuple):
+    pixels: np.ndarray | str  # or the reason why there are none
+    depth: Depth | None = None
+
+
+def decode_files(paths: Sequence[Path], size: int, reading: Reading) -> Iterator[Decoded]:
+    def read(path: Path, ordinary: bool = False) -> Decoded:
+        try:
+            if ordinary and reading == AS_RELEASED:
+                return Decoded(read_square(path, size))
+            image, depth = decode(path, reading.intensity)
+            return Decoded(reading.square(image, size), depth)
+        except UnreadableImage as reason:
+            return Decoded(str(reason))
+
+    def if_small(path: Path) -> Decoded | None:
+        pixels, ordinary = header(path)
+        return read(path, ordinary) if pixels <= LARGE_IMAGE else None
+
+    step = max(1, min(DECODE_CHUNK, LARGE_IMAGE // size**2))
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        for start in range(0, len(paths), step):
+            chunk = paths[start : start + step]
+            # Large ones wait for this thread, so that memory does not grow with the threads.
+            yield from (small or read(path) for path, small in zip(chunk, pool.map(if_small, chunk)))
+
+
 def decode_all(paths: Sequence[Path], size: int) -> Iterator[np.ndarray | str]:
     """Each image's pixels, or the reason why it has none."""
+    return (decoded.pixels for decoded in decode_files(paths, size, AS_RELEASED))
 
-    def decode(path: Path) -> np.ndarray | str:
-        try:
-            return read_square(path, size)
-        except UnreadableImage as reason:
-            return str(reason)
 
-    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        for start in range(0, len(paths), DECODE_CHUNK):
-            yield from pool.map(decode, paths[start : start + DECODE_CHUNK])
+class Entry(NamedTuple):
+    """What the cache's index holds of a file."""
+
+    content: str | None  # digests of its bytes and of its pixels
+    picture: str | None
+    problem: str | None
+    depth: Depth | None
 
 
 class ImageCache:
     def __init__(self, dataset: Dataset, folder: Path) -> None:
         self.dataset, self.folder = dataset, folder
-        self._loaded: dict[tuple[str, int], tuple[list[CachedImage], dict[str, str]]] = {}
+        self.pictures: dict[str, str] = {}  # by path; copies share one, also in other lossless formats
+        self._loaded: dict[tuple[str, int, Reading], tuple[list[CachedImage], dict[str, str]]] = {}
 
-    def domain(self, name: str, size: int) -> tuple[list[CachedImage], dict[str, str]]:
+    def domain(self, name: str, size: int, reading: Reading = AS_RELEASED) -> tuple[list[CachedImage], dict[str, str]]:
         """The readable images of a domain, and why each of the others was skipped."""
-        if (name, size) not in self._loaded:
-            images, skipped = self._loaded[name, size] = self._load(name, size)
+        if (name, size, reading) not in self._loaded:
+            readable, skipped = self._loaded[name, size, reading] = self._load(name, size, reading)
+            reasons = [f"{path} ({reason})" for path, reason in skipped.items()]
             if skipped:
-                listing = some([f"{path} ({reason})" for path, reason in skipped.items()], 20)
-                warn(f"skipped {len(skipped)} of the images in {name}: {listing}")
-            if not images:
-                raise UserError(f"no image of {name} can be read. Replace its files or remove the folder.")
-        return self._loaded[name, size]
+                warn(f"skipped {len(skipped)} of the images in {name}: {some(reasons, 20)}")
+            lost = {sample.label for sample in self.dataset.domains[name]} - {image.label for image in readable}
+            if lost:
+                what = f"the class {min(lost)} in {name}" if readable else name
+                first = next(s.path for s in self.dataset.domains[name] if s.label == min(lost))
+                raise UserError(
+                    f"no image of {what} can be read, such as {first} ({skipped[first]}).\n"
+                    "Mend or replace those files, or leave them out with --exclude."
+                )
+        return self._loaded[name, size, reading]
 
-    def sources(self, test_domain: str, size: int, split: str) -> SourceData:
-        names = self.dataset.sources(test_domain)
-        lists = [datasets.official_validation(self.dataset, name) if split == "official" else None for name in names]
-        official = all(chosen is not None for chosen in lists)
-        train, val, skipped = [], [], {}
-        for name, listed in zip(names, lists):
-            images, unreadable = self.domain(name, size)
-            samples = (Sample(image.path, image.label) for image in images)
-            chosen = listed if official and listed is not None else datasets.stratified_validation(samples)
-            train += [image for image in images if image.path not in chosen]
-            val += [image for image in images if image.path in chosen]
+    def sources(self, test_domain: str, size: int, split: str, reading: Reading = AS_RELEASED) -> SourceData:
+        readable, skipped = [], {}
+        for name in self.dataset.sources(test_domain):
+            own, unreadable = self.domain(name, size, reading)
+            readable += own
             skipped.update(unreadable)
+        split, parts = splits.divide(self.dataset, readable, split, self.pictures)
+        train, val = ([image for image in readable if parts[image.path] == part] for part in ("train", "val"))
+        names = list(dict.fromkeys(image.domain for image in train))
         classes = datasets.class_list(image.label for image in train + val)
         if len(classes) < 2 or len(train) < 2 or not val:
+            unit = "groups or distinct images" if split == "grouped" else "images"
             raise UserError(
                 f"the source domains ({', '.join(names)}) give {len(classes)} classes, {len(train)} training and "
-                f"{len(val)} validation images. Add images: at least two classes, and two images in each."
+                f"{len(val)} validation images. Add images: at least two classes, and two {unit} in each."
             )
-        return SourceData(names, classes, train, val, "official" if official else "stratified", skipped)
+        return SourceData(names, classes, train, val, split, skipped)
 
-    def _load(self, name: str, size: int) -> tuple[list[CachedImage], dict[str, str]]:
+    def _load(self, name: str, size: int, reading: Reading) -> tuple[list[CachedImage], dict[str, str]]:
         samples = self.dataset.domains[name]
         paths = [self.dataset.root / sample.path for sample in samples]
-        folder = self.folder / f"{size}px-{files.digest([str(self.dataset.root.resolve()), name])}"
-        state = files.digest([(s.path, path.exists() and files.stamp(path)) for s, path in zip(samples, paths)])
-        store, index_file = folder / f"{state}.uint8", folder / f"{state}.json"
+        preparation = f"{size}px" if reading == AS_RELEASED else f"{size}px_{files.digest(asdict(reading))}"
+        origin = (self.dataset.manifest or self.dataset.root).resolve()
+        folder = self.folder / f"{preparation}-{files.digest([str(origin), name])}"
+        stamps = [(sample.path, path.exists() and files.stamp(path)) for sample, path in zip(samples, paths)]
+        store = folder / f"{files.digest([stamps, extras()])}.uint8"
         with files.locked(folder):
-            if not (index_file.exists() and store.exists() and store.stat().st_size == len(paths) * size * size * 3):
+            if not (entries := _read_index(store, len(paths) * size * size * 3)):
                 for outdated in folder.glob("[!.]*"):
                     outdated.unlink()
                 files.need_room(self.folder, len(paths) * size * size * 3, f"the images of {name} at {size} px")
-                problems = _fill(store, paths, size, name)
-                contents = [None if problem else files.file_digest(path) for path, problem in zip(paths, problems)]
-                files.write_json(index_file, {"contents": contents, "problems": problems})
-            index = files.read_json(index_file)
-        images = [
-            CachedImage(sample.path, sample.label, name, content, str(store), row)
-            for row, (sample, content) in enumerate(zip(samples, index["contents"]))
-            if content
+                entries = _fill(store, paths, size, reading, name)
+        listed = list(zip(samples, entries))
+        deep_pixels.review({sample.path: Depth(*entry.depth) for sample, entry in listed if entry.depth}, name)
+        self.pictures |= {sample.path: entry.picture for sample, entry in listed if entry.picture}
+        readable = [
+            CachedImage(sample.path, sample.label, name, entry.content, str(store), row)
+            for row, (sample, entry) in enumerate(listed)
+            if entry.content
         ]
-        return images, {sample.path: problem for sample, problem in zip(samples, index["problems"]) if problem}
+        return readable, {sample.path: entry.problem for sample, entry in listed if entry.problem}
 
 
-def _fill(store: Path, paths: Sequence[Path], size: int, name: str) -> list[str | None]:
-    problems = []
+def _read_index(store: Path, size: int) -> list[Entry] | None:
+    """Nothing if the store or its index is missing or damaged."""
+    with suppress(UserError, FileNotFoundError, KeyError, TypeError):
+        if store.stat().st_size == size:
+            return [Entry(*entry) for entry in files.read_json(store.with_suffix(".json"))["entries"]]
+    return None
+
+
+def _fill(store: Path, paths: Sequence[Path], size: int, reading: Reading, name: str) -> list[Entry]:
+    entries = []
+    decoded = tqdm(decode_files(paths, size, reading), f"decoding {name}", len(paths), leave=False, disable=None)
     with files.atomic(store) as file:
-        for pixels in tqdm(decode_all(paths, size), f"decoding {name}", len(paths), leave=False, disable=None):
-            problems.append(pixels if isinstance(pixels, str) else None)
-            file.write(bytes(size * size * 3) if isinstance(pixels, str) else pixels.tobytes())
-    return problems
+        for path, (pixels, depth) in zip(paths, decoded):
+            if isinstance(pixels, str):
+                entries.append(Entry(None, None, pixels, None))
+                file.write(bytes(size * size * 3))
+            else:
+                picture = hashlib.sha256(pixels.tobytes()).hexdigest()[:16]
+                entries.append(Entry(files.file_digest(path), picture, None, depth))
+                file.write(pixels.tobytes())
+    files.write_json(store.with_suffix(".json"), {"entries": entries})
+    return entries
 
 
 class PixelReader:

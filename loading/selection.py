@@ -8,10 +8,12 @@ from pathlib import Path
 import datasets
 import recipes
 from datasets import NO_DOMAIN, Dataset
-from loading import catalog
+from loading import catalog, folders
 from loading.image_cache import ImageCache, SourceData, cache_folder
+from loading.images import Reading
+from loading.listing import LAYOUT, PARTS
 from plumbing import runs
-from plumbing.errors import UserError, warn
+from plumbing.errors import UserError, some, warn
 from plumbing.runs import Experiment, Run
 
 
@@ -28,7 +30,8 @@ def has_gpu(args: Namespace) -> bool:
 def open_experiment(args: Namespace) -> Experiment:
     """Also says which preset applies, as the stage's first line."""
     known = catalog.lookup(args.dataset)
-    name = known.name if known else Path(os.path.abspath(args.dataset)).name  # noqa: PTH100 (a link keeps its name)
+    place = Path(os.path.abspath(args.dataset))  # noqa: PTH100 (a link keeps its name)
+    name = known.name if known else place.stem if place.is_file() else place.name
     if args.preset:
         preset = args.preset
     elif known and name == "demo":
@@ -43,6 +46,7 @@ def open_experiment(args: Namespace) -> Experiment:
     selecting = ["--dataset", args.dataset, "--preset", preset]
     selecting += ["--data-root", str(args.data_root)] if args.data_root else []
     selecting += ["--out", str(args.out)] if args.out != Path("runs") else []
+    selecting += ["--exclude", *args.exclude] if getattr(args, "exclude", None) else []
     return Experiment(args.out, name, preset, tuple(selecting))
 
 
@@ -88,19 +92,56 @@ def open_data(args: Namespace, experiment: Experiment) -> ImageCache:
     folder = _locate(args, known, experiment) if known else Path(args.dataset)
     refuse_output_in(folder, experiment.folder, "--out")
     refuse_output_in(folder, cache_folder(args.out), "--out or $STYLEDG_CACHE")
-    dataset = datasets.scan(folder, known)
+    dataset = datasets.scan(folder, known, getattr(args, "exclude", None) or ())
     report_counts(experiment.name, dataset)
     return ImageCache(dataset, cache_folder(args.out))
 
 
+def open_trained_data(args: Namespace, experiment: Experiment) -> ImageCache:
+    """For the stages after training, which leave out what it left out."""
+    trained = [run for run in experiment.trained() if run.method in method_names(args)]
+    if trained and not getattr(args, "exclude", None):
+        args.exclude = trained[0].record().get("exclude")
+    return open_data(args, experiment)
+
+
 def report_counts(name: str, dataset: Dataset) -> None:
     print(f"{name}: " + ", ".join(f"{domain} {count}" for domain, count in dataset.counts().items()), flush=True)
+    classes = datasets.class_list(sample.label for own in dataset.domains.values() for sample in own)
+    print(f"{len(classes)} classes: {some(classes, 10)}", flush=True)
     if dataset.known and (mismatch := dataset.count_mismatch(dataset.known)):
         warn(f"this is not the published {dataset.known.name}, so its results are not comparable: {mismatch}")
 
 
 def test_domains(args: Namespace, domains: Sequence[str], known: catalog.Known | None) -> list[str]:
     return list(dict.fromkeys(datasets.match_domain(name, domains, known) for name in args.test_domain or domains))
+
+
+def folds(args: Namespace, dataset: Dataset, split: str) -> list[str]:
+    """The held-out domains to train for. One site has none, unless its own split has a test part."""
+    domains = list(dataset.domains)
+    if args.test_domain:
+        return test_domains(args, domains, dataset.known)
+    if dataset.domains_are_parts and dataset.honours_parts(split):
+        return [name for name in domains if PARTS[name.lower()] == "test"] or [NO_DOMAIN]
+    if len(domains) > 1:
+        return domains
+    if not dataset.manifest and (wider := folders.wider_data_set(dataset)):
+        raise UserError(
+            f"{dataset.root} is one of several domains, so one level too low for {LAYOUT}. Try --dataset {wider}\n"
+            "To train on this one alone, pass --test-domain none."
+        )
+    return [NO_DOMAIN]
+
+
+def review_parts(dataset: Dataset, split: str) -> None:
+    if dataset.domains_are_parts and not dataset.honours_parts(split):
+        warn(
+            f"{', '.join(dataset.domains)} are read as domains, and each is held out in turn; "
+            "if they are one site's own split, pass --set split=given"
+        )
+    elif dataset.parts and not dataset.honours_parts(split) and not dataset.known:
+        warn("the train, val and test folders of each site are pooled and split anew; --set split=given honours them")
 
 
 def method_names(args: Namespace) -> list[str]:
@@ -115,7 +156,8 @@ def trained_runs(args: Namespace, experiment: Experiment, dataset: Dataset) -> l
         domains = test_domains(args, list(dataset.domains), dataset.known)
         if own and not args.test_domain:
             done = sorted({run.test_domain for run in own})
-            if done != [NO_DOMAIN] and (missing := [domain for domain in domains if domain not in done]):
+            missing = [domain for domain in domains if domain not in done]
+            if missing and done != [NO_DOMAIN] and not dataset.domains_are_parts:
                 print(f"Not trained with {method}, so left out: {', '.join(missing)}")
             domains = done
         for domain in domains:
@@ -131,7 +173,7 @@ def trained_runs(args: Namespace, experiment: Experiment, dataset: Dataset) -> l
 def sources_of(run: Run, cache: ImageCache) -> tuple[SourceData, int]:
     """The data that a run was trained on, and its image size. They must still be the same."""
     trained = run.record()["settings"]
-    data = cache.sources(run.test_domain, trained["image_size"], trained["split"])
+    data = cache.sources(run.test_domain, trained["image_size"], trained["split"], Reading.of(trained))
     now = data.fingerprint()
     if changed := runs.differences({name: trained[name] for name in now}, now):
         raise UserError(

@@ -44,7 +44,11 @@ def shared_outputs(model: Backbone, last: int) -> list[Output]:
     """All that training, extraction and evaluation ask of stages up to `last`, so that one pass serves them all."""
     outputs = [EMBEDDING] if last == LAST_STAGE else []
     if not model.family.uncut:
-        outputs += [Output("map", last), *(Output("style", stage) for stage in range(last + 1))]
+        mapped = {last, min(last, LAST_STAGE - 1)}  # fine-tuning the last stage goes on from a probe's cache
+        outputs += [
+            *(Output("map", stage) for stage in sorted(mapped)),
+            *(Output("style", stage) for stage in range(last + 1)),
+        ]
     return outputs
 
 
@@ -114,7 +118,8 @@ class StageCache:
         """Compute what is missing, and return the outputs that can now be read. Maps need room to spare."""
         if all(self.shelf(output).holds(images) for output in outputs):
             return list(outputs)
-        with files.locked(self.folder), torch.no_grad(), devices.autocast(self.device, self.precision):
+        own_lock = files.locked(self.folder / f"lock-{self.keys[STEM]}")  # other networks need not wait
+        with own_lock, torch.no_grad(), devices.autocast(self.device, self.precision):
             for shelf in self._shelves.values():  # another process may have been here meanwhile
                 shelf.refresh()
                 files.remove_partial(shelf.folder)

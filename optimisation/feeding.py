@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import hooks
@@ -18,8 +19,24 @@ class Labelled:
         index = {name: number for number, name in enumerate(classes)}
         self.images, self.batches = images, Batches(images, size, device)
         self.labels = torch.tensor([index[image.label] for image in images], device=device)
+        self.classes = classes
+        self.class_weights: Tensor | None = None
         self.cache: StageCache | None = None
         self.after: int | None = None  # the stage whose output `inputs` gives; None: images
+
+    def balance(self) -> None:
+        """Give every class the same weight in the loss. The mean weight of an image stays 1."""
+        counts = self.labels.bincount(minlength=len(self.classes))
+        self.class_weights = len(self.labels) / (counts.count_nonzero() * counts.clamp_min(1))
+
+    def weights(self, labels: Tensor) -> Tensor:
+        return torch.ones(len(labels)) if self.class_weights is None else self.class_weights[labels].cpu()
+
+    def criterion(self, logits: Tensor, labels: Tensor) -> Tensor:
+        if self.class_weights is None:
+            return F.cross_entropy(logits, labels)
+        # PyTorch's own weighted mean divides by the batch's weights, which undoes them in a batch of one class.
+        return F.cross_entropy(logits.float(), labels, self.class_weights, reduction="none").mean()
 
     def start_after(self, stage: int, cache: StageCache) -> None:
         self.after, self.cache = stage, cache

@@ -21,7 +21,7 @@ _last_fit: dict[tuple[object, ...], tuple[Head, ProbeFit]] = {}  # a fold's seed
 
 
 def _examples(data: Labelled, cache: StageCache) -> Examples:
-    return Examples(cache.shelf(EMBEDDING).read(data.images), data.labels.cpu(), torch.ones(len(data.images)))
+    return Examples(cache.shelf(EMBEDDING).read(data.images), data.labels.cpu(), data.weights(data.labels))
 
 
 def _set_head(model: Classifier, head: Head) -> None:
@@ -85,7 +85,7 @@ def _draws(model: Classifier, recipe: Recipe, method: hooks.Method, train: Label
     for x, labels in train.inputs(model, order, recipe.batch_size, recipe.flip, recipe.crop):
         with devices.autocast(x.device, precision):
             method.loss(model, x, labels, criterion).backward()
-        drawn += [Examples(e, y, torch.full((len(y),), float(term.grad or 0))) for e, y, term in terms]
+        drawn += [Examples(e, y, train.weights(y) * float(term.grad or 0)) for e, y, term in terms]
         embeddings.clear()
         terms.clear()
     method.remove()

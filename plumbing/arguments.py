@@ -9,6 +9,12 @@ def natural(text: str) -> int:
     return int(text)
 
 
+def seed(text: str) -> int:
+    if natural(text) >= 2**64:
+        raise argparse.ArgumentTypeError(f"{text} is over PyTorch's limit; pass a seed of at most 19 digits")
+    return int(text)
+
+
 def positive(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"'{text}' is not a whole number from 1 up")

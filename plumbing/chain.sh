@@ -25,7 +25,7 @@ sort_flags() {
       --figures) group=''; continue ;;
       --data-root | --out) group=data ;;
       --from | --sha256) group=download ;;
-      --preset | --test-domain | --device) group=folds ;;
+      --preset | --test-domain | --exclude | --device) group=folds ;;
       --method) group=methods METHODS=(); word=${word#--method}; word=${word#=} ;;
       --mode) group=modes MODES=() BASELINE_MODES=(); word=${word#--mode}; word=${word#=} ;;
       --seed) group=seeds ;;
@@ -33,6 +33,7 @@ sort_flags() {
       --trials | --trial-epochs) group=search ;;
       --config) group=config tune=no ;;
       --epochs | --image-size | --batch-size | --lr | --backbone | --weights | --set | --compile) group=recipe ;;
+      --intensity) group=recipe ;;
       --estimator) group=bank ;;
       --strength | --patch-ratio) group=adaptation ;;
       --precision) group=precision ;;
@@ -80,6 +81,13 @@ check_plan() {
   echo "$plan"
   read -r _ preset _ <<<"$plan"
   folds+=(--preset "$preset")
+  case $plan in *" folds (none) "*) held_out=no ;; *) held_out=yes ;; esac
+}
+
+nothing_to_score() {
+  echo
+  echo "No domain is held out, so there is nothing to score. For new images, give predict.py a run folder above as --run."
+  exit 0
 }
 
 stage() { echo; echo "== $1"; "$PYTHON" "$HERE/$1.py" "${data[@]}" "${@:2}"; }

@@ -16,8 +16,12 @@ def explain(error: BaseException) -> str | None:
     """The message for an error that is no bug of ours, else None."""
     if isinstance(error, UserError):
         return str(error)
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return f"the disk is full ({error}). The last good files are intact: free some space and run the command again."
+    full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    if full or "database or disk is full" in f"{error} {error.__cause__}":  # SQLite's words
+        return (
+            f"the disk is full ({first_line(error)}). "
+            "The last good files are intact: free some space and run the command again."
+        )
     if isinstance(error, OSError) and error.filename:
         return f"cannot use {error.filename}: {error.strerror}. Check the path and its permissions."
     return None

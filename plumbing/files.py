@@ -8,14 +8,17 @@ import os
 import shutil
 import uuid
 import zipfile
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
-from plumbing.errors import UserError
+from plumbing.errors import UserError, some
 
 FORMAT = 1  # of every file that holds a "format" key
+ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError)
 SPARE_BYTES = 50_000_000  # that filling a cache leaves on its disk
 
 
@@ -31,6 +34,10 @@ def atomic(path: Path, text: bool = False) -> Iterator[IO[Any]]:
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(path)
+    except OSError as error:
+        if error.errno and error.filename in (None, str(temporary)):
+            error.filename = str(path)
+        raise
     finally:
         temporary.unlink(missing_ok=True)
 
@@ -116,6 +123,31 @@ def read_json(path: Path, fix: str = "Delete it and run its stage again.") -> di
     return _known_format(path, content, fix)
 
 
+def need_fields(path: Path, content: Mapping[str, Any], kinds: Mapping[str, Any], fix: str) -> None:
+    """`kinds` gives each key's type."""
+    if wrong := [key for key, kind in kinds.items() if key not in content or not isinstance(content[key], kind)]:
+        raise UserError(f"{path} is damaged, or another kind of file: it lacks {some(wrong, 3)}. {fix}")
+
+
+def is_whole(path: Path) -> bool:
+    """Of a .pth or .npz file, both of which are zip archives with checksums."""
+    return _is_whole(path, stamp(path))
+
+
+@cache
+def _is_whole(path: Path, stamp: tuple[int, ...]) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except ZIP_ERRORS:
+        return False
+
+
+def need_whole(path: Path, fix: str) -> None:
+    if not is_whole(path):
+        raise UserError(f"{path} is cut short or damaged. {fix}")
+
+
 def write_pth(path: Path, content: Mapping[str, Any]) -> None:
     import torch
 
@@ -155,8 +187,9 @@ def read_npz(path: Path) -> dict[str, Any]:
     try:
         with np.load(path, allow_pickle=False) as arrays:
             return dict(arrays)
-    except (ValueError, EOFError, FileNotFoundError, zipfile.BadZipFile):
-        raise UserError(f"{path} is missing or damaged. Run tta.py again with --overwrite.") from None
+    except (FileNotFoundError, *ZIP_ERRORS):
+        flags = "--overwrite --figures" if path.stem == "figures" else "--overwrite"
+        raise UserError(f"{path} is missing or damaged. Run tta.py again with {flags}.") from None
 
 
 def write_csv(path: Path, rows: Iterable[Sequence[Any]]) -> None:

@@ -61,6 +61,10 @@ def script(main: Callable[[], None]) -> None:
             pickle.loads(Path(sys.argv[2]).read_bytes())()
         else:
             main()
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush fails too
+        sys.exit("error: the pipe that took the output was closed. Run the same command without it, to go on.")
     except KeyboardInterrupt:
         print("\nInterrupted. The last good files are intact: run the same command to go on.", file=sys.stderr)
         sys.exit(130)
@@ -118,6 +122,8 @@ def in_process(jobs: Sequence[Job]) -> dict[str, str]:
         try:
             job.work()
             job.log.unlink(missing_ok=True)  # an earlier failure's
+        except BrokenPipeError:
+            raise
         except Exception as error:
             failures[job.name] = explain(error) or f"{type(error).__name__}: {first_line(error)}."
             files.write_text(job.log, traceback.format_exc())

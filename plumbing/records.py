@@ -16,6 +16,14 @@ class Validation(TypedDict):
     val_loss: float
     val_accuracy: float
     val_accuracy_by_domain: dict[str, float]
+    val_balanced_accuracy: float
+    val_by_class: dict[str, "ClassScore"]
+
+
+class ClassScore(TypedDict):
+    images: int
+    predicted: int  # how many images were given this class
+    recall: float | None
 
 
 class Epoch(Validation):
@@ -46,12 +54,16 @@ class Trained(Saved):
     kept_epoch: int
     val_accuracy: float
     val_accuracy_by_domain: dict[str, float]
+    val_balanced_accuracy: float  # runs of 392bacb lack this, the next, `probe`, `exclude` and `leaks`
+    val_by_class: dict[str, ClassScore]
     history: list[Epoch]
     probe: ProbeFit | None
 
 
 class RunNotes(TypedDict):
     data_folder: str
+    exclude: list[str]
+    leaks: list[str]  # warnings about the split
     counts: dict[str, int]  # images per domain
     tuning: str | None  # pooled or per_fold
     tuned: list[str]  # the settings that tuning chose
@@ -106,6 +118,7 @@ class Summary(ModeNotes, total=False):
     accuracy: float
     plain_accuracy: float
     balanced_accuracy: float
+    by_class: dict[str, ClassScore]
     calibration_error: float
     uncertainty_score: str
     uncertainty: dict[str, DropCurve]
@@ -119,6 +132,7 @@ class Summary(ModeNotes, total=False):
     skipped: dict[str, str]
     unseen_classes: list[str]
     copies_of_source_files: list[str]
+    in_source_groups: int
 
 
 class SegmentScores(TypedDict):

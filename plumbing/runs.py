@@ -14,9 +14,29 @@ from typing import Any, cast
 
 from plumbing import files
 from plumbing.errors import UserError, some
-from plumbing.records import Provenance, TrainRecord
+from plumbing.records import Provenance, Settings, Summary, TrainRecord
 
 HERE = Path(__file__).resolve().parent.parent  # holds the scripts
+
+# What every release has written, and later stages rely on.
+TRAIN_FIELDS = {
+    **dict.fromkeys(("settings", "counts"), dict),
+    **dict.fromkeys(("checkpoint", "data_folder", "hardware", "precision"), str),
+    **dict.fromkeys(("classes", "sources", "tuned", "changed"), list),
+    **dict.fromkeys(("tuning", "git_revision"), str | None),
+    "val_accuracy": float,
+}
+TRAIN_SETTINGS = {
+    **dict.fromkeys(("backbone", "weights", "split", "training images", "validation images"), str),
+    **dict.fromkeys(("image_size", "epochs"), int),
+}
+SUMMARY_FIELDS = {
+    **dict.fromkeys(("settings", "skipped", "uncertainty"), dict),
+    **dict.fromkeys(("accuracy", "plain_accuracy", "balanced_accuracy"), float | int),
+    **dict.fromkeys(("unseen_classes", "copies_of_source_files"), list),
+    "mode": str,
+    "n": int,
+}
 
 
 @dataclass(frozen=True)
@@ -58,20 +78,45 @@ class Run:
         return command(stage, *self.experiment.flags, *selection, *more)
 
     def record(self) -> TrainRecord:
-        return cast(TrainRecord, files.read_json(self.folder / "train.json"))
+        return read_record(self.folder, f"Copy it again, or run: {self.command('train', '--overwrite')}")
 
     def checkpoint_digest(self) -> str:
         if not (self.folder / "model.pth").exists() or not (self.folder / "train.json").exists():
             raise UserError(f"there is no checkpoint in {self.folder}. Run: {self.command('train')}")
+        files.need_whole(self.folder / "model.pth", f"Copy it again, or run: {self.command('train', '--overwrite')}")
         return _checkpoint_digest(self.folder / "model.pth", files.stamp(self.folder / "model.pth"))
 
     def bank_digest(self) -> str:
         extract = self.command("extract_stats")
         if not (self.folder / "bank.pth").exists() or not (self.folder / "bank.json").exists():
             raise UserError(f"there is no style bank in {self.folder}. Run: {extract}")
-        if files.read_json(self.folder / "bank.json")["settings"]["checkpoint"] != self.checkpoint_digest():
+        files.need_whole(self.folder / "bank.pth", f"Run: {extract} --overwrite")
+        if (
+            saved_settings(self.folder / "bank.json", f"Run: {extract} --overwrite").get("checkpoint")
+            != self.checkpoint_digest()
+        ):
             raise UserError(f"the bank in {self.folder} comes from another checkpoint. Run: {extract} --overwrite")
         return files.file_digest(self.folder / "bank.pth")
+
+
+def read_record(folder: Path, fix: str) -> TrainRecord:
+    record = files.read_json(path := folder / "train.json", fix)
+    files.need_fields(path, record, TRAIN_FIELDS, fix)
+    files.need_fields(path, record["settings"], TRAIN_SETTINGS, fix)
+    return cast(TrainRecord, record)
+
+
+def saved_settings(marker: Path, fix: str) -> Settings:
+    files.need_fields(marker, saved := files.read_json(marker, fix), {"settings": dict}, fix)
+    return saved["settings"]
+
+
+def read_summary(path: Path) -> Summary:
+    fix = "If tta.py wrote it, run that again with --overwrite; if not, move it out of the folder."
+    files.need_fields(path, summary := files.read_json(path, fix), SUMMARY_FIELDS, fix)
+    if summary["mode"] != path.stem or not 0 <= summary["accuracy"] <= 1:
+        raise UserError(f"{path} is not the summary of a mode called {path.stem}. {fix}")
+    return cast(Summary, summary)
 
 
 @cache
@@ -106,8 +151,10 @@ def needs_work(marker: Path, settings: Mapping[str, Any], overwrite: bool, *outp
     """False for a finished job with these settings; an error for one with others."""
     if overwrite or not marker.exists():
         return True
-    saved = files.read_json(marker, "Pass --overwrite to make it again.")
-    refuse_changes(marker, saved.get("settings", {}), settings)
+    refuse_changes(marker, saved_settings(marker, "Pass --overwrite to make it again."), settings)
+    for output in outputs:
+        if output.suffix in (".pth", ".npz") and output.exists():
+            files.need_whole(output, "Delete it and run the same command, or pass --overwrite, to make it again.")
     return not all(output.exists() for output in outputs)
 
 

@@ -1,11 +1,11 @@
 """Read anyone's `domain,mode,seed,accuracy` table, as a spreadsheet may have saved it."""
 
-import csv
 import re
 from pathlib import Path
 
 import pandas as pd
 
+from plumbing import spreadsheet
 from plumbing.errors import UserError
 
 COLUMNS = ["domain", "mode", "seed", "accuracy"]
@@ -17,7 +17,7 @@ NOT_RUN = {"", "na", "n/a", "#n/a", "nan", "null", "-"}
 def read(path: Path) -> tuple[pd.DataFrame, list[str]]:
     """The table with accuracies as fractions, and notes on how it was read. A `method` column joins the mode."""
     header, records = _records(path)
-    unit_is_percent = any("%" in name or "percent" in name for name in header if _column(name) == "accuracy")
+    unit_is_percent = any("%" in name or "percent" in name for name in header if spreadsheet.column(name) == "accuracy")
     rows, notes = [], []
     seen: dict[tuple[str, str, str], int] = {}
     for line, record in records:
@@ -41,44 +41,13 @@ def read(path: Path) -> tuple[pd.DataFrame, list[str]]:
     return _as_fractions(table, path)[COLUMNS], notes
 
 
-def _column(name: str) -> str:
-    return re.sub(r"[^a-z]|percent", "", name)
-
-
-def _records(path: Path) -> tuple[list[str], list[tuple[int, dict[str, str]]]]:
+def _records(path: Path) -> spreadsheet.Sheet:
     if path.stat().st_size > MAX_BYTES:
         raise UserError(f"{path} is over {MAX_BYTES // 10**6} MB. --table takes one row per run, up to {MAX_ROWS}.")
-    try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines(keepends=True)
-        for delimiter in ",;\t|":
-            reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-            rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
-            for index, (_, row) in enumerate(rows):
-                if set(COLUMNS) <= {_column(cell.lower()) for cell in row}:
-                    return _under_header([cell.lower() for cell in row], rows[index + 1 :], path)
-    except (UnicodeDecodeError, csv.Error):
-        raise UserError(f"{path} is not a UTF-8 CSV file. Save it as 'CSV UTF-8'.") from None
-    raise UserError(f"{path} has no header row with {', '.join(COLUMNS)}. Name the columns so, in a UTF-8 CSV file.")
-
-
-def _under_header(
-    header: list[str], rows: list[tuple[int, list[str]]], path: Path
-) -> tuple[list[str], list[tuple[int, dict[str, str]]]]:
-    names = [_column(name) for name in header]
-    if doubled := [name for name in [*COLUMNS, "method"] if names.count(name) > 1]:
-        raise UserError(f"{path} has two columns called {doubled[0]}. Keep one.")
-    width = max(index for index, name in enumerate(header) if name) + 1
-    records = []
-    for line, row in rows:
-        if any(row[width:]):
-            raise UserError(
-                f"{path}, line {line} has more cells than the header. Quote a decimal comma, or use a point."
-            )
-        if any(row) and [cell.lower() for cell in row] != header:
-            records.append((line, dict.fromkeys(names, "") | dict(zip(names, row))))
-    if len(records) > MAX_ROWS:
-        raise UserError(f"{path} has {len(records)} rows, and the limit is {MAX_ROWS}. Split it by experiment.")
-    return header, records
+    sheet = spreadsheet.read(path, COLUMNS, ["method"], "Quote a decimal comma, or use a point.")
+    if len(sheet.rows) > MAX_ROWS:
+        raise UserError(f"{path} has {len(sheet.rows)} rows, and the limit is {MAX_ROWS}. Split it by experiment.")
+    return sheet
 
 
 def _number(text: str, where: str) -> tuple[float, bool]:
@@ -91,7 +60,8 @@ def _number(text: str, where: str) -> tuple[float, bool]:
 
 def _check_spellings(table: pd.DataFrame, path: Path) -> None:
     for column in ("domain", "mode"):
-        for _, names in table[column].groupby(table[column].str.casefold()):
+        alike = table[column].str.normalize("NFC").str.casefold().str.replace(r"\.+(/|$)", r"\1", regex=True)
+        for _, names in table[column].groupby(alike):
             if len(spellings := names.unique()) > 1:
                 raise UserError(
                     f"{path} has the {column} '{spellings[0]}' and also '{spellings[1]}'. Spell it one way."

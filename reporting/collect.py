@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,7 +11,7 @@ import pandas as pd
 import modes
 import recipes
 from loading import catalog
-from plumbing import files
+from plumbing import files, runs
 from plumbing.errors import some
 from plumbing.records import Settings, Summary, TrainRecord
 from plumbing.runs import Run
@@ -122,8 +122,10 @@ def _summaries(run: Run, record: TrainRecord) -> tuple[dict[str, Summary], list[
     inputs = {"checkpoint": record["checkpoint"]}
     for name, path in {"checkpoint": run.folder / "model.pth", "bank": run.folder / "bank.pth"}.items():
         if path.exists():
+            stage = "train" if name == "checkpoint" else "extract_stats"
+            files.need_whole(path, f"Copy it again, or run: {run.command(stage, '--overwrite')}")
             inputs[name] = files.file_digest(path)
-    summaries = {path.stem: cast(Summary, files.read_json(path)) for path in sorted(run.folder.glob("tta/*.json"))}
+    summaries = {path.stem: runs.read_summary(path) for path in sorted(run.folder.glob("tta/*.json"))}
     stale = [mode for mode, s in summaries.items() if any(s["settings"].get(k, v) != v for k, v in inputs.items())]
     return {mode: summary for mode, summary in summaries.items() if mode not in stale}, stale
 
@@ -148,7 +150,11 @@ def _caveats(frame: pd.DataFrame, trained: dict[Run, TrainRecord]) -> list[str]:
         [record["settings"] for record in records],
         lambda name: not (name.startswith(("method", "seed")) or name.endswith("images") or name in by_fold),
     )
-    banks = [files.read_json(path)["settings"] for run in trained if (path := run.folder / "bank.json").exists()]
+    banks = [
+        runs.saved_settings(path, f"Run: {run.command('extract_stats', '--overwrite')}")
+        for run in trained
+        if (path := run.folder / "bank.json").exists()
+    ]
     unequal += _disagreements(banks, lambda name: name != "checkpoint")
     if any(bank["estimator"] == "ema" for bank in banks):
         caveats.append("Style banks were estimated by a moving average, not exactly.")
@@ -172,6 +178,11 @@ def _caveats(frame: pd.DataFrame, trained: dict[Run, TrainRecord]) -> list[str]:
             caveats.append(f"{len(summary['skipped'])} unreadable images of {domain} were not scored.")
         if copies := summary["copies_of_source_files"]:
             caveats.append(f"{len(copies)} files of {domain} are also in its source domains.")
+        if shared := summary.get("in_source_groups"):
+            caveats.append(f"{shared} images of {domain} belong to groups that are also in its source domains.")
+    caveats += dict.fromkeys(
+        f"{run.test_domain} held out: {leak}." for run in trained for leak in trained[run].get("leaks", [])
+    )
     known = catalog.recognise(list(records[0]["counts"]))
     if known and records[0]["counts"] != known.counts:
         caveats.append(f"The image counts are not those published for {known.name}.")
