@@ -106,6 +106,11 @@ def save_none(folder: Path, settings: Mapping[str, Any], reason: str) -> None:
     files.write_json(folder / "bank.json", content)
 
 
+def load_if_any(folder: Path, device: torch.device, extract: str, model: Backbone) -> Bank | None:
+    """A model without maps has none."""
+    return None if model.family.uncut else load(folder, device, extract)
+
+
 def load(folder: Path, device: torch.device, extract: str) -> Bank:
     """`extract` is the command that makes this bank."""
     path, again = folder / "bank.pth", f"Run: {extract} --overwrite"

@@ -1,4 +1,4 @@
-"""Extract each trained model's style bank from its source training images.
+"""Extract each trained model's style bank from its source training images, and a profile of those sources.
 
 python extract_stats.py --dataset PACS --method baseline mixstyle
 python extract_stats.py --dataset PACS --test-domain sketch --estimator ema --overwrite
@@ -7,7 +7,7 @@ python extract_stats.py --dataset PACS --test-domain sketch --estimator ema --ov
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import flags
 from loading import selection
@@ -15,6 +15,13 @@ from loading.image_cache import CachedImage, SourceData
 from plumbing import arguments, files, jobs, runs
 from plumbing.records import Settings
 from plumbing.runs import Run
+
+if TYPE_CHECKING:
+    import torch
+
+    from adapt import Engine
+    from banks import Bank
+    from views import Views
 
 # The ema estimator (thesis Eq. 15).
 EMA_MOMENTUM = 0.9
@@ -41,7 +48,43 @@ def job_settings(run: Run, args: Namespace) -> Settings:
 
 
 def needs_bank(run: Run, settings: Settings, overwrite: bool) -> bool:
-    return runs.needs_work(run.folder / "bank.json", settings, overwrite, run.folder / "bank.pth")
+    profile = run.folder.glob("profile.pth")  # a bank from before there were profiles is finished without one
+    return runs.needs_work(run.folder / "bank.json", settings, overwrite, run.folder / "bank.pth", *profile)
+
+
+def shuffled(count: int, seed: int) -> "torch.Tensor":
+    import torch
+
+    return torch.randperm(count, generator=torch.Generator().manual_seed(seed))
+
+
+def make_bank(
+    engine: "Engine", data: SourceData, seed: int, args: Namespace, embeddings: dict[str, "torch.Tensor"]
+) -> "Bank":
+    """Also fills in `embeddings` for the paths that it holds, which the same pass gives."""
+    import banks
+
+    def look(views: "Views") -> tuple[list["torch.Tensor"], "torch.Tensor"]:
+        return [views.style(stage).cpu() for stage in banks.STAGES], views.features().cpu()
+
+    def styles(images: list[CachedImage], name: str, whole_batches: bool = False) -> Iterator[list["torch.Tensor"]]:
+        order = shuffled(len(images), seed)
+        if whole_batches and len(order) > args.batch_size:
+            order = order[: len(order) - len(order) % args.batch_size]
+        looks = engine.sweep(look, images, order, args.batch_size, name)
+        for (found, features), rows in zip(looks, order.split(args.batch_size)):
+            paths = (images[row].path for row in rows.tolist())
+            embeddings.update((path, own.clone()) for path, own in zip(paths, features) if path in embeddings)
+            yield found
+
+    estimate: Any = banks.exact_mean
+    if ema := args.estimator == "ema":  # it weighs its last batch most, so that must not be a short one
+        estimate = partial(banks.moving_average, momentum=EMA_MOMENTUM, warm_up=EMA_WARM_UP)
+    by_domain = {
+        name: estimate(styles([image for image in data.train if image.domain == name], name, ema))
+        for name in data.domains
+    }
+    return banks.assemble(by_domain, styles(data.val, "validation"))
 
 
 def extract_job(run: Run, data: SourceData, args: Namespace) -> None:
@@ -50,6 +93,7 @@ def extract_job(run: Run, data: SourceData, args: Namespace) -> None:
     import adapt
     import banks
     import models
+    from adaptation import evidence, profiling
     from plumbing import devices
 
     with files.locked(run.folder):
@@ -58,29 +102,17 @@ def extract_job(run: Run, data: SourceData, args: Namespace) -> None:
             return
         device = devices.pick(args.device)
         engine = adapt.Engine(models.load_checkpoint(run.folder / "model.pth", device), None, args.precision)
-        if reason := engine.trained.family.uncut:
+        embeddings = {image.path: torch.empty(0) for image in profiling.references(data)}
+        reason = engine.trained.family.uncut
+        engine.bank = None if reason else make_bank(engine, data, run.seed, args, embeddings)
+        (run.folder / "bank.json").unlink(missing_ok=True)  # it marks both files done
+        evidence.save(profiling.make(engine, data, embeddings), run.folder, settings)
+        if engine.bank:
+            made = {"precision": engine.precision, **runs.provenance(devices.describe(device))}
+            banks.save(engine.bank, run.folder, settings, made)
+        elif reason:
             banks.save_none(run.folder, settings, reason)
             print(f"  no style bank: {reason}")
-            return
-
-        def styles(images: list[CachedImage], name: str, whole_batches: bool = False) -> Iterator[list[torch.Tensor]]:
-            order = torch.randperm(len(images), generator=torch.Generator().manual_seed(run.seed))
-            if whole_batches and len(order) > args.batch_size:
-                order = order[: len(order) - len(order) % args.batch_size]
-            return engine.sweep(
-                lambda views: [views.style(s).cpu() for s in banks.STAGES], images, order, args.batch_size, name
-            )
-
-        estimate: Any = banks.exact_mean
-        if ema := args.estimator == "ema":  # it weighs its last batch most, so that must not be a short one
-            estimate = partial(banks.moving_average, momentum=EMA_MOMENTUM, warm_up=EMA_WARM_UP)
-        by_domain = {
-            name: estimate(styles([image for image in data.train if image.domain == name], name, ema))
-            for name in data.domains
-        }
-        bank = banks.assemble(by_domain, styles(data.val, "validation"))
-        made = {"precision": engine.precision, **runs.provenance(devices.describe(device))}
-        banks.save(bank, run.folder, settings, made)
 
 
 def main() -> None:

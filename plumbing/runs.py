@@ -154,7 +154,7 @@ def needs_work(marker: Path, settings: Mapping[str, Any], overwrite: bool, *outp
     refuse_changes(marker, saved_settings(marker, "Pass --overwrite to make it again."), settings)
     for output in outputs:
         if output.suffix in (".pth", ".npz") and output.exists():
-            files.need_whole(output, "Delete it and run the same command, or pass --overwrite, to make it again.")
+            files.need_whole(output, "Pass --overwrite to make it again.")
     return not all(output.exists() for output in outputs)
 
 

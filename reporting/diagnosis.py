@@ -65,5 +65,7 @@ def validation_warnings(scores: Scores, settings: Settings, training_images: int
         found.append(f"{collapsed} in source validation; if classes are uneven, try {fix}")
     if learnt_nothing(scores):
         causes = "; ".join(likely_causes(settings, training_images))
-        found.append(f"is no better in source validation than naming the commonest class. Likely causes: {causes}")
+        found.append(
+            f"is not clearly better in source validation than naming the commonest class. Likely causes: {causes}"
+        )
     return found
