@@ -1,0 +1,208 @@
+"""Other layouts than <domain>/<class>/<image>, manifests, groups and copies, and uneven classes."""
+
+import csv
+import shutil
+from collections import Counter
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import CLASSES, DOMAINS, QUICK, RUN, Project, make_dataset, run
+
+import datasets
+import training
+from datasets import Sample
+from loading.image_cache import ImageCache
+from optimisation.feeding import Labelled
+from plumbing.errors import UserError
+from reporting import diagnosis
+
+
+def rearranged(project, name, pattern):
+    for path in project.data.glob("*/*/*"):
+        index = int(path.stem[2:])
+        part = "train" if index < 5 else "val" if index < 7 else "test"
+        names = {"site": path.parts[-3], "label": path.parts[-2], "patient": f"p{index // 2}", "part": part}
+        target = project.data.parent / name / pattern.format(**names, file=f"{path.parts[-3]}{path.name}")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, target)
+    return Project(project.data.parent / name, project.out)
+
+
+def counts(dataset):
+    return {name: dict(Counter(sample.label for sample in own)) for name, own in dataset.domains.items()}
+
+
+@pytest.mark.parametrize("below", ["images/{label}", "{label}/{patient}", "{part}/{label}"])
+def test_layouts_give_the_same_domains_and_classes(project, below):
+    moved = rearranged(project, "moved", f"{{site}}/{below}/{{file}}")
+    assert counts(datasets.scan(moved.data)) == counts(datasets.scan(project.data))
+
+
+def test_office_31_as_downloaded(real_data):
+    dataset = datasets.scan(real_data("Office31"))
+    assert dataset.counts() == {"amazon": 2817, "dslr": 498, "webcam": 795}
+    assert {len(classes) for classes in counts(dataset).values()} == {31}
+
+
+def test_a_patient_is_never_split(project):
+    moved = rearranged(project, "moved", "{site}/{label}/{patient}/{file}")
+    moved.train()
+    train, val = (
+        {(p.split("/")[0], p.split("/")[2]) for p in moved.json("train")[k]} for k in ("train_files", "val_files")
+    )
+    assert len(val) == 3 and not train & val
+
+
+def test_one_site_trains_on_everything(project):
+    site = rearranged(project, "site", "{label}/{file}")
+    site.run("train", *QUICK)
+    assert site.json("train", "baseline/none/seed42")["classes"] == list(CLASSES)
+
+
+def test_a_users_own_split_is_offered_and_honoured(project):
+    top = rearranged(project, "top", "{part}/{label}/{file}")
+    assert "split=given" in top.run("train", *QUICK, "--test-domain", "val").err
+    shutil.rmtree(top.folder)
+    top.run("train", *QUICK, "--set", "split=given")
+    top.run("tta", "--mode", "plain")
+    (only,) = top.folder.glob("*/*/*/train.json")
+    record = top.json("train", only.parent)
+    assert [Counter(path.split("/")[0] for path in record[k]) for k in ("train_files", "val_files")] == [
+        {"train": 60},
+        {"val": 24},
+    ]
+    assert top.json("tta/plain", only.parent)["n"] == 12
+    inside = rearranged(project, "inside", "{site}/{part}/{label}/{file}")
+    inside.train("--set", "split=given")
+    assert {path.split("/")[1] for path in inside.json("train")["val_files"]} == {"val"}
+    assert len(inside.json("train")["train_files"]) == 45
+
+
+def test_files_that_are_passed_over_are_counted_and_may_not_empty_a_domain(project):
+    (project.data / "fog/bar/scan.nii").touch()
+    assert "1 .nii files" in project.train().err
+    for path in list(project.data.glob("noon/*/*")):
+        path.rename(path.with_suffix(".czi"))
+    assert "noon would be left empty: it has only 24 .czi files" in project.attempt("train").error
+    assert "noon" not in datasets.scan(project.data, exclude=["noon"]).domains
+
+
+def test_masks_are_excluded_in_every_stage(project, tmp_path):
+    for path in list(project.data.rglob("*.png")):
+        shutil.copy(path, path.with_name(f"{path.stem}_mask.png"))
+    project.train("--exclude", "*_mask.png")
+    project.run("tta", "--mode", "plain")
+    assert project.json("tta/plain")["n"] == 24 and len(project.json("train")["train_files"]) == 54
+    flags = ("--run", project.folder / RUN, "--images", project.data / "snow", "--csv", tmp_path / "p.csv")
+    assert "Wrote 24 " in run("predict", *flags, "--mode", "plain", "--exclude", "*_mask.png").out
+
+
+def manifest(project, spell=str, header=("path", "label", "domain"), more=(), **style):
+    rows = [(spell(p.relative_to(project.data)), p.parts[-2], p.parts[-3]) for p in sorted(project.data.glob("*/*/*"))]
+    with (project.data / "labels.csv").open("w", newline="", encoding="utf-8-sig") as file:
+        csv.writer(file, **style).writerows([header, *rows, *more])
+    return project.data / "labels.csv"
+
+
+def test_a_manifest_as_people_write_it_lists_what_the_folders_do(project):
+    clean = datasets.scan(project.data).domains
+    for spell in (lambda p: project.data / p, lambda p: str(p).replace("/", "\\"), lambda p: p.with_suffix("")):
+        assert datasets.scan(manifest(project, spell)).domains == clean
+    table = manifest(project, header=(" Path", "LABEL", "Domain "), more=[("", "", "")], delimiter=";")
+    assert datasets.scan(table).domains == clean
+
+
+def test_a_manifest_trains_the_same_model_as_its_folders(trained):
+    listed = Project(manifest(trained), trained.out)
+    listed.train()
+    assert torch.equal(Project(trained.data / "labels", trained.out).weights()["fc.bias"], trained.weights()["fc.bias"])
+
+
+@pytest.mark.parametrize(
+    ("row", "words"),
+    [
+        (("fog/bar/gone.png", "bar", "fog"), r"line 98 \(fog/bar/gone.png\)"),
+        (("dusk/bar/0_0.png", "dot", "dusk"), "lines 2 and 98"),
+        (("extra.png", "", "fog"), "line 98 has no label"),
+        (("extra.png", "Bar", "fog"), "Spell it one way"),
+        (("extra.png", "bar", "../fog"), "cannot name a run's folder"),
+        (("extra", "bar", "fog"), "fits extra.jpg, extra.png"),
+    ],
+)
+def test_a_wrong_row_is_named_with_its_line(project, row, words):
+    for name in ("extra.png", "extra.jpg"):
+        (project.data / name).touch()
+    with pytest.raises(UserError, match=words):
+        datasets.scan(manifest(project, more=[row]))
+
+
+def test_a_manifests_groups_stay_whole_and_one_in_the_target_too_is_reported(project):
+    rows = [(p.relative_to(project.data), p.parts[-2], p.parts[-3], p.stem[2:]) for p in project.data.glob("*/*/*")]
+    with (table := project.data / "shapes.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("path", "label", "domain", "group"), *rows])
+    Project(table, project.out).train()
+    train, val = ({path[-5] for path in project.json("train")[key]} for key in ("train_files", "val_files"))
+    assert val and not train & val
+    assert "24 images of snow belong to groups" in Project(table, project.out).run("tta", "--mode", "plain").err
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 9), st.integers(0, 40)), min_size=1, max_size=60))
+def test_the_grouped_split_keeps_ties_together_and_every_class_in_training(images):
+    strata, groups, pictures = ({f"{i}.png": str(image[k]) for i, image in enumerate(images)} for k in range(3))
+    chosen = datasets.grouped_validation(strata, [groups, pictures])
+    for ties in (groups, pictures):
+        assert not {ties[path] for path in chosen} & {ties[path] for path in ties.keys() - chosen}
+    assert {strata[path] for path in strata.keys() - chosen} == set(strata.values())
+    assert datasets.grouped_validation(strata, []) == datasets.stratified_validation(map(Sample._make, strata.items()))
+
+
+def test_copies_are_reported_and_kept_together(project, tmp_path):
+    for path in list(project.data.glob("*/*/*")):
+        shutil.copy(path, path.with_name(f"copy_{path.name}"))
+    shutil.copy(project.data / "fog/bar/0_0.png", project.data / "fog/dot/wrong.png")
+    warnings = project.train().err
+    assert "have a copy in training" in warnings and "split=grouped" in warnings and "fog/dot/wrong.png" in warnings
+    data = ImageCache(datasets.scan(project.data), tmp_path / "cache").sources("snow", 24, "grouped")
+    assert data.val and not {image.content for image in data.train} & {image.content for image in data.val}
+
+
+def test_class_weights_equal_repeating_the_rare_class(project, tmp_path):
+    images = ImageCache(datasets.scan(project.data), tmp_path / "cache").domain("fog", 8)[0][:10]  # 8 bars, 2 dots
+    data, logits = Labelled(images, ["bar", "dot"], 8, torch.device("cpu")), torch.randn(10, 2)
+    data.balance()
+    repeated = [*range(8), *[8, 9] * 4]
+    expected = torch.nn.functional.cross_entropy(logits[repeated], data.labels[repeated])
+    assert data.criterion(logits, data.labels) == pytest.approx(float(expected))
+
+
+def test_the_balanced_checkpoint_is_not_the_one_that_names_the_commonest_class():
+    history = [
+        {"val_accuracy": 0.95, "val_balanced_accuracy": 0.5, "val_loss": 0.2},
+        {"val_accuracy": 0.90, "val_balanced_accuracy": 0.8, "val_loss": 0.3},
+    ]
+    assert [history.index(training.kept_epoch(history, rule)) for rule in ("best", "balanced")] == [0, 1]
+
+
+def test_a_rare_class_that_is_never_found_is_reported_and_weights_find_it(tmp_path):
+    data = make_dataset(tmp_path / "rare", DOMAINS, ["bar", "dot"], count=5)
+    project = Project(make_dataset(data, DOMAINS, ["bar"], count=60), tmp_path / "runs")
+    head = ("--epochs", "0", "--image-size", "24", "--set", "linear_probe=true", "freeze=3", "probe_penalty=3")
+    outcome = project.train(*head)
+    assert "recall: bar 100%, dot 0%" in outcome.out
+    assert "never predicts dot" in outcome.err and "balance=on" in outcome.err and "commonest class" in outcome.err
+    assert "never predicts dot" in project.run("tta", "--mode", "plain").err
+    assert "never predicts" not in project.train(*head, "balance=auto", "--overwrite").err
+
+
+@pytest.mark.parametrize(
+    ("images", "recalls", "nothing"),
+    [((50, 50), (0.6, 0.46), True), ((50, 50), (0.8, 0.7), False), ((95, 5), (1, 0), True), ((95, 5), (0.9, 1), False)],
+)
+def test_a_model_that_learnt_nothing(images, recalls, nothing):
+    scores = {str(k): {"images": n, "predicted": 1, "recall": r} for k, (n, r) in enumerate(zip(images, recalls))}
+    assert diagnosis.learnt_nothing(scores) == nothing
+    settings = {"epochs": 2, "batch_size": 32, "flip": 0.5, "crop": 0, "linear_probe": False, "resize": "pad"}
+    causes = " ".join(diagnosis.likely_causes(settings | {"image_size": 128}, 300))
+    assert "flip=0" in causes and "only 20 steps" in causes and "crop" not in causes

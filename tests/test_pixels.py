@@ -1,0 +1,159 @@
+"""Deep pixels, stacks, DICOM and HEIF, and the ways to make an image square."""
+
+import shutil
+import struct
+import threading
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image
+from support import RUN, attempt, run
+from test_images import SHOWN
+
+import datasets
+from loading import image_cache, images
+from loading.image_cache import ImageCache, PixelReader
+from loading.images import Reading, UnreadableImage, decode
+
+DEEP = {
+    "twelve.png": (SHOWN.astype(np.uint16) * 16, "0,4080"),
+    "float.tif": (SHOWN.astype(np.float32) / 255, "0,1"),
+    "signed.tif": (SHOWN.astype(np.int32) * 16 - 1024, "-1024,3056"),
+}
+
+
+def grey(path, intensity=None):
+    return np.asarray(decode(path, intensity)[0])[..., 0]
+
+
+@pytest.mark.parametrize("name", DEEP)
+def test_deep_pixels_read_as_their_clean_twin(tmp_path, name):
+    values, ends = DEEP[name]
+    Image.fromarray(values).save(path := tmp_path / name)
+    assert np.array_equal(grey(path, ends), SHOWN) and np.array_equal(grey(path, "image"), SHOWN)
+    assert not decode(path)[1].fits
+
+
+def test_twelve_bits_of_colour_keep_their_low_bytes(tmp_path):
+    def chunk(kind, content):
+        return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+
+    colour = np.dstack([SHOWN, SHOWN[::-1], 255 - SHOWN])
+    rows = b"".join(b"\0" + row.tobytes() for row in (colour.astype(np.uint16) * 16).astype(">u2"))
+    head = chunk(b"IHDR", struct.pack(">IIBBBBB", 24, 16, 16, 2, 0, 0, 0))
+    path = tmp_path / "colour.png"
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + head + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b""))
+    assert np.array_equal(decode(path, "0,4080")[0], colour) and not decode(path)[1].fits
+
+
+def test_an_ambiguous_range_stops_until_it_is_given_and_then_travels_with_the_model(project, tmp_path):
+    for path in project.data.rglob("*.png"):
+        Image.open(path).convert("L").save(path)
+    clean = shutil.copytree(project.data, tmp_path / "clean")
+    for path in list(project.data.rglob("*.png")):
+        Image.fromarray(np.asarray(Image.open(path), np.int32) * 16 - 1024).save(path.with_suffix(".tif"))
+        path.unlink()
+    assert "--intensity" in project.attempt("train").error
+    assert "LOW below HIGH" in project.attempt("train", "--intensity", "9,1").error
+    project.train("--intensity", "-1024,3056")
+    project.run("tta", "--mode", "plain")
+    assert "intensity" in project.attempt("train", "--test-domain", "snow", "--intensity", "image").error
+
+    def predicted(folder, *flags):
+        csv = tmp_path / "p.csv"
+        run("predict", "--run", project.folder / RUN, "--images", folder, "--csv", csv, "--mode", "plain", *flags)
+        return np.loadtxt(csv, delimiter=",", skiprows=1, usecols=(4, 5, 6))
+
+    np.testing.assert_allclose(predicted(project.data / "snow"), project.npz("plain")["probs"], atol=1e-5)
+    assert np.array_equal(predicted(project.data / "snow"), predicted(clean / "snow"))
+    assert not np.array_equal(predicted(project.data / "snow", "--intensity", "0,9000"), predicted(clean / "snow"))
+
+
+def test_predict_stops_at_deep_pixels_that_the_model_has_no_rule_for(trained, tmp_path):
+    (tmp_path / "deep").mkdir()
+    Image.fromarray(DEEP["twelve.png"][0]).save(tmp_path / "deep/a.png")
+    flags = ("--run", trained.folder / RUN, "--images", tmp_path / "deep", "--csv", tmp_path / "p.csv")
+    assert "--intensity" in attempt("predict", *flags).error and not (tmp_path / "p.csv").exists()
+    run("predict", *flags, "--intensity", "image")
+
+
+def test_a_stack_is_refused_but_a_phones_jpeg_and_a_gif_give_their_first_frame(tmp_path):
+    frames = {"save_all": True, "append_images": [Image.new("L", (24, 16))], "quality": 100}
+    for name, kind in (("a.jpg", "MPO"), ("a.gif", "GIF")):
+        Image.fromarray(SHOWN).save(tmp_path / name, kind, **frames)
+        np.testing.assert_allclose(grey(tmp_path / name).astype(int), SHOWN, atol=2)
+    Image.fromarray(SHOWN).save(tmp_path / "a.tif", save_all=True, append_images=[Image.new("L", (24, 16))])
+    with pytest.raises(UnreadableImage, match="stack of 2 pages"):
+        decode(tmp_path / "a.tif")
+
+
+def test_a_git_lfs_pointer_is_named(tmp_path):
+    (tmp_path / "a.png").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n")
+    with pytest.raises(UnreadableImage, match="git lfs pull"):
+        decode(tmp_path / "a.png")
+
+
+def sample(name):
+    pydicom = pytest.importorskip("pydicom")
+    from pydicom.data import get_testdata_file
+
+    return pydicom.dcmread(get_testdata_file(name, download=False))
+
+
+def test_dicom_is_rescaled_windowed_and_inverted(tmp_path):
+    scan = sample("CT_small.dcm")
+    scan.save_as(path := tmp_path / "ct.dcm")
+    hounsfield = scan.pixel_array * float(scan.RescaleSlope) + float(scan.RescaleIntercept)
+    assert not decode(path)[1].fits
+    np.testing.assert_allclose(grey(path, "-160,240"), np.clip((hounsfield + 160) / 400, 0, 1) * 255, atol=0.51)
+    scan.WindowCenter, scan.WindowWidth = 40, 400
+    scan.save_as(path)
+    windowed = pytest.importorskip("pydicom.pixels").apply_windowing(hounsfield, scan)
+    expected = (windowed - windowed.min()) / np.ptp(windowed) * 255
+    np.testing.assert_allclose(grey(path), expected, atol=0.51)
+    scan.PhotometricInterpretation = "MONOCHROME1"
+    scan.save_as(path)
+    np.testing.assert_allclose(grey(path), 255 - expected, atol=0.51)
+
+
+def test_dicom_in_colour_and_as_a_stack(tmp_path):
+    (colour := sample("SC_rgb_small_odd.dcm")).save_as(tmp_path / "colour.dcm")
+    assert np.array_equal(decode(tmp_path / "colour.dcm")[0], colour.pixel_array)
+    sample("rtdose.dcm").save_as(tmp_path / "dose.dcm")
+    with pytest.raises(UnreadableImage, match="stack of 15 frames"):
+        decode(tmp_path / "dose.dcm")
+
+
+def test_heif(tmp_path):
+    pytest.importorskip("pillow_heif").from_pillow(Image.fromarray(SHOWN).convert("RGB")).save(
+        tmp_path / "a.heic", quality=-1
+    )
+    np.testing.assert_allclose(grey(tmp_path / "a.heic").astype(int), SHOWN, atol=3)
+
+
+def test_a_missing_extra_is_named(tmp_path, monkeypatch):
+    sample("CT_small.dcm").save_as(tmp_path / "ct.dcm")
+    monkeypatch.setattr(images, "extras", lambda: ())
+    with pytest.raises(UnreadableImage, match="pip install pydicom"):
+        decode(tmp_path / "ct.dcm")
+
+
+def test_pad_and_crop_keep_the_aspect_ratio_and_have_their_own_cache(tmp_path):
+    wide = np.zeros((20, 40), np.uint8)
+    wide[5:15, 15:25] = 255
+    for label in "ab":
+        (tmp_path / "data/site" / label).mkdir(parents=True)
+        Image.fromarray(wide).save(tmp_path / "data/site" / label / "1.png")
+    for resize, sides in {"stretch": (20, 10), "pad": (10, 10), "crop": (20, 20)}.items():
+        cache = ImageCache(datasets.scan(tmp_path / "data"), tmp_path / "cache")
+        white = PixelReader(cache.domain("site", 40, Reading(resize=resize))[0], 40)([0])[0, ..., 0] > 135
+        assert (white.any(1).sum(), white.any(0).sum()) == sides
+
+
+def test_large_images_are_decoded_one_at_a_time(project, monkeypatch):
+    threads = set()
+    monkeypatch.setattr(image_cache, "LARGE_IMAGE", 500)
+    monkeypatch.setattr(image_cache, "decode", lambda *given: threads.add(threading.get_ident()) or decode(*given))
+    assert len(list(image_cache.decode_all(sorted(project.data.rglob("*.png")), 8))) == 96
+    assert threads == {threading.get_ident()}
