@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from scipy.special import softmax
 from torch import Tensor, nn
 from tqdm import tqdm
@@ -23,11 +24,13 @@ import metrics
 import models
 import modes
 import recipes
+from adaptation.evidence import Profile
 from loading.batches import Batches, inference_batch_size
 from loading.image_cache import CachedImage
+from loading.new_images import stream_order as stream_order
 from loading.stage_cache import StageCache, shared_outputs
 from modes import Mode
-from plumbing import devices, files
+from plumbing import devices
 from plumbing.errors import UserError
 from plumbing.records import Choice, ModeNotes
 from prototypes import Prototypes, homeoscore, unit
@@ -40,7 +43,10 @@ Stream = Callable[[], Iterable[Tensor]]  # gives the uint8 batches, from the sta
 class Engine:
     """A checkpoint and its bank, ready to be looked through."""
 
-    def __init__(self, checkpoint: models.Checkpoint, bank: banks.Bank | None, precision: str) -> None:
+    def __init__(
+        self, checkpoint: models.Checkpoint, bank: banks.Bank | None, precision: str, profile: Profile | None = None
+    ) -> None:
+        self.classes, self.profile = checkpoint.classes, profile
         self.trained, self.folded = checkpoint.model, models.for_inference(checkpoint.model)
         self.bank, self.device, self.image_size = bank, checkpoint.model.fc.weight.device, checkpoint.image_size
         self.precision = devices.precision(precision, self.device, training=False)
@@ -121,6 +127,10 @@ class Method:
         """This base is the plain prediction."""
         return prediction(host(views.probs()))
 
+    def frozen(self, views: Views) -> Tensor:
+        """For export: the probabilities by torch alone, with whatever has been adapted so far held fixed."""
+        return views.probs()
+
 
 @dataclass
 class StyleTTA(Method):
@@ -134,6 +144,10 @@ class StyleTTA(Method):
         sources = restyled.shape[1]
         outputs = prediction((restyled.sum(1) + host(views.probs())) / (sources + 1), source_probs=restyled)
         return outputs | {"uncertainty": metrics.summed_variance(restyled.swapaxes(0, 1))} if sources > 1 else outputs
+
+    def frozen(self, views: Views) -> Tensor:
+        restyled = views.probs(views.restyled_features(restyling(self.style, self.strength)))
+        return torch.cat([views.probs()[:, None], restyled], 1).mean(1)
 
 
 @dataclass
@@ -166,6 +180,13 @@ class T3A(Method):
     def __call__(self, views: Views) -> Outputs:
         features = host(views.features())
         return self.classify(features, features, host(views.probs()))
+
+    def query(self, views: Views) -> Tensor:
+        return views.features()
+
+    def frozen(self, views: Views) -> Tensor:
+        query = F.normalize(self.query(views), dim=1)
+        return (query @ torch.from_numpy(self.prototypes.directions).to(query).T).softmax(1)
 
     def classify(
         self, queries: np.ndarray, entries: np.ndarray, pseudo: np.ndarray, stable: np.ndarray | bool = True
@@ -208,6 +229,9 @@ class StylePrototypes(T3A):
     style: str
     strength: float
     threshold: float | None = None
+
+    def query(self, views: Views) -> Tensor:
+        return views.restyled_features(restyling(self.style, self.strength)).mean(1)
 
     def __call__(self, views: Views) -> Outputs:
         features = views.restyled_features(restyling(self.style, self.strength))
@@ -272,7 +296,7 @@ class Tent(BatchStatistics):
 
 @dataclass
 class Auto(Method):
-    """Ours: the first `probe` images choose a style mode, and give class prototypes if they cover every class.
+    """auto_v1: the first `probe` images choose a style mode, and give class prototypes if they cover every class.
 
     After that each image is classified on its own, so the order and the batch size do not matter.
     """
@@ -350,8 +374,3 @@ def build(mode: Mode, engine: Engine) -> Method:
     if found is HoPer and engine.trained.name in recipes.BACKBONES:
         recipes.review_mask(engine.image_size, "HoPer")
     return found(engine, **mode.arguments)
-
-
-def stream_order(contents: Sequence[str], seed: int) -> list[int]:
-    """A shuffle by the files' digests and the seed: folder names are labels, so they get no say in the order."""
-    return sorted(range(len(contents)), key=lambda index: files.digest([seed, contents[index]]))

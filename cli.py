@@ -19,6 +19,7 @@ STAGES = {
     "tta": "evaluate on held-out domains",
     "analyze": "tables, statistics, figures and the report",
     "predict": "classify unlabelled images",
+    "export": "write a run as an ONNX or torch.export file",
     "segment": "the segmentation experiment",
 }
 

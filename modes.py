@@ -19,6 +19,10 @@ PROTOTYPES = {
 PERTURBATION = {"stage": 0, "lam": 0.5, "patch_ratio": 0.25}
 FILTER = {"threshold": 0.2}  # on the HomeoScore: InPer's alpha
 FAR = {"stage": 1, "quantile": 0.95}  # an image is far if its style is farther than this share of source validation
+SHARES = {"class_shares": None}  # unknown; balanced; source; or by class name
+SITE = {"anchors": 4096}  # the images from which a site's adaptation is fitted
+NEIGHBOURS = {"neighbours": 10, "smoothing": 0.8}  # the weight of the neighbours against an image's own prediction
+# auto_v1's.
 AUTO = {
     "probe": 512,  # images that the choice rests on
     "far_share": 0.25,  # of them: above it the style mode is `far`, else `near`
@@ -48,7 +52,11 @@ KINDS = {
     "hoper": Kind("adapt.HoPer", PROTOTYPES | PERTURBATION | FILTER),
     "style+hoper": Kind("adapt.StylePrototypes", STYLE | PROTOTYPES | FILTER, bank=True),
     "style+t3a": Kind("adapt.StylePrototypes", STYLE | PROTOTYPES, bank=True),
-    "auto": Kind("adapt.Auto", FAR | AUTO, bank=True),
+    "blend": Kind("adaptation.site_modes.Blend", SITE | SHARES, bank=True),
+    "prototypes": Kind("adaptation.site_modes.SoftPrototypes", SITE | SHARES),
+    "smooth": Kind("adaptation.site_modes.Smooth", SITE | SHARES | NEIGHBOURS),
+    "auto_v1": Kind("adapt.Auto", FAR | AUTO, bank=True),
+    "auto": Kind("adaptation.auto.Auto", SITE | SHARES | NEIGHBOURS, bank=True),
 }
 SETTINGS = {name: kind.settings for name, kind in KINDS.items()}
 
@@ -109,22 +117,50 @@ def parse(text: str, shorthand: Mapping[str, Any] | None = None) -> Mode:
     kind = base.replace(first, "style", 1) if style else base
     if kind not in SETTINGS or first == "style":
         raise UserError(f"there is no mode '{base}'. Choose from: {CHOICES}.")
+    if kind == "auto" and changes.keys() & SETTINGS["auto_v1"].keys():  # as it was written for that rule
+        kind = "auto_v1"
     defaults = SETTINGS[kind]
     changes = {k: v for k, v in (shorthand or {}).items() if k in defaults and v != defaults[k]} | changes
     if "batch_size" in changes:  # any mode can be pinned to one, for the ablation
         defaults = {"batch_size": changes["batch_size"]} | defaults
     settings = recipes.overlay(defaults, changes, base)
-    if kind == "auto" and not all(stages_of(str(settings[name])) for name in ("near", "far")):
-        raise UserError("near and far of auto must be style modes, such as single_0.")
+    if kind == "auto_v1" and not all(stages_of(str(settings[name])) for name in ("near", "far")):
+        raise UserError("near and far of auto_v1 must be style modes, such as single_0.")
     return Mode(recipes.variant_name(base, changes), kind, style, settings)
 
 
-def add_flags(parser: ArgumentParser) -> None:
+def add_settings_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--strength", type=float, help="of restyling: 0 keeps the image's statistics, 1 (default) takes the source's")
     add("--patch-ratio", type=float, help="the side of HoPer's patches as a share of the map's (default: 0.25)")
+    add("--class-shares", nargs="+", metavar="SHARES", help="balanced, source, or NAME=SHARE ... (default: unknown)")
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    add_settings_flags(parser)
+    add = parser.add_argument
     add("--batch-size", type=arguments.positive, help="changes the result of tent and bn only (default for them: 64)")
     arguments.add_precision(parser)
+
+
+def parse_shares(words: Sequence[str] | None) -> str | dict[str, float] | None:
+    if not words or (len(words) == 1 and words[0] in ("balanced", "source")):
+        return words[0] if words else None
+    shares = {}
+    for word in words:
+        name, _, text = word.rpartition("=")
+        if not name or name in shares or not re.fullmatch(r"(\d{1,9}\.?\d*|\.\d+)%?", text):
+            raise UserError(
+                f"--class-shares cannot use '{word}'. Pass balanced, source, or each class once as dog=0.9."
+            )
+        shares[name] = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    return shares
+
+
+def saved_name(name: str, settings: Mapping[str, Any]) -> str:
+    """What a saved result is called now. The first release's `auto` is known by its settings."""
+    base, at, changes = name.partition("@")
+    return f"auto_v1{at}{changes}" if base == "auto" and "probe" in settings else name
 
 
 def expand_all(text: str) -> list[str]:
@@ -135,7 +171,8 @@ def expand_all(text: str) -> list[str]:
 
 
 def from_flags(names: Sequence[str], args: Namespace) -> list[Mode]:
-    given = {"strength": args.strength, "patch_ratio": args.patch_ratio, "batch_size": args.batch_size}
+    given = {name: getattr(args, name, None) for name in ("strength", "patch_ratio", "batch_size")}
+    given["class_shares"] = parse_shares(getattr(args, "class_shares", None))
     given = {name: value for name, value in given.items() if value is not None}
     parsed = [parse(text, given) for name in names for text in expand_all(name)]
     modes = list({mode.name: mode for mode in parsed}.values())  # each once, however it was spelled
@@ -145,3 +182,10 @@ def from_flags(names: Sequence[str], args: Namespace) -> list[Mode]:
                 f"--{name.replace('_', '-')} has no effect on {', '.join(names)}. Drop it, or change --mode."
             )
     return modes
+
+
+def one_from_flags(name: str, args: Namespace) -> Mode:
+    mode, *others = from_flags([name], args)
+    if others:
+        raise UserError("this takes one mode, and `all` is eleven. Name one, such as single_1.")
+    return mode

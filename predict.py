@@ -1,38 +1,82 @@
-"""Classify a folder of unlabelled images with a trained run, into a CSV file.
+"""Classify a folder of unlabelled images with a trained run, into a CSV file, and say how far to trust it.
 
-    python predict.py --run runs/my_data/cpu/baseline/none/seed42 --images new_site --csv predictions.csv
-    python predict.py --run RUN_DIR --images FOLDER --csv FILE --mode single_1 --reject 0.2
+    python predict.py --run runs/my_data/probe/baseline/none/seed42 --images new_site --csv predictions.csv
+    python predict.py --run RUN_DIR --images FOLDER --csv FILE --sample to_label.csv
+    python predict.py --run RUN_DIR --images FOLDER --csv FILE --labels to_label.csv --max-error 0.1
 
-The run folder is all that it needs. Images are streamed, at any depth below the folder.
+The run folder is all that it needs. Images are streamed, at any depth below the folder. For notebooks: `Predictor`.
 """
 
 import contextlib
 import math
+import os
 import re
-import tempfile
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from tqdm import tqdm
+from PIL import Image
 
 import flags
 import modes
-from loading import selection
-from loading.image_cache import decode_all
-from loading.images import images_below
+import recipes
+from loading import deep_pixels, images, selection, site_labels
+from loading.new_images import Stream
 from plumbing import arguments, files, jobs, runs
 from plumbing.errors import UserError, some, warn
+from plumbing.runs import extract_command as extract_command
+from reporting import site_page
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
-    from adapt import Engine
+    from adaptation.assessment import Assessment
+    from adaptation.deployment import Deployment
 
 STREAM_SEED = 0
+SAMPLE_SIZE = 40
+CONFIDENCE = 0.95
+
+
+class Predictor:
+    """A run folder for use from Python: `Predictor(run)(["a.jpg", pil_image])` gives (images, classes) probabilities.
+
+    A mode that adapts, such as auto, starts afresh at each call and takes its images as one site.
+    """
+
+    def __init__(
+        self, run: str | Path, mode: str = "plain", device: str | None = None, intensity: str | None = None
+    ) -> None:
+        from adaptation.deployment import Deployment
+
+        check_intensity(intensity)
+        self._deployment = Deployment(Path(run), modes.parse(mode), device, "auto", intensity)
+        self.classes = self._deployment.engine.classes
+
+    def __call__(self, given: Iterable[str | Path | Image.Image] | str | Path | Image.Image) -> np.ndarray:
+        listed = [given] if isinstance(given, str | os.PathLike | Image.Image) else list(given)
+        reading, size, depths = self._deployment.reading, self._deployment.engine.image_size, {}
+
+        def pixels(index: int) -> np.ndarray:
+            one = listed[index]
+            name = f"image {index}" if isinstance(one, Image.Image) else str(one)
+            try:
+                read: Any = images.as_shown if isinstance(one, Image.Image) else images.decode
+                image, depth = read(one.copy() if isinstance(one, Image.Image) else Path(one), reading.intensity)
+            except images.UnreadableImage as reason:
+                raise UserError(f"{name} is {reason}") from None
+            if depth:
+                depths[name] = depth
+            return reading.square(image, size)
+
+        probs = self._deployment.survey_pixels(pixels, len(listed)).probs
+        deep_pixels.review(depths, "this call")
+        return probs
+
+
+def check_intensity(intensity: str | None) -> None:
+    recipes.overlay({"intensity": intensity}, {}, "the images")
 
 
 def share(text: str) -> Fraction:
@@ -44,43 +88,55 @@ def share(text: str) -> Fraction:
     raise ArgumentTypeError(f"{text} is not a share from 0 to 1, such as 0.2")
 
 
+def open_share(text: str) -> float:
+    if not 1e-6 <= (value := share(text)) <= 1 - 1e-6:
+        raise ArgumentTypeError(f"{text} is not a share between 0 and 1")
+    return float(value)
+
+
 def get_parser() -> ArgumentParser:
     parser = flags.Parser(__doc__)
     add = parser.add_argument
     add("--run", type=Path, required=True, help="a run folder: the one that holds model.pth")
     add("--images", type=Path, required=True, help="a folder of images")
-    add("--csv", type=Path, required=True, help="the output; FILE.json beside it records the mode and what auto chose")
+    add("--csv", type=Path, required=True, help="the output; FILE.json and FILE.html beside it hold the verdict")
     add("--mode", default="auto", help="any one mode of tta.py (default: auto)")
     add("--reject", type=share, metavar="SHARE", help="mark this share of least certain images for review")
-    add(
-        "--seed",
-        type=arguments.natural,
-        default=STREAM_SEED,
-        help="of the order in which adapting modes see the images",
-    )
+    add("--sample", type=Path, metavar="FILE", help="write a random sample of the images, to label for --labels")
+    add("--sample-size", type=arguments.positive, metavar="N", help=f"(default: {SAMPLE_SIZE})")
+    add("--labels", type=Path, metavar="FILE", help="a CSV of path and label for a random few of the images")
+    add("--max-error", type=open_share, metavar="SHARE", help="with --labels: mark for review until the rest meets it")
+    add("--confidence", type=open_share, help=f"of --max-error and the measured accuracy (default: {CONFIDENCE})")
+    add("--seed", type=arguments.natural, default=STREAM_SEED, help="of the images' order, and so of the sample")
     add("--overwrite", action="store_true", help="replace a file at --csv that predict.py did not leave as it is")
+    flags.add_exclude(parser)
+    flags.add_intensity(parser, "(default: the run's)")
     modes.add_flags(parser)
     flags.add_device(parser)
     return parser
 
 
-def extract_command(run: Path) -> str:
-    """As whole as the run's place allows: a copied folder has to get its bank where it was trained."""
-    run = run.absolute()
-    if len(run.parents) < 6 or not run.name.startswith("seed") or not (run / "train.json").exists():
-        return runs.command("extract_stats")
-    out, (name, preset, method, domain, seed) = run.parents[4], run.parts[-5:]
-    data = Path(files.read_json(run / "train.json")["data_folder"])
-    chosen = ["--preset", preset, "--method", method, "--test-domain", domain, "--seed", seed.removeprefix("seed")]
-    folder = next((folder for folder in [data, *data.parents] if folder.name == name), name)
-    return runs.command("extract_stats", "--dataset", str(folder), "--out", str(out), *chosen)
+def check_flags(args: Namespace) -> None:
+    check_intensity(args.intensity)
+    if args.max_error and not args.labels:
+        raise UserError(
+            "--max-error needs --labels: no error can be promised from the source data. "
+            "Pass --sample FILE, label that file, and pass it as --labels."
+        )
+    if args.max_error and args.reject is not None:
+        raise UserError("--max-error and --reject both choose the images to review. Drop one.")
+    for flag, needed in {"confidence": "labels", "sample_size": "sample"}.items():
+        if getattr(args, flag) and not getattr(args, needed):
+            raise UserError(f"--{flag.replace('_', '-')} has no effect alone. Add --{needed}.")
+    outputs = [args.csv, record_file(args.csv), page_file(args.csv), *filter(None, [args.sample])]
+    if len({path.resolve() for path in [*outputs, *filter(None, [args.labels])]}) < len(outputs) + bool(args.labels):
+        raise UserError("--csv, --sample and --labels need files of their own. Pass another name.")
+    if args.sample and args.sample.exists():  # also with --overwrite: it may hold hours of labelling
+        raise UserError(f"{args.sample} exists and may hold labels. Pass it as --labels, or give --sample a new name.")
 
 
 def check_paths(args: Namespace) -> None:
-    if not (args.run / "model.pth").is_file():
-        below = next(args.run.rglob("train.json"), None)
-        fix = f"Try --run {below.parent}" if below else "Point --run at a folder that train.py wrote."
-        raise UserError(f"there is no model.pth in {args.run}. {fix}")
+    runs.need_model(args.run)
     if not args.images.is_dir():
         raise UserError(f"{args.images} is not a folder. Point --images at the folder that holds the images.")
     selection.refuse_output_in(args.images, args.csv, "--csv")
@@ -96,112 +152,131 @@ def record_file(csv: Path) -> Path:
     return csv.with_name(f"{csv.name}.json")
 
 
-class Stream:
-    """The images of a folder, shuffled, decoded batch by batch."""
-
-    def __init__(self, folder: Path, size: int, seed: int) -> None:
-        import adapt
-
-        self.folder, self.size = folder, size
-        self.names = sorted(path.relative_to(folder).as_posix() for path in images_below(folder))
-        if not self.names:
-            raise UserError(f"there are no images in {folder} or below it. Point --images at a folder of images.")
-        self.order = adapt.stream_order([self._content(name) for name in self.names], seed)
-        self.problems: dict[int, str] = {}
-
-    def _content(self, name: str) -> str:
-        try:
-            return files.file_digest(self.folder / name)
-        except OSError:  # decoding reports it
-            return ""
-
-    def batches(self, batch_size: int, engine: "Engine") -> Iterator[tuple[list[int], "Tensor"]]:
-        import torch
-
-        rows, pixels = [], []
-        for index, image in zip(self.order, decode_all([self.folder / self.names[i] for i in self.order], self.size)):
-            if isinstance(image, str):
-                self.problems[index] = image
-            else:
-                rows.append(index)
-                pixels.append(image)
-            if rows and (len(rows) == batch_size or index == self.order[-1]):
-                yield rows, torch.from_numpy(np.stack(pixels)).to(engine.device)
-                rows, pixels = [], []
+def page_file(csv: Path) -> Path:
+    return csv.with_name(f"{csv.name}.html")
 
 
 def least_certain(uncertainty: np.ndarray, readable: list[int], rate: Fraction) -> set[int]:
     return set(sorted(readable, key=lambda index: -uncertainty[index])[: math.floor(rate * len(readable))])
 
 
-def csv_rows(stream: Stream, results: np.ndarray, classes: list[str], review: set[int] | None) -> Iterator[list[Any]]:
-    """A row of `results` is the uncertainty, then the probabilities. An unreadable image always needs review."""
-    marks = [] if review is None else ["review"]
-    yield ["path", "prediction", "confidence", "uncertainty", *(f"p_{name}" for name in classes), *marks, "error"]
+def csv_rows(
+    stream: Stream,
+    results: np.ndarray,
+    classes: list[str],
+    review: set[int] | None,
+    more: Mapping[str, Sequence[Any]] | None = None,
+) -> Iterator[list[Any]]:
+    """A row of `results` is the uncertainty, then the probabilities. `more` holds further columns, by image."""
+    marks, more = [] if review is None else ["review"], more or {}
+    yield [
+        "path",
+        "prediction",
+        "confidence",
+        "uncertainty",
+        *(f"p_{name}" for name in classes),
+        *marks,
+        "error",
+        *more,
+    ]
     for index, name in enumerate(stream.names):
         problem = stream.problems.get(index, "")
         uncertainty, *probs = (float(f"{value:.7g}") for value in results[index])
         best = int(results[index, 1:].argmax())
         values = [""] * (3 + len(classes)) if problem else [classes[best], probs[best], uncertainty, *probs]
-        yield [name, *values, *([] if review is None else [int(bool(problem) or index in review)]), problem]
+        marked = [] if review is None else [int(bool(problem) or index in review)]
+        yield [name, *values, *marked, problem, *(column[index] for column in more.values())]
+
+
+def write_predictions(args: Namespace, stream: Stream, found: "Assessment", classes: list[str]) -> int:
+    """Returns how many readable images are marked for review."""
+    readable = np.array(stream.readable)
+    results = np.zeros((len(stream.names), 1 + len(classes)), np.float32)
+    results[readable] = np.column_stack([found.uncertainty, found.probs])
+    review = set(readable[found.review].tolist())
+    if args.reject is not None:  # unfamiliar images come first
+        urgency = results[:, 0].copy()
+        urgency[list(review)] = np.inf
+        review |= least_certain(urgency, stream.readable, args.reject)
+
+    def column(marks: np.ndarray | None) -> list[int | str]:
+        by_image = {} if marks is None else dict(zip(stream.readable, marks.astype(int).tolist()))
+        return [by_image.get(index, "") for index in range(len(stream.names))]
+
+    more = {"unfamiliar": column(found.unfamiliar)} | ({"labelled": column(found.labelled)} if args.labels else {})
+    if args.reject is None:  # after the columns that programs may know by their places
+        more["review"] = [int(index in review or index in stream.problems) for index in range(len(stream.names))]
+    files.write_csv(args.csv, csv_rows(stream, results, classes, None if args.reject is None else review, more))
+    return len(review)
+
+
+def write_page(args: Namespace, stream: Stream, found: "Assessment", deployment: "Deployment") -> None:
+    names, classes = [stream.names[index] for index in stream.readable], deployment.engine.classes
+    unfamiliar = found.familiarity_order[: found.verdict["unfamiliar"] or 0]
+    galleries = {
+        heading: [(names[row], f"{classes[found.probs[row].argmax()]} {found.probs[row].max():.0%}") for row in rows]
+        for heading, rows in {
+            "Least certain": np.argsort(-found.uncertainty, kind="stable")[: site_page.SHOWN],
+            "Unfamiliar": unfamiliar,
+        }.items()
+    }
+    site_page.write(page_file(args.csv), args.images, found.verdict, galleries, deployment.reading.intensity)
+
+
+def write_sample(args: Namespace, stream: Stream, found: "Assessment", known: Mapping[str, str]) -> None:
+    """The stream's order is random, so a larger sample goes on from a smaller one."""
+    familiar = [
+        index for row, index in enumerate(stream.readable) if found.unfamiliar is None or not found.unfamiliar[row]
+    ]
+    names = [stream.names[index] for index in familiar[: args.sample_size or SAMPLE_SIZE]]
+    site_labels.write_sample(args.sample, names := list(dict.fromkeys([*known, *names])), known)
+    print(f"Wrote a random sample of {len(names)} images to {args.sample}. Label it, then pass it as --labels.")
 
 
 def main() -> None:
     args = get_parser().parse_args()
-    mode, *others = modes.from_flags([args.mode], args)
-    if others:
-        raise UserError("predict.py takes one mode, and `all` is eleven. Name one, such as single_1.")
+    mode = modes.one_from_flags(args.mode, args)
+    check_flags(args)
     check_paths(args)
 
-    import adapt
-    import banks
-    import models
+    from adaptation import assessment
+    from adaptation.deployment import Deployment
     from plumbing import devices
 
-    device = devices.pick(args.device)
-    checkpoint = models.load_checkpoint(args.run / "model.pth", device)
-    adapt.method_class(mode).check(checkpoint.model, mode)
-    bank = banks.load(args.run, device, extract_command(args.run)) if mode.needs_bank else None
-    if mode.kind == "style" and bank and len(bank.domains) == 1:
-        warn(modes.ONE_SOURCE_NOTE)
-    if adapt.is_constant(mode, checkpoint.model):
-        warn(modes.CONSTANT_NOTE)
-    engine = adapt.Engine(checkpoint, bank, args.precision)
-    stream = Stream(args.images, checkpoint.image_size, args.seed)
-    batch_size = mode.settings.get("batch_size") or args.batch_size or engine.batch_size
-    if next(stream.batches(1, engine), None) is None:
-        reasons = some([f"{stream.names[index]} ({reason})" for index, reason in stream.problems.items()], 2)
-        raise UserError(f"no image in {args.images} can be read: {reasons}. Convert them to JPEG or PNG.")
-    method = adapt.build(mode, engine)
-    notes = method.prepare(lambda: (pixels for _, pixels in stream.batches(batch_size, engine)))
-    if "auto" in notes:
-        print(f"auto chose {notes['auto']['choice']}: {notes['auto']['reason']}", flush=True)
-    with tempfile.TemporaryFile() as scratch:
-        results = np.memmap(scratch, np.float32, "w+", shape=(len(stream.names), 1 + len(checkpoint.classes)))
-        with tqdm(total=len(stream.names), unit="image", leave=False, disable=None) as bar:
-            for rows, pixels in stream.batches(batch_size, engine):
-                outputs = engine.apply([method], pixels)[0]
-                adapt.check_finite(outputs["probs"], mode.name)
-                results[rows] = np.column_stack([outputs["uncertainty"], outputs["probs"]])
-                bar.update(len(rows))
-        readable = [index for index in stream.order if index not in stream.problems]
-        review = None if args.reject is None else least_certain(results[:, 0], readable, args.reject)
-        files.write_csv(args.csv, csv_rows(stream, results, checkpoint.classes, review))
+    deployment = Deployment(args.run, mode, args.device, args.precision, args.intensity)
+    engine, stream = deployment.engine, deployment.stream(args.images, args.seed, args.exclude or ())
+    labels = site_labels.read(args.labels, stream, engine.classes) if args.labels else {}
+    survey = deployment.survey_folder(stream, args.batch_size)
+    if "auto" in survey.notes:
+        print(f"auto chose {survey.notes['auto']['choice']}: {survey.notes['auto']['reason']}", flush=True)
+    if lost := [stream.names[index] for index in labels if index in stream.problems]:
+        raise UserError(f"{args.labels} labels images that cannot be read: {some(lost)}. Remove those rows.")
+    by_row = {row: labels[index] for row, index in enumerate(stream.readable) if index in labels}
+    found = assessment.assess(deployment.method, survey, by_row, args.max_error, args.confidence or CONFIDENCE)
+    marked = write_predictions(args, stream, found, engine.classes)
     skipped = {stream.names[index]: reason for index, reason in sorted(stream.problems.items())}
+    inputs = {"checkpoint": files.file_digest(args.run / "model.pth"), "intensity": deployment.reading.intensity}
     record = {
         "format": files.FORMAT,
         "mode": mode.name,
-        "settings": {**mode.settings, "seed": args.seed, "checkpoint": files.file_digest(args.run / "model.pth")},
-        **notes,
-        "n": len(readable),
+        "settings": {**mode.settings, "seed": args.seed, **inputs},
+        **survey.notes,
+        **found.verdict,
+        "n": len(stream.readable),
         "skipped": skipped,
+        "passed_over": stream.passed_over,
         "csv_digest": files.file_digest(args.csv),
         "precision": engine.precision,
     }
-    files.write_json(record_file(args.csv), {**record, **runs.provenance(devices.describe(device))})
+    files.write_json(record_file(args.csv), {**record, **runs.provenance(devices.describe(engine.device))})
+    write_page(args, stream, found, deployment)
     if skipped:
         warn(f"skipped {len(skipped)} images: {some([f'{name} ({reason})' for name, reason in skipped.items()])}")
-    print(f"Wrote {len(readable)} predictions to {args.csv}" + (f", {len(review)} marked for review" if review else ""))
+    print(found.verdict["verdict"])
+    print(f"Wrote {record['n']} predictions to {args.csv}" + (f", {marked} marked for review" if marked else ""))
+    print(f"Page: {page_file(args.csv)}")
+    if args.sample:
+        write_sample(args, stream, found, {stream.names[index]: engine.classes[k] for index, k in labels.items()})
 
 
 if __name__ == "__main__":

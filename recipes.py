@@ -165,7 +165,9 @@ RULES: dict[str, Rule] = {
     "poly_horizon": (lambda value: _number(value) and value >= 1, "a number from 1 up"),
     **dict.fromkeys(("train_size", "test_size"), (lambda v: _positive_list(v) and len(v) == 2, "WIDTH,HEIGHT")),
     "plateau_patience": _whole(0),
-    **dict.fromkeys(("batch_size", "step_size", "capacity", "iterations", "probe", "members"), _whole(1)),
+    **dict.fromkeys(
+        ("batch_size", "step_size", "capacity", "iterations", "probe", "members", "anchors", "neighbours"), _whole(1)
+    ),
     **dict.fromkeys(
         ("nesterov", "mask_term", "freeze_batch_norm", "linear_probe", "decay_norms"), _one_of(True, False)
     ),
@@ -173,7 +175,8 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("weight_decay", "min_lr", "threshold", "poly_power"), NOT_NEGATIVE),
     **dict.fromkeys(("flip", "crop", "p", "upper_share", "strength", "lam", "quantile"), SHARE),
     **dict.fromkeys(("far_share", "step_factor", "average"), SHARE),
-    **dict.fromkeys(("dropout", "token_drop", "momentum", "beta1", "beta2", "plateau_factor"), BELOW_ONE),
+    **dict.fromkeys(("dropout", "token_drop", "momentum", "beta1", "beta2", "plateau_factor", "smoothing"), BELOW_ONE),
+    "class_shares": (lambda v: isinstance(v, dict) or v in (None, "balanced", "source"), "balanced or source"),
     "entropy_limit": (lambda value: value is None or NOT_NEGATIVE[0](value), "none, or a number from 0 up"),
 }
 
@@ -246,6 +249,8 @@ def variant_name(base: str, changes: Mapping[str, Any]) -> str:
     def spell(value: Any) -> str:
         if isinstance(value, list):
             return ",".join(map(str, value))
+        if isinstance(value, dict):  # of users' names, which may not suit a file's
+            return files.digest(value)[:8]
         return str(value).lower().removesuffix(".0")
 
     return "@".join([base, *(f"{name}={spell(changes[name])}" for name in sorted(changes))])

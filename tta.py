@@ -10,6 +10,7 @@ The modes' settings stand at the top of modes.py. MODE@NAME=VALUE is a variant w
 from argparse import ArgumentParser, Namespace
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -91,6 +92,24 @@ def result_file(run: Run, mode: Mode, suffix: str) -> Path:
     return run.folder / "tta" / f"{mode.name}{suffix}"
 
 
+def rename_first_auto(run: Run, wanted: list[Mode]) -> None:
+    """The first release's results give way to the new `auto`'s, and are kept as auto_v1's."""
+    for mode in wanted:
+        names = {mode.name, mode.name.replace("auto_v1", "auto", 1)}
+        for marker in (run.folder / "tta" / f"{name}.json" for name in names if name.startswith("auto")):
+            if not marker.exists() or (mode.kind == "auto_v1" and marker.stem == mode.name):
+                continue
+            with suppress(UserError):  # a damaged one is reported when its own mode is asked for
+                summary = runs.read_summary(marker)
+                if (name := modes.saved_name(marker.stem, summary["settings"])) != marker.stem:
+                    with files.locked(run.folder):
+                        if (arrays := marker.with_suffix(".npz")).exists():
+                            arrays.replace(marker.with_name(f"{name}.npz"))
+                        files.write_json(marker.with_name(f"{name}.json"), {**summary, "mode": name})
+                        marker.unlink(missing_ok=True)
+                    print(f"{marker} was made by the rule that is now called auto_v1, and is kept under that name")
+
+
 def outstanding(run: Run, fold: Fold, wanted: list[Mode], args: Namespace) -> list[tuple[Mode, Settings]]:
     """The modes still to evaluate, each with everything that can change its result."""
     inputs = {"checkpoint": run.checkpoint_digest(), "target images": fingerprint(fold.target)}
@@ -98,6 +117,8 @@ def outstanding(run: Run, fold: Fold, wanted: list[Mode], args: Namespace) -> li
     todo = []
     for mode in wanted:
         settings = {**mode.settings, "precision": args.precision, **inputs, **(bank if mode.needs_bank else {})}
+        if "anchors" in mode.settings and (profile := run.folder / "profile.pth").exists():
+            settings["profile"] = files.file_digest(profile)
         if runs.needs_work(result_file(run, mode, ".json"), settings, args.overwrite, result_file(run, mode, ".npz")):
             todo.append((mode, settings))
     return todo
@@ -110,6 +131,8 @@ def predict_all(
     import torch
 
     import adapt
+    from adaptation import evidence
+    from adaptation.site_modes import SiteMethod
     from loading.batches import Batches
 
     order = torch.tensor(adapt.stream_order([image.content for image in fold.target], seed))
@@ -117,20 +140,38 @@ def predict_all(
     stored = engine.frozen_outputs(fold.target)
     batch_size = batch_size or engine.batch_size
     methods = {mode.name: adapt.build(mode, engine) for mode in wanted}
-    notes = {name: own.prepare(lambda: (x for x, _ in batches(order, batch_size))) for name, own in methods.items()}
+    sites = {name: own for name, own in methods.items() if isinstance(own, SiteMethod)}
+    notes = {
+        name: own.prepare(lambda: (x for x, _ in batches(order, batch_size)))
+        for name, own in methods.items()
+        if name not in sites
+    }
     groups = defaultdict(list)
     for mode in wanted:
         groups[mode.settings.get("batch_size", batch_size)].append(mode.name)
     outputs: dict[str, Outputs] = defaultdict(dict)
+    seen = defaultdict(list)
+
+    def keep(name: str, rows: torch.Tensor, arrays: "Outputs") -> None:
+        adapt.check_finite(arrays["probs"], name)
+        for key, values in arrays.items():
+            if key not in outputs[name]:
+                outputs[name][key] = np.empty((len(order), *values.shape[1:]), values.dtype)
+            outputs[name][key][rows.numpy()] = values
+
     for size, names in groups.items():
         stream = zip(batches(order, size), order.split(size))
+        calls = [sites[name].look if name in sites else methods[name] for name in names]
         for (pixels, _), rows in tqdm(stream, some(names, 2), -(-len(order) // size), leave=False, disable=None):
-            for name, arrays in zip(names, engine.apply([methods[name] for name in names], pixels, stored(rows))):
-                adapt.check_finite(arrays["probs"], name)
-                for key, values in arrays.items():
-                    if key not in outputs[name]:
-                        outputs[name][key] = np.empty((len(order), *values.shape[1:]), values.dtype)
-                    outputs[name][key][rows.numpy()] = values
+            for name, found in zip(names, engine.apply(calls, pixels, stored(rows))):
+                if name in sites:
+                    seen[name].append(found)
+                else:
+                    keep(name, rows, found)
+    for name, site in sites.items():  # these classify once they have seen the whole target
+        whole = evidence.joined(seen.pop(name))
+        notes[name] = site.fit(whole)
+        keep(name, order, site.classify(whole))
     return outputs, notes
 
 
@@ -174,7 +215,7 @@ def tta_job(run: Run, fold: Fold, wanted: list[Mode], figures: bool, args: Names
     import adapt
     import banks
     import models
-    from adaptation import embeddings
+    from adaptation import embeddings, evidence
     from plumbing import devices
 
     with files.locked(run.folder):
@@ -184,8 +225,10 @@ def tta_job(run: Run, fold: Fold, wanted: list[Mode], figures: bool, args: Names
         for mode, _ in todo:
             adapt.method_class(mode).check(checkpoint.model, mode)
         needs_bank = any(mode.needs_bank for mode, _ in todo)
-        bank = banks.load(run.folder, device, run.command("extract_stats")) if needs_bank else None
-        engine = adapt.Engine(checkpoint, bank, args.precision)
+        extract = run.command("extract_stats")
+        bank = banks.load_if_any(run.folder, device, extract, checkpoint.model) if needs_bank else None
+        profile = evidence.load(run.folder, extract) if any("anchors" in mode.settings for mode, _ in todo) else None
+        engine = adapt.Engine(checkpoint, bank, args.precision, profile)
         if todo:
             evaluated = {mode.name: mode for mode in [modes.parse("plain"), *(mode for mode, _ in todo)]}
             outputs, notes = predict_all(engine, fold, list(evaluated.values()), run.seed, args.batch_size)
@@ -231,6 +274,7 @@ def main() -> None:
     for run in selected:
         run.checkpoint_digest()  # names the command to run if there is none
         fold = open_fold(run, cache)
+        rename_first_auto(run, wanted)
         if run.test_domain not in reviewed:
             review_fold(run.test_domain, fold)
         figures = args.figures and run.method not in illustrated and bool(needs_figures(run, fold, args.overwrite))

@@ -88,7 +88,7 @@ class Views:
         """(B, sources, C). Pooling a fully restyled last stage gives the source's mean, so that takes no pass."""
         embed, sources = self.model.embed, range(len(self.bank.domains))
         if LAST_STAGE in how.stages and how.strength == 1 and self.model.family.pools_first:
-            return embed(self._bank_for(how).mean[LAST_STAGE][..., None, None]).expand(len(self.features()), -1, -1)
+            return embed(self._bank_for(how).mean[LAST_STAGE][..., None, None]).expand(self.features().shape[0], -1, -1)
         return self._once(how, lambda: torch.stack([embed(self._after(LAST_STAGE, how, s)) for s in sources], 1))
 
     def _bank_for(self, how: Restyling) -> Bank:

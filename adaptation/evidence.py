@@ -50,7 +50,7 @@ def rows(evidence: Mapping[str, Tensor], chosen: Tensor | slice) -> Evidence:
     return {name: values[chosen] for name, values in evidence.items()}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Profile:
     class_counts: Tensor  # (K,), of the training images
     references: Tensor  # (M, C): embeddings of training images

@@ -57,7 +57,10 @@ def _scale_and_shift(device: torch.device, mean: tuple[float, ...], std: tuple[f
 
 def normalise(pixels: Tensor, mean: tuple[float, ...] = MEAN, std: tuple[float, ...] = STD) -> Tensor:
     """(B, H, W, 3) uint8 to (B, 3, H, W) float32, channels-last in memory."""
-    scale, shift = _scale_and_shift(pixels.device, mean, std)
+    constants = (
+        _scale_and_shift.__wrapped__ if torch.compiler.is_compiling() else _scale_and_shift
+    )  # a tracer's are fake
+    scale, shift = constants(pixels.device, mean, std)
     return pixels.float().mul_(scale).add_(shift).permute(0, 3, 1, 2)
 
 

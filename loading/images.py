@@ -192,13 +192,17 @@ def decode(path: Path, intensity: str | None = None) -> tuple[Image.Image, Depth
         _refuse_stack(file)
         if (colour := _deep_colour(path, file)) is not None:
             return deep_pixels.shown(colour, intensity)
-        ImageOps.exif_transpose(file, in_place=True)
-        if file.mode.startswith(("I", "F")):
-            return deep_pixels.shown(np.asarray(file), intensity)
-        if file.has_transparency_data:
-            on_white = Image.alpha_composite(Image.new("RGBA", file.size, "white"), file.convert("RGBA"))
-            return on_white.convert("RGB"), None
-        return file.convert("RGB"), None
+        return as_shown(file, intensity)
+
+
+def as_shown(image: Image.Image, intensity: str | None) -> tuple[Image.Image, Depth | None]:
+    """`decode` for an open image, which it turns upright in place."""
+    ImageOps.exif_transpose(image, in_place=True)
+    if image.mode.startswith(("I", "F")):
+        return deep_pixels.shown(np.asarray(image), intensity)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB"), None
 
 
 def open_rgb(path: Path) -> Image.Image:

@@ -102,7 +102,7 @@ def labelled_files(table: Path, root: Path, optional: Sequence[str], exclude: Se
     return rows
 
 
-def _spelling(name: str) -> str:
+def spelling(name: str) -> str:
     """What two spellings of one name share. A spreadsheet may write 1 as 1.0 or 01."""
     number = re.fullmatch(r"0*(\d+)(\.0+)?", name)
     return number[1] if number else name.casefold().replace("_", " ").rstrip(".")
@@ -123,7 +123,7 @@ def _check_cells(table: Path, rows: Rows) -> None:
                 raise UserError(f"{table}, line {line} has the split '{value}'. Write train, val or test.")
             if name == "domain" and (plain_name(value) == NO_DOMAIN or "/" in value or value.startswith(".")):
                 raise UserError(f"{table}, line {line}: the domain '{value}' cannot name a run's folder. Rename it.")
-            other, where = first.setdefault((name, _spelling(value)), (value, line))
+            other, where = first.setdefault((name, spelling(value)), (value, line))
             if other != value and name != "split":
                 raise UserError(
                     f"{table} has the {name} '{other}' (line {where}) and also '{value}' (line {line}). "

@@ -35,7 +35,7 @@ sort_flags() {
       --epochs | --image-size | --batch-size | --lr | --backbone | --weights | --set | --compile) group=recipe ;;
       --intensity) group=recipe ;;
       --estimator) group=bank ;;
-      --strength | --patch-ratio) group=adaptation ;;
+      --strength | --patch-ratio | --class-shares) group=adaptation ;;
       --precision) group=precision ;;
       --overwrite | --gpus | --slurm*) group=launch ;;
       --reference) group=reference ;;

@@ -191,3 +191,41 @@ class Finding(TypedDict, total=False):
     winner: str | None
     best_rival: Effect
     text: str
+
+
+class Certificate(TypedDict):
+    """What --max-error could promise."""
+
+    max_error: float
+    confidence: float
+    labels: int  # that certified it, and fitted nothing
+    accepted: int  # images that need no review; 0: no promise
+    more_labels: int | None  # with which a promise is likely; None where there is one, or none is in sight
+
+
+class Measured(TypedDict):
+    """The accuracy on labelled images of a site, each predicted without its own label."""
+
+    accuracy: float
+    low: float
+    high: float
+    confidence: float
+    labels: int
+    fitted: int  # labels that the predictions rest on
+    choice: str
+
+
+class Verdict(TypedDict, total=False):
+    """In predict.py's JSON."""
+
+    verdict: str
+    class_counts: dict[str, int]
+    source_class_counts: dict[str, int] | None
+    collapsed: bool
+    far_share: float | None  # of the images, in style
+    unlike_share: float | None  # in content
+    unfamiliar: int | None
+    estimated_accuracy: float | None
+    estimated_accuracy_error: float | None
+    measured: Measured
+    certificate: Certificate

@@ -180,3 +180,22 @@ def _git_revision() -> str | None:
 def derived_seed(*parts: Any) -> int:
     """An independent seed for one use, such as (seed, "epoch", 3)."""
     return int(files.digest(parts)[:8], 16)
+
+
+def need_model(run: Path) -> None:
+    if not (run / "model.pth").is_file():
+        below = next(run.rglob("train.json"), None)
+        fix = f"Try --run {below.parent}" if below else "Point --run at a folder that train.py wrote."
+        raise UserError(f"there is no model.pth in {run}. {fix}")
+
+
+def extract_command(run: Path) -> str:
+    """As whole as the run's place allows: a copied folder has to get its bank where it was trained."""
+    run = run.absolute()
+    if len(run.parents) < 6 or not run.name.startswith("seed") or not (run / "train.json").exists():
+        return command("extract_stats")
+    out, (name, preset, method, domain, seed) = run.parents[4], run.parts[-5:]
+    data = Path(read_record(run, "Copy it again, or delete it: model.pth is enough to predict.")["data_folder"])
+    chosen = ["--preset", preset, "--method", method, "--test-domain", domain, "--seed", seed.removeprefix("seed")]
+    folder = data if data.is_file() else next((folder for folder in [data, *data.parents] if folder.name == name), name)
+    return command("extract_stats", "--dataset", str(folder), "--out", str(out), *chosen)

@@ -16,14 +16,15 @@ from plumbing.errors import some
 from plumbing.records import Settings, Summary, TrainRecord
 from plumbing.runs import Run
 
+OFFICE_31 = {"amazon", "dslr", "webcam"}
 ABLATED = ("patch_ratio", "batch_size")
 POOLED_NOTE = (
     "Hyperparameters were tuned on source validation and pooled over folds, so each target domain had a say "
     "as a source of the other folds. tune.py --per-fold is the strict alternative."
 )
 AUTO_NOTE = (
-    "The rule of auto was settled on the demo set and on PACS without sketch, holding out each other domain in turn. "
-    "Of these domains only sketch is an untouched test of it."
+    "The rule of auto was developed on Office-31, the demo set and PACS without sketch. "
+    "Of their domains only sketch is an untouched test of it."
 )
 INPER_NOTE = (
     "Our readings of InPer (HoPer's stage and query, EnIn's mask term) were compared once on the target accuracy of "
@@ -125,7 +126,8 @@ def _summaries(run: Run, record: TrainRecord) -> tuple[dict[str, Summary], list[
             stage = "train" if name == "checkpoint" else "extract_stats"
             files.need_whole(path, f"Copy it again, or run: {run.command(stage, '--overwrite')}")
             inputs[name] = files.file_digest(path)
-    summaries = {path.stem: runs.read_summary(path) for path in sorted(run.folder.glob("tta/*.json"))}
+    read = (runs.read_summary(path) for path in sorted(run.folder.glob("tta/*.json")))
+    summaries = {modes.saved_name(summary["mode"], summary["settings"]): summary for summary in read}
     stale = [mode for mode, s in summaries.items() if any(s["settings"].get(k, v) != v for k, v in inputs.items())]
     return {mode: summary for mode, summary in summaries.items() if mode not in stale}, stale
 
@@ -167,7 +169,9 @@ def _caveats(frame: pd.DataFrame, trained: dict[Run, TrainRecord]) -> list[str]:
         own = [trained[run]["settings"] for run in rows["run"]]
         unequal += _disagreements(own, lambda name: name.startswith("method."))
         evaluated = [summary.get("settings", {}) for summary in rows["summary"]]
-        unequal += _disagreements(evaluated, lambda name: name not in ("checkpoint", "bank", "target images"))
+        unequal += _disagreements(
+            evaluated, lambda name: name not in ("checkpoint", "bank", "profile", "target images")
+        )
     if unequal:
         caveats.append(f"These runs are not comparable, because they differ in: {some(list(dict.fromkeys(unequal)))}.")
     for domain, rows in frame.groupby("domain"):
@@ -186,8 +190,11 @@ def _caveats(frame: pd.DataFrame, trained: dict[Run, TrainRecord]) -> list[str]:
     known = catalog.recognise(list(records[0]["counts"]))
     if known and records[0]["counts"] != known.counts:
         caveats.append(f"The image counts are not those published for {known.name}.")
-    if known and known.name in ("PACS", "demo") and "auto" in set(frame["mode"]):
+    developed_on = (known and known.name in ("PACS", "demo")) or set(records[0]["counts"]) == OFFICE_31
+    if developed_on and frame["mode"].str.startswith("auto").any():
         caveats.append(AUTO_NOTE)
+    if frame["mode"].str.contains("class_shares").any():
+        caveats.append("Modes with class_shares were told the target's class shares, which the others do not know.")
     if known and known.name == "PACS" and frame["pipeline"].str.contains("^enin|/hoper").any():
         caveats.append(INPER_NOTE)
     if known and known.name == "PACS" and next(iter(trained)).experiment.preset == "cpu":

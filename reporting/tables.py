@@ -287,14 +287,13 @@ def ablation(results: Results, setting: str) -> Table:
 
 
 def auto_choices(results: Results) -> Table:
-    chosen = results.frame[results.frame["mode"] == "auto"]
+    chosen = results.frame[results.frame["mode"].isin(["auto", "auto_v1"])]
     rows: list[list[Cell]] = [
-        [run.name, summary["auto"]["choice"], summary["auto"]["reason"]]
-        for run, summary in zip(chosen["run"], chosen["summary"])
+        [run.name, mode, summary["auto"]["choice"], summary["auto"]["reason"]]
+        for run, mode, summary in zip(chosen["run"], chosen["mode"], chosen["summary"])
     ]
-    return Table(
-        "auto", "What auto chose", ["run", "choice", "reason"], rows, ["Each choice was made from unlabelled images."]
-    )
+    notes = ["Each choice was made from unlabelled images."]
+    return Table("auto", "What auto chose", ["run", "mode", "choice", "reason"], rows, notes)
 
 
 def _numbers(effect: Mapping[str, Any], keys: Sequence[str], scale: float = 1, spec: str = ".4f") -> list[Cell]:

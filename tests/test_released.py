@@ -47,7 +47,7 @@ def test_a_setting_that_it_lacks_counts_as_its_old_value(released, monkeypatch):
 
 def test_a_new_mode_is_evaluated_and_analysed_beside_its_own(released):
     accuracies = released.folder / "analysis/accuracies.csv"
-    before = {row["mode"]: row["accuracy"] for row in rows(accuracies)}
+    before = {row["mode"].replace("auto", "auto_v1"): row["accuracy"] for row in rows(accuracies)}
     shutil.rmtree(accuracies.parent)
     released.run("tta", *FOLD, "--mode", "single_0")
     assert_allclose(released.npz("single_0", RUN)["plain_probs"], released.npz("plain", RUN)["probs"], atol=1e-5)
@@ -59,8 +59,22 @@ def test_a_new_mode_is_evaluated_and_analysed_beside_its_own(released):
 @pytest.mark.parametrize("mode", ["plain", "single_1", "hoper", "auto"])
 def test_it_predicts_the_same(released, tmp_path, mode):
     flags = ("--run", released.folder / RUN, "--images", released.data / "snow", "--csv", tmp_path / "now.csv")
-    run("predict", *flags, "--mode", mode)
+    run("predict", *flags, "--mode", mode.replace("auto", "auto_v1"))
     for then, now in zip(rows(tmp_path / f"{mode}.csv"), rows(tmp_path / "now.csv"), strict=True):
         assert list(now)[: len(then) - 1] == list(then)[:-1] and now["prediction"] == then["prediction"]
         numbers = [name for name in then if name.startswith(("p_", "confidence", "uncertainty"))]
         assert_allclose([float(now[name]) for name in numbers], [float(then[name]) for name in numbers], atol=1e-4)
+
+
+def test_its_auto_is_kept_under_another_name_when_the_new_one_runs(released, tmp_path):
+    then = released.npz("auto", RUN)["probs"]
+    assert "not calibrated" in released.run("tta", *FOLD, "--mode", "auto").out
+    assert "0 to run" in released.run("tta", *FOLD, "--mode", "auto", "auto_v1").out
+    assert_allclose(released.npz("auto_v1", RUN)["probs"], then, atol=0)
+    assert "not comparable" not in released.run("analyze", "--no-figures").out
+    assert {"auto", "auto_v1"} < {row["mode"] for row in rows(released.folder / "analysis/accuracies.csv")}
+    flags = ("--run", released.folder / RUN, "--images", released.data / "snow", "--csv", tmp_path / "now.csv")
+    assert "extract_stats.py --overwrite" in run("predict", *flags).out
+    assert {row["unfamiliar"] for row in rows(tmp_path / "now.csv")} == {""}
+    released.run("extract_stats", *FOLD, "--overwrite")
+    assert "Estimated accuracy" in run("predict", *flags).out
