@@ -7,34 +7,36 @@
 The data set gets its name only when it is whole, and nothing that exists is deleted or replaced.
 """
 
-import http.client
 import json
 import shutil
 import tarfile
 import tempfile
-import urllib.request
 import zipfile
 import zlib
 from argparse import ArgumentParser
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
-
-from tqdm import tqdm
 
 import datasets
 import flags
 from loading import catalog, selection
 from loading.catalog import Known, Source
 from loading.images import is_image, subfolders
-from plumbing import files, jobs, runs
-from plumbing.errors import UserError, first_line
+from plumbing import files, jobs, runs, transfer
+from plumbing.errors import UserError, first_line, warn
 
-TIMEOUT_SECONDS = 60
+TIMEOUT_SECONDS = transfer.TIMEOUT_SECONDS
+KEPT = ".downloads"  # in the data root, until their data set is whole
 SEARCH_DEPTH = 4  # how far below an archive's top the domains may lie
 
 
 class SourceFailed(Exception):
     """The next source may still work."""
+
+
+class WrongContent(SourceFailed):
+    """What was fetched is of no use."""
 
 
 def get_parser() -> ArgumentParser:
@@ -48,6 +50,8 @@ def get_parser() -> ArgumentParser:
         help="a zip or tar archive, or parquet files; or their URLs",
     )
     parser.add_argument("--sha256", help="what the one file of --from must hash to")
+    parser.add_argument("--lists", action="store_true", help="fetch PACS's official lists for a copy that lacks them")
+    flags.add_exclude(parser)
     return parser
 
 
@@ -65,7 +69,7 @@ def fetch(source: Source, scratch: Path) -> list[Path]:
             )
             found = sorted(scratch.glob(source.pattern))
         elif source.location.startswith(("http://", "https://")):
-            found = [_download(source.location, scratch / "download")]
+            found = [transfer.download(source.location, scratch / "download")]
         else:
             found = [path for path in [Path(source.location)] if path.is_file()]
     except Exception as error:  # each HTTP library has errors of its own
@@ -73,18 +77,8 @@ def fetch(source: Source, scratch: Path) -> list[Path]:
     if not found:
         raise SourceFailed("no such file")
     if source.sha256 and (actual := files.sha256(found[0])) != source.sha256.lower():
-        raise SourceFailed(f"its sha256 is {actual}, not {source.sha256}")
+        raise WrongContent(f"its sha256 is {actual}, not {source.sha256}")
     return found
-
-
-def _download(url: str, path: Path) -> Path:
-    with urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response, path.open("wb") as file:
-        size = int(response.headers.get("Content-Length", 0))
-        with tqdm.wrapattr(file, "write", size or None, desc="downloading", disable=None) as counted:
-            shutil.copyfileobj(response, counted)
-        if file.tell() < size:
-            raise http.client.HTTPException(f"the download broke off after {file.tell()} of {size} bytes")
-    return path
 
 
 def unpack(archive: Path, folder: Path, known: Known) -> None:
@@ -94,8 +88,7 @@ def unpack(archive: Path, folder: Path, known: Known) -> None:
         if parquet:
             unpack_parquet(archive, folder, known)
         elif tarfile.is_tarfile(archive):
-            with tarfile.open(archive) as tar:
-                tar.extractall(folder, filter="data")
+            transfer.untar(archive, folder)
         else:
             with zipfile.ZipFile(archive) as zipped:
                 zipped.extractall(folder)
@@ -138,13 +131,34 @@ def find_domains(top: Path, known: Known) -> Path:
 
 
 def install(known: Known, sources: Sequence[Source], target: Path) -> None:
-    """Unpack the sources together beside `target`, check the counts, and rename."""
+    """A download is deleted once it has served or proved wrong. After any other failure it stays, to go on with."""
+    kept = target.parent / KEPT / files.digest([source.location for source in sources])
+    fetched = False
+    try:
+        places = [kept / str(number) for number in range(len(sources))]
+        for place in places:
+            place.mkdir(parents=True, exist_ok=True)
+        archives = [archive for source, place in zip(sources, places) for archive in fetch(source, place)]
+        fetched = True
+        unpack_whole(known, archives, target)
+    except SourceFailed as failure:
+        if fetched or isinstance(failure, WrongContent) or not any(path.is_file() for path in kept.rglob("*")):
+            shutil.rmtree(kept)
+        raise
+    else:
+        shutil.rmtree(kept)
+    finally:
+        with suppress(OSError):  # it holds another download
+            kept.parent.rmdir()
+
+
+def unpack_whole(known: Known, archives: Sequence[Path], target: Path) -> None:
+    """Unpack the archives together beside `target`, check the counts, and rename."""
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".download-") as scratch:
         unpacked = Path(scratch) / "unpacked"
         unpacked.mkdir()
-        for source in sources:
-            for archive in fetch(source, Path(tempfile.mkdtemp(dir=scratch))):
-                unpack(archive, unpacked, known)
+        for archive in archives:
+            unpack(archive, unpacked, known)
         root = find_domains(unpacked, known)
         try:
             mismatch = datasets.scan(root, known).count_mismatch(known)
@@ -155,6 +169,28 @@ def install(known: Known, sources: Sequence[Source], target: Path) -> None:
         if (root.parent / "splits").is_dir():  # Dassl's official lists
             (root.parent / "splits").rename(root / "splits")
         root.rename(target)
+
+
+def fetch_lists(data_root: Path) -> None:
+    """PACS's official validation lists, into PACS_splits."""
+    if (target := data_root / "PACS_splits").exists():
+        print(f"{target} exists and is left alone")
+        return
+    with tempfile.TemporaryDirectory(dir=data_root, prefix=".download-") as scratch:
+        (folder := Path(scratch) / "lists").mkdir()
+        for domain, lines in catalog.PACS_LIST_LINES.items():
+            name = f"{domain}_crossval_kfold.txt"
+            try:
+                (path,) = fetch(Source(f"{catalog.PACS_LISTS}/{name}"), Path(tempfile.mkdtemp(dir=scratch)))
+                if sum(line.startswith(f"{domain}/".encode()) for line in path.read_bytes().splitlines()) != lines:
+                    raise SourceFailed(f"it does not list {lines} images")
+            except SourceFailed as reason:
+                raise UserError(
+                    f"could not get {name} ({reason}). Pass --lists again, or put it in {target}."
+                ) from None
+            path.rename(folder / name)
+        folder.rename(target)
+    print(f"PACS's official lists are in {target}")
 
 
 def obtain(known: Known, attempts: Sequence[Sequence[Source]], data_root: Path) -> Path:
@@ -168,9 +204,15 @@ def obtain(known: Known, attempts: Sequence[Sequence[Source]], data_root: Path) 
         print(f"Getting {known.name} from {name}", flush=True)
         try:
             install(known, sources, target)
-            return target
         except SourceFailed as reason:
             tried.append(f"  {name}: {reason}")
+            continue
+        try:
+            if any(source.lists for source in sources):
+                fetch_lists(data_root)
+        except UserError as error:  # only the inper presets use them, and say so when they are missing
+            warn(str(error))
+        return target
     again = runs.command("download", "--dataset", known.name, "--data-root", str(data_root), "--from", "FILE")
     raise UserError(
         "\n".join([f"could not get {known.name}. Tried:", *tried])
@@ -185,6 +227,8 @@ def main() -> None:
         raise UserError(f"--from unpacks PACS, VLCS or OfficeHome, not {args.dataset}. Unpack your own data yourself.")
     if args.sha256 and len(args.origins or []) != 1:
         raise UserError("--sha256 checks one file. Name exactly one with --from.")
+    if args.lists and not (known and known.name == "PACS"):
+        raise UserError("--lists is for --dataset PACS. Drop it.")
     if known is None:
         folder = Path(args.dataset)
     elif present := datasets.find(known, root):
@@ -196,7 +240,9 @@ def main() -> None:
     else:
         own = [Source(origin, sha256=args.sha256) for origin in args.origins or []]
         folder = obtain(known, [own] if own else [[source] for source in known.sources], root)
-    selection.report_counts(str(folder), datasets.scan(folder, known))
+    if args.lists:
+        fetch_lists(root)
+    selection.report_counts(str(folder), datasets.scan(folder, known, args.exclude or ()))
 
 
 if __name__ == "__main__":

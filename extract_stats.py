@@ -108,7 +108,7 @@ def extract_job(run: Run, data: SourceData, args: Namespace) -> None:
         (run.folder / "bank.json").unlink(missing_ok=True)  # it marks both files done
         evidence.save(profiling.make(engine, data, embeddings), run.folder, settings)
         if engine.bank:
-            made = {"precision": engine.precision, **runs.provenance(devices.describe(device))}
+            made = {"precision": engine.precision, **devices.provenance(device)}
             banks.save(engine.bank, run.folder, settings, made)
         elif reason:
             banks.save_none(run.folder, settings, reason)

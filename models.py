@@ -165,7 +165,7 @@ def pool(x: Tensor) -> Tensor:
 
 
 def place(model: Any, device: torch.device) -> Any:
-    return model.to(device, memory_format=torch.channels_last)
+    return model.to(device, memory_format=devices.layout(device))
 
 
 def for_inference(model: Any) -> Any:
@@ -178,7 +178,7 @@ def for_inference(model: Any) -> Any:
             if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
                 setattr(parent, conv_name, fuse_conv_bn_eval(conv, norm))
                 setattr(parent, norm_name, nn.Identity())
-    return model.to(memory_format=torch.channels_last)
+    return place(model, next(model.parameters()).device)
 
 
 @dataclass(frozen=True)
@@ -204,5 +204,7 @@ def load_checkpoint(path: Path, device: torch.device) -> Checkpoint:
         model.load_state_dict(content["model"])
     except (KeyError, RuntimeError):
         raise UserError(f"the weights in {path} do not fit the model that it describes. {fix}") from None
+    if config.get("deterministic"):
+        devices.make_deterministic()
     cached = config.get("freeze") if shares_cache(model, config.get("linear_probe", False)) else None
     return Checkpoint(place(model, device).eval(), content["classes"], config["image_size"], cached, Reading.of(config))

@@ -268,7 +268,7 @@ def main() -> None:
         "csv_digest": files.file_digest(args.csv),
         "precision": engine.precision,
     }
-    files.write_json(record_file(args.csv), {**record, **runs.provenance(devices.describe(engine.device))})
+    files.write_json(record_file(args.csv), {**record, **devices.provenance(engine.device)})
     write_page(args, stream, found, deployment)
     if skipped:
         warn(f"skipped {len(skipped)} images: {some([f'{name} ({reason})' for name, reason in skipped.items()])}")

@@ -58,6 +58,7 @@ class Recipe:
     intensity: str | None = None
     resize: str = "stretch"
     balance: str = "off"
+    deterministic: bool = False
 
     @property
     def reading(self) -> Reading:
@@ -97,6 +98,7 @@ class SegmentRecipe:
     poly_power: float
     poly_horizon: float
     precision: str
+    accumulate: int = 1
 
 
 # What only the epochs use.
@@ -166,10 +168,22 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("train_size", "test_size"), (lambda v: _positive_list(v) and len(v) == 2, "WIDTH,HEIGHT")),
     "plateau_patience": _whole(0),
     **dict.fromkeys(
-        ("batch_size", "step_size", "capacity", "iterations", "probe", "members", "anchors", "neighbours"), _whole(1)
+        (
+            "batch_size",
+            "step_size",
+            "capacity",
+            "iterations",
+            "probe",
+            "members",
+            "anchors",
+            "neighbours",
+            "accumulate",
+        ),
+        _whole(1),
     ),
     **dict.fromkeys(
-        ("nesterov", "mask_term", "freeze_batch_norm", "linear_probe", "decay_norms"), _one_of(True, False)
+        ("nesterov", "mask_term", "freeze_batch_norm", "linear_probe", "decay_norms", "deterministic"),
+        _one_of(True, False),
     ),
     **dict.fromkeys(("lr", "head_lr_scale", "eps", "alpha", "sharpness"), POSITIVE),
     **dict.fromkeys(("weight_decay", "min_lr", "threshold", "poly_power"), NOT_NEGATIVE),

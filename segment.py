@@ -34,6 +34,7 @@ PRESETS = {
         test_size=[1024, 512],
         iterations=20_000,
         batch_size=8,
+        accumulate=1,  # a batch passes through the model in this many parts, which needs that much less memory
         optimizer="sgd",
         lr=5e-4,
         head_lr_scale=10.0,
@@ -163,7 +164,7 @@ def score(run: SegmentRun, modes: list[str], args: Namespace) -> None:
 
     device, recipe, settings = devices.pick(args.device), run.recipe, run.scoring_settings()
     precision = devices.precision(recipe.precision, device, training=False)
-    made = {"precision": precision, **runs.provenance(devices.describe(device))}
+    made = {"precision": precision, **devices.provenance(device)}
     model, bank = fit_and_score.load(run.folder, recipe, run.classes, device), None
     with torch.no_grad(), devices.autocast(device, precision):
         if modes != ["plain"]:
@@ -206,6 +207,10 @@ def main() -> None:
     recipe, classes = recipes.with_changes(PRESETS[preset], changes), label_maps.read_classes(args.classes)
     if recipe.backbone not in recipes.BACKBONES:
         raise UserError(f"DeepLab needs a backbone that can be dilated. Choose from: {', '.join(recipes.BACKBONES)}.")
+    if recipe.batch_size % recipe.accumulate:
+        raise UserError(f"accumulate must divide the batch size, {recipe.batch_size}. Change one of them.")
+    if recipe.accumulate == recipe.batch_size > 1 and selection.method_names(args) != ["baseline"]:
+        raise UserError("a part of one image has no partner to take a style from. Lower accumulate.")
     for method in selection.method_names(args):  # a wrong one is refused before any image is read
         recipes.method_settings(method, METHODS)
     folder = args.out / "segment" / f"{args.source.resolve().name}_to_{args.target.resolve().name}" / preset
@@ -231,6 +236,10 @@ def main() -> None:
         for run in planned
         if run.needs_training(args.overwrite) or run.unscored(modes, args.overwrite)
     ]
+    if todo and jobs.elsewhere(args):  # nodes may be offline
+        import models
+
+        models.Backbone(recipe.backbone).initialise(recipe.weights)
     jobs.run(todo, args, len(planned) - len(todo))
 
     from segmentation import summary

@@ -9,6 +9,7 @@ Edit the settings at the top of train.py, or pass flags: a flag beats --config, 
 
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict, replace
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -46,6 +47,7 @@ COMMON = Recipe(
     checkpoint="best",  # best: by source validation accuracy; balanced: by the mean recall there; last
     average=0.0,  # keep a moving average of the weights that spans this share of the steps; 0: none
     precision="auto",  # auto: 16 bits where the hardware has them; fp32, bf16, fp16
+    deterministic=False,  # True: a GPU repeats its results bit for bit, in the later stages too, and is slower
     # data
     split="stratified",  # 80/20; grouped: also keeps copies together; official: PACS's lists; given: your own split
     balance="off",  # on: every class weighs the same in the loss; auto: if one has 3 times the images of another
@@ -325,16 +327,27 @@ def log_scalars(folder: Path, history: list[Epoch]) -> bool:
     return False  # never a reason to stop
 
 
+def after_epoch(folder: Path, epochs: int, queued: int, history: list[Epoch]) -> bool:
+    """`queued` jobs run in this process, starting with this one; 0 if this is not the first."""
+    if queued and epochs and len(history) == 1:
+        seconds = history[0]["seconds"] * (epochs * queued - 1)
+        print(f"  At this pace the training of all jobs ends in about {timedelta(seconds=round(seconds))}", flush=True)
+    return log_scalars(folder, history)
+
+
 def needs_training(folder: Path, settings: Settings, overwrite: bool) -> bool:
     return runs.needs_work(folder / "train.json", settings, overwrite, folder / "model.pth")
 
 
-def train_job(run: Run, recipe: Recipe, settings: Settings, data: SourceData, notes: RunNotes, args: Namespace) -> None:
+def train_job(
+    run: Run, recipe: Recipe, settings: Settings, data: SourceData, notes: RunNotes, args: Namespace, queued: int = 0
+) -> None:
     from optimisation import checkpoints
 
     with files.locked(run.folder):
         if needs_training(run.folder, settings, args.overwrite):  # another process may have done it meanwhile
-            result = fit(recipe, settings, data, run.folder, args, after_epoch=partial(log_scalars, run.folder))
+            report = partial(after_epoch, run.folder, recipe.epochs, queued)
+            result = fit(recipe, settings, data, run.folder, args, after_epoch=report)
             fold = {"test_domain": run.test_domain, "sources": data.domains, "classes": data.classes}
             listing = {
                 "split": data.split,
@@ -428,7 +441,8 @@ def main() -> None:
     if recipe.backbone not in recipes.BACKBONES or recipe.token_drop:  # a wrong name or size, too
         check_model(recipe, methods, weights=False)
     cache = selection.open_data(args, experiment)
-    dataset, todo, planned = cache.dataset, [], []
+    dataset, planned = cache.dataset, []
+    todo: list[jobs.Job] = []
     selection.review_parts(dataset, recipe.split)
     for test_domain in selection.folds(args, dataset, recipe.split):
         config, tuning = read_config(args.config, experiment, test_domain)
@@ -456,8 +470,10 @@ def main() -> None:
                 if needs_training(run.folder, settings, args.overwrite):
                     work = partial(train_job, run, recipe, settings, data, notes, args)
                     todo.append(jobs.Job(run.name, work, run.folder / "train.log"))
-    if todo and (args.slurm or args.gpus is not None):  # fetch the weights once, and here: nodes may be offline
+    if todo and jobs.elsewhere(args):  # fetch the weights once, and here: nodes may be offline
         check_model(recipe, methods, weights=True)
+    elif todo:
+        todo[0] = replace(todo[0], work=partial(todo[0].work, queued=len(todo)))
     jobs.run(todo, args, len(planned) - len(todo))
     for run in planned:
         print_validation(run)

@@ -44,9 +44,8 @@ class Fitted:
 def make_optimizer(model: torch.nn.Module, recipe: Recipe, device: torch.device) -> optim.Optimizer:
     groups = optimisers.parameter_groups(model, recipe.lr, recipe.head_lr_scale, recipe.layer_decay, recipe.decay_norms)
     momentum = recipe.momentum if recipe.optimizer == "sgd" else recipe.beta1
-    return optimisers.make(
-        recipe.optimizer, groups, recipe.weight_decay, momentum, recipe.nesterov, recipe.beta2, recipe.eps
-    )
+    more = recipe.nesterov, recipe.beta2, recipe.eps, recipe.precision
+    return optimisers.make(recipe.optimizer, groups, recipe.weight_decay, momentum, *more)
 
 
 def make_schedule(optimizer: optim.Optimizer, recipe: Recipe, steps_per_epoch: int) -> Any:
@@ -192,6 +191,8 @@ def fit(
     after_epoch: Callable[[History], bool] = lambda history: False,
 ) -> Fitted:
     """Train, saving into `folder` after each epoch and going on from there. `after_epoch` returns True to stop."""
+    if recipe.deterministic:
+        devices.make_deterministic()
     torch.manual_seed(seed)
     model = make_model(recipe, len(data.classes), device)
     train, val = (Labelled(images, data.classes, recipe.image_size, device) for images in (data.train, data.val))

@@ -232,7 +232,7 @@ def tta_job(run: Run, fold: Fold, wanted: list[Mode], figures: bool, args: Names
         if todo:
             evaluated = {mode.name: mode for mode in [modes.parse("plain"), *(mode for mode, _ in todo)]}
             outputs, notes = predict_all(engine, fold, list(evaluated.values()), run.seed, args.batch_size)
-            provenance = {"precision": engine.precision, **runs.provenance(devices.describe(device))}
+            provenance = {"precision": engine.precision, **devices.provenance(device)}
             for mode, settings in todo:
                 own = {"settings": settings, "constant": adapt.is_constant(mode, engine.trained), **notes[mode.name]}
                 save(run, fold, mode, outputs, own | provenance)

@@ -339,7 +339,7 @@ def plan_searches(args: Namespace, experiment: runs.Experiment) -> list[Search]:
         raise UserError("tune.py searches with one method and one seed. Name one of each; all methods use the result.")
     changes = train.flag_changes(args)
     recipe = train.recipe_for(args, experiment, None, {})  # a wrong flag is refused before any image is read
-    train.check_model(recipe, [method], weights=False)
+    train.check_model(recipe, [method], weights=jobs.elsewhere(args))
     cache = selection.open_data(args, experiment)
     recipe = train.recipe_for(args, experiment, cache.dataset.known, {})
     budget = BUDGETS.get(experiment.preset, THESIS_BUDGET)

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
 
+from plumbing import devices
 from plumbing.errors import UserError
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
@@ -40,7 +40,7 @@ class Family:
 
     def laid_out(self, x: Tensor) -> Tensor:
         """A stage's output that was read from disk, in the memory order that the stage gives."""
-        return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
+        return x.contiguous(memory_format=devices.layout(x.device)) if x.ndim == 4 else x
 
     def embed(self, net: nn.Module, x: Tensor) -> Tensor:
         return x.float().mean((2, 3))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from backbones.family import IMAGENET_MEAN, IMAGENET_STD
 from loading.image_cache import CachedImage, PixelReader
+from plumbing import devices
 
 MEAN, STD = IMAGENET_MEAN, IMAGENET_STD
 CROP_ZOOM = 1.125  # Dassl's: 224 out of 252
@@ -56,12 +57,13 @@ def _scale_and_shift(device: torch.device, mean: tuple[float, ...], std: tuple[f
 
 
 def normalise(pixels: Tensor, mean: tuple[float, ...] = MEAN, std: tuple[float, ...] = STD) -> Tensor:
-    """(B, H, W, 3) uint8 to (B, 3, H, W) float32, channels-last in memory."""
+    """(B, H, W, 3) uint8 to (B, 3, H, W) float32, in the device's layout."""
     constants = (
         _scale_and_shift.__wrapped__ if torch.compiler.is_compiling() else _scale_and_shift
     )  # a tracer's are fake
     scale, shift = constants(pixels.device, mean, std)
-    return pixels.float().mul_(scale).add_(shift).permute(0, 3, 1, 2)
+    x = pixels.float().mul_(scale).add_(shift).permute(0, 3, 1, 2)
+    return x if devices.layout(x.device) == torch.channels_last else x.contiguous()
 
 
 def augment(x: Tensor, flip: float, crop: float) -> Tensor:
@@ -76,4 +78,4 @@ def augment(x: Tensor, flip: float, crop: float) -> Tensor:
         x = torch.where(torch.rand(count, 1, 1, 1, device=x.device) < crop, cropped.permute(0, 3, 1, 2), x)
     if flip:
         x = torch.where(torch.rand(count, 1, 1, 1, device=x.device) < flip, x.flip(3), x)
-    return x.contiguous(memory_format=torch.channels_last)
+    return x.contiguous(memory_format=devices.layout(x.device))

@@ -12,6 +12,15 @@ class Source:
     pattern: str = ""
     revision: str = "main"
     sha256: str | None = None  # of the one file
+    lists: bool = False  # fetch PACS_LISTS with it
+
+
+# The official validation lists, as RSC's repository keeps them, and their lines.
+PACS_LISTS = (
+    "https://raw.githubusercontent.com/DeLightCMU/RSC/8295dc7cecab11320ba8018363187dee956c7e87/"
+    "Domain_Generalization/data/correct_txt_lists"
+)
+PACS_LIST_LINES = {"art_painting": 208, "cartoon": 237, "photo": 171, "sketch": 398}
 
 
 @dataclass(frozen=True)
@@ -45,8 +54,9 @@ DATASETS = {
                 "data/train-00000-of-00001.parquet",
                 "394113073258ead631f617d2e13bb377c0715c4b",
                 "4fc041ee92eec6043fe6e2859e8bdd138e5f958bc621afd153879812cbe65ff5",
+                lists=True,
             ),
-            Source("https://github.com/MachineLearning2020/Homework3-PACS/archive/d586a6c.zip"),
+            Source("https://github.com/MachineLearning2020/Homework3-PACS/archive/d586a6c.zip", lists=True),
         ),
     ),
     "vlcs": Known(

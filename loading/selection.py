@@ -12,14 +12,16 @@ from loading import catalog, folders
 from loading.image_cache import ImageCache, SourceData, cache_folder
 from loading.images import Reading
 from loading.listing import LAYOUT, PARTS
-from plumbing import runs
+from plumbing import jobs, runs
 from plumbing.errors import UserError, some, warn
 from plumbing.runs import Experiment, Run
 
 
 def has_gpu(args: Namespace) -> bool:
     if getattr(args, "slurm", False):
-        return args.device != "cpu" and args.slurm_gpus != 0
+        return jobs.wants_slurm_gpu(args)
+    if getattr(args, "gpus", None) is not None and args.device is None:
+        return True
     if args.device is not None:
         return not args.device.startswith("cpu")
     import torch
@@ -42,6 +44,8 @@ def open_experiment(args: Namespace) -> Experiment:
     if preset == "cpu":
         note = "" if args.preset else " (no GPU in use)"
         note += " - not the papers' recipe; for that pass --preset thesis, inper18 or inper50 on a GPU"
+    elif preset == "thesis" and not args.preset:
+        note = " (a GPU is in use) - ResNet-50 for 50 epochs, days on a laptop; --preset probe or cpu takes far less"
     print(f"Preset {preset}{note}", flush=True)
     selecting = ["--dataset", args.dataset, "--preset", preset]
     selecting += ["--data-root", str(args.data_root)] if args.data_root else []

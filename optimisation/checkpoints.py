@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from optimisation.learner import RESUME
-from plumbing import devices, files, runs
+from plumbing import devices, files
 from plumbing.records import Saved, Settings
 
 
@@ -22,7 +22,7 @@ def save_model(
         "settings": settings,
         "checkpoint": files.file_digest(folder / "model.pth"),
         "precision": precision,
-        **runs.provenance(devices.describe(device)),
+        **devices.provenance(device),
     }
 
 

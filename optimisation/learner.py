@@ -1,6 +1,6 @@
 """A model with its optimiser: one training step, and the saved state from which a killed run goes on."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -59,16 +59,25 @@ class Learner:
 
     def step(self, x: Tensor, labels: Tensor, criterion: Callable[..., Tensor]) -> Tensor:
         """The loss stays on the device."""
+        return self.accumulate([(x, labels, 1.0)], criterion)
+
+    def accumulate(
+        self, parts: Sequence[tuple[Tensor, Tensor, Tensor | float]], criterion: Callable[..., Tensor]
+    ) -> Tensor:
+        """One step for a batch that passes through the model in parts: (inputs, labels, share of the loss)."""
         torch.compiler.cudagraph_mark_step_begin()
         self.optimizer.zero_grad()
-        with devices.autocast(self.device, self.precision):
-            loss = self.method.loss(self.model, x, labels, criterion)
-        self.scaler.scale(loss).backward()
+        total = torch.zeros((), device=self.device)
+        for x, labels, share in parts:
+            with devices.autocast(self.device, self.precision):
+                loss = share * self.method.loss(self.model, x, labels, criterion)
+            self.scaler.scale(loss).backward()
+            total += loss.detach()
         self.scaler.step(self.optimizer)
         self.scaler.update()
         if self.average:
             self.average.update()
-        return loss.detach()
+        return total
 
     def save(self, folder: Path, settings: Mapping[str, Any], progress: Mapping[str, Any]) -> None:
         """The random state needs no entry: each stretch between two saves seeds itself from its number."""

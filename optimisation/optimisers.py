@@ -7,6 +7,7 @@ from torch import nn, optim
 
 from hooks import STEM
 from models import within
+from plumbing import devices
 
 
 def parameter_groups(
@@ -43,10 +44,14 @@ def make(
     nesterov: bool = False,
     beta2: float = 0.999,
     eps: float = 1e-8,
+    precision: str = "fp32",
 ) -> optim.Optimizer:
-    """`momentum` is Adam's beta1."""
-    fused = groups[0]["params"][0].device.type in ("cpu", "cuda")
+    """`momentum` is Adam's beta1. `precision` is the recipe's."""
+    device = groups[0]["params"][0].device
+    fused = device.type in ("cpu", "cuda")
     if kind == "sgd":
+        # Fused SGD leaves its momentum uninitialised if the gradient scaler skips the first step, as it mostly does.
+        fused &= devices.precision(precision, device, training=True) != "fp16"
         return optim.SGD(groups, momentum=momentum, nesterov=nesterov, weight_decay=weight_decay, fused=fused)
     adam = optim.Adam if kind == "adam" else optim.AdamW
     return adam(groups, betas=(momentum, beta2), eps=eps, weight_decay=weight_decay, fused=fused)

@@ -24,8 +24,9 @@ sort_flags() {
       --no-figures) figures=() report=(--no-figures) group=''; continue ;;
       --figures) group=''; continue ;;
       --data-root | --out) group=data ;;
-      --from | --sha256) group=download ;;
-      --preset | --test-domain | --exclude | --device) group=folds ;;
+      --from | --sha256 | --lists) group=download ;;
+      --preset | --test-domain | --device) group=folds ;;
+      --exclude) group=exclude ;;
       --method) group=methods METHODS=(); word=${word#--method}; word=${word#=} ;;
       --mode) group=modes MODES=() BASELINE_MODES=(); word=${word#--mode}; word=${word#=} ;;
       --seed) group=seeds ;;
@@ -44,6 +45,7 @@ sort_flags() {
     case $group in
       data) data+=("$word") ;;
       download) download+=("$word") ;;
+      exclude) download+=("$word") folds+=("$word") ;;
       folds) folds+=("$word") ;;
       methods) METHODS+=(${word:+"$word"}) ;;
       modes) MODES+=(${word:+"$word"}) ;;

@@ -1,13 +1,16 @@
 """Where and in what precision the arithmetic runs."""
 
 import ctypes
+import os
 import platform
 import sys
 from pathlib import Path
 
 import torch
 
+from plumbing import runs
 from plumbing.errors import UserError, first_line
+from plumbing.records import Provenance
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -21,13 +24,37 @@ def pick(name: str | None) -> torch.device:
         torch.zeros(1, device=device).cpu()
     except (RuntimeError, AssertionError, ImportError) as error:
         raise UserError(
-            f"there is no device '{name}' here ({first_line(error)[:70]}). Drop --device, or pass --device cpu."
+            f"this build of torch cannot use a device '{name}' here ({first_line(error)[:70]}). "
+            "Install one that suits the GPU and its driver, or pass --device cpu."
         ) from None
     if device.type == "cuda":
-        torch.backends.cudnn.benchmark = True
+        torch.backends.cudnn.benchmark = not torch.are_deterministic_algorithms_enabled()
+        torch.backends.cudnn.allow_tf32 = False  # on by default: float32 convolutions would keep 10 bits of 23
     elif device.type == "cpu":
         _keep_freed_memory()
     return device
+
+
+def make_deterministic() -> None:
+    """For the rest of this process: the same bits on the same GPU and versions, at some cost in speed."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    torch.backends.cudnn.benchmark = False
+
+
+def provenance(device: torch.device) -> Provenance:
+    gpu = device.type == "cuda"
+    arithmetic = {
+        "tf32": gpu and (torch.backends.cudnn.allow_tf32 or torch.backends.cuda.matmul.allow_tf32),
+        "cudnn_benchmark": gpu and torch.backends.cudnn.benchmark,
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+    }
+    return {**runs.provenance(describe(device)), "arithmetic": arithmetic}
+
+
+def layout(device: torch.device) -> torch.memory_format:
+    """Of maps. On Apple's MPS, batch-norm has given wrong gradients for channels-last (pytorch/pytorch#175189)."""
+    return torch.contiguous_format if device.type == "mps" else torch.channels_last
 
 
 def _keep_freed_memory() -> None:

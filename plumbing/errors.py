@@ -1,7 +1,10 @@
 """Mistakes that a user can fix, and how they are told."""
 
 import errno
+import re
 import sys
+
+OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory")  # PyTorch's words on a GPU and on a CPU
 
 
 class UserError(Exception):
@@ -21,6 +24,11 @@ def explain(error: BaseException) -> str | None:
         return (
             f"the disk is full ({first_line(error)}). "
             "The last good files are intact: free some space and run the command again."
+        )
+    if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and OUT_OF_MEMORY.search(str(error))):
+        return (
+            f"out of memory ({first_line(error)[:80]}). Lower --batch-size or --image-size, with --overwrite; "
+            "segment.py keeps its batch with --set accumulate=2 or 4."
         )
     if isinstance(error, OSError) and error.filename:
         return f"cannot use {error.filename}: {error.strerror}. Check the path and its permissions."

@@ -7,6 +7,7 @@ import io
 import os
 import pickle
 import queue
+import re
 import shlex
 import shutil
 import subprocess
@@ -36,7 +37,7 @@ SLURM_REQUEUES = 20  # after a time limit; each goes on from the last saved epoc
 @dataclass(frozen=True)
 class Job:
     name: str
-    work: Callable[[], None]  # a `partial` of a top-level function, so that it pickles
+    work: Callable[..., None]  # a `partial` of a top-level function, so that it pickles
     log: Path
 
 
@@ -46,6 +47,10 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--gpus", nargs="*", type=natural, metavar="ID", help="one worker on each of these GPUs; no ID: on all")
     add("--slurm", action="store_true", help="submit the jobs as a Slurm array and wait for it")
     add("--slurm-partition", metavar="NAME", help="(default: the cluster's)")
+    add("--slurm-account", metavar="NAME")
+    add("--slurm-qos", metavar="NAME")
+    add("--slurm-gres", metavar="GRES", help="such as gpu:a100:1, in place of --slurm-gpus")
+    add("--slurm-option", nargs="+", action="extend", metavar="NAME[=VALUE]", help="others of sbatch: constraint=a100")
     add("--slurm-time", type=positive, metavar="MINUTES", help=f"per job (default: {SLURM_MINUTES})")
     add("--slurm-gpus", type=natural, metavar="N", help=f"per job (default: {SLURM_GPUS}; 0 with --device cpu)")
     add("--slurm-cpus", type=positive, metavar="N", help=f"per job (default: {SLURM_CPUS})")
@@ -80,6 +85,8 @@ def run(jobs: Sequence[Job], args: Namespace, finished: int = 0) -> None:
     print(f"Jobs: {len(jobs)} to run, {finished} already finished", flush=True)
     if not jobs:
         return
+    if args.device is None and (args.gpus is not None or (args.slurm and wants_slurm_gpu(args))):
+        args.device = "cuda"  # the jobs hold these flags: one whose GPU is unusable fails, and does not take the CPU
     if args.slurm:
         failures = on_slurm(jobs, args)
     elif args.gpus is not None:
@@ -97,6 +104,29 @@ def run(jobs: Sequence[Job], args: Namespace, finished: int = 0) -> None:
         raise UserError("\n".join(f"{reason} Failed: {some(names, 12)}" for reason, names in by_reason.items()))
 
 
+def elsewhere(args: Namespace) -> bool:
+    return bool(args.slurm) or args.gpus is not None
+
+
+def wants_slurm_gpu(args: Namespace) -> bool:
+    if gres := getattr(args, "slurm_gres", None):
+        return "gpu" in gres
+    return args.device != "cpu" and args.slurm_gpus != 0
+
+
+def slurm_options(args: Namespace) -> dict[str, Any]:
+    """What goes to sbatch as it is."""
+    named = {name: getattr(args, f"slurm_{name}", None) for name in ("account", "qos", "gres")}
+    options = {"requeue": True, **{name: value for name, value in named.items() if value}}
+    for text in getattr(args, "slurm_option", None) or []:
+        if not (match := re.fullmatch(r"([a-z][a-z-]*)(?:=(.+))?", text)):
+            raise UserError(
+                f"--slurm-option cannot use '{text}'. Write sbatch's option without dashes: constraint=a100"
+            )
+        options[match[1]] = match[2] or True
+    return options
+
+
 def check(args: Namespace) -> None:
     """What `run` would refuse, for a plan."""
     _check_flags(args)
@@ -111,6 +141,8 @@ def check(args: Namespace) -> None:
 def _check_flags(args: Namespace) -> None:
     if not args.slurm and (given := [k for k, v in vars(args).items() if k.startswith("slurm_") and v is not None]):
         raise UserError(f"--{given[0].replace('_', '-')} has no effect alone. Add --slurm.")
+    if "gres" in slurm_options(args) and args.slurm_gpus is not None:
+        raise UserError("--slurm-gres and --slurm-gpus both ask for GPUs. Drop one.")
     if args.gpus is not None and (args.slurm or args.device not in (None, "cuda")):
         raise UserError("--gpus chooses the devices on this machine. Drop it, or drop --slurm and --device.")
 
@@ -209,10 +241,11 @@ def on_slurm(jobs: Sequence[Job], args: Namespace) -> dict[str, str]:
     folder = Path(tempfile.mkdtemp(dir=parent))
     executor = submitit.SlurmExecutor(folder, max_num_timeout=SLURM_REQUEUES)
     gpus = args.slurm_gpus if args.slurm_gpus is not None else 0 if args.device == "cpu" else SLURM_GPUS
+    options = slurm_options(args)
     minutes = args.slurm_time or SLURM_MINUTES
     optional = {
         "partition": args.slurm_partition,
-        "gpus_per_node": gpus,
+        "gpus_per_node": 0 if "gres" in options else gpus,
         "mem": args.slurm_mem and f"{args.slurm_mem}G",
     }
     executor.update_parameters(
@@ -221,7 +254,7 @@ def on_slurm(jobs: Sequence[Job], args: Namespace) -> dict[str, str]:
         signal_delay_s=min(90, minutes * 15),
         cpus_per_task=args.slurm_cpus or SLURM_CPUS,
         setup=[f"export PYTHONPATH={shlex.quote(str(runs.HERE))}${{PYTHONPATH:+:$PYTHONPATH}}"],
-        additional_parameters={"requeue": True},
+        additional_parameters=options,
         **{name: value for name, value in optional.items() if value},
     )
     try:

@@ -10,6 +10,7 @@ class Provenance(TypedDict):
     git_revision: str | None
     versions: dict[str, str]
     stage: str
+    arithmetic: dict[str, bool]  # tf32, cudnn_benchmark, deterministic
 
 
 class Validation(TypedDict):

@@ -164,6 +164,7 @@ def provenance(hardware: str, packages: Sequence[str] = ("torch", "torchvision",
         "git_revision": _git_revision(),
         "versions": {"python": platform.python_version(), **{name: metadata.version(name) for name in packages}},
         "stage": Path(sys.argv[0]).name,
+        "arithmetic": {},
     }
 
 

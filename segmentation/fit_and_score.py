@@ -64,6 +64,14 @@ def pixel_loss(logits: Tensor, labels: Tensor) -> Tensor:
     return total / (labels != IGNORE).sum().clamp_min(1)
 
 
+def in_parts(x: Tensor, labels: Tensor, count: int) -> list[tuple[Tensor, Tensor, Tensor | float]]:
+    """Each with its share of the labelled pixels, so that their losses add up to the whole batch's."""
+    if count == 1:
+        return [(x, labels, 1.0)]
+    labelled = (labels != IGNORE).sum().clamp_min(1)
+    return [(own, truth, (truth != IGNORE).sum() / labelled) for own, truth in zip(x.chunk(count), labels.chunk(count))]
+
+
 def build(recipe: SegmentRecipe, classes: Classes) -> DeepLab:
     return DeepLab(recipe.backbone, len(classes.names), recipe.output_stride, recipe.aspp_rates)
 
@@ -73,7 +81,9 @@ def make_learner(recipe: SegmentRecipe, method: hooks.Method, classes: Classes, 
     model.initialise(recipe.weights)
     model.freeze(None, batch_norm=recipe.freeze_batch_norm)
     groups = optimisers.parameter_groups(models.place(model, device), recipe.lr, recipe.head_lr_scale)
-    optimizer = optimisers.make(recipe.optimizer, groups, recipe.weight_decay, recipe.momentum)
+    optimizer = optimisers.make(
+        recipe.optimizer, groups, recipe.weight_decay, recipe.momentum, precision=recipe.precision
+    )
     schedule = optim.lr_scheduler.PolynomialLR(
         optimizer, round(recipe.iterations * recipe.poly_horizon), recipe.poly_power
     )
@@ -103,7 +113,7 @@ def fit(
     bar = tqdm(batches, total=recipe.iterations, initial=done, unit="step", leave=False, disable=None)
     for iteration, (x, labels) in enumerate(bar, done + 1):
         torch.manual_seed(derived_seed(settings["seed"], "iteration", iteration))
-        total += learner.step(x, labels, pixel_loss)
+        total += learner.accumulate(in_parts(x, labels, recipe.accumulate), pixel_loss)
         learner.schedule.step()
         if iteration % CHECK_EVERY == 0:
             bar.set_postfix(loss=finite(total) / (iteration - done), refresh=False)
@@ -120,7 +130,7 @@ def load(folder: Path, recipe: SegmentRecipe, classes: Classes, device: torch.de
     model.load_state_dict(
         files.read_pth(folder / "model.pth", ["model"], "Pass --overwrite to train it again.")["model"]
     )
-    return models.for_inference(model).to(device)
+    return models.place(models.for_inference(model), device)
 
 
 def source_bank(model: DeepLab, frames: Frames, device: torch.device) -> banks.Bank:

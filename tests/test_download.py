@@ -15,6 +15,7 @@ import pyarrow.parquet
 import pytest
 from support import attempt, make_dataset, run
 
+import datasets
 from loading import catalog
 from loading.catalog import Source
 
@@ -115,3 +116,41 @@ def test_parquet_shards_in_hugging_faces_schema(served, tmp_path, monkeypatch, n
 def test_a_missing_data_set_gives_the_download_command(tmp_path):
     outcome = attempt("train", "--dataset", "vlcs", "--data-root", tmp_path, "--out", tmp_path / "runs")
     assert "download.py --dataset VLCS" in outcome.error
+
+
+def test_a_download_goes_on_where_it_broke_off(served, tmp_path, monkeypatch):
+    whole, asked = (tmp_path / "pacs.zip").read_bytes(), []
+
+    def serve(self):
+        asked.append(start := int(self.headers.get("Range", "bytes=0-")[6:-1]))
+        self.send_response(206 if start and self.headers["If-Range"] == '"v1"' else 200)
+        for name, value in {"Content-Length": len(whole) - start, "Accept-Ranges": "bytes", "ETag": '"v1"'}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(whole[start:] if start else whole[:5000])
+
+    monkeypatch.setattr(Handler, "do_GET", serve)
+    flags = ("--data-root", tmp_path / "data", "--from", f"{served}/pacs.zip")
+    assert "broke off" in attempt("download", *flags).err
+    run("download", *flags)
+    assert asked == [0, 4999] and [path.name for path in (tmp_path / "data").iterdir()] == ["PACS"]
+    assert contents(tmp_path / "data/PACS") == contents(tmp_path / "kfold")
+
+
+def test_a_python_without_tar_filters_unpacks_safely(served, tmp_path, monkeypatch):
+    monkeypatch.delattr(tarfile, "data_filter", raising=False)
+    monkeypatch.setattr(tarfile.TarFile, "extraction_filter", staticmethod(lambda member, path: member), raising=False)
+    test_an_archive_cannot_write_outside_its_folder(served, tmp_path)
+    run("download", "--data-root", tmp_path / "data", "--from", tmp_path / "pacs.tar.gz")
+    assert contents(tmp_path / "data/PACS") == contents(tmp_path / "kfold")
+
+
+def test_the_official_lists_come_with_pacs(served, tmp_path, monkeypatch):
+    monkeypatch.setattr(catalog, "PACS_LISTS", served)
+    monkeypatch.setattr(catalog, "PACS_LIST_LINES", dict.fromkeys(DOMAINS, 1))
+    declare(monkeypatch, Source(f"{served}/pacs.zip", lists=True))
+    assert "--lists" in run("download", "--data-root", tmp_path / "data").err
+    for domain in DOMAINS:
+        (tmp_path / f"{domain}_crossval_kfold.txt").write_text(f"{domain}/dog/0_1.png 1\n")
+    run("download", "--data-root", tmp_path / "data", "--lists")
+    assert datasets.official_validation(datasets.scan(tmp_path / "data/PACS"), "photo") == {"photo/dog/0_1.png"}

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support import QUICK
+from support import QUICK, attempt, same_weights
 
 import datasets
 import hooks
@@ -74,3 +74,56 @@ def test_a_step_does_not_wait_for_the_gpu(project, method):
 def test_compiled_training_on_gpu_workers(project):
     project.run("train", "--test-domain", "snow", *QUICK, "--device", "cuda", "--gpus", "--compile")
     assert project.json("train")["hardware"] == torch.cuda.get_device_name(0)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_sgd_survives_a_first_step_that_the_scaler_skips(project, device, monkeypatch):
+    monkeypatch.setattr(torch, "empty_like", lambda like, **options: torch.full_like(like, torch.nan, **options))
+    recipe = train.PRESETS["demo"].changed({"optimizer": "sgd", "precision": "fp16"})
+    learner = training.make_learner(recipe, hooks.Method(), sources(project), torch.device(device))
+    x, labels = torch.randn(8, 3, 32, 32, device=device), torch.arange(8, device=device) % 3
+    before = learner.model.fc.weight.detach().clone()
+    learner.step(x, labels, lambda *pair: torch.inf * torch.nn.functional.cross_entropy(*pair))
+    assert torch.equal(learner.model.fc.weight, before)
+    learner.step(x, labels, lambda *pair: 1e-3 * torch.nn.functional.cross_entropy(*pair))
+    assert learner.model.fc.weight.isfinite().all() and not torch.equal(learner.model.fc.weight, before)
+
+
+def test_where_channels_last_is_unsafe_no_batch_norm_gets_it(project, monkeypatch):
+    assert devices.layout(torch.device("mps")) == torch.contiguous_format
+    monkeypatch.setattr(devices, "layout", lambda device: torch.contiguous_format)
+    layouts, forward = [], torch.nn.BatchNorm2d.forward
+    monkeypatch.setattr(
+        torch.nn.BatchNorm2d, "forward", lambda norm, x: layouts.append(x.is_contiguous()) or forward(norm, x)
+    )
+    project.train("--epochs", "1", "--method", "enin", "--set", "crop=0.5")
+    project.run("tta", "--method", "enin", "--mode", "tent")
+    assert layouts and all(layouts)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_deterministic_runs_repeat_and_say_so(project, device):
+    weights = []
+    try:
+        for _ in range(2):
+            outcome = project.train("--device", device, "--set", "deterministic=true", "--overwrite")
+            weights.append(project.weights())
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert same_weights(*weights) and "training of all jobs ends in about" in outcome.out
+    assert project.json("train")["arithmetic"] == {"tf32": False, "cudnn_benchmark": False, "deterministic": True}
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a usable GPU")
+def test_a_worker_whose_gpu_is_unusable_fails_and_does_not_take_the_cpu(project, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    error = attempt("train", *project.flags[:-2], "--test-domain", "snow", "--gpus").error
+    assert "cannot use a device 'cuda'" in error and not list(project.folder.rglob("model.pth"))
+
+
+def test_running_out_of_memory_gets_advice(project, monkeypatch):
+    def full(*arguments, **options):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+    monkeypatch.setattr(training, "fit", full)
+    assert "accumulate=2" in project.attempt("train", "--test-domain", "snow").error

@@ -112,3 +112,17 @@ def test_a_job_that_slurm_cancels_is_named_and_goes_on(project, unbroken, slurm)
     assert f"Failed: {LONG_RUN}" in finish(process).error
     assert "going on after epoch" in project.run("train", *LONG).out
     assert same_weights(project.weights(LONG_RUN), unbroken)
+
+
+def test_slurm_options_reach_the_batch_script(project, tmp_path, monkeypatch):
+    for name in ("sbatch", "squeue", "srun"):
+        (tmp_path / name).write_text(f'#!/bin/sh\ncat "$1" > {tmp_path}/script; echo refused >&2; exit 1\n')
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    flags = ("--slurm-account", "lab", "--slurm-qos", "long", "--slurm-gres", "gpu:a100:1")
+    outcome = project.attempt("train", "--slurm", *flags, "--slurm-option", "constraint=a|b", "exclusive")
+    lines = (tmp_path / "script").read_text().replace("'", "").splitlines()
+    assert "Slurm refused" in outcome.error and not any("gpus-per-node" in line for line in lines)
+    for option in ("account=lab", "qos=long", "gres=gpu:a100:1", "constraint=a|b", "exclusive"):
+        assert f"#SBATCH --{option}" in lines
+    assert "without dashes" in project.attempt("train", "--slurm", "--slurm-option", "mem=1\nx").error

@@ -14,6 +14,7 @@ import hooks
 import recipes
 import segment
 from loading.batches import normalise
+from optimisation.learner import Learner
 from plumbing.errors import UserError
 from segmentation import fit_and_score, label_maps
 
@@ -169,3 +170,17 @@ def test_a_killed_run_ends_with_the_same_weights_whatever_the_target(street):
     process.kill()
     finish(process)
     assert "going on after iteration" in street.run(*flags).out and same_weights(street.weights("enin"), unbroken)
+
+
+def test_parts_of_a_batch_add_up_to_its_loss():
+    logits, labels = torch.randn(4, 3, 5, 5), torch.randint(3, (4, 5, 5))
+    labels[0], labels[3, :2] = 255, 255
+    parts = fit_and_score.in_parts(logits, labels, 2)
+    gradients = []
+    for batch in ([(logits, labels, 1.0)], parts):
+        torch.manual_seed(1)
+        model = torch.nn.Conv2d(3, 3, 1)
+        learner = Learner(model, hooks.Method(), torch.optim.SGD(model.parameters(), 0.1), None, "fp32")
+        learner.accumulate(batch, fit_and_score.pixel_loss)
+        gradients.append(model.weight.grad)
+    torch.testing.assert_close(*gradients)
