@@ -8,6 +8,7 @@
 
 import shutil
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,10 +16,11 @@ import flags
 from loading import catalog, selection
 from plumbing import files, jobs, runs
 from plumbing.errors import UserError, some, warn
-from plumbing.records import Analysis
+from plumbing.records import Analysis, Effect
 
 if TYPE_CHECKING:
     from reporting.collect import Results
+    from reporting.mistakes import Picture
     from reporting.render import Table
 
 
@@ -32,6 +34,7 @@ def get_parser() -> ArgumentParser:
         metavar="NAME",
         help="to compare with (default: baseline/plain, but mixstyle/plain in the thesis's fits; base for --table)",
     )
+    add("--paper-tables", action="store_true", help="show the papers' tables, as with their data sets")
     add("--no-figures", action="store_true", help="tables and statistics only")
     return parser
 
@@ -43,12 +46,28 @@ def check_reference(wanted: str, names: list[str]) -> str:
     raise UserError(f"there are no results for '{wanted}'. Pass --reference one of: {some(names, 20)}.")
 
 
-def publish(folder: Path, summary: dict[str, Any], sections: dict[str, list["Table"]], figures: dict[str, str]) -> None:
-    """Write the report, then summary.json, which marks it done."""
+def publish(
+    folder: Path,
+    summary: dict[str, Any],
+    sections: dict[str, list["Table"]],
+    figures: dict[str, str],
+    galleries: dict[str, list["Picture"]] | None = None,
+    unlisted: Sequence["Table"] = (),
+) -> None:
+    """Write the report, then summary.json, which marks it done. `unlisted` tables get their files and are not shown."""
     from reporting import report
 
+    empty = [
+        f"{t.title} ({t.needs[0].lower()}{t.needs[1:].rstrip(',')})"
+        for own in sections.values()
+        for t in own
+        if not t.rows
+    ]
     sections = {heading: filled for heading, part in sections.items() if (filled := [t for t in part if t.rows])}
-    content = report.Report(summary["title"], summary["finding"]["text"], summary["caveats"], sections, figures)
+    summary["caveats"] = [*summary["finding"].get("details", []), *summary["caveats"]]
+    notes = summary["caveats"] + [f"Empty tables, and what would fill them: {'; '.join(empty)}."] * bool(empty)
+    parts = sections, figures, galleries or {}, [table for table in unlisted if table.rows]
+    content = report.Report(summary["title"], summary["finding"]["text"], notes, *parts)
     report.save(content, folder)
     files.write_json(folder / "summary.json", {"format": files.FORMAT, **summary})
     for caveat in summary["caveats"]:
@@ -65,8 +84,10 @@ def show(shown: list["Table"]) -> None:
 def analyse_table(args: Namespace) -> None:
     from reporting import accuracy_table, report, significance, tables
 
-    if args.method or args.seed or args.test_domain or args.preset:
-        raise UserError("--method, --seed, --test-domain and --preset select runs. With --table, edit the table.")
+    if args.method or args.seed or args.test_domain or args.source_domain or args.preset:
+        raise UserError(
+            "--method, --seed, --test-domain, --source-domain and --preset select runs. With --table, edit the table."
+        )
     if args.table.resolve().parent == (args.out / "tables").resolve():
         raise UserError(f"the tables written to {args.out} could replace {args.table}. Pass another --out.")
     table, notes = accuracy_table.read(args.table)
@@ -75,7 +96,7 @@ def analyse_table(args: Namespace) -> None:
     effects = significance.paired(table, reference, by_domain=False)
     sections = {
         "Accuracy": [tables.accuracy_of_modes(table), tables.comparisons(effects, reference)],
-        "Statistics": list(tables.statistics(analysis, None)),
+        "Statistics": list(tables.statistics(analysis, None, args.paper_tables)),
     }
     show([sections["Accuracy"][0], *sections["Statistics"][:-1]])
     summary = {"title": f"Statistics of {args.table.name}", "finding": report.finding(table, effects, reference)}
@@ -97,11 +118,16 @@ def load_results(args: Namespace, experiment: runs.Experiment) -> "Results":
         others = sorted({path.parts[-5] for path in experiment.folder.parent.glob("*/*/*/seed*/train.json")})
         fix = f"Pass --preset {' or '.join(others)}." if others else f"Run: {runs.command('train', *experiment.flags)}"
         raise UserError(f"there are no runs in {experiment.folder}. {fix}")
-    domains = selection.test_domains(args, sorted({run.test_domain for run in selected}), catalog.lookup(args.dataset))
+    names, known = (
+        sorted({name for run in selected for name in (run.test_domain, *run.sources)}),
+        catalog.lookup(args.dataset),
+    )
+    domains, sources = selection.test_domains(args, names, known), selection.source_domains(args, names, known)
     selected = [
         run
         for run in selected
         if run.test_domain in domains
+        and (not sources or run.sources == sources)
         and (not args.method or run.method in selection.method_names(args))
         and (not args.seed or run.seed in args.seed)
     ]
@@ -126,7 +152,10 @@ def describe_runs(results: "Results") -> list[str]:
         "revision": [record["git_revision"] or "unknown" for record in records],
     }
     listed = "; ".join(f"{name} {', '.join(map(str, sorted(set(values))))}" for name, values in facts.items())
-    return [f"Runs: {len(records)}; {recipe}; {listed}."]
+    folds = dict.fromkeys(
+        f"{run.test_domain} from {' + '.join(own['sources'])}" for run, own in results.trained.items()
+    )
+    return [f"Runs: {len(records)}; {recipe}; {listed}.", f"Targets and their sources: {'; '.join(folds)}."]
 
 
 def thesis_statistics(results: "Results", reference: str | None) -> Analysis | None:
@@ -146,38 +175,68 @@ def thesis_statistics(results: "Results", reference: str | None) -> Analysis | N
     return analysis
 
 
+def best_adaptation(effects: list[Effect], reference: str) -> str | None:
+    """Of the reference's own model: auto, which a user would get, or else the mode that gained most."""
+    method = reference.partition("/")[0]
+    own = [effect for effect in effects if effect["mode"].partition("/")[0] == method]
+    best = max(own, key=lambda effect: (effect["mode"] == f"{method}/auto", effect["mean"]), default=None)
+    return best["mode"] if best else None
+
+
+def paper_sections(results: "Results", analysis: Analysis) -> dict[str, list["Table"]]:
+    from reporting import claims, tables
+
+    sections = {"Claims": [claims.table(results)], "Latent style TTA": []}
+    if results.style_method():
+        sections["Latent style TTA"] = [
+            tables.thesis_1(results),
+            tables.thesis_2(results),
+            *tables.thesis_per_source(results),
+        ]
+    return sections | {"InPer": [tables.inper_1(results)], "Statistics": list(tables.statistics(analysis, results))}
+
+
 def analyse_runs(args: Namespace) -> None:
     experiment = selection.open_experiment(args)
-    results = load_results(args, experiment)
+    everything = load_results(args, experiment)
+    results = everything.comparable()
 
-    from reporting import claims, report, significance, tables
+    from reporting import mistakes, report, significance, tables
     from reporting.collect import ABLATED
 
     rivals = results.main[~results.main["constant"]]
     rivals = rivals.assign(mode=rivals["pipeline"])
     reference = check_reference(args.reference or rivals["mode"].iloc[0], list(rivals["mode"].unique()))
     effects = significance.paired(rivals, reference, by_domain=False)
-    sections = {
-        "Accuracy": [tables.accuracy(results), tables.comparisons(effects, reference), tables.auto_choices(results)],
-        "Claims": [claims.table(results)],
-        "Latent style TTA": [],
-        "InPer": [tables.inper_1(results), tables.prototypes(results), *(tables.ablation(results, s) for s in ABLATED)],
-        "Calibration and uncertainty": [tables.quality(results), tables.uncertainty(results)],
-    }
-    shown, caveats = [], describe_runs(results) + results.caveats
-    if results.style_method():
-        shown = [*tables.thesis_per_source(results), tables.thesis_1(results)]
-        sections["Latent style TTA"] = [shown[-1], tables.thesis_2(results), *shown[:-1]]
+    wrong = mistakes.find(results, reference, best_adaptation(effects, reference))
     analysis = thesis_statistics(results, args.reference and reference) or significance.analyse(rivals, reference)
-    sections["Statistics"] = list(tables.statistics(analysis, results))
-    caveats += [f"Mixed model: {note}" for note in analysis["mixed_model"]["fits"]["vs_reference"]["notes"]]
-    show([*shown, *sections["InPer"], sections["Accuracy"][0]])
+    of_papers, accuracy, overview = (
+        paper_sections(results, analysis),
+        tables.accuracy(results),
+        tables.overview(results),
+    )
+    by_source = [tables.source_by_target(everything)] if everything.chosen_sources else []
+    with_papers = args.paper_tables or bool(results.known and results.known.sources)
+    sections = {
+        "What went right and wrong": [overview, *wrong.tables],
+        "Accuracy": [accuracy, *by_source, tables.comparisons(effects, reference), tables.auto_choices(results)],
+        **(of_papers if with_papers else {}),
+        "Calibration and uncertainty": [tables.quality(results), tables.uncertainty(results)],
+        "Prototypes and ablations": [tables.prototypes(results), *(tables.ablation(results, s) for s in ABLATED)],
+    }
+    unlisted = [] if with_papers else [table for own in of_papers.values() for table in own]
+    caveats, shown = describe_runs(results) + results.caveats + wrong.notes, []
+    if with_papers:
+        caveats += [f"Mixed model: {note}" for note in analysis["mixed_model"]["fits"]["vs_reference"]["notes"]]
+        thesis = of_papers["Latent style TTA"]
+        shown = [*thesis[2:], *thesis[:1], *of_papers["InPer"]]
+    show([*shown, *sections["Prototypes and ablations"], accuracy, *by_source, overview])
 
     folder = experiment.folder / "analysis"
     columns = ["method", "mode", "domain", "seed", "accuracy"]
     summary = {
         "title": f"{experiment.name}, preset {experiment.preset}",
-        "finding": report.finding(rivals, effects, reference),
+        "finding": report.finding(rivals, effects, reference, wrong.warning),
         "caveats": caveats,
         "comparisons": effects,
     }
@@ -189,8 +248,8 @@ def analyse_runs(args: Namespace) -> None:
             captions = figures.draw(results, folder / "figures")
             caveats += figures.left_out(results)
         shutil.rmtree(folder / "tables", ignore_errors=True)
-        files.write_csv(folder / "accuracies.csv", [columns, *results.frame[columns].itertuples(index=False)])
-        publish(folder, {**summary, **analysis}, sections, captions)
+        files.write_csv(folder / "accuracies.csv", [columns, *everything.frame[columns].itertuples(index=False)])
+        publish(folder, {**summary, **analysis}, sections, captions, wrong.galleries, unlisted)
 
 
 def main() -> None:

@@ -15,6 +15,7 @@ from plumbing import files
 from plumbing.errors import UserError
 
 STAGES = range(4)
+MIXED = "mixed"  # the name of `mixture` among a bank's domains
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,12 @@ def moving_average(styles: Iterable[list[Tensor]], momentum: float, warm_up: int
         kept = momentum * min(1.0, update / max(warm_up, 1))
         stored = [kept * old + (1 - kept) * style.mean(0) for old, style in zip(stored, batch)]
     return stored
+
+
+def mixture(sources: Sequence[Sequence[Tensor]], images: Sequence[int]) -> list[Tensor]:
+    """The mean of MixStyle's statistics over random pairs and lambdas: the sources' own, weighted by their images."""
+    shares = torch.tensor(images) / sum(images)
+    return [torch.einsum("s,spc->pc", shares, torch.stack(styles)) for styles in zip(*sources)]
 
 
 def assemble(by_domain: Mapping[str, Sequence[Tensor]], validation: Iterable[list[Tensor]] = ()) -> Bank:

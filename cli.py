@@ -21,6 +21,7 @@ STAGES = {
     "predict": "classify unlabelled images",
     "export": "write a run as an ONNX or torch.export file",
     "segment": "the segmentation experiment",
+    "retrieve": "the retrieval experiment, or a search of a folder",
 }
 
 

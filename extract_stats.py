@@ -13,6 +13,7 @@ import flags
 from loading import selection
 from loading.image_cache import CachedImage, SourceData
 from plumbing import arguments, files, jobs, runs
+from plumbing.errors import UserError
 from plumbing.records import Settings
 from plumbing.runs import Run
 
@@ -43,6 +44,7 @@ def get_parser() -> ArgumentParser:
 
 def job_settings(run: Run, args: Namespace) -> Settings:
     settings = {"checkpoint": run.checkpoint_digest(), "estimator": args.estimator, "precision": args.precision}
+    settings |= {"mixed_source": True} if getattr(args, "mixed_source", False) else {}
     ema = {"momentum": EMA_MOMENTUM, "warm_up": EMA_WARM_UP, "batch_size": args.batch_size}
     return settings | ema if args.estimator == "ema" else settings
 
@@ -58,8 +60,15 @@ def shuffled(count: int, seed: int) -> "torch.Tensor":
     return torch.randperm(count, generator=torch.Generator().manual_seed(seed))
 
 
+def kept_in_training(run: Run) -> list[list["torch.Tensor"]]:
+    fix = f"Run: {run.command('train', '--overwrite', '--set', 'running_bank=true')}"
+    if not run.record()["settings"].get("running_bank"):
+        raise UserError(f"{run.name} kept no bank while it trained. {fix}")
+    return files.read_pth(run.folder / "model.pth", ["running_bank"], fix)["running_bank"]
+
+
 def make_bank(
-    engine: "Engine", data: SourceData, seed: int, args: Namespace, embeddings: dict[str, "torch.Tensor"]
+    engine: "Engine", data: SourceData, run: Run, args: Namespace, embeddings: dict[str, "torch.Tensor"]
 ) -> "Bank":
     """Also fills in `embeddings` for the paths that it holds, which the same pass gives."""
     import banks
@@ -68,7 +77,7 @@ def make_bank(
         return [views.style(stage).cpu() for stage in banks.STAGES], views.features().cpu()
 
     def styles(images: list[CachedImage], name: str, whole_batches: bool = False) -> Iterator[list["torch.Tensor"]]:
-        order = shuffled(len(images), seed)
+        order = shuffled(len(images), run.seed)
         if whole_batches and len(order) > args.batch_size:
             order = order[: len(order) - len(order) % args.batch_size]
         looks = engine.sweep(look, images, order, args.batch_size, name)
@@ -80,10 +89,15 @@ def make_bank(
     estimate: Any = banks.exact_mean
     if ema := args.estimator == "ema":  # it weighs its last batch most, so that must not be a short one
         estimate = partial(banks.moving_average, momentum=EMA_MOMENTUM, warm_up=EMA_WARM_UP)
-    by_domain = {
-        name: estimate(styles([image for image in data.train if image.domain == name], name, ema))
-        for name in data.domains
-    }
+    own = {name: [image for image in data.train if image.domain == name] for name in data.domains}
+    if args.estimator == "training":
+        by_domain = dict(zip(data.domains, kept_in_training(run)))
+    else:
+        by_domain = {name: estimate(styles(images, name, ema)) for name, images in own.items()}
+    if getattr(args, "mixed_source", False):
+        if len(own) < 2 or banks.MIXED in own:
+            raise UserError(f"--mixed-source needs several sources, none of them called {banks.MIXED}. Drop it.")
+        by_domain[banks.MIXED] = banks.mixture(list(by_domain.values()), [len(images) for images in own.values()])
     return banks.assemble(by_domain, styles(data.val, "validation"))
 
 
@@ -104,7 +118,7 @@ def extract_job(run: Run, data: SourceData, args: Namespace) -> None:
         engine = adapt.Engine(models.load_checkpoint(run.folder / "model.pth", device), None, args.precision)
         embeddings = {image.path: torch.empty(0) for image in profiling.references(data)}
         reason = engine.trained.family.uncut
-        engine.bank = None if reason else make_bank(engine, data, run.seed, args, embeddings)
+        engine.bank = None if reason else make_bank(engine, data, run, args, embeddings)
         (run.folder / "bank.json").unlink(missing_ok=True)  # it marks both files done
         evidence.save(profiling.make(engine, data, embeddings), run.folder, settings)
         if engine.bank:

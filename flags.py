@@ -37,11 +37,15 @@ def add_data(parser: ArgumentParser) -> None:
     add("--out", type=Path, default=Path("runs"), help="where runs go (default: runs)")
 
 
-def add_selection(parser: ArgumentParser, methods: str = "baseline", seeds: str = "the trained ones") -> None:
+def add_selection(
+    parser: ArgumentParser, methods: str = "baseline", seeds: str = "the trained ones", presets: str = ""
+) -> None:
     add_data(parser)
     add = parser.add_argument
-    add("--preset", help=f"{', '.join(PRESETS)} (default: demo for the demo set, thesis with a GPU, else cpu)")
+    usual = f"{', '.join(PRESETS)} (default: demo for the demo set, thesis with a GPU, else cpu)"
+    add("--preset", help=presets or usual)
     add("--test-domain", nargs="+", metavar="NAME", help="held-out domains, or none (default: every domain)")
+    add("--source-domain", nargs="+", metavar="NAME", help="train on these only (default: every other domain)")
     add("--method", nargs="+", metavar="NAME", help=f"training methods or their variants (default: {methods})")
     add("--seed", nargs="+", type=seed, help=f"(default: {seeds})")
     add_device(parser)
@@ -76,7 +80,9 @@ def recipe_changes(args: Namespace, names: Sequence[str]) -> Settings:
 
 
 def add_estimator(parser: ArgumentParser) -> None:
-    parser.add_argument("--estimator", choices=("exact", "ema"), default="exact", help="(default: exact)")
+    what = "exact (default); ema: a moving average afterwards; training: the one that running_bank=true kept"
+    parser.add_argument("--estimator", choices=("exact", "ema", "training"), default="exact", help=what)
+    parser.add_argument("--mixed-source", action="store_true", help="add MixStyle's mean mixture as a further source")
 
 
 class PlanParser(Parser):

@@ -13,6 +13,7 @@ Maps are (B, C, H, W). In a ResNet, stages 0-3 are the outputs of `layer1`-`laye
 from __future__ import annotations
 
 import importlib
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -163,6 +164,8 @@ def sites_of(model: Any) -> Sites:
 class Method:
     """A training method. This base is the baseline: it changes nothing."""
 
+    domains: Tensor  # (B,) on the host: the number of each image's source, which the loop sets before `loss`
+
     def attach(self, model: nn.Module, where: Sites | None = None) -> Method:
         return self
 
@@ -185,6 +188,61 @@ class Mixup(Method):
         lam, partner = float(_beta(self.alpha)), _send(torch.randperm(len(x)), x)
         logits = model(torch.lerp(x[partner], x, lam))
         return lam * criterion(logits, labels) + (1 - lam) * criterion(logits, labels[partner])
+
+
+class EmbeddingMethod(Method):
+    """A method whose `loss` reads the embeddings. It has to give the model `x` as it is."""
+
+    def logits_and_embeddings(self, model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The embeddings (B, C) are what the head `fc` gets."""
+        seen: list[Tensor] = []
+        with model.get_submodule("fc").register_forward_pre_hook(lambda head, inputs: seen.append(inputs[0])):
+            return model(x), seen[-1].float()
+
+
+def coral(first: Tensor, second: Tensor) -> Tensor:
+    """Sun and Saenko (2016), Eq. 1: the squared distance between two sets' covariances, over 4 C^2."""
+    with torch.autocast("cuda" if first.is_cuda else "cpu", enabled=False):
+        return (torch.cov(first.T) - torch.cov(second.T)).square().mean() / 4
+
+
+@dataclass(eq=False)
+class CORAL(EmbeddingMethod):
+    """Adds the mean of `coral` over the pairs of sources that have two images in the batch."""
+
+    weight: float = 4.0  # DomainBed's scale
+
+    def loss(self, model: nn.Module, x: Tensor, labels: Tensor, criterion: Callable[..., Tensor]) -> Tensor:
+        logits, z = self.logits_and_embeddings(model, x)
+        loss = criterion(logits, labels)
+        if not model.training:
+            return loss
+        parts = [z[_send(own, z)] for d in self.domains.unique() if len(own := (self.domains == d).nonzero()[:, 0]) > 1]
+        gaps = [coral(*pair) for pair in itertools.combinations(parts, 2)]
+        return loss + self.weight * torch.stack(gaps).mean() if gaps else loss
+
+
+@dataclass(eq=False)
+class RSC(EmbeddingMethod):
+    """Huang et al. (2020), Eq. 1-4: mute the channels of the embedding on which the true class's logit depends most.
+
+    As in their code, only the images whose confidence falls most by it are trained that way.
+    """
+
+    channel_share: float = 1 / 3
+    image_share: float = 1 / 3
+
+    def loss(self, model: nn.Module, x: Tensor, labels: Tensor, criterion: Callable[..., Tensor]) -> Tensor:
+        logits, z = self.logits_and_embeddings(model, x)
+        if not model.training:
+            return criterion(logits, labels)
+        head: Any = model.get_submodule("fc")
+        gradient = head.weight.detach()[labels]  # of a linear head's logit
+        strongest = gradient.topk(round(self.channel_share * z.shape[1]), dim=1).indices
+        muted = head(z.scatter(1, strongest, 0.0)).to(logits.dtype)
+        fall = (logits.softmax(1) - muted.softmax(1)).gather(1, labels[:, None])[:, 0]
+        challenged = fall.topk(round(self.image_share * len(z))).indices
+        return criterion(logits.index_copy(0, challenged, muted[challenged]), labels)
 
 
 @dataclass(eq=False)
@@ -234,6 +292,22 @@ class MixStyle(FeatureMethod):
         mu, sigma = style(x.detach(), EPS)
         lam, partner = _send(_beta(self.alpha, len(x), 1, 1, 1), x), _send(torch.randperm(len(x)), x)
         return mix_style(x, (mu[partner], sigma[partner]), lam, (mu, sigma))
+
+
+def efdmix(x: Tensor, other: Tensor, lam: Tensor) -> Tensor:
+    """Zhang et al. (2022), Eq. 10: each value moves toward the other map's value of the same rank in its channel."""
+    own, order = x.flatten(2).sort(2)
+    step = torch.empty_like(own).scatter(2, order, other.flatten(2).sort(2).values - own.detach())
+    return x + (1 - lam) * step.view(x.shape)
+
+
+@dataclass(eq=False)
+class EFDMix(MixStyle):
+    """MixStyle with whole distributions in place of their two statistics."""
+
+    def transform(self, x: Tensor) -> Tensor:
+        lam, partner = _send(_beta(self.alpha, len(x), 1, 1, 1), x), _send(torch.randperm(len(x)), x)
+        return efdmix(x.float(), x[partner].float(), lam)
 
 
 @dataclass(eq=False)
@@ -321,4 +395,7 @@ METHODS: dict[str, Callable[..., Method]] = {
     "dsu": DSU,
     "padain": PAdaIN,
     "mixup": Mixup,
+    "efdmix": EFDMix,
+    "rsc": RSC,
+    "coral": CORAL,
 }

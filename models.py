@@ -17,7 +17,7 @@ from backbones.names import BACKBONES
 from backbones.resnet import ResNet
 from hooks import STEM
 from loading import batches
-from loading.images import AS_RELEASED, Reading
+from loading.images import AS_RELEASED, Reading, Size, size_of
 from plumbing import devices, files, renamed
 from plumbing.errors import UserError
 
@@ -31,7 +31,7 @@ BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d)
 class Backbone(nn.Module):
     """A stage's output has whatever shape its family likes. `to_map` and `from_map` show it as (B, C, H, W)."""
 
-    def __init__(self, name: str, image_size: int | None = None) -> None:
+    def __init__(self, name: str, image_size: Size | None = None) -> None:
         """`name` is one of our ResNets or one of timm's. A transformer is built for one size, by default its own."""
         super().__init__()
         self.name = name
@@ -122,7 +122,7 @@ class Backbone(nn.Module):
 
 
 class Classifier(Backbone):
-    def __init__(self, name: str, classes: int, dropout: float = 0.0, image_size: int | None = None) -> None:
+    def __init__(self, name: str, classes: int, dropout: float = 0.0, image_size: Size | None = None) -> None:
         super().__init__(name, image_size)
         self.token_drop = 0.0  # the share of patch tokens that the last stage trains without
         self.given: int | None = None  # the stage whose cached output `forward` gets in place of images
@@ -185,7 +185,7 @@ def for_inference(model: Any) -> Any:
 class Checkpoint:
     model: Classifier
     classes: list[str]
-    image_size: int
+    image_size: Size
     cached_up_to: int | None = None  # the last frozen stage, where later stages of the chain share training's cache
     reading: Reading = AS_RELEASED
 
@@ -200,11 +200,11 @@ def load_checkpoint(path: Path, device: torch.device) -> Checkpoint:
     content = files.read_pth(path, ["model", "classes", "config"], fix)
     try:
         config = content["config"]
-        model = Classifier(config["backbone"], len(content["classes"]), image_size=config["image_size"])
+        model = Classifier(config["backbone"], len(content["classes"]), image_size=size_of(config))
         model.load_state_dict(content["model"])
     except (KeyError, RuntimeError):
         raise UserError(f"the weights in {path} do not fit the model that it describes. {fix}") from None
     if config.get("deterministic"):
         devices.make_deterministic()
     cached = config.get("freeze") if shares_cache(model, config.get("linear_probe", False)) else None
-    return Checkpoint(place(model, device).eval(), content["classes"], config["image_size"], cached, Reading.of(config))
+    return Checkpoint(place(model, device).eval(), content["classes"], size_of(config), cached, Reading.of(config))

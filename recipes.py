@@ -9,7 +9,7 @@ from dataclasses import MISSING, asdict, dataclass, fields, replace
 from typing import Any, TypeVar
 
 from backbones.names import BACKBONES, OWN_WEIGHTS, split_prefix
-from loading.images import Reading
+from loading.images import Reading, Size, sides, size_of
 from plumbing import files
 from plumbing.errors import UserError, warn
 from plumbing.records import Settings
@@ -59,6 +59,14 @@ class Recipe:
     resize: str = "stretch"
     balance: str = "off"
     deterministic: bool = False
+    batches: str = "shuffled"
+    triplet: float = 0.0
+    running_bank: bool = False
+    width: int | None = None
+
+    @property
+    def size(self) -> Size:
+        return size_of(vars(self))
 
     @property
     def reading(self) -> Reading:
@@ -74,6 +82,10 @@ class Recipe:
             raise UserError("probe_penalty has no effect alone. Set linear_probe=true, or probe_penalty=none.")
         if recipe.token_drop and recipe.freeze == 3:
             raise UserError("token_drop is for training the last stage, which is frozen. Set token_drop=0.")
+        if recipe.running_bank and (recipe.token_drop or not recipe.epochs):
+            raise UserError("running_bank needs epochs over whole maps. Pass --epochs, and set token_drop=0.")
+        if recipe.triplet and recipe.freeze == 3:
+            raise UserError("triplet trains the embedding, which is frozen. Set triplet=0, or freeze less.")
         if not recipe.epochs and recipe.freeze != 3:
             raise UserError("with 0 epochs only the head is fitted. Pass --epochs, or set freeze=3.")
         return recipe
@@ -103,8 +115,8 @@ class SegmentRecipe:
 
 # What only the epochs use.
 LOOP_SETTINGS = (
-    "dropout checkpoint average optimizer lr head_lr_scale layer_decay weight_decay decay_norms momentum nesterov "
-    "beta1 beta2 eps schedule step_size step_factor min_lr plateau_factor plateau_patience"
+    "batches dropout checkpoint average optimizer lr head_lr_scale layer_decay weight_decay decay_norms momentum "
+    "nesterov beta1 beta2 eps schedule step_size step_factor min_lr plateau_factor plateau_patience"
 ).split()
 
 AnyRecipe = TypeVar("AnyRecipe", Recipe, SegmentRecipe)
@@ -153,6 +165,8 @@ RULES: dict[str, Rule] = {
     "checkpoint": _one_of("best", "balanced", "last"),
     "precision": _one_of("auto", "fp32", "bf16", "fp16"),
     "split": _one_of("stratified", "grouped", "official", "given"),
+    "batches": _one_of("shuffled", "domains", "classes"),
+    "width": (lambda value: value is None or RULES["image_size"][0](value), f"none, or 8 to {LARGEST_IMAGE}"),
     "resize": _one_of("stretch", "pad", "crop"),
     "balance": _one_of("off", "auto", "on"),
     "intensity": (_intensity, "image, or LOW,HIGH with LOW below HIGH, such as 0,4095"),
@@ -182,13 +196,13 @@ RULES: dict[str, Rule] = {
         _whole(1),
     ),
     **dict.fromkeys(
-        ("nesterov", "mask_term", "freeze_batch_norm", "linear_probe", "decay_norms", "deterministic"),
+        ("nesterov", "mask_term", "freeze_batch_norm", "linear_probe", "decay_norms", "deterministic", "running_bank"),
         _one_of(True, False),
     ),
     **dict.fromkeys(("lr", "head_lr_scale", "eps", "alpha", "sharpness"), POSITIVE),
-    **dict.fromkeys(("weight_decay", "min_lr", "threshold", "poly_power"), NOT_NEGATIVE),
+    **dict.fromkeys(("weight_decay", "min_lr", "threshold", "poly_power", "triplet", "weight"), NOT_NEGATIVE),
     **dict.fromkeys(("flip", "crop", "p", "upper_share", "strength", "lam", "quantile"), SHARE),
-    **dict.fromkeys(("far_share", "step_factor", "average"), SHARE),
+    **dict.fromkeys(("far_share", "step_factor", "average", "channel_share", "image_share"), SHARE),
     **dict.fromkeys(("dropout", "token_drop", "momentum", "beta1", "beta2", "plateau_factor", "smoothing"), BELOW_ONE),
     "class_shares": (lambda v: isinstance(v, dict) or v in (None, "balanced", "source"), "balanced or source"),
     "entropy_limit": (lambda value: value is None or NOT_NEGATIVE[0](value), "none, or a number from 0 up"),
@@ -321,6 +335,13 @@ def make_method(name: str, settings: Mapping[str, Any]) -> Any:
     return hooks.METHODS[split_variant(name)[0]](**settings)
 
 
+def reads_embeddings(name: str) -> bool:
+    import hooks
+
+    kind = hooks.METHODS[split_variant(name)[0]]
+    return isinstance(kind, type) and issubclass(kind, hooks.EmbeddingMethod)
+
+
 def method_settings(name: str, methods: Mapping[str, Mapping[str, Any]]) -> Settings:
     import hooks
 
@@ -338,8 +359,8 @@ def recorded_method_settings(name: str, methods: Mapping[str, Mapping[str, Any]]
     return {f"method.{setting}": value for setting, value in method_settings(name, methods).items()}
 
 
-def review_mask(image_size: int, user: str) -> None:
-    if image_size < SMALLEST_FOR_MASK:
+def review_mask(image_size: Size, user: str) -> None:
+    if max(sides(image_size)) < SMALLEST_FOR_MASK:
         warn(f"under {SMALLEST_FOR_MASK} px the entropy mask is 2 x 2 or flat, too coarse for {user}; train larger")
 
 

@@ -68,7 +68,7 @@ PRESETS = {
 SEEDS = [42]
 
 # Changes to the training methods, as at the top of train.py.
-METHOD_CHANGES: dict[str, Settings] = {"padain": {}, "mixstyle": {}, "dsu": {}, "enin": {}}
+METHOD_CHANGES: dict[str, Settings] = {"padain": {}, "mixstyle": {}, "dsu": {}, "enin": {}, "efdmix": {}}
 METHODS = recipes.MethodTable(METHOD_CHANGES)
 MODES = {"plain": None, **{f"single_{stage}": stage for stage in range(4)}}
 
@@ -213,6 +213,8 @@ def main() -> None:
         raise UserError("a part of one image has no partner to take a style from. Lower accumulate.")
     for method in selection.method_names(args):  # a wrong one is refused before any image is read
         recipes.method_settings(method, METHODS)
+        if recipes.reads_embeddings(method):
+            raise UserError(f"{method} needs one embedding per image. Choose from: {', '.join(METHOD_CHANGES)}.")
     folder = args.out / "segment" / f"{args.source.resolve().name}_to_{args.target.resolve().name}" / preset
     for data in (args.source, args.target):
         selection.refuse_output_in(data, args.out, "--out")

@@ -36,6 +36,7 @@ COMMON = Recipe(
     backbone="resnet50",  # resnet18, resnet34, resnet50, resnet101, tiny, or a timm name
     weights="IMAGENET1K_V1",  # a torchvision name, a Hugging Face repository, a file, pretrained, or none
     image_size=224,
+    width=None,  # None: square images; else image_size is their height
     freeze=None,  # None: fine-tune everything; k: fix the stem and stages up to k (-1: the stem, 3: all but the head)
     dropout=0.0,
     token_drop=0.0,  # a ViT's last stage trains without this share of the patch tokens, which is quicker
@@ -48,11 +49,14 @@ COMMON = Recipe(
     average=0.0,  # keep a moving average of the weights that spans this share of the steps; 0: none
     precision="auto",  # auto: 16 bits where the hardware has them; fp32, bf16, fp16
     deterministic=False,  # True: a GPU repeats its results bit for bit, in the later stages too, and is slower
+    triplet=0.0,  # the weight of a batch-hard triplet loss; best with batches="classes"
+    running_bank=False,  # keep a moving average of the styles meanwhile, for extract_stats.py --estimator training
     # data
     split="stratified",  # 80/20; grouped: also keeps copies together; official: PACS's lists; given: your own split
     balance="off",  # on: every class weighs the same in the loss; auto: if one has 3 times the images of another
     intensity=None,  # for pixels deeper than 8 bits: "image" or "LOW,HIGH"
     resize="stretch",  # pad and crop keep the aspect ratio
+    batches="shuffled",  # domains: each source has the same part of a batch; classes: four images of each class in it
     flip=0.0,  # probability of a horizontal flip
     crop=0.0,  # probability of a random crop out of 1.125 times the size
     # optimiser
@@ -176,6 +180,9 @@ METHOD_CHANGES: dict[str, Settings] = {
     "dsu": {},  # sites, p
     "padain": {},  # sites, p
     "mixup": {},  # alpha
+    "efdmix": {},  # sites, p, alpha
+    "rsc": {},  # channel_share, image_share
+    "coral": {},  # weight
 }
 METHODS = recipes.MethodTable(METHOD_CHANGES)
 
@@ -301,7 +308,8 @@ def fit(recipe: Recipe, settings: Settings, data: SourceData, folder: Path, args
     fitted = training.fit(
         recipe, method, data, settings["seed"], device, folder, settings, args.overwrite, args.compile, **more
     )
-    content = {"model": fitted.weights, "classes": data.classes, "sources": data.domains}
+    content: dict[str, Any] = {"model": fitted.weights, "classes": data.classes, "sources": data.domains}
+    content |= {"running_bank": fitted.styles} if fitted.styles else {}
     return {
         **checkpoints.save_model(folder, content, settings, fitted.precision, device),
         "kept_epoch": fitted.epoch["epoch"],
@@ -366,6 +374,8 @@ def review_fold(test_domain: str, recipe: Recipe, data: SourceData, dataset: dat
         warn(f"no official lists lie beside the data, so the fold {test_domain} uses the stratified 80/20 split")
     if data.balanced_by(recipe.balance):
         print(f"Fold {test_domain}: every class gets the same weight; --set balance=off weighs images alike")
+    if recipe.batches == "domains" and recipe.batch_size < 2 * len(data.domains):
+        raise UserError(f"batches=domains needs two images of each of {len(data.domains)} sources. Raise --batch-size.")
     if unseen := sorted({sample.label for sample in dataset.domains.get(test_domain, [])} - set(data.classes)):
         warn(f"only {test_domain} has the classes {', '.join(unseen)}: they are not learnt, and will count as errors")
     if recipe.weights.lower() == "none" and recipe.freeze is not None:
@@ -383,7 +393,9 @@ def review_recipe(recipe: Recipe, changes: Settings, methods: list[str]) -> None
             recipes.review_mask(recipe.image_size, "EnIn")
 
 
-def check_later_stages(later: Namespace, experiment: Experiment, methods: list[str], model: "Classifier") -> None:
+def check_later_stages(
+    later: Namespace, experiment: Experiment, methods: list[str], model: "Classifier", running_bank: bool = False
+) -> None:
     """Refuse now what would stop a chain after hours of training."""
     import adapt
 
@@ -392,6 +404,8 @@ def check_later_stages(later: Namespace, experiment: Experiment, methods: list[s
         adapt.method_class(mode).check(model, mode)
     pipelines = [f"{method}/{name}" for method in methods for name in ["plain", *(mode.name for mode in wanted)]]
     pipelines += [f"{run.method}/{path.stem}" for run in experiment.trained() for path in run.folder.glob("tta/*.json")]
+    if later.estimator == "training" and not running_bank:
+        raise UserError("--estimator training needs the bank that training keeps. Add --set running_bank=true.")
     if later.reference and later.reference.casefold() not in map(str.casefold, pipelines):
         names = some(list(dict.fromkeys(pipelines)), 20)
         raise UserError(f"there will be no results for '{later.reference}'. Pass --reference one of: {names}.")
@@ -401,10 +415,13 @@ def print_plan(args: Namespace, experiment: Experiment, methods: list[str], seed
     """Needs no download: the domains of a named data set are known."""
     known = catalog.lookup(args.dataset)
     if known:
+        sources = selection.source_domains(args, list(known.counts), known)
         folds = selection.test_domains(args, list(known.counts), known)
     else:
         dataset = datasets.scan(Path(args.dataset), exclude=args.exclude or ())
+        sources = selection.source_domains(args, list(dataset.domains), dataset.known)
         folds = selection.folds(args, dataset, recipe_for(args, experiment, None, {}).split)
+    folds = [runs.fold_name(domain, sources) for domain in folds]
     for fold in folds:
         config, _ = read_config(args.config, experiment, fold)
         recipe_for(args, experiment, known, config)
@@ -434,25 +451,30 @@ def main() -> None:
     seeds = list(dict.fromkeys(args.seed or SEEDS.get(experiment.preset, [42])))
     if args.plan:
         jobs.check(args)
-        check_later_stages(args.later, experiment, methods, check_model(recipe, methods, weights=False))
+        check_later_stages(
+            args.later, experiment, methods, check_model(recipe, methods, weights=False), recipe.running_bank
+        )
         print_plan(args, experiment, methods, seeds)
         return
     review_recipe(recipe, changes, methods)
-    if recipe.backbone not in recipes.BACKBONES or recipe.token_drop:  # a wrong name or size, too
+    if recipe.backbone not in recipes.BACKBONES or recipe.token_drop or recipe.freeze == 3:  # a wrong name or size, too
         check_model(recipe, methods, weights=False)
     cache = selection.open_data(args, experiment)
     dataset, planned = cache.dataset, []
     todo: list[jobs.Job] = []
     selection.review_parts(dataset, recipe.split)
     for test_domain in selection.folds(args, dataset, recipe.split):
-        config, tuning = read_config(args.config, experiment, test_domain)
+        sources = selection.source_domains(args, list(dataset.domains), dataset.known)
+        config, tuning = read_config(args.config, experiment, fold := runs.fold_name(test_domain, sources))
         recipe = recipe_for(args, experiment, dataset.known, config)
-        data = cache.sources(test_domain, recipe.image_size, recipe.split, recipe.reading)
+        data = cache.sources(test_domain, recipe.size, recipe.split, recipe.reading, sources)
         review_fold(test_domain, recipe, data, dataset)
+        if len(data.domains) == 1 and any(method.startswith("coral") for method in methods):
+            raise UserError("coral aligns sources with each other, and this fold has one. Add one, or drop coral.")
         for leak in (leaks := splits.leaks(dataset, data.train, data.val, data.split, cache.pictures)):
             warn(f"fold {test_domain}: {leak}")
         if tuning:
-            review_tuning(config_file(args.config, experiment), test_domain, recipe, data)
+            review_tuning(config_file(args.config, experiment), fold, recipe, data)
         preset = asdict(resolve_recipe(experiment.preset, dataset.known, {}, selection.has_gpu(args)))
         notes = RunNotes(
             data_folder=str((dataset.manifest or dataset.root).absolute()),
@@ -465,7 +487,7 @@ def main() -> None:
         )
         for method in methods:
             for seed in seeds:
-                planned.append(run := Run(experiment, method, test_domain, seed))
+                planned.append(run := Run(experiment, method, test_domain, seed, sources))
                 settings = job_settings(recipe, method, seed, data)
                 if needs_training(run.folder, settings, args.overwrite):
                     work = partial(train_job, run, recipe, settings, data, notes, args)

@@ -17,10 +17,13 @@ import metrics
 import models
 from backbones.names import BACKBONES
 from loading.image_cache import SourceData
+from loading.images import sides
 from loading.stage_cache import EMBEDDING, StageCache, shared_outputs
-from optimisation import optimisers, probing
+from optimisation import optimisers, probing, sampling
 from optimisation.feeding import Labelled, cached_maps
 from optimisation.learner import CHECK_EVERY, Learner, compile_stages, finite, weights_on_host
+from optimisation.running_bank import RunningBank
+from optimisation.triplets import WithTriplets
 from plumbing import devices
 from plumbing.errors import UserError, first_line
 from plumbing.records import Epoch, ProbeFit, Validation
@@ -39,6 +42,7 @@ class Fitted:
     history: History
     precision: str
     probe: ProbeFit | None = None
+    styles: list[list[Tensor]] | None = None  # the running bank at the kept epoch, by source and stage
 
 
 def make_optimizer(model: torch.nn.Module, recipe: Recipe, device: torch.device) -> optim.Optimizer:
@@ -67,10 +71,13 @@ def images_per_epoch(count: int, batch_size: int) -> int:
 
 def train_one_epoch(learner: Learner, data: Labelled, recipe: Recipe, bar: tqdm) -> float:
     learner.model.train()
-    order = torch.randperm(len(data.images))[: images_per_epoch(len(data.images), recipe.batch_size)]
+    order = sampling.order(recipe.batches, data.labels, data.domains)[
+        : images_per_epoch(len(data.images), recipe.batch_size)
+    ]
     total = torch.zeros((), device=learner.device)
     batches = data.inputs(learner.model, order, recipe.batch_size, recipe.flip, recipe.crop)
-    for step, (x, labels) in enumerate(batches, 1):
+    for step, ((x, labels), rows) in enumerate(zip(batches, order.split(recipe.batch_size)), 1):
+        learner.tell_domains(data.domains[rows])
         total += learner.step(x, labels, data.criterion) * len(x)
         if recipe.schedule == "onecycle":
             learner.schedule.step()
@@ -110,7 +117,7 @@ def kept_epoch(history: History, rule: str) -> Epoch:
 
 
 def make_model(recipe: Recipe, classes: int, device: torch.device) -> models.Classifier:
-    model = models.Classifier(recipe.backbone, classes, recipe.dropout, recipe.image_size)
+    model = models.Classifier(recipe.backbone, classes, recipe.dropout, recipe.size)
     model.initialise(recipe.weights)
     model.freeze(recipe.freeze)
     model.token_drop = recipe.token_drop
@@ -121,7 +128,13 @@ def check(recipe: Recipe, methods: Mapping[str, hooks.Method], weights: bool) ->
     """Refuse a model that cannot be built, had, fed or trained by these methods."""
     model = make_model(recipe if weights else replace(recipe, weights="none"), 2, torch.device("cpu")).eval()
     optimisers.parameter_groups(model, recipe.lr, recipe.head_lr_scale, recipe.layer_decay)
+    if recipe.running_bank:
+        model.need_maps("running_bank", "Drop it.")
     for name, method in methods.items():
+        if isinstance(method, hooks.EmbeddingMethod) and recipe.freeze == models.LAST_STAGE:
+            raise UserError(f"{name} trains the embedding, which this recipe freezes. Try --preset dino or cpu.")
+        if isinstance(method, hooks.Mixup) and recipe.triplet:
+            raise UserError("a mixed image has no one identity for triplets. Drop mixup, or set triplet=0.")
         if isinstance(method, hooks.FeatureMethod):
             model.need_maps(name, "Pass --method baseline or mixup, or another --backbone.")
             if recipe.token_drop and models.LAST_STAGE in method.sites:
@@ -131,7 +144,7 @@ def check(recipe: Recipe, methods: Mapping[str, hooks.Method], weights: bool) ->
     if recipe.backbone not in BACKBONES:  # those take any size
         try:
             with torch.no_grad():
-                model(torch.zeros(1, 3, recipe.image_size, recipe.image_size))
+                model(torch.zeros(1, 3, *sides(recipe.size)))
         except (RuntimeError, AssertionError) as error:
             raise UserError(
                 f"{recipe.backbone} fails on {recipe.image_size} px ({first_line(error)}). Pass another --image-size."
@@ -148,7 +161,11 @@ def make_learner(
 ) -> Learner:
     model = model or make_model(recipe, len(data.classes), device)
     optimizer, steps = make_optimizer(model, recipe, device), count_steps(data, recipe)
+    bank = RunningBank(model) if recipe.running_bank else None
+    method = WithTriplets(method, recipe.triplet) if recipe.triplet else method
     learner = Learner(model, method, optimizer, make_schedule(optimizer, recipe, steps), recipe.precision)
+    if bank:
+        learner.bank = learner.parts["bank"] = bank
     if recipe.average:
         learner.keep_average(recipe.average * recipe.epochs * steps)
     return learner
@@ -169,7 +186,7 @@ def use_cache(model: models.Classifier, recipe: Recipe, method: hooks.Method, *p
         return None
     # A probe's outputs take the precision of inference, so that extraction and evaluation find them.
     precision = devices.precision(recipe.precision, model.fc.weight.device, training=not recipe.linear_probe)
-    cache = StageCache(model, images[0], recipe.image_size, precision)
+    cache = StageCache(model, images[0], recipe.size, precision)
     ready = cache.fill(list(dict.fromkeys(outputs)), images)
     if maps and maps[0] in ready and cache.fill(maps[1:], parts[0].images) == maps[1:]:
         model.given = maps[0].stage
@@ -195,7 +212,7 @@ def fit(
         devices.make_deterministic()
     torch.manual_seed(seed)
     model = make_model(recipe, len(data.classes), device)
-    train, val = (Labelled(images, data.classes, recipe.image_size, device) for images in (data.train, data.val))
+    train, val = (Labelled(images, data.classes, recipe.size, device) for images in (data.train, data.val))
     if data.balanced_by(recipe.balance):
         train.balance()
         val.balance()
@@ -235,6 +252,8 @@ def fit(
                 history.append({"epoch": len(history) + 1, "lr": lr, "train_loss": loss, **scores, "seconds": seconds})
                 if recipe.checkpoint != "last" and kept_epoch(history, recipe.checkpoint) is history[-1]:
                     progress["best"] = weights_on_host(learner.model)
+                if learner.bank and kept_epoch(history, recipe.checkpoint) is history[-1]:
+                    progress["styles"] = learner.bank.listed()
             if recipe.schedule == "plateau":
                 learner.schedule.step(scores["val_loss"])
             elif recipe.schedule != "onecycle":
@@ -244,7 +263,9 @@ def fit(
             bar.write(_epoch_line(history, recipe.epochs))
     with learner.averaged():
         weights = progress["best"] or weights_on_host(learner.model)
-    return Fitted(weights, kept_epoch(history, recipe.checkpoint), history, learner.precision, probe)
+    return Fitted(
+        weights, kept_epoch(history, recipe.checkpoint), history, learner.precision, probe, progress.get("styles")
+    )
 
 
 def _epoch_line(history: History, epochs: int) -> str:

@@ -25,7 +25,7 @@ import modes
 from datasets import NO_DOMAIN, class_list
 from loading import selection, splits
 from loading.image_cache import CachedImage, ImageCache, SourceData, fingerprint
-from loading.images import Reading
+from loading.images import Reading, Size
 from modes import Mode
 from plumbing import files, jobs, runs
 from plumbing.errors import UserError, some, warn
@@ -42,7 +42,7 @@ class Fold:
     sources: SourceData
     target: list[CachedImage]
     skipped: dict[str, str]
-    size: int
+    size: Size
     in_source_groups: int = 0  # target images whose patient, slide or video the sources also have
 
     @property
@@ -186,13 +186,14 @@ def save(run: Run, fold: Fold, mode: Mode, outputs: dict[str, "Outputs"], notes:
     }
     if "source_probs" in arrays:
         arrays["source_probs"] = arrays["source_probs"].swapaxes(0, 1)
+    mixed = "source_probs" in arrays and len(arrays["source_probs"]) > len(fold.sources.domains)
     by_variance = mode.kind == "style" and len(fold.sources.domains) > 1
     summary = {
         "format": files.FORMAT,
         "mode": mode.name,
         "constant": mode.constant,
         "uncertainty_score": "summed_variance" if by_variance else "one_minus_top",
-        **metrics.summarise(arrays, fold.sources.domains),
+        **metrics.summarise(arrays, fold.sources.domains + ["mixed"] * mixed),
         "by_class": metrics.by_class(arrays["probs"].argmax(1), arrays["labels"], classes),
         "in_source_groups": fold.in_source_groups,
         "skipped": fold.skipped,

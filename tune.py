@@ -346,11 +346,11 @@ def plan_searches(args: Namespace, experiment: runs.Experiment) -> list[Search]:
     epochs = args.trial_epochs or min(budget.epochs, recipe.epochs)
     budget = replace(budget, trials=args.trials or budget.trials, epochs=epochs)
     searches = []
+    sources = selection.source_domains(args, list(cache.dataset.domains), cache.dataset.known)
     for domain in selection.folds(args, cache.dataset, recipe.split):
-        data = cache.sources(domain, recipe.image_size, recipe.split, recipe.reading)
-        searches.append(
-            Search(experiment.folder / "tune" / domain, recipe, sorted(changes), data, method, seed, budget)
-        )
+        data = cache.sources(domain, recipe.size, recipe.split, recipe.reading, sources)
+        folder = experiment.folder / "tune" / runs.fold_name(domain, sources)
+        searches.append(Search(folder, recipe, sorted(changes), data, method, seed, budget))
     return searches
 
 

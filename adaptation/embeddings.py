@@ -11,6 +11,7 @@ import adapt
 import hooks
 import modes
 from loading.image_cache import CachedImage, PixelReader
+from loading.images import Size, sides
 from models import pool
 from views import Views
 
@@ -30,7 +31,7 @@ def _look(views: Views) -> dict[str, torch.Tensor]:
 
 
 def collect(
-    engine: adapt.Engine, validation: Sequence[CachedImage], target: Sequence[CachedImage], size: int
+    engine: adapt.Engine, validation: Sequence[CachedImage], target: Sequence[CachedImage], size: Size
 ) -> dict[str, np.ndarray]:
     by_domain = defaultdict(list)
     for image in sorted([*validation, *target], key=lambda image: image.content):
@@ -48,7 +49,7 @@ def collect(
     ]
     arrays = {name: torch.cat([look[name] for look in looks]) for name in looks[0]}
     shown = np.flatnonzero(rank < MASKS_PER_DOMAIN)
-    masks = hooks.resize_mask(arrays.pop("mask")[shown], torch.empty(0, 0, size, size))[:, 0]
+    masks = hooks.resize_mask(arrays.pop("mask")[shown], torch.empty(0, 0, *sides(size)))[:, 0]
     return {name: adapt.host(values) for name, values in arrays.items()} | {
         "domains": np.array([image.domain for image in sample]),
         "labels": np.array([image.label for image in sample]),

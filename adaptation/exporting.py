@@ -14,7 +14,7 @@ from torch import Tensor, nn
 import adapt
 from adaptation.deployment import Deployment
 from adaptation.site_modes import SiteMethod
-from loading.images import PAD_COLOUR
+from loading.images import PAD_COLOUR, sides
 from loading.new_images import Stream
 from modes import Mode
 from plumbing import files
@@ -25,9 +25,9 @@ TOLERANCE = 1e-4  # on any probability
 CHECKED_IMAGES = 3
 METADATA = "styledg.json"  # among a torch.export file's extra files
 RESIZE_RULES = {
-    "stretch": "resize to size x size",
-    "pad": f"resize the longer side to size, and centre on a size x size square of RGB {PAD_COLOUR}",
-    "crop": "cut out the largest central square, and resize it to size x size",
+    "stretch": "stretch to the input's size",
+    "pad": f"scale to fit inside the input's size, and centre on RGB {PAD_COLOUR}",
+    "crop": "scale to cover the input's size, and cut out the centre",
 }
 
 Runner = Callable[[Tensor], np.ndarray]
@@ -59,13 +59,13 @@ class Exported:
     def __init__(self, deployment: Deployment, stream: Stream | None) -> None:
         engine, reading = deployment.engine, deployment.reading
         self.module = Frozen(deployment.method).eval()
-        shape = (CHECKED_IMAGES, engine.image_size, engine.image_size, 3)
+        shape = (CHECKED_IMAGES, *sides(engine.image_size), 3)
         self.samples = [torch.randint(256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(0))]
         self.samples += [next(stream.batches(CHECKED_IMAGES, engine))[1]] if stream else []
         self.samples.append(self.samples[-1][:1])
         self.metadata = {
             "classes": json.dumps(engine.classes),
-            "image_size": str(engine.image_size),
+            "image_size": json.dumps(engine.image_size),
             "resize": reading.resize,
             "resize_rule": f"turn upright by EXIF, convert to RGB, {RESIZE_RULES[reading.resize]}; Pillow's BILINEAR",
             "intensity": reading.intensity or "none",

@@ -15,9 +15,14 @@ DEVIATIONS = 1.7
 DEVIATION_PER_MAD = 1.4826
 
 
+@lru_cache(maxsize=1)
+def _references(profile: Profile) -> Tensor:
+    return F.normalize(profile.references.float(), dim=1)
+
+
 def likeness(seen: Evidence, profile: Profile) -> Tensor:
     """Each image's mean cosine to its nearest training images."""
-    references, count = F.normalize(profile.references.float(), dim=1), min(NEAREST, len(profile.references))
+    references, count = _references(profile), min(NEAREST, len(profile.references))
     parts = (F.normalize(part, dim=1) @ references.T for part in seen["embedding"].split(CHUNK))
     return torch.cat([cosines.topk(count, dim=1).values.mean(1) for cosines in parts])
 

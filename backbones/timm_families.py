@@ -18,17 +18,18 @@ from backbones.family import Family
 from backbones.names import BACKBONES, OWN_WEIGHTS
 from backbones.weights import fetch_weights, load_strictly
 from hooks import STEM
+from loading.images import Size, sides
 from plumbing.errors import UserError, first_line
 
 
-def _create(name: str, size: int | None, pretrained: bool = False) -> Any:
+def _create(name: str, size: Size | None, pretrained: bool = False) -> Any:
     described = timm.get_pretrained_cfg(name)
     sized: Any = {"img_size": size} if size and described and described.fixed_input_size else {}
     return timm.create_model(name, pretrained=pretrained, num_classes=0, **sized)
 
 
 @lru_cache(maxsize=1)  # one job after another asks for the same
-def _own_weights(name: str, size: int | None) -> Mapping[str, Tensor]:
+def _own_weights(name: str, size: Size | None) -> Mapping[str, Tensor]:
     try:
         return _create(name, size, pretrained=True).state_dict()
     except Exception as error:  # timm and the hub, each with its own errors for a missing file or network
@@ -50,7 +51,7 @@ def _children(body: nn.Module, name: str) -> list[str]:
 class Timm(Family):
     """A network whose stages give (B, C, H, W) maps, pooled by timm's own head."""
 
-    def __init__(self, net: nn.Module, name: str, size: int | None, body: Any) -> None:
+    def __init__(self, net: nn.Module, name: str, size: Size | None, body: Any) -> None:
         net.body, self.name, self.size = body, name, size
         self.mean, self.std = tuple(body.pretrained_cfg["mean"]), tuple(body.pretrained_cfg["std"])
         self.width = getattr(body, "head_hidden_size", None) or body.num_features
@@ -125,15 +126,16 @@ class Patched(Timm):
 
     pools_first = False
 
-    def __init__(self, net: nn.Module, name: str, size: int | None, body: Any) -> None:
+    def __init__(self, net: nn.Module, name: str, size: Size | None, body: Any) -> None:
         super().__init__(net, name, size, body)
         patches = body.stem if isinstance(body, MlpMixer) else body.patch_embed
         self.grid, side = tuple(patches.grid_size), patches.patch_size[0]
-        if size and size % side:
-            near = " or ".join(str(n * side) for n in (size // side, size // side + 1) if n)
-            raise UserError(
-                f"{name} cuts images into patches of {side} px, which do not divide {size}. Pass --image-size {near}."
-            )
+        for flag, length in zip(("--image-size ", "--set width="), sides(size) if size else ()):
+            if length % side:
+                near = " or ".join(str(n * side) for n in (length // side, length // side + 1) if n)
+                raise UserError(
+                    f"{name} cuts images into patches of {side} px, which do not divide {length}. Pass {flag}{near}."
+                )
 
     def embed(self, net: Any, x: Tensor) -> Tensor:
         return super().embed(net, net.body.norm(x.float()))
@@ -176,7 +178,7 @@ class Mlps(Patched):
 class Vits(Mlps):
     """Under a class token, the embedding is that token beside the mean patch token, each at one fixed length."""
 
-    def __init__(self, net: nn.Module, name: str, size: int | None, body: Any) -> None:
+    def __init__(self, net: nn.Module, name: str, size: Size | None, body: Any) -> None:
         super().__init__(net, name, size, body)
         self.prefix, self.class_token = body.num_prefix_tokens, body.global_pool == "token"
         self.width *= 2 if self.class_token else 1
@@ -224,7 +226,7 @@ FAMILIES: dict[Any, type[Timm]] = {
 }
 
 
-def build(net: nn.Module, name: str, size: int | None) -> Family:
+def build(net: nn.Module, name: str, size: Size | None) -> Family:
     """From timm's code alone, without the network."""
     if ":" in name or not timm.is_model(name):
         close = difflib.get_close_matches(name, [*BACKBONES, *timm.list_models()], 3)

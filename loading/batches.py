@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from backbones.family import IMAGENET_MEAN, IMAGENET_STD
-from loading.image_cache import CachedImage, PixelReader
+from loading.image_cache import CachedImage, PixelReader, image_bytes
+from loading.images import Size, sides
 from plumbing import devices
 
 MEAN, STD = IMAGENET_MEAN, IMAGENET_STD
@@ -19,14 +20,17 @@ RESIDENT_SHARE = 1 / 3  # of the free GPU memory that images may take
 class Batches:
     """uint8 images, kept on the GPU when they fit and read from the cache otherwise."""
 
-    def __init__(self, images: Sequence[CachedImage], size: int, device: torch.device) -> None:
+    def __init__(self, images: Sequence[CachedImage], size: Size, device: torch.device) -> None:
         self.read, self.count, self.size, self.device = PixelReader(images, size), len(images), size, device
         self.resident: Tensor | None = None
-        if device.type == "cuda" and self.count * size * size * 3 < RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]:
+        if (
+            device.type == "cuda"
+            and self.count * image_bytes(size) < RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]
+        ):
             self.make_resident()
 
     def make_resident(self) -> None:
-        resident = torch.empty((self.count, self.size, self.size, 3), dtype=torch.uint8, device=self.device)
+        resident = torch.empty((self.count, *sides(self.size), 3), dtype=torch.uint8, device=self.device)
         for pixels, indices in self(torch.arange(self.count), 256):
             resident[indices] = pixels
         self.resident = resident
@@ -40,10 +44,10 @@ class Batches:
                 yield to_device(torch.from_numpy(self.read(on_host.tolist())), self.device), indices
 
 
-def inference_batch_size(size: int, device: torch.device, precision: str) -> int:
+def inference_batch_size(size: Size, device: torch.device, precision: str) -> int:
     """On a CPU, small batches keep the maps in cache."""
     at_224 = 64 if device.type != "cpu" else 8 if precision == "fp32" else 20
-    return min(max(at_224 * 224**2 // size**2, 1), 256)
+    return min(max(at_224 * image_bytes(224) // image_bytes(size), 1), 256)
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
@@ -68,12 +72,14 @@ def normalise(pixels: Tensor, mean: tuple[float, ...] = MEAN, std: tuple[float, 
 
 def augment(x: Tensor, flip: float, crop: float) -> Tensor:
     """Flip each image with probability `flip`; with probability `crop`, cut it out of an enlarged copy."""
-    count, _, size, _ = x.shape
+    count, _, height, width = x.shape
     if crop:
-        large = round(size * CROP_ZOOM)
+        large = round(height * CROP_ZOOM), round(width * CROP_ZOOM)
         enlarged = F.interpolate(x, large, mode="bilinear").permute(0, 2, 3, 1)
-        corner = torch.randint(large - size + 1, (2, count, 1), device=x.device)
-        rows, columns = corner + torch.arange(size, device=x.device)
+        top, left = torch.randint(large[0] - height + 1, (2, count, 1), device=x.device)
+        if width != height:
+            left = torch.randint(large[1] - width + 1, (count, 1), device=x.device)
+        rows, columns = top + torch.arange(height, device=x.device), left + torch.arange(width, device=x.device)
         cropped = enlarged[torch.arange(count, device=x.device)[:, None, None], rows[:, :, None], columns[:, None]]
         x = torch.where(torch.rand(count, 1, 1, 1, device=x.device) < crop, cropped.permute(0, 3, 1, 2), x)
     if flip:

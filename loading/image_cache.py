@@ -1,6 +1,7 @@
 """Each image decoded and resized once: a uint8 file per domain and size, shared by every fold, seed and stage."""
 
 import hashlib
+import math
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -17,7 +18,7 @@ import datasets
 from datasets import Dataset
 from loading import deep_pixels, splits
 from loading.deep_pixels import Depth
-from loading.images import AS_RELEASED, Reading, UnreadableImage, decode, extras, header, read_square
+from loading.images import AS_RELEASED, Reading, Size, UnreadableImage, decode, extras, header, read_square, sides
 from plumbing import files
 from plumbing.errors import UserError, some, warn
 
@@ -72,6 +73,10 @@ def fingerprint(images: Sequence[CachedImage]) -> str:
     return f"{len(images)} files, {files.digest([image[:4] for image in images])}"
 
 
+def image_bytes(size: Size) -> int:
+    return 3 * math.prod(sides(size))
+
+
 def cache_folder(out: Path) -> Path:
     return Path(os.environ.get("STYLEDG_CACHE") or out / ".cache").absolute()
 
@@ -81,7 +86,7 @@ class Decoded(NamedTuple):
     depth: Depth | None = None
 
 
-def decode_files(paths: Sequence[Path], size: int, reading: Reading) -> Iterator[Decoded]:
+def decode_files(paths: Sequence[Path], size: Size, reading: Reading) -> Iterator[Decoded]:
     def read(path: Path, ordinary: bool = False) -> Decoded:
         try:
             if ordinary and reading == AS_RELEASED:
@@ -95,7 +100,7 @@ def decode_files(paths: Sequence[Path], size: int, reading: Reading) -> Iterator
         pixels, ordinary = header(path)
         return read(path, ordinary) if pixels <= LARGE_IMAGE else None
 
-    step = max(1, min(DECODE_CHUNK, LARGE_IMAGE // size**2))
+    step = max(1, min(DECODE_CHUNK, LARGE_IMAGE // math.prod(sides(size))))
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
         for start in range(0, len(paths), step):
             chunk = paths[start : start + step]
@@ -103,7 +108,7 @@ def decode_files(paths: Sequence[Path], size: int, reading: Reading) -> Iterator
             yield from (small or read(path) for path, small in zip(chunk, pool.map(if_small, chunk)))
 
 
-def decode_all(paths: Sequence[Path], size: int) -> Iterator[np.ndarray | str]:
+def decode_all(paths: Sequence[Path], size: Size) -> Iterator[np.ndarray | str]:
     """Each image's pixels, or the reason why it has none."""
     return (decoded.pixels for decoded in decode_files(paths, size, AS_RELEASED))
 
@@ -121,9 +126,9 @@ class ImageCache:
     def __init__(self, dataset: Dataset, folder: Path) -> None:
         self.dataset, self.folder = dataset, folder
         self.pictures: dict[str, str] = {}  # by path; copies share one, also in other lossless formats
-        self._loaded: dict[tuple[str, int, Reading], tuple[list[CachedImage], dict[str, str]]] = {}
+        self._loaded: dict[tuple[str, Size, Reading], tuple[list[CachedImage], dict[str, str]]] = {}
 
-    def domain(self, name: str, size: int, reading: Reading = AS_RELEASED) -> tuple[list[CachedImage], dict[str, str]]:
+    def domain(self, name: str, size: Size, reading: Reading = AS_RELEASED) -> tuple[list[CachedImage], dict[str, str]]:
         """The readable images of a domain, and why each of the others was skipped."""
         if (name, size, reading) not in self._loaded:
             readable, skipped = self._loaded[name, size, reading] = self._load(name, size, reading)
@@ -140,9 +145,11 @@ class ImageCache:
                 )
         return self._loaded[name, size, reading]
 
-    def sources(self, test_domain: str, size: int, split: str, reading: Reading = AS_RELEASED) -> SourceData:
+    def sources(
+        self, test_domain: str, size: Size, split: str, reading: Reading = AS_RELEASED, only: Sequence[str] = ()
+    ) -> SourceData:
         readable, skipped = [], {}
-        for name in self.dataset.sources(test_domain):
+        for name in only or self.dataset.sources(test_domain):
             own, unreadable = self.domain(name, size, reading)
             readable += own
             skipped.update(unreadable)
@@ -158,19 +165,20 @@ class ImageCache:
             )
         return SourceData(names, classes, train, val, split, skipped)
 
-    def _load(self, name: str, size: int, reading: Reading) -> tuple[list[CachedImage], dict[str, str]]:
+    def _load(self, name: str, size: Size, reading: Reading) -> tuple[list[CachedImage], dict[str, str]]:
         samples = self.dataset.domains[name]
         paths = [self.dataset.root / sample.path for sample in samples]
-        preparation = f"{size}px" if reading == AS_RELEASED else f"{size}px_{files.digest(asdict(reading))}"
+        preparation = f"{size}px" if isinstance(size, int) else f"{size[0]}x{size[1]}px"
+        preparation += "" if reading == AS_RELEASED else f"_{files.digest(asdict(reading))}"
         origin = (self.dataset.manifest or self.dataset.root).resolve()
         folder = self.folder / f"{preparation}-{files.digest([str(origin), name])}"
         stamps = [(sample.path, path.exists() and files.stamp(path)) for sample, path in zip(samples, paths)]
         store = folder / f"{files.digest([stamps, extras()])}.uint8"
         with files.locked(folder):
-            if not (entries := _read_index(store, len(paths) * size * size * 3)):
+            if not (entries := _read_index(store, len(paths) * image_bytes(size))):
                 for outdated in folder.glob("[!.]*"):
                     outdated.unlink()
-                files.need_room(self.folder, len(paths) * size * size * 3, f"the images of {name} at {size} px")
+                files.need_room(self.folder, len(paths) * image_bytes(size), f"the images of {name} at {size} px")
                 entries = _fill(store, paths, size, reading, name)
         listed = list(zip(samples, entries))
         deep_pixels.review({sample.path: Depth(*entry.depth) for sample, entry in listed if entry.depth}, name)
@@ -191,14 +199,14 @@ def _read_index(store: Path, size: int) -> list[Entry] | None:
     return None
 
 
-def _fill(store: Path, paths: Sequence[Path], size: int, reading: Reading, name: str) -> list[Entry]:
+def _fill(store: Path, paths: Sequence[Path], size: Size, reading: Reading, name: str) -> list[Entry]:
     entries = []
     decoded = tqdm(decode_files(paths, size, reading), f"decoding {name}", len(paths), leave=False, disable=None)
     with files.atomic(store) as file:
         for path, (pixels, depth) in zip(paths, decoded):
             if isinstance(pixels, str):
                 entries.append(Entry(None, None, pixels, None))
-                file.write(bytes(size * size * 3))
+                file.write(bytes(image_bytes(size)))
             else:
                 picture = hashlib.sha256(pixels.tobytes()).hexdigest()[:16]
                 entries.append(Entry(files.file_digest(path), picture, None, depth))
@@ -210,11 +218,11 @@ def _fill(store: Path, paths: Sequence[Path], size: int, reading: Reading, name:
 class PixelReader:
     """Rows of the memory-mapped cache, so that a data set need not fit in memory."""
 
-    def __init__(self, images: Sequence[CachedImage], size: int) -> None:
+    def __init__(self, images: Sequence[CachedImage], size: Size) -> None:
         self.images, self.size = images, size
 
     def __call__(self, indices: Sequence[int]) -> np.ndarray:
-        images, shape = [self.images[index] for index in indices], (-1, self.size, self.size, 3)
+        images, shape = [self.images[index] for index in indices], (-1, *sides(self.size), 3)
         # Mapped for this call alone, or every page that was ever read would count as memory.
         maps = {store: np.memmap(store, np.uint8, "r").reshape(shape) for store in {image.store for image in images}}
         return np.stack([maps[image.store][image.row] for image in images])

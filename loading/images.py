@@ -28,6 +28,8 @@ NOTES = {"txt", "md", "csv", "tsv", "json", "xml", "yaml", "yml", "ini", "db", "
 PAD_COLOUR = (128, 128, 128)
 LFS_POINTER = b"version https://git-lfs"
 
+Size = int | tuple[int, int]  # of the network's input: a square's side, or height and width
+
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # `open_image` refuses these
 
 
@@ -209,6 +211,14 @@ def open_rgb(path: Path) -> Image.Image:
     return decode(path)[0]
 
 
+def sides(size: Size) -> tuple[int, int]:
+    return (size, size) if isinstance(size, int) else size
+
+
+def size_of(settings: Mapping[str, Any]) -> Size:
+    return (settings["image_size"], settings["width"]) if settings.get("width") else settings["image_size"]
+
+
 @dataclass(frozen=True)
 class Reading:
     """How a file becomes the network's square of pixels. It is saved with the model."""
@@ -220,21 +230,22 @@ class Reading:
     def of(settings: Mapping[str, Any]) -> "Reading":
         return Reading(**{name: settings[name] for name in ("intensity", "resize") if name in settings})
 
-    def square(self, image: Image.Image, size: int) -> np.ndarray:
-        """(size, size, 3) uint8: the one preprocessing that training, evaluation and prediction share."""
-        smooth = Image.Resampling.BILINEAR
+    def square(self, image: Image.Image, size: Size) -> np.ndarray:
+        """(height, width, 3) uint8: the one preprocessing that training, evaluation and prediction share."""
+        smooth, frame = Image.Resampling.BILINEAR, sides(size)[::-1]
         if self.resize == "crop":
-            return np.asarray(ImageOps.fit(image, (size, size), smooth))
+            return np.asarray(ImageOps.fit(image, frame, smooth))
         if self.resize == "pad":
-            width, height = (max(1, round(side * size / max(image.size))) for side in image.size)
-            canvas = Image.new("RGB", (size, size), PAD_COLOUR)
-            canvas.paste(image.resize((width, height), smooth), ((size - width) // 2, (size - height) // 2))
+            scale = min(room / side for room, side in zip(frame, image.size))
+            width, height = (max(1, round(side * scale)) for side in image.size)
+            canvas = Image.new("RGB", frame, PAD_COLOUR)
+            canvas.paste(image.resize((width, height), smooth), ((frame[0] - width) // 2, (frame[1] - height) // 2))
             return np.asarray(canvas)
-        return np.asarray(image.resize((size, size), smooth))
+        return np.asarray(image.resize(frame, smooth))
 
 
 AS_RELEASED = Reading()
 
 
-def read_square(path: Path, size: int) -> np.ndarray:
+def read_square(path: Path, size: Size) -> np.ndarray:
     return AS_RELEASED.square(open_rgb(path), size)

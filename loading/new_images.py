@@ -9,7 +9,7 @@ import numpy as np
 from loading import deep_pixels
 from loading.folders import UNKNOWN_FIX
 from loading.image_cache import decode_files
-from loading.images import AS_RELEASED, Reading, describe_suffixes, images_below, others_below
+from loading.images import AS_RELEASED, Reading, Size, describe_suffixes, images_below, others_below
 from loading.listing import excluded
 from plumbing import files
 from plumbing.errors import UserError, some, warn
@@ -27,7 +27,7 @@ class Stream:
     """The images of a folder, shuffled, decoded batch by batch."""
 
     def __init__(
-        self, folder: Path, size: int, seed: int, reading: Reading = AS_RELEASED, exclude: Sequence[str] = ()
+        self, folder: Path, size: Size, seed: int, reading: Reading = AS_RELEASED, exclude: Sequence[str] = ()
     ) -> None:
         self.folder, self.size, self.reading = folder, size, reading
         if not folder.is_dir():

@@ -3,6 +3,7 @@
 import os
 from argparse import Namespace
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import datasets
@@ -10,7 +11,7 @@ import recipes
 from datasets import NO_DOMAIN, Dataset
 from loading import catalog, folders
 from loading.image_cache import ImageCache, SourceData, cache_folder
-from loading.images import Reading
+from loading.images import Reading, Size, size_of
 from loading.listing import LAYOUT, PARTS
 from plumbing import jobs, runs
 from plumbing.errors import UserError, some, warn
@@ -29,7 +30,7 @@ def has_gpu(args: Namespace) -> bool:
     return torch.cuda.is_available() or torch.backends.mps.is_available()
 
 
-def open_experiment(args: Namespace) -> Experiment:
+def open_experiment(args: Namespace, remark: bool = True) -> Experiment:
     """Also says which preset applies, as the stage's first line."""
     known = catalog.lookup(args.dataset)
     place = Path(os.path.abspath(args.dataset))  # noqa: PTH100 (a link keeps its name)
@@ -46,7 +47,7 @@ def open_experiment(args: Namespace) -> Experiment:
         note += " - not the papers' recipe; for that pass --preset thesis, inper18 or inper50 on a GPU"
     elif preset == "thesis" and not args.preset:
         note = " (a GPU is in use) - ResNet-50 for 50 epochs, days on a laptop; --preset probe or cpu takes far less"
-    print(f"Preset {preset}{note}", flush=True)
+    print(f"Preset {preset}{note * remark}", flush=True)
     selecting = ["--dataset", args.dataset, "--preset", preset]
     selecting += ["--data-root", str(args.data_root)] if args.data_root else []
     selecting += ["--out", str(args.out)] if args.out != Path("runs") else []
@@ -77,9 +78,10 @@ def _locate(args: Namespace, known: catalog.Known, experiment: Experiment) -> Pa
         return folder
     if not (args.data_root or os.environ.get("DATA_ROOT")):
         for run in experiment.trained():
-            if (recorded := Path(run.record()["data_folder"])).is_dir():
-                print(f"Reading {known.name} from {recorded}, where {run.name} was trained")
-                return recorded
+            with suppress(UserError):  # a damaged record is reported by the stage that needs it
+                if (recorded := Path(run.record()["data_folder"])).is_dir():
+                    print(f"Reading {known.name} from {recorded}, where {run.name} was trained")
+                    return recorded
     if known.name == "demo":
         return demo_folder(args)
     fetch = runs.command("download", "--dataset", known.name, "--data-root", str(data_root(args)))
@@ -91,12 +93,18 @@ def refuse_output_in(data: Path, output: Path, flag: str) -> None:
         raise UserError(f"{output} lies inside the data folder {data}. Set {flag} to a place outside it.")
 
 
-def open_data(args: Namespace, experiment: Experiment) -> ImageCache:
+def data_folder(args: Namespace, experiment: Experiment) -> Path:
     known = catalog.lookup(args.dataset)
     folder = _locate(args, known, experiment) if known else Path(args.dataset)
     refuse_output_in(folder, experiment.folder, "--out")
     refuse_output_in(folder, cache_folder(args.out), "--out or $STYLEDG_CACHE")
-    dataset = datasets.scan(folder, known, getattr(args, "exclude", None) or ())
+    return folder
+
+
+def open_data(args: Namespace, experiment: Experiment) -> ImageCache:
+    dataset = datasets.scan(
+        data_folder(args, experiment), catalog.lookup(args.dataset), getattr(args, "exclude", None) or ()
+    )
     report_counts(experiment.name, dataset)
     return ImageCache(dataset, cache_folder(args.out))
 
@@ -117,14 +125,27 @@ def report_counts(name: str, dataset: Dataset) -> None:
         warn(f"this is not the published {dataset.known.name}, so its results are not comparable: {mismatch}")
 
 
+def source_domains(args: Namespace, domains: Sequence[str], known: catalog.Known | None) -> tuple[str, ...]:
+    """Those of --source-domain; none without it."""
+    named = {datasets.match_domain(name, domains, known) for name in getattr(args, "source_domain", None) or []}
+    if NO_DOMAIN in named:
+        raise UserError(f"--source-domain needs domains to train on. Choose from: {', '.join(domains)}.")
+    return tuple(sorted(named))
+
+
 def test_domains(args: Namespace, domains: Sequence[str], known: catalog.Known | None) -> list[str]:
-    return list(dict.fromkeys(datasets.match_domain(name, domains, known) for name in args.test_domain or domains))
+    sources = source_domains(args, domains, known)
+    wanted = args.test_domain or [name for name in domains if name not in sources] or [NO_DOMAIN]
+    targets = list(dict.fromkeys(datasets.match_domain(name, domains, known) for name in wanted))
+    if both := [name for name in targets if name in sources]:
+        raise UserError(f"{both[0]} cannot be both a source and held out. Drop it from one of the two flags.")
+    return targets
 
 
 def folds(args: Namespace, dataset: Dataset, split: str) -> list[str]:
     """The held-out domains to train for. One site has none, unless its own split has a test part."""
     domains = list(dataset.domains)
-    if args.test_domain:
+    if args.test_domain or getattr(args, "source_domain", None):
         return test_domains(args, domains, dataset.known)
     if dataset.domains_are_parts and dataset.honours_parts(split):
         return [name for name in domains if PARTS[name.lower()] == "test"] or [NO_DOMAIN]
@@ -157,10 +178,14 @@ def trained_runs(args: Namespace, experiment: Experiment, dataset: Dataset) -> l
     trained, selected = experiment.trained(), []
     for method in method_names(args):
         own = [run for run in trained if run.method == method]
+        sources = source_domains(args, list(dataset.domains), dataset.known)
+        if not sources and len(chosen := {run.sources for run in own}) == 1:  # they need not be named again
+            sources = chosen.pop()
+        own = [run for run in own if run.sources == sources]
         domains = test_domains(args, list(dataset.domains), dataset.known)
         if own and not args.test_domain:
             done = sorted({run.test_domain for run in own})
-            missing = [domain for domain in domains if domain not in done]
+            missing = [domain for domain in domains if domain not in (*done, *sources)]
             if missing and done != [NO_DOMAIN] and not dataset.domains_are_parts:
                 print(f"Not trained with {method}, so left out: {', '.join(missing)}")
             domains = done
@@ -168,20 +193,23 @@ def trained_runs(args: Namespace, experiment: Experiment, dataset: Dataset) -> l
             seeds = args.seed or [run.seed for run in own if run.test_domain == domain]
             if not seeds:
                 fold = ("--test-domain", domain) if args.test_domain else ()
-                train = runs.command("train", *experiment.flags, "--method", method, *fold)
-                raise UserError(f"there is no checkpoint in {experiment.folder / method / domain}. Run: {train}")
-            selected += [Run(experiment, method, domain, seed) for seed in dict.fromkeys(seeds)]
+                only = ("--source-domain", *sources) if sources else ()
+                train = runs.command("train", *experiment.flags, "--method", method, *fold, *only)
+                place = experiment.folder / method / runs.fold_name(domain, sources)
+                raise UserError(f"there is no checkpoint in {place}. Run: {train}")
+            selected += [Run(experiment, method, domain, seed, sources) for seed in dict.fromkeys(seeds)]
     return selected
 
 
-def sources_of(run: Run, cache: ImageCache) -> tuple[SourceData, int]:
+def sources_of(run: Run, cache: ImageCache) -> tuple[SourceData, Size]:
     """The data that a run was trained on, and its image size. They must still be the same."""
     trained = run.record()["settings"]
-    data = cache.sources(run.test_domain, trained["image_size"], trained["split"], Reading.of(trained))
+    size = size_of(trained)
+    data = cache.sources(run.test_domain, size, trained["split"], Reading.of(trained), run.sources)
     now = data.fingerprint()
     if changed := runs.differences({name: trained[name] for name in now}, now):
         raise UserError(
             f"the source images have changed since {run.folder} was trained ({'; '.join(changed)}).\n"
             f"Restore them, or run: {run.command('train', '--overwrite')}"
         )
-    return data, trained["image_size"]
+    return data, size

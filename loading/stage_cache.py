@@ -23,6 +23,7 @@ import banks
 from hooks import STEM
 from loading.batches import inference_batch_size, to_device
 from loading.image_cache import CachedImage, PixelReader
+from loading.images import Size, sides
 from models import LAST_STAGE, Backbone
 from plumbing import devices, files
 from plumbing.errors import UserError
@@ -90,7 +91,7 @@ class Shelf:
 class StageCache:
     """The outputs of `model` as its weights are now, for images that were prepared as `like` was."""
 
-    def __init__(self, model: Backbone, like: CachedImage, size: int, precision: str) -> None:
+    def __init__(self, model: Backbone, like: CachedImage, size: Size, precision: str) -> None:
         self.model, self.size, self.precision = model, size, precision
         self.device = next(model.parameters()).device
         self.folder = like.cache / "stages"
@@ -138,7 +139,7 @@ class StageCache:
         counts = {output: sum(image.content not in self.shelf(output).places for image in images) for output in outputs}
         if not any(counts.values()):
             return list(outputs)
-        blank = self.model.normalise(torch.zeros((1, self.size, self.size, 3), dtype=torch.uint8, device=self.device))
+        blank = self.model.normalise(torch.zeros((1, *sides(self.size), 3), dtype=torch.uint8, device=self.device))
         needed = {output: counts[output] * row.nbytes for output, row in self._compute(outputs, blank, STEM).items()}
         maps = sum(size for output, size in needed.items() if output.kind == "map")
         files.need_room(self.folder, sum(needed.values()) - maps, "the outputs of the frozen stages")

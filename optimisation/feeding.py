@@ -9,17 +9,19 @@ from torch import Tensor
 import hooks
 from loading.batches import Batches, augment, to_device
 from loading.image_cache import CachedImage
+from loading.images import Size
 from loading.stage_cache import Output, StageCache
 from models import Backbone
 from recipes import Recipe
 
 
 class Labelled:
-    def __init__(self, images: list[CachedImage], classes: list[str], size: int, device: torch.device) -> None:
+    def __init__(self, images: list[CachedImage], classes: list[str], size: Size, device: torch.device) -> None:
         index = {name: number for number, name in enumerate(classes)}
         self.images, self.batches = images, Batches(images, size, device)
         self.labels = torch.tensor([index[image.label] for image in images], device=device)
-        self.classes = classes
+        sources = {name: number for number, name in enumerate(dict.fromkeys(image.domain for image in images))}
+        self.classes, self.domains = classes, torch.tensor([sources[image.domain] for image in images])
         self.class_weights: Tensor | None = None
         self.cache: StageCache | None = None
         self.after: int | None = None  # the stage whose output `inputs` gives; None: images
@@ -60,11 +62,11 @@ class Labelled:
 
 def cached_maps(model: Backbone, recipe: Recipe, method: hooks.Method) -> list[Output]:
     """What training can start from. Nothing, if the method or a crop changes what the frozen stages get."""
-    if recipe.freeze is None or recipe.crop or model.family.uncut or type(method).loss is not hooks.Method.loss:
+    if recipe.freeze is None or recipe.crop or recipe.running_bank or model.family.uncut:
         return []
     if isinstance(method, hooks.FeatureMethod):
-        if min(method.sites, default=recipe.freeze) < recipe.freeze:
+        if type(method).loss is not hooks.Method.loss or min(method.sites, default=recipe.freeze) < recipe.freeze:
             return []
-    elif type(method) is not hooks.Method:  # it may hook on anywhere
+    elif type(method) is not hooks.Method and not isinstance(method, hooks.EmbeddingMethod):  # it may hook on anywhere
         return []
     return [Output("map", recipe.freeze, flipped) for flipped in ([False, True] if recipe.flip else [False])]

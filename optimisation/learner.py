@@ -11,6 +11,7 @@ from torch import Tensor, nn
 import hooks
 from models import Backbone
 from optimisation.averaging import MovingAverage
+from optimisation.running_bank import RunningBank
 from plumbing import devices, files, renamed, runs
 from plumbing.errors import UserError
 
@@ -49,6 +50,14 @@ class Learner:
             "scaler": self.scaler,
         }
         self.average: MovingAverage | None = None
+        self.bank: RunningBank | None = None
+        self.tell_domains(torch.zeros(0, dtype=torch.long))
+
+    def tell_domains(self, domains: Tensor) -> None:
+        """Those of the next batch."""
+        self.method.domains = domains
+        if self.bank:
+            self.bank.domains = domains
 
     def keep_average(self, span: float) -> None:
         self.average = self.parts["average"] = MovingAverage(self.model, span)

@@ -58,12 +58,10 @@ def fit_head(
 def _penalty(recipe: Recipe, examples: Examples, train: Labelled, validation: Examples, classes: int) -> ProbeFit:
     if recipe.probe_penalty is not None:
         return ProbeFit(penalty=recipe.probe_penalty, chosen_on="the recipe", accuracy_by_penalty={})
-    names = list(dict.fromkeys(image.domain for image in train.images))
-    sources = torch.tensor([names.index(image.domain) for image in train.images])
-    penalty, scores = linear_probe.choose_penalty(examples, sources, validation, classes)
+    penalty, scores = linear_probe.choose_penalty(examples, train.domains, validation, classes)
     return ProbeFit(
         penalty=penalty,
-        chosen_on="held-out sources" if len(names) > 1 else "source validation",
+        chosen_on="held-out sources" if train.domains.any() else "source validation",
         accuracy_by_penalty={f"{tried:g}": score for tried, score in zip(linear_probe.PENALTIES, scores)},
     )
 
@@ -82,7 +80,9 @@ def _draws(model: Classifier, recipe: Recipe, method: hooks.Method, train: Label
     handle = model.fc.register_forward_pre_hook(lambda head, inputs: embeddings.append(inputs[0].detach()))
     method.attach(model.train())
     order = torch.randperm(len(train.images))
-    for x, labels in train.inputs(model, order, recipe.batch_size, recipe.flip, recipe.crop):
+    batches = train.inputs(model, order, recipe.batch_size, recipe.flip, recipe.crop)
+    for (x, labels), rows in zip(batches, order.split(recipe.batch_size)):
+        method.domains = train.domains[rows]
         with devices.autocast(x.device, precision):
             method.loss(model, x, labels, criterion).backward()
         drawn += [Examples(e, y, train.weights(y) * float(term.grad or 0)) for e, y, term in terms]

@@ -21,11 +21,12 @@ sort_flags() {
   for word; do
     case ${word%%=*} in
       --no-tune) tune=no group=''; continue ;;
-      --no-figures) figures=() report=(--no-figures) group=''; continue ;;
+      --no-figures) figures=() report+=(--no-figures) group=''; continue ;;
+      --paper-tables) report+=(--paper-tables) group=''; continue ;;
       --figures) group=''; continue ;;
       --data-root | --out) group=data ;;
       --from | --sha256 | --lists) group=download ;;
-      --preset | --test-domain | --device) group=folds ;;
+      --preset | --test-domain | --source-domain | --device) group=folds ;;
       --exclude) group=exclude ;;
       --method) group=methods METHODS=(); word=${word#--method}; word=${word#=} ;;
       --mode) group=modes MODES=() BASELINE_MODES=(); word=${word#--mode}; word=${word#=} ;;
@@ -35,7 +36,7 @@ sort_flags() {
       --config) group=config tune=no ;;
       --epochs | --image-size | --batch-size | --lr | --backbone | --weights | --set | --compile) group=recipe ;;
       --intensity) group=recipe ;;
-      --estimator) group=bank ;;
+      --estimator | --mixed-source) group=bank ;;
       --strength | --patch-ratio | --class-shares) group=adaptation ;;
       --precision) group=precision ;;
       --overwrite | --gpus | --slurm*) group=launch ;;
@@ -83,7 +84,7 @@ check_plan() {
   echo "$plan"
   read -r _ preset _ <<<"$plan"
   folds+=(--preset "$preset")
-  case $plan in *" folds (none) "*) held_out=no ;; *) held_out=yes ;; esac
+  case $plan in *" folds (none) "* | *" folds (none@from="*) held_out=no ;; *) held_out=yes ;; esac
 }
 
 nothing_to_score() {

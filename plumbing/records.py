@@ -134,6 +134,7 @@ class Summary(ModeNotes, total=False):
     unseen_classes: list[str]
     copies_of_source_files: list[str]
     in_source_groups: int
+    taken_from: str  # in memory only: the mode whose file gave the plain accuracy
 
 
 class SegmentScores(TypedDict):
@@ -191,7 +192,8 @@ class Analysis(TypedDict):
 class Finding(TypedDict, total=False):
     winner: str | None
     best_rival: Effect
-    text: str
+    text: str  # at most two sentences
+    details: list[str]
 
 
 class Certificate(TypedDict):
@@ -230,3 +232,12 @@ class Verdict(TypedDict, total=False):
     estimated_accuracy_error: float | None
     measured: Measured
     certificate: Certificate
+
+
+class RetrievalScores(TypedDict):
+    mAP: float
+    rank1: float
+    rank5: float
+    rank10: float
+    n: int  # queries that were counted
+    unmatched: int

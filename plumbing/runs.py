@@ -11,12 +11,15 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any, cast
+from urllib.parse import unquote
 
 from plumbing import files
 from plumbing.errors import UserError, some
 from plumbing.records import Provenance, Settings, Summary, TrainRecord
 
 HERE = Path(__file__).resolve().parent.parent  # holds the scripts
+
+FROM = "@from="  # in the name of a fold with chosen sources
 
 # What every release has written, and later stages rely on.
 TRAIN_FIELDS = {
@@ -54,8 +57,14 @@ class Experiment:
 
     def trained(self) -> list["Run"]:
         found = (marker.parts[-4:-1] for marker in self.folder.glob("*/*/seed*/train.json"))
-        runs = [Run(self, method, domain, int(seed[4:])) for method, domain, seed in found if seed[4:].isdigit()]
-        return sorted(runs, key=lambda run: (run.method, run.test_domain, run.seed))
+        runs = []
+        for method, fold, seed in found:
+            target, _, listed = fold.partition(FROM)
+            if seed[4:].isdigit():
+                runs.append(
+                    Run(self, method, target, int(seed[4:]), tuple(map(unquote, filter(None, listed.split(",")))))
+                )
+        return sorted(runs, key=lambda run: (run.method, run.test_domain, run.sources, run.seed))
 
 
 @dataclass(frozen=True)
@@ -64,10 +73,15 @@ class Run:
     method: str
     test_domain: str
     seed: int
+    sources: tuple[str, ...] = ()  # none: every other domain
+
+    @property
+    def fold(self) -> str:
+        return fold_name(self.test_domain, self.sources)
 
     @property
     def name(self) -> str:
-        return f"{self.method}/{self.test_domain}/seed{self.seed}"
+        return f"{self.method}/{self.fold}/seed{self.seed}"
 
     @property
     def folder(self) -> Path:
@@ -75,7 +89,8 @@ class Run:
 
     def command(self, stage: str, *more: str) -> str:
         selection = ("--method", self.method, "--test-domain", self.test_domain, "--seed", str(self.seed))
-        return command(stage, *self.experiment.flags, *selection, *more)
+        sources = ("--source-domain", *self.sources) if self.sources else ()
+        return command(stage, *self.experiment.flags, *selection, *sources, *more)
 
     def record(self) -> TrainRecord:
         return read_record(self.folder, f"Copy it again, or run: {self.command('train', '--overwrite')}")
@@ -97,6 +112,11 @@ class Run:
         ):
             raise UserError(f"the bank in {self.folder} comes from another checkpoint. Run: {extract} --overwrite")
         return files.file_digest(self.folder / "bank.pth")
+
+
+def fold_name(test_domain: str, sources: Sequence[str]) -> str:
+    listed = ",".join(name.replace("%", "%25").replace(",", "%2C") for name in sources)
+    return f"{test_domain}{FROM}{listed}" if sources else test_domain
 
 
 def read_record(folder: Path, fix: str) -> TrainRecord:
@@ -196,7 +216,12 @@ def extract_command(run: Path) -> str:
     if len(run.parents) < 6 or not run.name.startswith("seed") or not (run / "train.json").exists():
         return command("extract_stats")
     out, (name, preset, method, domain, seed) = run.parents[4], run.parts[-5:]
-    data = Path(read_record(run, "Copy it again, or delete it: model.pth is enough to predict.")["data_folder"])
+    record = files.read_json(run / "train.json", "Copy it again, or delete it: model.pth is enough to predict.")
+    if not isinstance(record.get("data_folder"), str):
+        return command("extract_stats")
+    data = Path(record["data_folder"])
+    domain, _, sources = domain.partition(FROM)
     chosen = ["--preset", preset, "--method", method, "--test-domain", domain, "--seed", seed.removeprefix("seed")]
+    chosen += ["--source-domain", *map(unquote, sources.split(","))] if sources else []
     folder = data if data.is_file() else next((folder for folder in [data, *data.parents] if folder.name == name), name)
     return command("extract_stats", "--dataset", str(folder), "--out", str(out), *chosen)

@@ -5,7 +5,7 @@ import pandas as pd
 from metrics import THESIS_SCORE
 from reporting.collect import Results, figure
 from reporting.render import Cell, Number, Table
-from reporting.significance import CELL, t_interval
+from reporting.significance import CELL, over_runs, t_interval
 
 Measure = tuple[str, ...]  # a pipeline, then the keys of a value in its summaries
 
@@ -64,7 +64,7 @@ def table(results: Results) -> Table:
     for claim, (first, second) in CLAIMS.items():
         differences = 100 * (values(*first) - (values(*second) if second else 0.5)).dropna()
         if len(differences):
-            found = t_interval(differences.to_numpy())
+            found = over_runs(differences)
             interval = found["ci_low"], found["ci_high"]
             by_domain = differences.groupby("domain").mean()
             across = t_interval(by_domain.to_numpy())
@@ -78,4 +78,6 @@ def table(results: Results) -> Table:
     ]
     header = ["claim", "pairs", "difference", "95% from", "to", "verdict"]
     header += ["domains in favour", "over domains: from", "up to"]
-    return Table("claims", "The papers' claims on these runs", header, rows, notes)
+    return Table(
+        "claims", "The papers' claims on these runs", header, rows, notes, needs="The methods and modes of run_all.sh"
+    )

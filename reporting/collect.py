@@ -51,12 +51,25 @@ class Results:
 
     @property
     def every_fold(self) -> bool:
-        return self.known is not None and len(self.domains) == len(self.known.counts)
+        return self.known is not None and not self.chosen_sources and len(self.domains) == len(self.known.counts)
+
+    @property
+    def chosen_sources(self) -> bool:
+        return any(run.sources for run in self.trained)
 
     @property
     def main(self) -> pd.DataFrame:
         """Without the ablations, which have tables of their own."""
         return self.frame[~self.frame["ablation"]] if not self.frame["ablation"].all() else self.frame
+
+    def comparable(self) -> "Results":
+        """Folds with chosen sources are not averaged with those that have all."""
+        whole = [run for run in self.trained if not run.sources]
+        if not whole or len(whole) == len(self.trained):
+            return self
+        found = load(whole)
+        note = "Runs with --source-domain stand in the table of sources by targets alone; that flag selects them."
+        return Results(found.frame, found.trained, [*found.caveats, note])
 
     def style_method(self) -> str | None:
         """The training method that the thesis's tables are about: the baseline, if it was restyled."""
@@ -99,11 +112,12 @@ def load(selected: Sequence[Run]) -> Results:
             caveats.append(f"Left out, as made with another checkpoint or bank: {some(stale)} of {run.name}.")
         if summaries:
             trained[run] = record
-            summaries.setdefault("plain", {"accuracy": next(iter(summaries.values()))["plain_accuracy"]})
+            other = next(iter(summaries.values()))
+            summaries.setdefault("plain", {"accuracy": other["plain_accuracy"], "taken_from": other["mode"]})
         for mode, summary in summaries.items():
             pipeline = f"{run.method}/{mode}"
             ablation = any(f"@{name}=" in pipeline for name in ABLATED)
-            place = run, run.method, mode, pipeline, run.test_domain, run.seed
+            place = run, run.method, mode, pipeline, run.fold, run.seed
             rows.append((*place, summary["accuracy"], summary, summary.get("constant", False), ablation))
     method_order = ["baseline", "mixup", "padain", "mixstyle", "dsu", "enin"]
     mode_order = [name for kind in modes.SETTINGS for name in (modes.ELEVEN if kind == "style" else [kind])]
@@ -158,7 +172,9 @@ def _caveats(frame: pd.DataFrame, trained: dict[Run, TrainRecord]) -> list[str]:
         if (path := run.folder / "bank.json").exists()
     ]
     unequal += _disagreements(banks, lambda name: name != "checkpoint")
-    if any(bank["estimator"] == "ema" for bank in banks):
+    if any(bank.get("mixed_source") for bank in banks):
+        caveats.append("Style banks hold MixStyle's mean mixture as a further source.")
+    if any(bank.get("estimator") != "exact" for bank in banks):
         caveats.append("Style banks were estimated by a moving average, not exactly.")
     for _, rows in frame.groupby("domain"):
         fold = [trained[run]["settings"] for run in rows["run"]]
@@ -185,12 +201,12 @@ def _caveats(frame: pd.DataFrame, trained: dict[Run, TrainRecord]) -> list[str]:
         if shared := summary.get("in_source_groups"):
             caveats.append(f"{shared} images of {domain} belong to groups that are also in its source domains.")
     caveats += dict.fromkeys(
-        f"{run.test_domain} held out: {leak}." for run in trained for leak in trained[run].get("leaks", [])
+        f"{run.fold} held out: {leak}." for run in trained for leak in trained[run].get("leaks", [])
     )
     known = catalog.recognise(list(records[0]["counts"]))
     if known and records[0]["counts"] != known.counts:
         caveats.append(f"The image counts are not those published for {known.name}.")
-    developed_on = (known and known.name in ("PACS", "demo")) or set(records[0]["counts"]) == OFFICE_31
+    developed_on = (known and known.name == "PACS") or set(records[0]["counts"]) == OFFICE_31
     if developed_on and frame["mode"].str.startswith("auto").any():
         caveats.append(AUTO_NOTE)
     if frame["mode"].str.contains("class_shares").any():

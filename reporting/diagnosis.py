@@ -25,12 +25,18 @@ def recall_line(scores: Scores) -> str:
     return f"balanced {balanced:.1%}; {'recall' if len(shown) == len(found) else 'lowest recalls'}: {listed}"
 
 
-def collapse(scores: Scores) -> str | None:
+def never_predicted(images: Mapping[str, int], given: Mapping[str, int]) -> list[str]:
     """Among many classes of an image or two, some go unpredicted by chance."""
-    never = {name: score["images"] for name, score in scores.items() if score["images"] and not score["predicted"]}
-    if never and (max(never.values()) >= LEAST_IMAGES or 2 * len(never) >= len(recalls(scores))):
-        return f"never predicts {some(list(never))} ({sum(never.values())} images)"
-    return None
+    present = [name for name, count in images.items() if count]
+    never = [name for name in present if not given.get(name)]
+    telling = any(images[name] >= LEAST_IMAGES for name in never) or 2 * len(never) >= len(present)
+    return never if telling else []
+
+
+def collapse(scores: Scores) -> str | None:
+    images = {name: score["images"] for name, score in scores.items()}
+    never = never_predicted(images, {name: score["predicted"] for name, score in scores.items()})
+    return f"never predicts {some(never)} ({sum(images[name] for name in never)} images)" if never else None
 
 
 def learnt_nothing(scores: Scores) -> bool:

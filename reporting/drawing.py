@@ -55,7 +55,7 @@ def _legend(figure: Figure, entries: Mapping[str, Any]) -> None:
 
 
 def gain_map(gains: pd.DataFrame, reference: str) -> Figure:
-    figure, ((axis,),) = _grid(1, 1, 3.2 + 0.85 * gains.shape[1], 0.6 + 0.23 * len(gains))
+    figure, ((axis,),) = _grid(1, 1, 3.2 + 0.85 * gains.shape[1], 0.9 + 0.23 * len(gains))
     limit = max(1.0, float(np.nanquantile(np.abs(gains), 0.95)))
     image = axis.imshow(gains, cmap="RdBu", vmin=-limit, vmax=limit, aspect="auto")
     axis.set_xticks(range(gains.shape[1]), gains.columns)
@@ -64,21 +64,37 @@ def gain_map(gains: pd.DataFrame, reference: str) -> Figure:
         if not np.isnan(gain):
             colour = "white" if abs(gain) > 0.6 * limit else "black"
             axis.text(column, row, f"{gain:+.1f}", ha="center", va="center", color=colour, size=8)
-    figure.colorbar(image, label=f"points over {reference}", extend="both", aspect=35)
+    figure.suptitle(f"Accuracy over {reference}", size=10, wrap=True)
+    figure.colorbar(image, label="points", extend="both", aspect=35)
     return figure
 
 
-def drop_curves(curves: Mapping[str, Mapping[str, np.ndarray]]) -> Figure:
-    """By domain, then by score; the score `random` is drawn as the reference."""
-    figure, axes = _panels(list(curves))
-    lines = {}
-    for axis, by_score in zip(axes, curves.values()):
-        for colour, (score, curve) in zip(COLOURS, by_score.items()):
-            look = {"color": "grey", "linestyle": "--"} if score == "random" else {"color": colour}
-            (lines[score],) = axis.plot(100 * DROP_RATES, 100 * curve, **look)
-        axis.set(xlabel="images dropped (%)")
+def _curve_panels(figure: Any, curves: Mapping[str, Mapping[str, np.ndarray]]) -> None:
+    columns = min(len(curves), PANELS_PER_ROW)
+    axes = figure.subplots(-(-len(curves) // columns), columns, squeeze=False).ravel()
+    names = list(dict.fromkeys(name for own in curves.values() for name in own))
+    colours, lines = dict(zip(names, _colours(len(names)))), {}
+    for axis, (domain, own) in zip(axes, curves.items()):
+        for name, curve in own.items():
+            look = {"color": "grey", "linestyle": "--"} if name == "random" else {"color": colours[name]}
+            (lines[name],) = axis.plot(100 * DROP_RATES, 100 * curve, **look)
+        axis.set(title=domain, xlabel="images dropped (%)")
+    for unused in axes[len(curves) :]:
+        unused.remove()
     axes[0].set(ylabel="accuracy on the rest (%)")
-    _legend(figure, lines)
+    if lines:
+        figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=min(len(lines), 1 + columns))
+
+
+def drop_curves(
+    curves: Mapping[str, Mapping[str, np.ndarray]], by_mode: Mapping[str, Mapping[str, np.ndarray]] | None = None
+) -> Figure:
+    """By domain, then by score; the score `random` is drawn as the reference. `by_mode` is drawn likewise, below."""
+    groups, columns = [curves, *filter(None, [by_mode])], min(len(curves), PANELS_PER_ROW)
+    height = 2.4 * -(-len(curves) // columns) + 0.9
+    figure = Figure((max(5.0, 2.7 * columns), height * len(groups)), layout="constrained")
+    for part, group in zip(figure.subfigures(len(groups), 1, squeeze=False).flat, groups):
+        _curve_panels(part, group)
     return figure
 
 
@@ -203,6 +219,21 @@ def segmentations(
         axis.set_title(title)
     if len(classes) <= LEGEND_LIMIT:
         _legend(figure, {name: Patch(color=tuple(colour)) for name, colour in zip(classes, palette)})
+    return figure
+
+
+def matches(queries: Sequence[tuple[np.ndarray, Sequence[tuple[np.ndarray, bool]]]], title: str) -> Figure:
+    """A row per query: itself, then its nearest gallery images, each marked as right or wrong."""
+    figure, axes = _grid(len(queries), 1 + max(len(found) for _, found in queries), 1.2, 1.3)
+    for axis in axes.flat:
+        axis.set_axis_off()
+    for row, (query, found) in zip(axes, queries):
+        row[0].imshow(query)
+        row[0].set_title("query", size=8)
+        for axis, (image, right) in zip(row[1:], found):
+            axis.imshow(image)
+            axis.set_title("right" if right else "wrong", size=8, color=COLOURS[0 if right else 3])
+    figure.suptitle(title)
     return figure
 
 

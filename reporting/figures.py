@@ -40,7 +40,7 @@ def _overview(results: Results) -> Drawn:
         yield "gain", caption, drawing.gain_map(gains, "the same model's plain prediction")
     yield "seeds", "Target accuracy of every run.", drawing.seeds(rows)
     history = [
-        {"domain": run.test_domain, "method": run.method, "seed": run.seed, **entry}
+        {"domain": run.fold, "method": run.method, "seed": run.seed, **entry}
         for run, record in results.trained.items()
         for entry in record["history"]
     ]
@@ -67,7 +67,17 @@ def _drop_curves(results: Results) -> Drawn:
         f"{pipeline}: accuracy after dropping the most uncertain images. The thesis's true-class variance is "
         "scored on the plain prediction, so it starts from that accuracy."
     )
-    yield "drop_curves", caption, drawing.drop_curves(curves)
+    method = pipeline.partition("/")[0]
+    own = rows[(rows["method"] == method) & ~rows["constant"] & ~rows["ablation"]]
+    by_mode = {
+        domain: {
+            str(mode): np.mean([one["uncertainty"][one["uncertainty_score"]]["curve"] for one in part["summary"]], 0)
+            for mode, part in own[own["domain"] == domain].groupby("mode", sort=False)
+        }
+        for domain in curves
+    }
+    caption += f" Below: every mode of {method}, each ranked by its own label-free uncertainty."
+    yield "drop_curves", caption, drawing.drop_curves(curves, by_mode)
 
 
 def _hoper_rows(results: Results) -> pd.DataFrame:

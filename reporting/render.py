@@ -2,7 +2,7 @@
 
 import html
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +43,30 @@ class Table:
     header: list[str]
     rows: list[list[Cell]]
     notes: list[str] = field(default_factory=list)
+    ranked: bool = False  # the highest value of a column is the best
+    shaded: bool = False  # whole numbers are tinted by their share of the row
+    needs: str = "More seeds, modes or methods"  # would fill what is empty
+
+    def without_empty_columns(self) -> "Table":
+        kept = [i for i in range(len(self.header)) if not self.rows or any(row[i] is not None for row in self.rows)]
+        if not (empty := [name for i, name in enumerate(self.header) if i not in kept]):
+            return self
+        header, rows = [self.header[i] for i in kept], [[row[i] for i in kept] for row in self.rows]
+        note = f"Left out, as empty: {', '.join(empty)}. {self.needs} would fill them."
+        return replace(self, header=header, rows=rows, notes=[*self.notes, note])
+
+    def best(self) -> set[tuple[int, int]]:
+        """(row, column), as the values are printed. Neither an oracle nor a quoted figure competes."""
+        found = set()
+        for column, name in enumerate(self.header if self.ranked else []):
+            values = {
+                number: float(f"{cell.value:{cell.spec}}")
+                for number, row in enumerate(self.rows)
+                if isinstance(cell := row[column], Number) and "(oracle)" not in str(row[0])
+            }
+            if len(values) > 1 and "(quoted)" not in name:
+                found |= {(number, column) for number, value in values.items() if value == max(values.values())}
+        return found
 
     def texts(self) -> list[list[str]]:
         cells: list[list[Any]] = [self.header, *self.rows]
@@ -63,6 +87,7 @@ def escape_latex(text: str) -> str:
 
 
 def terminal(table: Table) -> str:
+    table = table.without_empty_columns()
     texts = table.texts()
     widths = [max(map(len, column)) for column in zip(*texts)]
     lines = [
@@ -76,6 +101,7 @@ def terminal(table: Table) -> str:
 
 
 def markdown(table: Table) -> str:
+    table = table.without_empty_columns()
     header, *rows = ("| " + " | ".join(map(escape_markdown, row)) + " |" for row in table.texts())
     rule = "|" + "".join("---:|" if right else "---|" for right in table.numeric())
     notes = " ".join(map(escape_markdown, table.notes))
@@ -83,27 +109,40 @@ def markdown(table: Table) -> str:
 
 
 def as_html(table: Table) -> str:
-    def line(row: list[str], tag: str) -> str:
-        classes = [
-            ("number" if right else "text") + (" quoted" if "(quoted)" in name else "")
-            for name, right in zip(table.header, table.numeric())
-        ]
-        return "<tr>" + "".join(f'<{tag} class="{c}">{html.escape(t)}</{tag}>' for t, c in zip(row, classes)) + "</tr>"
+    table = table.without_empty_columns()
+    kinds = [
+        ("number" if right else "text") + (" quoted" if "(quoted)" in name else "")
+        for name, right in zip(table.header, table.numeric())
+    ]
+
+    def tint(cell: Cell, row: list[Cell]) -> str:
+        if not (table.shaded and isinstance(cell, int) and cell):
+            return ""
+        share = cell / sum(other for other in row if isinstance(other, int))
+        return f' style="background: rgb(86 180 233 / {0.1 + 0.8 * share:.2f})"'
+
+    def line(texts: list[str], tag: str, row: list[Cell]) -> str:
+        cells = (f'<{tag} class="{k}"{tint(c, row)}>{html.escape(t)}</{tag}>' for t, k, c in zip(texts, kinds, row))
+        return f"<tr>{''.join(cells)}</tr>"
 
     header, *rows = table.texts()
-    body = "\n".join(line(row, "td") for row in rows)
+    body = "\n".join(line(texts, "td", row) for texts, row in zip(rows, table.rows))
     return (
-        f'<h3>{html.escape(table.title)}</h3>\n<div class="scroll"><table><thead>{line(header, "th")}</thead>\n'
+        f'<h3>{html.escape(table.title)}</h3>\n<div class="scroll"><table><thead>{line(header, "th", list(header))}</thead>\n'
         f'<tbody>{body}</tbody></table></div>\n<p class="note">{html.escape(" ".join(table.notes))}</p>'
     )
 
 
 def latex(table: Table) -> str:
-    header, *rows = (" & ".join(map(escape_latex, row)) + r" \\" for row in table.texts())
+    table = table.without_empty_columns()
+    cells = [[escape_latex(text) for text in row] for row in table.texts()]
+    for row, column in table.best():
+        cells[row + 1][column] = rf"\textbf{{{cells[row + 1][column]}}}"
+    header, *rows = (" & ".join(row) + r" \\" for row in cells)
     columns = "".join("r" if right else "l" for right in table.numeric())
     caption = escape_latex(" ".join([f"{table.title}.", *table.notes]))
-    opening = [r"\begin{table}", r"\centering", rf"\caption{{{caption}}}", rf"\begin{{tabular}}{{{columns}}}"]
-    body = [r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
+    opening = [r"\begin{table}", r"\centering", rf"\caption{{{caption}}}", rf"\label{{tab:{table.name}}}"]
+    body = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
     return "\n".join([*opening, *body, r"\end{tabular}", r"\end{table}", ""])
 
 

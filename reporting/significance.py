@@ -40,14 +40,23 @@ def adjust(effects: Sequence[Effect], decisive: str) -> None:
         effect["significant"] = p is not None and p < LEVEL
 
 
-def t_interval(differences: np.ndarray) -> Effect:
-    count, mean = len(differences), float(np.mean(differences))
-    result = Effect(n=count, mean=mean, sd=None, se=None, ci_low=None, ci_high=None, p=None)
-    if count > 1 and (sd := float(np.std(differences, ddof=1))) > 1e-12:
-        se, t = sd / count**0.5, stats.t(count - 1)
+def t_interval(differences: np.ndarray, weights: np.ndarray | None = None) -> Effect:
+    """With unequal weights the degrees of freedom are those of Kish's effective sample size."""
+    shares = np.ones(len(differences)) if weights is None else weights
+    effective = float(shares.sum() ** 2 / np.square(shares).sum())
+    mean = float(np.average(differences, weights=shares))
+    result = Effect(n=len(differences), mean=mean, sd=None, se=None, ci_low=None, ci_high=None, p=None)
+    if len(differences) > 1 and (sd := float(np.cov(differences, aweights=shares)) ** 0.5) > 1e-12:
+        se, t = sd / effective**0.5, stats.t(effective - 1)
         half = float(t.ppf(1 - LEVEL / 2)) * se
         result |= Effect(sd=sd, se=se, ci_low=mean - half, ci_high=mean + half, p=float(2 * t.sf(abs(mean) / se)))
     return result
+
+
+def over_runs(differences: pd.Series) -> Effect:
+    """Each domain weighs the same, as in the tables, however many seeds it has."""
+    seeds = differences.groupby("domain").transform("size").to_numpy()
+    return t_interval(differences.to_numpy(), seeds.max() / seeds)
 
 
 def paired(table: pd.DataFrame, reference: str, by_domain: bool) -> list[Effect]:
@@ -55,7 +64,7 @@ def paired(table: pd.DataFrame, reference: str, by_domain: bool) -> list[Effect]
     wide = table.pivot(index=CELL, columns="mode", values="accuracy")
     groups = [(Effect(domain=name), part) for name, part in wide.groupby("domain")] if by_domain else [(Effect(), wide)]
     effects: list[Effect] = [
-        {**key, "mode": mode, **t_interval(differences.to_numpy())}
+        {**key, "mode": mode, **over_runs(differences)}
         for key, part in groups
         for mode in table["mode"].unique()
         if mode != reference and len(differences := (part[mode] - part[reference]).dropna())

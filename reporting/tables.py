@@ -18,6 +18,11 @@ from reporting.render import Cell, Number, Table
 from reporting.significance import THESIS_THREE
 
 SPREAD_NOTE = "Percent; ± is the standard deviation over seeds, where there are several."
+NEEDS = {
+    "quality": "A style mode, such as single_1,",
+    "uncertainty": "A style mode with several sources, and a run with errors,",
+    "prototypes": "The mode hoper or t3a",
+}
 INPER_ROWS = {
     "baseline/plain": "Baseline",
     "mixup/plain": "Mixup",
@@ -27,6 +32,9 @@ INPER_ROWS = {
     "enin/plain": "EnIn alone",
     "enin/hoper_unfiltered": "InPer without HomeoScore",
     "enin/hoper": "InPer (EnIn + HoPer)",
+}
+QUOTED_ROWS = {
+    f"{name.lower().replace('-', '_')}/plain": name for name in ("RSC", "L2A-OT", "CIRL", "SelfReg", "SagNet", "I2-ADR")
 }
 # What has to hold for a run to follow a paper, beside its preset.
 PAPER_RECIPES: dict[str, tuple[str, Settings]] = {
@@ -50,7 +58,7 @@ def with_quotes(
     table: Table, results: Results | None, source: str, rows: Sequence[str], columns: Mapping[str, str]
 ) -> Table:
     """Put the published value after each of `columns` (header: key), if the paper reports this data set."""
-    if results is None or results.known is None:
+    if results is None or results.known is None or results.chosen_sources:
         return table
     header, body = list(table.header), [list(row) for row in table.rows]
     for name, key in columns.items():
@@ -118,7 +126,7 @@ def oracle(rows: pd.DataFrame) -> pd.DataFrame:
 def _group_table(name: str, title: str, frame: pd.DataFrame, key: str, notes: list[str]) -> Table:
     domains = sorted(frame["domain"].unique())
     rows: list[list[Cell]] = [[str(k), *by_domain(part, domains)] for k, part in frame.groupby(key, sort=False)]
-    return Table(name, title, [key, *domains, "mean"], rows, [SPREAD_NOTE, *notes])
+    return Table(name, title, [key, *domains, "mean"], rows, [SPREAD_NOTE, *notes], ranked=True)
 
 
 def accuracy_of_modes(table: pd.DataFrame) -> Table:
@@ -137,6 +145,30 @@ def accuracy(results: Results) -> Table:
         *(caveat for caveat in results.caveats if caveat in (POOLED_NOTE, AUTO_NOTE, INPER_NOTE)),
     ]
     return _group_table("accuracy", "Accuracy by held-out domain", pd.concat(parts), "pipeline", notes)
+
+
+def source_by_target(results: Results) -> Table:
+    frame = results.main[~results.main["constant"]]
+    sources = [" + ".join(run.sources) or "all others" for run in frame["run"]]
+    frame = frame.assign(source=sources, target=[run.test_domain for run in frame["run"]])
+    targets = sorted(frame["target"].unique())
+    rows: list[list[Cell]] = [
+        [str(pipeline), str(source), *(over_seeds(own[own["target"] == target]) for target in targets)]
+        for (pipeline, source), own in frame.groupby(["pipeline", "source"], sort=False)
+    ]
+    return Table(
+        "source_by_target", "Accuracy by sources and target", ["pipeline", "sources", *targets], rows, [SPREAD_NOTE]
+    )
+
+
+def overview(results: Results) -> Table:
+    rows: list[list[Cell]] = []
+    for pipeline, own in results.main[~results.main["constant"]].groupby("pipeline", sort=False):
+        balanced = measure(own, "balanced_accuracy")
+        rows.append([str(pipeline), over_domains(own, results.domains), over_domains(balanced, results.domains)])
+    notes = ["Means over the held-out domains. Balanced accuracy is the mean of the classes' recalls.", SPREAD_NOTE]
+    header, needs = ["pipeline", "accuracy", "balanced accuracy"], "The mode plain, on every held-out domain,"
+    return Table("overview", "Accuracy and balanced accuracy", header, rows, notes, ranked=True, needs=needs)
 
 
 def thesis_rows(results: Results) -> pd.DataFrame:
@@ -186,22 +218,26 @@ def thesis_per_source(results: Results) -> Iterator[Table]:
             for mode, own in rows.groupby("mode", sort=False)
         ]
         title = f"Thesis Tables 11-14: {domain}, restyled toward each source"
-        table = Table(f"thesis_11-14_fold{number - 10}", title, ["mode", *sources], body, notes)
+        table = Table(f"thesis_11-14_fold{number - 10}", title, ["mode", *sources], body, notes, ranked=True)
         yield with_quotes(table, results, "thesis_11", [f"{domain}/{row[0]}" for row in body], {s: s for s in sources})
 
 
 def inper_1(results: Results) -> Table:
     frame = results.frame
-    present = [name for name in INPER_ROWS if name in set(frame["pipeline"])]
-    rows: list[list[Cell]] = [
-        [INPER_ROWS[name], *by_domain(frame[frame["pipeline"] == name], results.domains)] for name in present
-    ]
-    absent = [label for name, label in INPER_ROWS.items() if name not in present]
-    notes = [SPREAD_NOTE, f"Not run: {', '.join(absent)}."] if absent else [SPREAD_NOTE]
-    table = Table(
-        "inper_1", "InPer Table 1: training methods and HoPer", ["method", *results.domains, "mean"], rows, notes
-    )
     source = "inper_2" if next(iter(results.trained.values()))["settings"]["backbone"] == "resnet50" else "inper_1"
+    plain = results.main.loc[results.main["mode"] == "plain", "pipeline"].unique()
+    known = results.known.name if results.known and not results.chosen_sources else None
+    quoted_rows = {key[2] for key in _published() if key[:2] == (source, known)}
+    labels = {name: QUOTED_ROWS.get(name, name.removesuffix("/plain")) for name in [*plain, *QUOTED_ROWS]}
+    labels = INPER_ROWS | {name: label for name, label in labels.items() if name not in INPER_ROWS}
+    present = [name for name in labels if name in set(frame["pipeline"]) or name in quoted_rows]
+    rows: list[list[Cell]] = [
+        [labels[name], *by_domain(frame[frame["pipeline"] == name], results.domains)] for name in present
+    ]
+    absent = [label for name, label in INPER_ROWS.items() if name not in set(frame["pipeline"])]
+    notes = [SPREAD_NOTE, f"Not run: {', '.join(absent)}."] if absent else [SPREAD_NOTE]
+    header = ["method", *results.domains, "mean"]
+    table = Table("inper_1", "InPer Table 1: training methods and HoPer", header, rows, notes, ranked=True)
     quoted = [*results.domains, "mean"] if results.every_fold else results.domains
     return with_quotes(table, results, source, present, {column: column for column in quoted})
 
@@ -218,7 +254,14 @@ def _measures(
             cells.append(over_domains(figure(own, *keys), results.domains, scale, spec, "value"))
         if any(cells):
             rows.append([str(pipeline), *cells])
-    return Table(name, title, ["pipeline", *columns], rows, ["Means over domains; percent, except AUROC.", note])
+    return Table(
+        name,
+        title,
+        ["pipeline", *columns],
+        rows,
+        ["Means over domains; percent, except AUROC.", note],
+        needs=NEEDS[name],
+    )
 
 
 def quality(results: Results) -> Table:
@@ -283,7 +326,8 @@ def ablation(results: Results, setting: str) -> Table:
     ]
     words = setting.replace("_", " ")
     notes = [SPREAD_NOTE, "These are target accuracies: a value picked from them is an oracle's choice."]
-    return Table(f"ablation_{setting}", f"Ablation: {words}", ["pipeline", words, *domains, "mean"], body, notes)
+    header, needs = ["pipeline", words, *domains, "mean"], f"A variant such as hoper@{setting}=..."
+    return Table(f"ablation_{setting}", f"Ablation: {words}", header, body, notes, needs=needs)
 
 
 def auto_choices(results: Results) -> Table:
@@ -293,7 +337,7 @@ def auto_choices(results: Results) -> Table:
         for run, mode, summary in zip(chosen["run"], chosen["mode"], chosen["summary"])
     ]
     notes = ["Each choice was made from unlabelled images."]
-    return Table("auto", "What auto chose", ["run", "mode", "choice", "reason"], rows, notes)
+    return Table("auto", "What auto chose", ["run", "mode", "choice", "reason"], rows, notes, needs="The mode auto")
 
 
 def _numbers(effect: Mapping[str, Any], keys: Sequence[str], scale: float = 1, spec: str = ".4f") -> list[Cell]:
@@ -314,19 +358,25 @@ def comparisons(effects: Sequence[Effect], reference: str) -> Table:
     ranked = sorted(effects, key=lambda effect: -effect["mean"])
     rows: list[list[Cell]] = [[e["mode"], e["n"], *_numbers(e, keys, 100, "+.1f")] for e in ranked]
     header = ["pipeline", "pairs", "difference", "95% from", "to", "p", "Holm p"]
-    notes = ["Points of accuracy; paired by domain and seed, with t intervals."]
-    return Table("comparisons", f"Differences from {reference}", header, rows, notes)
+    notes = ["Points of accuracy; paired by domain and seed, with t intervals. Each domain weighs the same."]
+    needs = "A second method or mode, on two domains or seeds,"
+    return Table("comparisons", f"Differences from {reference}", header, rows, notes, needs=needs)
 
 
-def statistics(analysis: Mapping[str, Any], results: Results | None) -> Iterator[Table]:
+def statistics(analysis: Mapping[str, Any], results: Results | None, as_thesis: bool = True) -> Iterator[Table]:
+    """`as_thesis` gives the titles the thesis's table numbers."""
+
+    def titled(numbers: str, words: str) -> str:
+        return f"Thesis {numbers}: {words}" if as_thesis else words[0].upper() + words[1:]
+
     models, reference, pairs = analysis["mixed_model"], analysis["reference"], analysis["paired_by_domain"]
     # The thesis's coefficients are over every fold, and a trained fold may lack the style modes.
     every_fold = results and results.every_fold and {pair["domain"] for pair in pairs} == set(results.domains)
     keys = ("coef", "se", "z", "p", "ci_low", "ci_high", "p_holm", "p_exact", "p_exact_holm")
     header = ["mode", "coefficient", "s.e.", "z", "p", "95% from", "to", "Holm p", "exact p", "Holm exact p"]
     for name, number, title in (
-        ("among_modes", 5, "Thesis Tables 5 and 19: mixed model among the style modes, against average"),
-        ("vs_reference", 6, f"Thesis Tables 6 and 20: mixed model against {reference}"),
+        ("among_modes", 5, titled("Tables 5 and 19", "mixed model among the style modes, against average")),
+        ("vs_reference", 6, titled("Tables 6 and 20", f"mixed model against {reference}")),
     ):
         if fit := models["fits"].get(name):
             rows: list[list[Cell]] = [[mode, *_numbers(effect, keys)] for mode, effect in models[name].items()]
@@ -343,7 +393,7 @@ def statistics(analysis: Mapping[str, Any], results: Results | None) -> Iterator
     rows = [[pair["domain"], pair["mode"], pair["n"], *_numbers(pair, keys_21)] for pair in pairs]
     header = ["domain", "mode", "seeds", "difference", "sd", "s.e.", "95% from", "to", "Holm p"]
     notes = ["Fractions. An interval needs two seeds whose differences are not equal."]
-    table = Table("thesis_21", f"Thesis Table 21: paired differences from {reference}", header, rows, notes)
+    table = Table("thesis_21", titled("Table 21", f"paired differences from {reference}"), header, rows, notes)
     comparable = results if reference == "mixstyle/plain" else None
     yield with_quotes(
         table, comparable, "thesis_21", [f"{p['domain']}/{p['mode']}" for p in pairs], {"difference": "mean"}

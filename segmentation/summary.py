@@ -49,7 +49,7 @@ def write(folder: Path, expected: Expected, target: Checked, classes: Classes, c
     if others:
         notes.append(f"Left out, as made with other settings or data: {some(others)}.")
     title = f"{folder.parent.name}, preset {folder.name}, {len(target.pairs)} target images"
-    table = render.Table("segmentation", title, ["method", "mode", "seeds", *SCORES], rows, notes)
+    table = render.Table("segmentation", title, ["method", "mode", "seeds", *SCORES], rows, notes, ranked=True)
     names = [f"{method}/{mode}" for method, mode, *_ in rows]
     render.save(table, folder)
     render.save(render.Table("per_class", f"IoU: {title}", ["class", *names], list(per_class.values()), notes), folder)

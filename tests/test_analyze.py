@@ -1,6 +1,7 @@
 """The report, against the saved predictions that it is made from."""
 
 import csv
+import html
 import json
 import re
 import shutil
@@ -11,6 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
+from sklearn.metrics import balanced_accuracy_score, confusion_matrix, recall_score
 from support import QUICK, Project, make_dataset, run
 
 from reporting import render
@@ -191,3 +193,50 @@ def test_a_fold_that_only_one_method_has_reached_is_left_out_of_the_thesis_table
     kept = [column for column in whole if column.startswith(FOLDS[1])]
     assert FOLDS[0] not in ours and FOLDS[0] in table(copy, "inper_1")
     pd.testing.assert_frame_equal(ours[kept], whole[kept])
+
+
+def test_a_users_report_shows_what_went_wrong_and_not_the_papers(trained, tmp_path):
+    make_dataset(trained.data, ["snow"], ["<arc>"], count=4, seed=4)  # a class that the model cannot predict
+    trained.run("tta", "--mode", "plain", "single_1")
+    trained.run("analyze", "--no-figures")
+    saved, adapted = trained.npz("plain"), trained.npz("single_1")
+    truth, predicted = saved["classes"][saved["labels"]], saved["classes"][saved["probs"].argmax(1)]
+    page = (trained.folder / "analysis/report.html").read_text()
+    finding = trained.json("summary", "analysis")["finding"]["text"]
+    assert "never predicts" in finding and "<arc>" in finding and len(re.findall(r"\.( |$)", finding)) == 2
+    assert "Thesis" not in page and "InPer" not in page and "<arc>" not in page and ">-<" not in page
+    assert (trained.folder / "analysis/tables/thesis_1.csv").exists() and "would fill" in page
+    assert table(trained, "overview").loc["baseline/plain", "balanced accuracy"] == pytest.approx(
+        100 * balanced_accuracy_score(truth, predicted)
+    )
+    matrix = table(trained, "confusion")
+    assert np.array_equal(matrix, confusion_matrix(truth, predicted, labels=list(matrix.index)))
+    recall = table(trained, "recall")["snow, plain"]
+    assert list(recall) == pytest.approx(100 * recall_score(truth, predicted, labels=list(recall.index), average=None))
+    first = saved["paths"][np.argmax(saved["probs"].max(1) * (truth != predicted))]
+    assert html.escape(first) in re.search("Confident mistakes.*?</figure>", page, re.DOTALL)[0]
+    assert "data:image/jpeg" in page
+    for word, chosen in (("fixed", 1), ("broke", -1)):
+        change = (adapted["probs"].argmax(1) == saved["labels"]).astype(int) - (truth == predicted)
+        assert (f"{word} {sum(change == chosen)} images" in page) == any(change == chosen)
+    shutil.rmtree(trained.data)
+    assert "names alone" in trained.run("analyze", "--no-figures", "--paper-tables").out
+    assert "Thesis Table 1" in (trained.folder / "analysis/report.html").read_text()
+
+
+def test_many_classes_give_the_worst_pairs(tmp_path):
+    project = Project(
+        make_dataset(tmp_path / "data", ["fog", "snow"], [f"c{k}" for k in range(50)], 2), tmp_path / "runs"
+    )
+    project.train("--epochs", "1", "--image-size", "16")
+    project.run("tta", "--mode", "plain")
+    project.run("analyze", "--no-figures")
+    assert len(table(project, "confusion")) == 15 and len(table(project, "recall")) == 40
+
+
+def test_latex_has_a_label_and_the_best_value_in_bold():
+    rows = [
+        [name, render.Number(value), render.Number(99), None] for name, value in [("a", 1), ("b", 2), ("(oracle)", 3)]
+    ]
+    text = render.latex(render.Table("t", "title", ["name", "x", "x (quoted)", "y"], rows, ranked=True))
+    assert r"\label{tab:t}" in text and re.findall(r"textbf\{(.*?)\}", text) == ["2.0"] and "{lrr}" in text

@@ -66,7 +66,10 @@ def test_the_finding_weighs_domains_equally_when_one_has_fewer_seeds(tmp_path):
     rows = [(domain, "base", seed, value) for domain, seed, value in cells]
     rows += [(domain, "new", seed, value + 0.02 + 0.01 * seed) for domain, seed, value in cells]
     pd.DataFrame(rows, columns=["domain", "mode", "seed", "accuracy"]).to_csv(tmp_path / "t.csv", index=False)
-    assert "new won with 72.5%" in analyse(tmp_path / "t.csv")["finding"]["text"]  # (92 + 53) / 2
+    finding = analyse(tmp_path / "t.csv")["finding"]
+    assert "new won with 72.5%" in finding["text"]  # (92 + 53) / 2
+    means = pd.read_csv(tmp_path / "t.csv").groupby(["mode", "domain"])["accuracy"].mean().groupby("mode").mean()
+    assert finding["best_rival"]["mean"] == pytest.approx(means["new"] - means["base"])
 
 
 def test_null_tables_are_not_significant_beyond_chance(monkeypatch):
