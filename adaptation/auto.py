@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 import adapt
@@ -12,9 +13,12 @@ from plumbing.records import Choice, ModeNotes
 
 FAR_QUANTILE = 0.95  # an image is far if its style is farther from every source than this share of source validation
 FAR_SHARE = 0.25  # and a site is, with more such images than this
-DOUBT = 2.0  # standard errors by which the top probability may fall short of source validation's
+NEARER = 0.01  # the likeness that restyling has to add, beyond two standard errors
 RESTYLING_COST = 0.05  # of accuracy on source validation; beyond it, the classes themselves differ in style
-IMAGES_PER_NEIGHBOUR = 2  # of a typical predicted class
+EVENNESS = 0.8  # for prototypes: the effective number of predicted classes, as a share of all,
+FEWEST_CLASSES = 5  # which with fewer than this a poor model also shows on a folder of one class,
+IMAGES_PER_PROTOTYPE = 20  # and the images to a class
+IMAGES_PER_NEIGHBOUR = 3  # of a typical predicted class
 FEWEST_NEIGHBOURS = 3
 
 
@@ -31,11 +35,13 @@ class Auto(Smooth):
     def fit(self, seen: Evidence) -> ModeNotes:
         seen = self.fitted_on(seen)
         start, why_start = self.choose_start(seen)
-        self.unsmoothed = self.shifted(Rule(start), seen)
+        self.begun = self.shifted(Rule(start), seen)
+        even, why_even = self.choose_prototypes(self.begun, seen)
+        self.unsmoothed = self.begun.with_prototypes(seen) if even else self.begun
         self.count, why_count = self.choose_neighbours(self.unsmoothed, seen)
-        self.calibration = self.calibrate(start)
+        self.calibration = self.calibrate(start, even)
         self.rule = self.finished(self.unsmoothed, seen, self.count)
-        reasons = [why_start, why_count]
+        reasons = [why_start, why_even, why_count]
         if self.shares is not None:
             reasons.append("the class shares were given")
         if self.engine.profile is None:
@@ -56,17 +62,29 @@ class Auto(Smooth):
         bank, profile = self.engine.bank, self.engine.profile
         if bank is None or not self.restyled:
             return "plain", "this kind of backbone is not restyled"
-        far = float((seen["distance"] > bank.far_beyond(evidence.DISTANCE_STAGE, FAR_QUANTILE)).float().mean())
-        why = f"{far:.0%} of the images are far from every source's style (limit: {FAR_SHARE:.0%})"
         if profile is None:
+            far = float((seen["distance"] > bank.far_beyond(evidence.DISTANCE_STAGE, FAR_QUANTILE)).float().mean())
+            why = f"{far:.0%} of the images are far from every source's style (restyling needs {FAR_SHARE:.0%})"
             return "blend" if far > FAR_SHARE else "plain", why
         plain, blend = (accuracy(Rule(start), profile.validation, profile.labels) for start in ("plain", "blend"))
         if plain - blend > RESTYLING_COST:
             return "plain", f"restyling costs {100 * (plain - blend):.0f} points on source validation"
-        here, there = seen["plain"].amax(1), profile.validation["plain"].amax(1)
-        error = there.std(correction=0) * (1 / len(here) + 1 / len(there)) ** 0.5
-        why += f", and the mean top probability is {here.mean():.2f} against {there.mean():.2f} on source validation"
-        return "blend" if far > FAR_SHARE or there.mean() - here.mean() > DOUBT * error else "plain", why
+        gain = familiarity.likeness({"embedding": seen["restyled_embedding"]}, profile) - familiarity.likeness(
+            seen, profile
+        )
+        nearer = len(gain) > 1 and gain.mean() - 2 * gain.std() / len(gain) ** 0.5 > NEARER
+        why = f"restyling {'brings' if nearer else 'does not clearly bring'} the images nearer to the training images"
+        return "blend" if nearer else "plain", f"{why} ({gain.mean():+.3f} in cosine)"
+
+    def choose_prototypes(self, rule: Rule, seen: Evidence) -> tuple[bool, str]:
+        """A prototype of a class that is absent takes images from the others. Given shares do their work better."""
+        classes, predicted = len(self.engine.classes), rule(seen).argmax(1)
+        effective = float(torch.special.entr(predicted.bincount() / len(predicted)).sum().exp())
+        even = effective >= max(EVENNESS * classes, FEWEST_CLASSES) and len(predicted) >= IMAGES_PER_PROTOTYPE * classes
+        return (
+            even and self.shares is None,
+            f"{len(predicted)} predictions spread over {effective:.1f} of {classes} classes",
+        )
 
     def choose_neighbours(self, rule: Rule, seen: Evidence) -> tuple[int, str]:
         """More neighbours than a class has images would hand those to other classes."""
@@ -77,11 +95,12 @@ class Auto(Smooth):
             return 0, f"a typical predicted class has too few images to smooth over ({typical})"
         return count, f"a typical predicted class has {typical} images, enough for {count} neighbours"
 
-    def calibrate(self, start: str) -> steps.Temper:
+    def calibrate(self, start: str, prototypes: bool) -> steps.Temper:
         """The temperature that suits the same steps on source validation."""
         if (profile := self.engine.profile) is None:
             return steps.Temper(1.0)
         rule, seen = Rule(start), profile.validation
+        rule = rule.with_prototypes(seen) if prototypes else rule
         if count := min(self.count, self.choose_neighbours(rule, seen)[0]):
             rule = rule.smoothed(seen, count, self.smoothing)
         return steps.Temper.fit(rule(seen), profile.labels)
@@ -89,9 +108,6 @@ class Auto(Smooth):
     def candidates(self, seen: Evidence) -> list[tuple[Rule, int]]:
         """For labels to choose from: each rule with its neighbours, auto's own first."""
         starts = ["plain", "blend", *evidence.STYLES] if self.restyled else ["plain"]
-        rules = [
-            self.unsmoothed,
-            *(self.shifted(Rule(start), seen) for start in starts if start != self.unsmoothed.start),
-        ]
-        rules.append(self.unsmoothed.with_prototypes(seen))
+        others = [*(self.shifted(Rule(start), seen) for start in starts), self.begun.with_prototypes(seen)]
+        rules = [self.unsmoothed, *(rule for rule in others if rule.name != self.unsmoothed.name)]
         return [(rule, self.count) for rule in rules] + [(self.unsmoothed, 0)] * bool(self.count)

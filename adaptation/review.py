@@ -1,18 +1,20 @@
 """Which images to mark for review so that the rest stays under an error, certified on a random labelled sample.
 
-Candidate sets are the most certain 5%, 10% ... of the images. They are tested in that order with the Clopper-Pearson
-bound, up to the first that fails, which needs no correction for the number of tests (Angelopoulos et al., 2021).
+Candidate sets are the most certain 5%, 10% ... of the images. Each gets an exact test of whether it has more errors
+than its unlabelled part may have. They are tested in that order up to the first that fails, which needs no correction
+for the number of tests (Angelopoulos et al., 2021).
 """
 
 import math
 
 import numpy as np
 from scipy.special import betaincinv
+from scipy.stats import hypergeom
 
 from plumbing.records import Certificate
 
 STEPS = 20
-GROWTH = (1.5, 2, 3, 5, 10, 20)  # larger samples that are tried for the advice
+GROWTH = 1.1  # from one sample to the next, of those that are tried for the advice
 
 
 def upper_bound(errors: float, count: float, confidence: float) -> float:
@@ -27,7 +29,7 @@ def interval(right: int, count: int, confidence: float) -> tuple[float, float]:
 
 
 def labels_needed(max_error: float, confidence: float) -> int:
-    """The fewest that can certify anything: all of them have to be right."""
+    """About the fewest that can certify anything in a large folder: all of them have to be right."""
     return math.ceil(math.log(1 - confidence) / math.log(1 - max_error))
 
 
@@ -36,13 +38,13 @@ def labels_for_fitting(count: int, max_error: float, confidence: float) -> int:
     return max(0, count - 2 * labels_needed(max_error, confidence)) // 3
 
 
-def _passing_steps(counts: np.ndarray, errors: np.ndarray, max_error: float, confidence: float) -> int:
+def _accepted(sizes: np.ndarray, counts: np.ndarray, errors: np.ndarray, max_error: float, confidence: float) -> int:
     """The start depends on the counts alone. It leaves room for an error or two, where there are labels enough."""
+    too_many = np.floor(max_error * (sizes - counts) + 1e-9) + 1
+    passed = (counts == sizes) | (hypergeom.cdf(errors, sizes, too_many, counts) <= 1 - confidence)
     start = int(np.argmax(counts >= min(2 * labels_needed(max_error, confidence), counts[-1])))
-    for step in range(start, STEPS):
-        if upper_bound(errors[step], counts[step], confidence) > max_error:
-            return step if step > start else 0
-    return STEPS
+    steps = int(np.cumprod(passed[start:]).sum())
+    return int(sizes[start + steps - 1]) if steps else 0
 
 
 def certify(ranks: np.ndarray, wrong: np.ndarray, images: int, max_error: float, confidence: float) -> Certificate:
@@ -50,15 +52,15 @@ def certify(ranks: np.ndarray, wrong: np.ndarray, images: int, max_error: float,
     sizes = np.arange(1, STEPS + 1) * images // STEPS
     inside = ranks[None] < sizes[:, None]
     counts, errors = inside.sum(1), (inside & wrong).sum(1)
-    found = Certificate(max_error=max_error, confidence=confidence, labels=len(ranks), accepted=0, more_labels=None)
-    if steps := _passing_steps(counts, errors, max_error, confidence):
-        found["accepted"] = int(sizes[steps - 1])
-        return found
-    least = labels_needed(max_error, confidence)
-    for total in sorted({least, *(math.ceil(max(len(ranks), least) * factor) for factor in GROWTH)}):
+    accepted = _accepted(sizes, counts, errors, max_error, confidence)
+    found = Certificate(
+        max_error=max_error, confidence=confidence, labels=len(ranks), accepted=accepted, more_labels=None
+    )
+    total = max(len(ranks), 1)
+    while not accepted and (total := math.ceil(total * GROWTH)) < images / 2:  # beyond that, review is no more work
         scale = total / max(len(ranks), 1)
-        hopeful = not len(ranks) or _passing_steps(counts * scale + 1e-9, errors * scale, max_error, confidence)
-        if len(ranks) < total <= images and hopeful:
+        more = np.minimum(np.round(counts * scale), sizes) if len(ranks) else sizes * total // images
+        if _accepted(sizes, more, np.round(errors * scale), max_error, confidence) > more[-1]:
             found["more_labels"] = total - len(ranks)
             break
     return found

@@ -79,10 +79,13 @@ class ClassMeans:
 
 
 def _neighbours(z: Tensor, anchors: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Weights that fall to 0 at the first anchor left out, so that a near tie changes nothing; and their rows."""
+    """Weights that fall to 0 at the first anchor left out, so that a near tie changes nothing; and their rows.
+
+    What they lack of 1 stays with the image: nothing for an anchor, and most for an image that has none near it.
+    """
     similar, rows = (z @ anchors.T).topk(count + 1, dim=1)
     weights = similar[:, :-1] - similar[:, -1:] + 1e-6
-    return F.normalize(weights, p=1, dim=1), rows[:, :-1]
+    return weights / (weights.sum(1, keepdim=True) + (1 - similar[:, :1]).relu()), rows[:, :-1]
 
 
 @dataclass(frozen=True)
@@ -98,7 +101,8 @@ class Smooth:
         return self._mixed(probs, *_neighbours(z, self.anchors, self.count))
 
     def _mixed(self, probs: Tensor, weights: Tensor, rows: Tensor) -> Tensor:
-        return (1 - self.weight) * probs + self.weight * (weights[..., None] * self.spread[rows]).sum(1)
+        mixed = (1 - self.weight) * probs + self.weight * (weights[..., None] * self.spread[rows]).sum(1)
+        return F.normalize(mixed, p=1, dim=1)
 
     @staticmethod
     def fit(probs: Tensor, z: Tensor, count: int, weight: float, labels: Tensor | None = None) -> "Smooth":

@@ -126,9 +126,10 @@ def as_html(table: Table) -> str:
         return f"<tr>{''.join(cells)}</tr>"
 
     header, *rows = table.texts()
+    head = line(header, "th", list(header))
     body = "\n".join(line(texts, "td", row) for texts, row in zip(rows, table.rows))
     return (
-        f'<h3>{html.escape(table.title)}</h3>\n<div class="scroll"><table><thead>{line(header, "th", list(header))}</thead>\n'
+        f'<h3>{html.escape(table.title)}</h3>\n<div class="scroll"><table><thead>{head}</thead>\n'
         f'<tbody>{body}</tbody></table></div>\n<p class="note">{html.escape(" ".join(table.notes))}</p>'
     )
 

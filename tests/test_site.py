@@ -95,17 +95,22 @@ def test_intervals_are_clopper_and_pearsons():
 @pytest.mark.parametrize("worst", [0.11, 0.25, 0.6])
 def test_a_promise_holds_as_often_as_it_says(worst):
     rng = np.random.default_rng(0)
-    wrong = rng.random(5000) < np.linspace(0, worst, 5000)
-    samples = (rng.permutation(5000)[:400] for _ in range(400))
-    accepted = [review.certify(ranks, wrong[ranks], 5000, 0.1, 0.9)["accepted"] for ranks in samples]
-    assert np.mean([not count or wrong[:count].mean() <= 0.1 for count in accepted]) >= 0.9 and max(accepted) > 0
+    wrong = rng.random(800) < np.linspace(0, worst, 800) * np.linspace(0, 2, 800)
+    held, accepted = [], []
+    for _ in range(200):
+        ranks = rng.permutation(800)[:300]
+        accepted.append(review.certify(ranks, wrong[ranks], 800, 0.1, 0.9)["accepted"])
+        rest = np.setdiff1d(np.arange(accepted[-1]), ranks)
+        held.append(wrong[rest].sum() <= 0.1 * len(rest))
+    assert np.mean(held) >= 0.9 and max(accepted) > 0
 
 
 def test_too_few_labels_get_a_number_and_a_poor_model_gets_none():
     def advice(count, wrong):
         return review.certify(np.arange(count) * (1000 // count), np.resize(wrong, count), 1000, 0.05, 0.95)
 
-    assert advice(40, [False])["more_labels"] == 19 and advice(59, [False])["accepted"] == 1000
+    more = advice(40, [False])["more_labels"]
+    assert 19 <= more <= 30 and advice(40 + more, [False])["accepted"] == 1000  # 0.95 ** 59 is just under 0.05
     assert (advice(200, [True, False])["accepted"], advice(200, [True, False])["more_labels"]) == (0, None)
 
 
