@@ -164,7 +164,7 @@ def sites_of(model: Any) -> Sites:
 class Method:
     """A training method. This base is the baseline: it changes nothing."""
 
-    domains: Tensor  # (B,) on the host: the number of each image's source, which the loop sets before `loss`
+    domains = torch.zeros(0).long()  # (B,) on the host: each image's source by number, set by the loop before `loss`
 
     def attach(self, model: nn.Module, where: Sites | None = None) -> Method:
         return self

@@ -3,11 +3,13 @@
 A step takes probabilities (N, K) and embeddings of unit length (N, C), and gives probabilities.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
+from scipy.optimize import minimize_scalar
 from torch import Tensor
 
 Step = Callable[[Tensor, Tensor], Tensor]
@@ -36,10 +38,11 @@ class Temper:
     def fit(probs: Tensor, labels: Tensor) -> "Temper":
         """Temperature scaling. One made-up error keeps a faultless sample from asking for certainty (Platt, 1999)."""
         doubt, log_p = 1 / (len(labels) + 2), log(probs)
-        powers = torch.logspace(-1, 1, 81).tolist()
-        return Temper(
-            min(powers, key=lambda power: float(F.cross_entropy(power * log_p, labels, label_smoothing=doubt)))
-        )
+
+        def loss(log_power: float) -> float:
+            return float(F.cross_entropy(math.exp(log_power) * log_p, labels, label_smoothing=doubt))
+
+        return Temper(math.exp(minimize_scalar(loss, bounds=(-3, 3), options={"xatol": 0.01}).x))
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,6 @@ class Learner:
         }
         self.average: MovingAverage | None = None
         self.bank: RunningBank | None = None
-        self.tell_domains(torch.zeros(0, dtype=torch.long))
 
     def tell_domains(self, domains: Tensor) -> None:
         """Those of the next batch."""
