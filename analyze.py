@@ -225,10 +225,10 @@ def analyse_runs(args: Namespace) -> None:
         "Prototypes and ablations": [tables.prototypes(results), *(tables.ablation(results, s) for s in ABLATED)],
     }
     unlisted = [] if with_papers else [table for own in of_papers.values() for table in own]
-    caveats, shown = describe_runs(results) + results.caveats + wrong.notes, []
+    caveats, thesis = describe_runs(results) + results.caveats + wrong.notes, of_papers["Latent style TTA"]
+    shown = thesis[:1]  # for whoever ran its modes
     if with_papers:
         caveats += [f"Mixed model: {note}" for note in analysis["mixed_model"]["fits"]["vs_reference"]["notes"]]
-        thesis = of_papers["Latent style TTA"]
         shown = [*thesis[2:], *thesis[:1], *of_papers["InPer"]]
     show([*shown, *sections["Prototypes and ablations"], accuracy, *by_source, overview])
 
