@@ -30,6 +30,9 @@ class Bank:
         centroids = torch.stack([self.mean[stage], self.std[stage]], 1)
         return (style[:, None] - centroids).flatten(2).norm(dim=2)
 
+    def to(self, device: torch.device) -> "Bank":
+        return replace(self, mean=[own.to(device) for own in self.mean], std=[own.to(device) for own in self.std])
+
     def far_beyond(self, stage: int, quantile: float) -> float:
         """The distance to the nearest source within which that share of source validation images lie."""
         return float(self.val_distance[stage].quantile(quantile))
@@ -126,5 +129,4 @@ def load(folder: Path, device: torch.device, extract: str) -> Bank:
     content = files.read_pth(path, ["domains", "mean", "std", "val_distance", "settings"], again)
     if content["settings"]["checkpoint"] != files.file_digest(folder / "model.pth"):
         raise UserError(f"{path} comes from another checkpoint than the model.pth beside it. {again}")
-    mean, std = ([stage.to(device) for stage in content[part]] for part in ("mean", "std"))
-    return Bank(content["domains"], mean, std, content["val_distance"])
+    return Bank(content["domains"], content["mean"], content["std"], content["val_distance"]).to(device)

@@ -118,12 +118,14 @@ def extract_job(run: Run, data: SourceData, args: Namespace) -> None:
         engine = adapt.Engine(models.load_checkpoint(run.folder / "model.pth", device), None, args.precision)
         embeddings = {image.path: torch.empty(0) for image in profiling.references(data)}
         reason = engine.trained.family.uncut
-        engine.bank = None if reason else make_bank(engine, data, run, args, embeddings)
+        bank = None if reason else make_bank(engine, data, run, args, embeddings)
+        engine.bank = bank and bank.to(device)
+        profile = profiling.make(engine, data, embeddings)
         (run.folder / "bank.json").unlink(missing_ok=True)  # it marks both files done
-        evidence.save(profiling.make(engine, data, embeddings), run.folder, settings)
-        if engine.bank:
+        evidence.save(profile, run.folder, settings)
+        if bank:
             made = {"precision": engine.precision, **devices.provenance(device)}
-            banks.save(engine.bank, run.folder, settings, made)
+            banks.save(bank, run.folder, settings, made)
         elif reason:
             banks.save_none(run.folder, settings, reason)
             print(f"  no style bank: {reason}")

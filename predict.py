@@ -103,7 +103,7 @@ def get_parser() -> ArgumentParser:
     add("--mode", default="auto", help="any one mode of tta.py (default: auto)")
     add("--reject", type=share, metavar="SHARE", help="mark this share of least certain images for review")
     add("--sample", type=Path, metavar="FILE", help="write a random sample of the images, to label for --labels")
-    add("--sample-size", type=arguments.positive, metavar="N", help=f"(default: {SAMPLE_SIZE})")
+    add("--sample-size", type=arguments.positive, metavar="N", help=f"(default: {SAMPLE_SIZE} more)")
     add("--labels", type=Path, metavar="FILE", help="a CSV of path and label for a random few of the images")
     add("--max-error", type=open_share, metavar="SHARE", help="with --labels: mark for review until the rest meets it")
     add("--confidence", type=open_share, help=f"of --max-error and the measured accuracy (default: {CONFIDENCE})")
@@ -224,11 +224,13 @@ def write_page(args: Namespace, stream: Stream, found: "Assessment", deployment:
 
 
 def write_sample(args: Namespace, stream: Stream, found: "Assessment", known: Mapping[str, str]) -> None:
-    """The stream's order is random, so a larger sample goes on from a smaller one."""
-    familiar = [
-        index for row, index in enumerate(stream.readable) if found.unfamiliar is None or not found.unfamiliar[row]
-    ]
-    names = [stream.names[index] for index in familiar[: args.sample_size or SAMPLE_SIZE]]
+    """A larger sample goes on from a smaller one."""
+    marked = set() if found.unfamiliar is None else set(np.array(stream.readable)[found.unfamiliar].tolist())
+    advice = found.verdict["certificate"]["more_labels"] if "certificate" in found.verdict else None
+    familiar = [index for index in site_labels.sample_order(stream, args.seed) if index not in marked]
+    names = [stream.names[index] for index in familiar[: args.sample_size or len(known) + (advice or SAMPLE_SIZE)]]
+    if not names:
+        raise UserError(f"every image is unfamiliar, so there is no sample for {args.sample}. Review them all.")
     site_labels.write_sample(args.sample, names := list(dict.fromkeys([*known, *names])), known)
     print(f"Wrote a random sample of {len(names)} images to {args.sample}. Label it, then pass it as --labels.")
 
@@ -251,7 +253,8 @@ def main() -> None:
         print(f"auto chose {survey.notes['auto']['choice']}: {survey.notes['auto']['reason']}", flush=True)
     if lost := [stream.names[index] for index in labels if index in stream.problems]:
         raise UserError(f"{args.labels} labels images that cannot be read: {some(lost)}. Remove those rows.")
-    by_row = {row: labels[index] for row, index in enumerate(stream.readable) if index in labels}
+    row_of = {index: row for row, index in enumerate(stream.readable)}
+    by_row = {row_of[index]: labels[index] for index in site_labels.sample_order(stream, args.seed) if index in labels}
     found = assessment.assess(deployment.method, survey, by_row, args.max_error, args.confidence or CONFIDENCE)
     marked = write_predictions(args, stream, found, engine.classes)
     skipped = {stream.names[index]: reason for index, reason in sorted(stream.problems.items())}

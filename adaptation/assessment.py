@@ -71,7 +71,7 @@ def _with_labels(
     confidence: float,
 ) -> tuple[np.ndarray, np.ndarray, Verdict]:
     """The probabilities, which images a promise leaves to review, and what was measured."""
-    rows = torch.tensor(sorted(labels))  # the stream's order is random
+    rows = torch.tensor(list(labels))
     truth = torch.tensor([labels[row] for row in rows.tolist()])
     fitted = len(rows) if max_error is None else review.labels_for_fitting(len(rows), max_error, confidence)
     fitting = LabelFit(method, survey.evidence, torch.from_numpy(survey.probs), marked)
@@ -94,6 +94,10 @@ def _with_labels(
         found["certificate"] = review.certify(
             sample[sample >= 0], ~right.numpy()[sample >= 0], len(ranked), max_error, confidence
         )
+        if more := found["certificate"]["more_labels"]:
+            found["certificate"]["more_labels"] = review.labels_in_all(len(right) + more, max_error, confidence) - len(
+                rows
+            )
         doubtful[ranked[found["certificate"]["accepted"] :]] = True
     probs[rows] = F.one_hot(truth, probs.shape[1]).to(probs)
     return probs.numpy(), doubtful, found
@@ -102,7 +106,7 @@ def _with_labels(
 def assess(
     method: Method, survey: Survey, labels: Mapping[int, int], max_error: float | None, confidence: float
 ) -> Assessment:
-    """`labels` gives a class for some of the survey's rows. Those images get it, and need no review."""
+    """`labels` gives a class for some of the survey's rows, in a random order. They get it, and need no review."""
     verdict, likeness, marked = _against_sources(method, survey)
     probs, uncertainty, doubtful = survey.probs, survey.uncertainty, marked.numpy()
     labelled = np.isin(np.arange(len(probs)), list(labels))

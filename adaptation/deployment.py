@@ -42,15 +42,19 @@ class Deployment:
         place = devices.pick(device)
         checkpoint = models.load_checkpoint(run / "model.pth", place)
         adapt.method_class(mode).check(checkpoint.model, mode)
-        bank = profile = None
-        try:
-            if mode.needs_bank or (run / "bank.pth").exists():  # the verdict reads both in any mode
-                bank = banks.load_if_any(run, place, self.extract, checkpoint.model)
-            profile = evidence.load(run, self.extract)
-        except UserError as error:
-            if mode.needs_bank or "anchors" in mode.settings:
-                raise
-            warn(f"{mode.name} can do without it, but {error}")
+
+        def optional(load: Callable[[], Any]) -> Any:
+            """The verdict reads the bank and the profile in any mode."""
+            try:
+                return load()
+            except UserError as error:
+                if mode.needs_bank or "anchors" in mode.settings:
+                    raise
+                warn(f"{mode.name} can do without it, but {error}")
+
+        banked = mode.needs_bank or (run / "bank.pth").exists()
+        bank = optional(lambda: banks.load_if_any(run, place, self.extract, checkpoint.model)) if banked else None
+        profile = optional(lambda: evidence.load(run, self.extract))
         if mode.kind == "style" and bank and len(bank.domains) == 1:
             warn(modes.ONE_SOURCE_NOTE)
         if adapt.is_constant(mode, checkpoint.model):
@@ -97,13 +101,16 @@ class Deployment:
         return Survey(whole, probs, uncertainty, notes)
 
     def survey_pixels(self, pixels: Callable[[int], np.ndarray], count: int) -> Survey:
-        """`pixels` gives one image by its number."""
+        """`pixels` gives one image by its number. They are shuffled, since lists are often sorted by class."""
         if not count:
             raise UserError("there are no images. Pass a list of paths or PIL images.")
-        chunks = torch.arange(count).split(self.batch_size())
+        order = torch.randperm(count, generator=torch.Generator().manual_seed(0))
+        chunks = order.split(self.batch_size())
 
         def batches() -> Iterable[Tensor]:
             stacks = (np.stack([pixels(index) for index in chunk.tolist()]) for chunk in chunks)
             return (torch.from_numpy(stack).to(self.engine.device) for stack in stacks)
 
-        return self.survey(batches, count)
+        found, back = self.survey(batches, count), order.argsort()
+        rows = back.numpy()
+        return Survey(evidence.rows(found.evidence, back), found.probs[rows], found.uncertainty[rows], found.notes)

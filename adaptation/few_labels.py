@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from adapt import Method
+from adapt import T3A, Method
 from adaptation import evidence, steps
 from adaptation.auto import Auto
 from adaptation.evidence import Evidence
@@ -19,6 +19,7 @@ class LabelFit:
 
     def __init__(self, method: Method, seen: Evidence, probs: Tensor, unfamiliar: Tensor) -> None:
         self.auto = method if isinstance(method, Auto) else None
+        self.flat = isinstance(method, T3A)  # a softmax of bare cosines
         self.seen = seen if self.auto else seen | {"plain": probs}  # any other mode is taken as it is
         self.familiar = torch.arange(len(probs))[~unfamiliar][: self.auto.anchors if self.auto else UNLABELLED]
         self.candidates: list[tuple[Rule, int]] = [(Rule(), 0)]
@@ -41,8 +42,8 @@ class LabelFit:
             return self.auto.rule if self.auto else Rule()
         rule, count = self.choose(rows, labels)
         seen = evidence.rows(self.seen, torch.cat([rows, self.familiar[~torch.isin(self.familiar, rows)]]))
-        if not self.auto:  # the prototype modes' probabilities are nearly flat
-            rule = rule.then("calibration", steps.Temper.fit(rule(seen)[: len(rows)], labels))
+        if self.flat:
+            rule = rule.then("calibration", steps.Temper(steps.PROTOTYPE_SHARPNESS))
         rule = rule.then("labels", steps.Correct.fit(rule(seen), rule.directions(seen), labels))
         return self.auto.finished(rule, seen, count, labels) if self.auto else rule
 

@@ -6,6 +6,7 @@ for the number of tests (Angelopoulos et al., 2021).
 """
 
 import math
+from itertools import count as count_from
 
 import numpy as np
 from scipy.special import betaincinv
@@ -38,11 +39,19 @@ def labels_for_fitting(count: int, max_error: float, confidence: float) -> int:
     return max(0, count - 2 * labels_needed(max_error, confidence)) // 3
 
 
+def labels_in_all(certifying: int, max_error: float, confidence: float) -> int:
+    """How many it takes for so many to be left for certifying."""
+    return next(n for n in count_from(certifying) if n - labels_for_fitting(n, max_error, confidence) >= certifying)
+
+
 def _accepted(sizes: np.ndarray, counts: np.ndarray, errors: np.ndarray, max_error: float, confidence: float) -> int:
     """The start depends on the counts alone. It leaves room for an error or two, where there are labels enough."""
     too_many = np.floor(max_error * (sizes - counts) + 1e-9) + 1
-    passed = (counts == sizes) | (hypergeom.cdf(errors, sizes, too_many, counts) <= 1 - confidence)
-    start = int(np.argmax(counts >= min(2 * labels_needed(max_error, confidence), counts[-1])))
+    passed, could = (
+        (counts == sizes) | (hypergeom.cdf(found, sizes, too_many, counts) <= 1 - confidence) for found in (errors, 0)
+    )
+    roomy = counts >= 2 * labels_needed(max_error, confidence)
+    start = int(np.argmax(roomy if roomy.any() else could & (counts > 0)))
     steps = int(np.cumprod(passed[start:]).sum())
     return int(sizes[start + steps - 1]) if steps else 0
 

@@ -75,16 +75,17 @@ def lines(found: Verdict, marked: int) -> Iterator[str]:
         )
     if found["unfamiliar"]:
         yield f"{found['unfamiliar']} images are unlike the training data, and are marked as unfamiliar."
+    but = ", unfamiliar ones aside" if found["unfamiliar"] else ""
     if measured := found.get("measured"):
         yield (
             f"Measured accuracy: {measured['accuracy']:.0%} ({100 * measured['confidence']:g}% interval "
-            f"{measured['low']:.0%} to {measured['high']:.0%}) on {measured['labels']} labelled images, "
+            f"{measured['low']:.0%} to {measured['high']:.0%}) on {measured['labels']} labelled images{but}, "
             f"each predicted without its label. Used: {measured['choice']}."
         )
     elif (estimate := found["estimated_accuracy"]) is not None:
         doubt = " Do not trust it after a collapse." if found["collapsed"] else ""
         yield (
-            f"Estimated accuracy: {estimate:.0%}, without labels. In our benchmark this estimate was off by "
+            f"Estimated accuracy: {estimate:.0%}, without labels{but}. For auto on whole test sites this was off by "
             f"{100 * MEAN_ERROR:.0f} points on average and by up to {100 * WORST_ERROR:.0f}.{doubt}"
         )
     if found["unfamiliar"] is None:

@@ -86,5 +86,5 @@ def check_classes(domains: dict[str, list[Sample]]) -> None:
             raise UserError(
                 f"the class names of {name} do not match the other domains'. Only in {name}: "
                 f"{some(sorted(own - others))}; only elsewhere: {some(sorted(others - own))}.\n"
-                "Give each class the same name in every domain."
+                "Give each class the same name in every domain. If these are one site's classes, use a manifest."
             )

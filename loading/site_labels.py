@@ -10,6 +10,11 @@ from plumbing import files
 from plumbing.errors import UserError, some, warn
 
 
+def sample_order(stream: Stream, seed: int) -> list[int]:
+    """The readable images, shuffled by their names: the stream's own order keeps copies together, and picks anchors."""
+    return sorted(stream.readable, key=lambda index: files.digest([seed, "sample", stream.names[index]]))
+
+
 def read(table: Path, stream: Stream, classes: Sequence[str]) -> dict[int, int]:
     """The class of each labelled image, both by their numbers. A row without a label is passed over."""
     rows = manifest.labelled_files(table, stream.folder, ())

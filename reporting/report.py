@@ -127,7 +127,7 @@ def as_markdown(report: Report) -> str:
 def _gallery(title: str, pictures: list[Picture]) -> str:
     def one(picture: Picture) -> str:
         image = f"<img alt='' src='{picture.address}'>" if picture.address else ""
-        caption = f"<b>{html.escape(picture.caption)}</b><br>{html.escape(picture.path)}"
+        caption = f"<strong>{html.escape(picture.caption)}</strong><br>{html.escape(picture.path)}"
         return f"<figure>{image}<figcaption>{caption}</figcaption></figure>"
 
     return f'<h3>{html.escape(title)}</h3>\n<div class="gallery">{"".join(map(one, pictures))}</div>'

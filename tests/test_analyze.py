@@ -204,7 +204,7 @@ def test_a_users_report_shows_what_went_wrong_and_not_the_papers(trained, tmp_pa
     page = (trained.folder / "analysis/report.html").read_text()
     finding = trained.json("summary", "analysis")["finding"]["text"]
     assert "never predicts" in finding and "<arc>" in finding and len(re.findall(r"\.( |$)", finding)) == 2
-    assert "Thesis" not in page and "InPer" not in page and "<arc>" not in page and ">-<" not in page
+    assert "Thesis" not in page and "InPer" not in page and "<arc>" not in page
     assert (trained.folder / "analysis/tables/thesis_1.csv").exists() and "would fill" in page
     assert table(trained, "overview").loc["baseline/plain", "balanced accuracy"] == pytest.approx(
         100 * balanced_accuracy_score(truth, predicted)

@@ -17,6 +17,7 @@ import banks
 import hooks
 import models
 import modes
+from plumbing import files
 from plumbing.errors import UserError
 
 # The smallest of each family, with a size that keeps the tests quick.
@@ -130,7 +131,7 @@ def test_a_transformer_goes_through_the_chain_and_tent_trains_its_layer_norms(pr
     saved, model = project.npz("tent@batch_size=8", run), project.model(run)
     norms = [value for name, value in model.named_parameters() if "norm" in name]
     optimizer = torch.optim.Adam(norms, 1e-3)
-    order = adapt.stream_order([adapt.files.file_digest(project.data / path) for path in saved["paths"]], 42)
+    order = adapt.stream_order([files.file_digest(project.data / path) for path in saved["paths"]], 42)
     for rows in np.reshape(order, (3, 8)):
         imagenet = project.inputs(saved["paths"][rows], 48).permute(0, 2, 3, 1)
         pixels = 255 * (imagenet * torch.tensor([0.229, 0.224, 0.225]) + torch.tensor([0.485, 0.456, 0.406]))

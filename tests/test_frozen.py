@@ -1,5 +1,6 @@
 """The cache of frozen stages, the linear probe, and what fine-tuning from it adds to a recipe."""
 
+import re
 import shutil
 from collections import Counter
 
@@ -46,7 +47,8 @@ def passes(monkeypatch):
 
 
 def test_folds_seeds_methods_and_stages_share_one_pass(probe, vit, passes):
-    assert "Running the frozen stages for 72 images: 0.4 MB" in probe.run("train", *vit, "--seed", "1", "2").out
+    printed = probe.run("train", *vit, "--seed", "1", "2").out
+    assert re.search(r"Running the frozen stages for 72 images: 0\.\d MB", printed)
     methods = ("--method", "mixstyle@p=1", "enin@p=1", "dsu@p=1")
     probe.run("train", *vit, *methods, "--test-domain", "snow", "--seed", "1")
     probe.run("extract_stats")

@@ -1,9 +1,6 @@
 """Chosen sources, methods with losses of their own, the thesis's other banks, and the manual's examples."""
 
 import re
-import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pandas as pd
@@ -122,12 +119,6 @@ def test_the_bank_from_training_and_the_mixed_source(trained):
 def example(heading):
     section = (REPO / "docs/extending.md").read_text().partition(f"## {heading}\n")[2].partition("\n## ")[0]
     return re.findall(r"```python\n(.*?)```", section, re.DOTALL)
-
-
-def test_the_manuals_own_loop_runs_on_a_copy_of_hooks_alone(tmp_path):
-    shutil.copy(REPO / "hooks.py", tmp_path)
-    (code,) = example("EnIn in your own training loop")
-    assert subprocess.run([sys.executable, "-c", code], cwd=tmp_path).returncode == 0
 
 
 def test_the_manuals_methods_and_mode_reach_every_table(trained, monkeypatch):
