@@ -104,6 +104,7 @@ def labelled_files(table: Path, root: Path, optional: Sequence[str], exclude: Se
 
 def spelling(name: str) -> str:
     """What two spellings of one name share. A spreadsheet may write 1 as 1.0 or 01."""
+    name = re.sub(r"\x1b\[[\d;]*m|[\x00-\x1f]", "", unicodedata.normalize("NFKC", name))
     number = re.fullmatch(r"0*(\d+)(\.0+)?", name)
     return number[1] if number else name.casefold().replace("_", " ").rstrip(".")
 

@@ -55,7 +55,7 @@ def likely_causes(settings: Settings, training_images: int) -> list[str]:
     steps = settings["epochs"] * math.ceil(training_images / settings["batch_size"])
     causes = {
         "flips, if left and right differ (--set flip=0)": settings["flip"],
-        f"only {steps} steps (more --epochs, or --preset probe)": 0 < steps < 200 and not settings["linear_probe"],
+        f"too few steps, {steps} (more --epochs, or --preset probe)": 0 < steps < 200 and not settings["linear_probe"],
         "crops that cut off what matters (--set crop=0)": settings["crop"],
         "shapes lost by stretching (--set resize=pad)": settings["resize"] == "stretch",
         f"details lost at {settings['image_size']} px (--image-size)": True,

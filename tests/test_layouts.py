@@ -127,6 +127,7 @@ def test_a_manifest_trains_the_same_model_as_its_folders(trained):
         (("dusk/bar/0_0.png", "dot", "dusk"), "lines 2 and 98"),
         (("extra.png", "", "fog"), "line 98 has no label"),
         (("extra.png", "Bar", "fog"), "Spell it one way"),
+        (("extra.png", "\uff42ar", "fog"), "Spell it one way"),
         (("extra.png", "bar", "../fog"), "cannot name a run's folder"),
         (("extra", "bar", "fog"), "fits extra.jpg, extra.png"),
     ],
@@ -205,4 +206,4 @@ def test_a_model_that_learnt_nothing(images, recalls, nothing):
     assert diagnosis.learnt_nothing(scores) == nothing
     settings = {"epochs": 2, "batch_size": 32, "flip": 0.5, "crop": 0, "linear_probe": False, "resize": "pad"}
     causes = " ".join(diagnosis.likely_causes(settings | {"image_size": 128}, 300))
-    assert "flip=0" in causes and "only 20 steps" in causes and "crop" not in causes
+    assert "flip=0" in causes and "too few steps, 20" in causes and "crop" not in causes
