@@ -11,7 +11,7 @@ from adaptation.steps import CHUNK
 
 NEAREST = 5  # training images
 SOURCE_QUANTILE = 0.05
-DEVIATIONS = 1.7
+DEVIATIONS = 1.4  # the fewest that mark under 10% of every development site
 DEVIATION_PER_MAD = 1.4826
 
 
