@@ -79,9 +79,9 @@ def _locate(args: Namespace, known: catalog.Known, experiment: Experiment) -> Pa
     if not (args.data_root or os.environ.get("DATA_ROOT")):
         for run in experiment.trained():
             with suppress(UserError):  # a damaged record is reported by the stage that needs it
-                if (recorded := Path(run.record()["data_folder"])).is_dir():
+                if (recorded := run.record().get("data_folder")) and Path(recorded).is_dir():
                     print(f"Reading {known.name} from {recorded}, where {run.name} was trained")
-                    return recorded
+                    return Path(recorded)
     if known.name == "demo":
         return demo_folder(args)
     fetch = runs.command("download", "--dataset", known.name, "--data-root", str(data_root(args)))

@@ -24,7 +24,7 @@ FROM = "@from="  # in the name of a fold with chosen sources
 # What every release has written, and later stages rely on.
 TRAIN_FIELDS = {
     **dict.fromkeys(("settings", "counts"), dict),
-    **dict.fromkeys(("checkpoint", "data_folder", "hardware", "precision"), str),
+    **dict.fromkeys(("checkpoint", "hardware", "precision"), str),
     **dict.fromkeys(("classes", "sources", "tuned", "changed"), list),
     **dict.fromkeys(("tuning", "git_revision"), str | None),
     "val_accuracy": float,

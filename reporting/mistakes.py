@@ -125,7 +125,7 @@ def _pictures(results: Results, captioned: list[tuple[Answer, str]]) -> list[Pic
     pictures = []
     for answer, caption in (captioned[position] for _, position in sorted(ranked)[:GALLERY]):
         record = results.trained[answer.run]
-        root = Path(record["data_folder"])
+        root = Path(record.get("data_folder", ""))
         try:
             path = (root.parent if root.is_file() else root) / answer.path
             address = thumbnail(decode(path, record["settings"]["intensity"])[0])

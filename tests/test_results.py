@@ -1,9 +1,10 @@
 """The README's figures, against the files in results/."""
 
 import re
+import tarfile
 
 import pandas as pd
-from support import REPO
+from support import REPO, run
 
 METHODS = {"baseline": "baseline", "MixStyle": "mixstyle", "EnIn": "enin"}
 
@@ -38,3 +39,13 @@ def test_the_quoted_means():
     inper = value["inper_2", "enin/hoper", "mean"]
     sentence = f"{single_1:.1f} for `single_1` .*?, {enin:.1f} for EnIn, {inper:.1f} for InPer"
     assert re.search(sentence, " ".join((REPO / "README.md").read_text().split()))
+
+
+def test_the_published_summaries_give_the_published_accuracies(tmp_path):
+    with tarfile.open(REPO / "results/PACS/cpu/summaries.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    run("analyze", "--preset", "cpu", "--out", tmp_path, "--no-figures")
+    made, kept = (
+        pd.read_csv(folder / "accuracies.csv") for folder in (tmp_path / "PACS/cpu/analysis", REPO / "results/PACS/cpu")
+    )
+    pd.testing.assert_frame_equal(made, kept)
