@@ -1,6 +1,6 @@
 """Instance retrieval, InPer's third task: train on some identities, and rank a gallery of others in a new domain.
 
-    python retrieve.py --dataset Office31 --test-domain amazon --method untrained baseline mixstyle enin
+    python retrieve.py --dataset data/Office31 --test-domain amazon --method untrained baseline mixstyle enin
     python retrieve.py --dataset people --preset reid --test-domain MSMT17 --mode plain single_1
     python retrieve.py --run RUN_DIR --query photo.jpg --images FOLDER
 

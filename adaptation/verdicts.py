@@ -74,12 +74,12 @@ def lines(found: Verdict, marked: int) -> Iterator[str]:
             "model fails here. Check a --sample; if you know better, pass --class-shares."
         )
     if found["unfamiliar"]:
-        yield f"{found['unfamiliar']} images are unlike the training data, and are marked as unfamiliar."
+        yield f"{found['unfamiliar']} images are unlike the training data: they are marked, and not sampled."
     but = ", unfamiliar ones aside" if found["unfamiliar"] else ""
     if measured := found.get("measured"):
         yield (
             f"Measured accuracy: {measured['accuracy']:.0%} ({100 * measured['confidence']:g}% interval "
-            f"{measured['low']:.0%} to {measured['high']:.0%}) on {measured['labels']} labelled images{but}, "
+            f"{measured['low']:.0%} to {measured['high']:.0%}) on {measured['labels']} labelled images, "
             f"each predicted without its label. Used: {measured['choice']}."
         )
     elif (estimate := found["estimated_accuracy"]) is not None:
