@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from plumbing.records import Certificate, Verdict
 
 # By how much the estimated accuracy missed, over the whole targets of results/auto.
-MEAN_ERROR, WORST_ERROR = 0.05, 0.2
+MEAN_ERROR, WORST_ERROR = 0.04, 0.16
 
 FEWEST_FOR_COLLAPSE = 10  # images
 COLLAPSED_SHARE = 0.9

@@ -6,6 +6,8 @@ import tarfile
 import pandas as pd
 from support import REPO, run
 
+from adaptation import verdicts
+
 METHODS = {"baseline": "baseline", "MixStyle": "mixstyle", "EnIn": "enin"}
 
 
@@ -49,3 +51,21 @@ def test_the_published_summaries_give_the_published_accuracies(tmp_path):
         pd.read_csv(folder / "accuracies.csv") for folder in (tmp_path / "PACS/cpu/analysis", REPO / "results/PACS/cpu")
     )
     pd.testing.assert_frame_equal(made, kept)
+
+
+def test_the_headline_table():
+    sources = [("script", "class_token"), ("script", "unit_halves"), ("accuracies", "plain"), ("accuracies", "auto")]
+    seconds = pd.read_csv(REPO / "results/PACS/probe/time.csv", index_col=0)["cpu_seconds"]
+    rows = list(table("Pipeline").values())
+    for cells, (file, mode) in zip(rows, sources, strict=True):
+        for column in ("PACS", "Office-31"):
+            found = pd.read_csv(REPO / "results" / column.replace("-", "") / "probe" / f"{file}.csv")
+            assert cells[column] == f"{100 * found.loc[found['mode'] == mode, 'accuracy'].mean():.1f}"
+    minutes = [f"{seconds[name] / 60:.0f}" for name in ("script", "probe")]
+    assert [cells["Minutes of one core, PACS"] for cells in rows] == [minutes[0], "", minutes[1], ""]
+
+
+def test_the_verdict_quotes_the_benchmarks_error():
+    whole = pd.read_csv(REPO / "results/auto/cases.csv").query("case == 'whole'")
+    missed = (whole["estimated"] - whole["auto"]).abs()
+    assert (round(missed.mean(), 2), round(missed.max(), 2)) == (verdicts.MEAN_ERROR, verdicts.WORST_ERROR)
