@@ -52,8 +52,9 @@ def _accepted(sizes: np.ndarray, counts: np.ndarray, errors: np.ndarray, max_err
     )
     roomy = counts >= 2 * labels_needed(max_error, confidence)
     start = int(np.argmax(roomy if roomy.any() else could & (counts > 0)))
-    steps = int(np.cumprod(passed[start:]).sum())
-    return int(sizes[start + steps - 1]) if steps else 0
+    last = start + int(np.cumprod(passed[start:]).sum()) - 1
+    saves_review = counts[last] < sizes[last] or last == STEPS - 1  # labelled images need none in any case
+    return int(sizes[last]) if last >= start and saves_review else 0
 
 
 def certify(ranks: np.ndarray, wrong: np.ndarray, images: int, max_error: float, confidence: float) -> Certificate:
