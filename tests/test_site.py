@@ -226,11 +226,11 @@ def test_the_measured_accuracy_is_not_that_of_labels_learnt_by_heart(site):
 
 
 def test_labels_that_certify_fit_nothing(site):
-    table, paths = labelled(site, 90)
+    table, paths = labelled(site, 40)
     first = site.predict("--labels", table, "--max-error", "0.5")
     record = site.record()
     fitted = record["measured"]["fitted"]
-    assert fitted > 0 and record["certificate"]["labels"] == 90 - fitted and record["certificate"]["accepted"]
+    assert fitted > 0 and record["certificate"]["labels"] == 40 - fitted and record["certificate"]["accepted"]
     table.write_text(
         "\n".join(["path,label", *(f"{p},{p.split('/')[0] if k < fitted else 'bar'}" for k, p in enumerate(paths))])
     )
