@@ -69,6 +69,11 @@ class Auto(Smooth):
         plain, blend = (accuracy(Rule(start), profile.validation, profile.labels) for start in ("plain", "blend"))
         if plain - blend > RESTYLING_COST:
             return "plain", f"restyling costs {100 * (plain - blend):.0f} points on source validation"
+        before, after = (Rule(start)(seen).argmax(1) for start in ("plain", "blend"))
+        leader = before.bincount().argmax()
+        few_classes = self.shares is None and len(self.engine.classes) < FEWEST_CLASSES
+        if few_classes and (after == leader).sum() < (before == leader).sum():
+            return "plain", "restyling takes images from the commonest class, which may be the only one here"
         gain = familiarity.likeness({"embedding": seen["restyled_embedding"]}, profile) - familiarity.likeness(
             seen, profile
         )
