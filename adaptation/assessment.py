@@ -10,7 +10,7 @@ from torch import Tensor
 
 import metrics
 from adapt import Method
-from adaptation import auto, evidence, familiarity, review, steps, verdicts
+from adaptation import auto, familiarity, review, steps, verdicts
 from adaptation.deployment import Survey
 from adaptation.evidence import Profile
 from adaptation.few_labels import LabelFit
@@ -45,8 +45,7 @@ def _against_sources(method: Method, survey: Survey) -> tuple[Verdict, Tensor, T
     found = Verdict(far_share=None, unlike_share=None, unfamiliar=None, source_class_counts=None)
     found |= Verdict(estimated_accuracy=None, estimated_accuracy_error=None)
     if engine.bank:
-        limit = engine.bank.far_beyond(evidence.DISTANCE_STAGE, auto.FAR_QUANTILE)
-        found["far_share"] = float((seen["distance"] > limit).float().mean())
+        found["far_share"] = auto.far_share(seen, engine.bank)
     if (profile := engine.profile) is None:
         return found, torch.zeros(count), torch.zeros(count, dtype=torch.bool)
     likeness = familiarity.likeness(seen, profile)

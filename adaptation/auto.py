@@ -9,6 +9,7 @@ import adapt
 from adaptation import evidence, familiarity, steps
 from adaptation.evidence import Evidence
 from adaptation.site_modes import Rule, Smooth
+from banks import Bank
 from plumbing.records import Choice, ModeNotes
 
 FAR_QUANTILE = 0.95  # an image is far if its style is farther from every source than this share of source validation
@@ -20,6 +21,10 @@ FEWEST_CLASSES = 5  # which with fewer than this a poor model also shows on a fo
 IMAGES_PER_PROTOTYPE = 20  # and the images to a class
 IMAGES_PER_NEIGHBOUR = 3  # of a typical predicted class
 FEWEST_NEIGHBOURS = 3
+
+
+def far_share(seen: Evidence, bank: Bank) -> float:
+    return float((seen["distance"] > bank.far_beyond(evidence.DISTANCE_STAGE, FAR_QUANTILE)).float().mean())
 
 
 def accuracy(rule: Rule, seen: Evidence, labels: Tensor) -> float:
@@ -63,7 +68,7 @@ class Auto(Smooth):
         if bank is None or not self.restyled:
             return "plain", "this kind of backbone is not restyled"
         if profile is None:
-            far = float((seen["distance"] > bank.far_beyond(evidence.DISTANCE_STAGE, FAR_QUANTILE)).float().mean())
+            far = far_share(seen, bank)
             why = f"{far:.0%} of the images are far from every source's style (restyling needs {FAR_SHARE:.0%})"
             return "blend" if far > FAR_SHARE else "plain", why
         plain, blend = (accuracy(Rule(start), profile.validation, profile.labels) for start in ("plain", "blend"))

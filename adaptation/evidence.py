@@ -54,11 +54,8 @@ def rows(evidence: Mapping[str, Tensor], chosen: Tensor | slice) -> Evidence:
 class Profile:
     class_counts: Tensor  # (K,), of the training images
     references: Tensor  # (M, C): embeddings of training images
-    reference_labels: Tensor
-    reference_domains: Tensor
     validation: Evidence
     labels: Tensor  # of the validation images
-    domains: Tensor
 
 
 def spread_evenly(groups: Sequence[object], most: int) -> list[int]:

@@ -29,19 +29,17 @@ def gather(engine: Engine, images: Sequence[CachedImage], restyled: bool) -> Evi
 def make(engine: Engine, data: SourceData, embeddings: Mapping[str, Tensor]) -> Profile:
     """`embeddings` holds, by path, those of the references that an earlier pass gave; the others are empty."""
 
-    def numbered(images: Sequence[CachedImage]) -> tuple[Tensor, Tensor]:
-        labels, domains = ({name: k for k, name in enumerate(names)} for names in (data.classes, data.domains))
-        return torch.tensor([labels[i.label] for i in images]), torch.tensor(
-            [domains.get(i.domain, -1) for i in images]
-        )
+    index = {name: number for number, name in enumerate(data.classes)}
+
+    def labels(images: Sequence[CachedImage]) -> Tensor:
+        return torch.tensor([index[image.label] for image in images])
 
     kept, validation = references(data), _shuffled(data.val)[: evidence.VALIDATION_IMAGES]
     if missing := [image for image in kept if not len(embeddings[image.path])]:
         embeddings = {**embeddings, **dict(zip((i.path for i in missing), gather(engine, missing, False)["embedding"]))}
     return Profile(
-        numbered(data.train)[0].bincount(minlength=len(data.classes)),
+        labels(data.train).bincount(minlength=len(data.classes)),
         torch.stack([embeddings[image.path] for image in kept]).bfloat16(),
-        *numbered(kept),
         gather(engine, validation, evidence.restyles(engine.trained, engine.bank)),
-        *numbered(validation),
+        labels(validation),
     )

@@ -61,9 +61,7 @@ def test_the_temperature_is_found_again():
 
 def test_a_new_style_is_not_unfamiliar_but_new_content_is():
     labels, z, _ = clusters([200, 200], 0.1)
-    profile = Profile(
-        labels.bincount(), z[::2], labels[::2], labels[::2], {"embedding": z[1::2]}, labels[1::2], labels[1::2]
-    )
+    profile = Profile(labels.bincount(), z[::2], {"embedding": z[1::2]}, labels[1::2])
     restyled = clusters([100, 100], 0.1)[1] + F.one_hot(torch.tensor(9), 16)
     marked = familiarity.unfamiliar({"embedding": torch.cat([restyled, torch.eye(16)[4:14]])}, profile)
     assert marked[200:].all() and marked[:200].float().mean() < 0.1
