@@ -16,7 +16,7 @@ from plumbing.records import Settings
 
 __getattr__ = renamed.former_names(__name__)
 
-PRESETS = ("thesis", "inper18", "inper50", "cpu", "demo", "probe", "dino")
+PRESETS = ("thesis", "inper18", "inper18_short", "inper50", "cpu", "demo", "probe", "dino")
 
 
 class Parser(ArgumentParser):

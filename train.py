@@ -93,6 +93,9 @@ PROBE = replace(
     balance="auto",
 )
 
+# Dassl's recipe, on which InPer builds.
+INPER = replace(COMMON, checkpoint="last", split="official", flip=0.5, crop=0.5)
+
 PRESETS = {
     # The thesis's Table 9.
     "thesis": replace(
@@ -105,9 +108,12 @@ PRESETS = {
         plateau_factor=0.37424,
         dropout=0.1548816,
     ),
-    # Dassl's recipe, on which InPer builds.
-    "inper18": replace(COMMON, backbone="resnet18", checkpoint="last", split="official", flip=0.5, crop=0.5),
-    "inper50": replace(COMMON, checkpoint="last", split="official", flip=0.5, crop=0.5),
+    "inper18": replace(INPER, backbone="resnet18"),
+    "inper50": INPER,
+    # A tenth of its epochs. Rate and batch were chosen on source validation.
+    "inper18_short": replace(
+        INPER, backbone="resnet18", weights="timm/{backbone}.tv_in1k", epochs=5, batch_size=32, lr=3e-3
+    ),
     # Ours, for two cores; chosen on source validation.
     "cpu": replace(
         COMMON,
@@ -170,7 +176,14 @@ THESIS_VLCS = {
     "dropout": 0.1348674,
 }
 
-SEEDS = {"thesis": [42, 7, 0], "inper18": [1, 2, 3, 4, 5], "inper50": [1, 2, 3, 4, 5], "cpu": [42], "demo": [42]}
+SEEDS = {
+    "thesis": [42, 7, 0],
+    "inper18": [1, 2, 3, 4, 5],
+    "inper50": [1, 2, 3, 4, 5],
+    "inper18_short": [1],
+    "cpu": [42],
+    "demo": [42],
+}
 
 # Changes to the training methods, whose settings and defaults are the fields of their classes in hooks.py.
 # For example "enin": {"sites": [0, 1, 2], "p": 1.0}. `sites` are stages (-1: the stem), `p` is per site and batch.

@@ -25,7 +25,7 @@ from plumbing import devices
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--preset", choices=("cpu", "thesis"), default="cpu")
+    parser.add_argument("--preset", choices=("cpu", "thesis", "inper18"), default="cpu")
     parser.add_argument("--images", type=int, default=320, help="per source domain")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--compile", action="store_true")

@@ -7,6 +7,7 @@ torchvision's model, ImageFolder and DataLoader, eager float32, and a forward ho
 
 import os
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -21,12 +22,14 @@ from torchvision import transforms
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 WORKERS = min(8, (os.cpu_count() or 1) // 4)  # on two cores a worker only takes time from the model
-BATCH_SIZE = 32
+BATCH_SIZE = 8  # sweep.py tries others, and takes the quickest
 
 
-def image_folder(folder: Path, size: int, flip: float = 0.0) -> torchvision.datasets.ImageFolder:
+def image_folder(folder: Path, size: int, flip: float = 0.0, crop: float = 0.0) -> torchvision.datasets.ImageFolder:
     normalise = transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
     steps = [transforms.Resize((size, size)), transforms.RandomHorizontalFlip(flip), transforms.ToTensor(), normalise]
+    if crop:
+        steps.insert(1, transforms.RandomApply([transforms.Resize(size * 9 // 8), transforms.RandomCrop(size)], crop))
     return torchvision.datasets.ImageFolder(folder, transforms.Compose(steps))
 
 
@@ -45,18 +48,19 @@ def averaged(stages: list[Tensor]) -> list[Tensor]:
 
 
 @torch.no_grad()
-def evaluate(run: Path, target: Path, modes: list[str]) -> dict[str, np.ndarray]:
+def evaluate(run: Path, target: Path, modes: list[str], batch_size: int = BATCH_SIZE) -> dict[str, np.ndarray]:
     """For each mode in turn, a plain pass and one for each source."""
     checkpoint, bank = (torch.load(run / name, DEVICE, weights_only=True) for name in ("model.pth", "bank.pth"))
     model = torchvision.models.get_model(checkpoint["config"]["backbone"], num_classes=len(checkpoint["classes"]))
     model.load_state_dict(checkpoint["model"])
     model.to(DEVICE).eval()
     images, results = image_folder(target, checkpoint["config"]["image_size"]), {}
+    start = time.perf_counter()
     for mode in modes:
         stages = range(4) if mode == "average" else [int(stage) for stage in mode.split("_")[1:]]
         mean, std = (averaged(bank[part]) if mode == "average" else bank[part] for part in ("mean", "std"))
         batches = []
-        for x, _ in DataLoader(images, BATCH_SIZE, num_workers=WORKERS):
+        for x, _ in DataLoader(images, batch_size, num_workers=WORKERS):
             x = x.to(DEVICE)
             views = [model(x).softmax(1)]
             for source in range(len(bank["domains"])):
@@ -67,12 +71,13 @@ def evaluate(run: Path, target: Path, modes: list[str]) -> dict[str, np.ndarray]
                     hook.remove()
             batches.append(torch.stack(views).mean(0).cpu())
         results[mode] = torch.cat(batches).numpy()
-    return results | {"paths": np.array([Path(path).relative_to(target.parent).as_posix() for path, _ in images.imgs])}
+    paths = [Path(path).relative_to(target.parent).as_posix() for path, _ in images.imgs]
+    return results | {"paths": np.array(paths), "loop_seconds": np.array(time.perf_counter() - start)}
 
 
 def trainer(folders: list[Path], recipe: Any) -> Callable[[], None]:
     """A function that trains one epoch of a recipe from train.py, at a constant rate."""
-    parts = [image_folder(folder, recipe.image_size, recipe.flip) for folder in folders]
+    parts = [image_folder(folder, recipe.image_size, recipe.flip, recipe.crop) for folder in folders]
     loader = DataLoader(torch.utils.data.ConcatDataset(parts), recipe.batch_size, shuffle=True, num_workers=WORKERS)
     model = torchvision.models.get_model(recipe.backbone, num_classes=len(parts[0].classes)).to(DEVICE)
     model.fc = torch.nn.Sequential(torch.nn.Dropout(recipe.dropout), model.fc)

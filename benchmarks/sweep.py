@@ -1,40 +1,55 @@
-"""tta.py against plain.py, as whole processes from an empty image cache, and how often they agree.
+"""tta.py's whole process, from an empty image cache, against the warm loop of plain.py at its best batch size.
 
-python benchmarks/sweep.py --images 96    # ResNet-50 at 224 px
+python benchmarks/sweep.py --images 168    # ResNet-50 at 224 px
 python benchmarks/sweep.py --images 256 --mode single_1
 """
 
 import argparse
+import os
 import shutil
 import tempfile
 from pathlib import Path
 
 import numpy as np
+import plain
 from common import SOURCES, precisions, print_hardware, process, sample
 
 from modes import ELEVEN
+
+BATCH_SIZES = (32, 128, 256) if plain.DEVICE.type == "cuda" else (1, 2, 4, 8, 16, 32)
+
+
+def best_batch_size(run: Path, folder: Path) -> int:
+    trial = sample("sketch", max(BATCH_SIZES), folder)
+    plain.evaluate(run, trial, ["single_1"])  # warms up
+    seconds = {size: plain.evaluate(run, trial, ["single_1"], size)["loop_seconds"] for size in BATCH_SIZES}
+    print("plain by batch size: " + ", ".join(f"{size}: {value:.1f} s" for size, value in seconds.items()))
+    return min(seconds, key=lambda size: float(seconds[size]))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--backbone", default="resnet50")
+    parser.add_argument("--weights", default="timm/{backbone}.tv_in1k")
     parser.add_argument("--image-size", default="224")
-    parser.add_argument("--images", type=int, default=96, help="of the target, sketch")
+    parser.add_argument("--images", type=int, default=168, help="of the target, sketch")
     parser.add_argument("--mode", nargs="+", default=ELEVEN)
     args = parser.parse_args()
+    os.environ.pop("STYLEDG_CACHE", None)
     print_hardware()
     with tempfile.TemporaryDirectory() as scratch:
-        data, out, saved = Path(scratch, "data"), Path(scratch, "runs"), Path(scratch, "plain.npz")
+        data, out = Path(scratch, "data"), Path(scratch, "runs")
         for domain in SOURCES:
             sample(domain, 35, data)
         target, run = sample("sketch", args.images, data), out / "data/cpu/baseline/sketch/seed42"
         fold = ("--dataset", data, "--out", out, "--preset", "cpu", "--test-domain", "sketch")
         recipe = ("--backbone", args.backbone, "--image-size", args.image_size, "--batch-size", 8, "--set", "freeze=3")
-        process("train.py", *fold, *recipe)  # a head on pretrained stages: enough for real classes and statistics
+        # A head on pretrained stages is enough for real classes and statistics.
+        process("train.py", *fold, *recipe, "--weights", args.weights.format(backbone=args.backbone))
         process("extract_stats.py", *fold)
-        plain = process("benchmarks/plain.py", run, target, saved, *args.mode).seconds
-        print(f"{' '.join(args.mode)}; {args.backbone}, {args.images} images: plain {plain:.1f} s", flush=True)
-        expected = np.load(saved)
+        expected = plain.evaluate(run, target, args.mode, best_batch_size(run, Path(scratch, "trial")))
+        loop = float(expected["loop_seconds"])
+        print(f"{' '.join(args.mode)}; {args.backbone}, {args.images} images: plain {loop:.1f} s", flush=True)
         for precision in precisions():
             shutil.rmtree(out / ".cache")
             ours = process("tta.py", *fold, "--mode", *args.mode, "--precision", precision, "--overwrite").seconds
@@ -43,7 +58,7 @@ def main() -> None:
                 arrays = np.load(run / "tta" / f"{mode}.npz")
                 classes = dict(zip(arrays["paths"], arrays["probs"].argmax(1)))
                 same += [classes[path] == k for path, k in zip(expected["paths"], expected[mode].argmax(1))]
-            print(f"{precision}: {ours:.1f} s, {plain / ours:.2f}x; same class {sum(same)} of {len(same)}", flush=True)
+            print(f"{precision}: {ours:.1f} s, {loop / ours:.2f}x; same class {sum(same)} of {len(same)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,14 @@
 """The GPU path. What a CPU can exercise of it runs everywhere."""
 
+import csv
+import json
+
 import numpy as np
 import pytest
+import timm
 import torch
-from support import QUICK, attempt, same_weights
+from support import QUICK, RUN, Project, attempt, make_dataset, run, same_weights
+from test_segment import Street
 
 import datasets
 import hooks
@@ -56,11 +61,57 @@ def test_the_gpu_predicts_what_the_cpu_does(trained):
 
 
 @needs_gpu
+@pytest.mark.parametrize("preset", ["demo", "cpu", "probe", "dino"])
+def test_a_run_from_the_gpu_gives_the_same_on_the_cpu_in_every_mode(project, preset, tmp_path):
+    torch.save(timm.create_model("test_vit", img_size=48).state_dict(), tmp_path / "vit.pth")
+    model = ["--backbone", "test_vit", "--weights", tmp_path / "vit.pth", "--image-size", "48"]
+    if preset in ("demo", "cpu"):
+        model = ["--backbone", "tiny", "--weights", "none", "--set", "batches=classes", "triplet=1", "average=0.3"]
+    project.preset, methods = preset, ["--method", "baseline", "mixup", "enin"]
+    project.run("train", "--test-domain", "snow", "--device", "cuda", *methods, *model)
+    project.run("extract_stats", "--device", "cuda", *methods, "--mixed-source")
+    names = ["plain", "single_1", "average", "nearest", "tent", "t3a", "hoper", "single_0+hoper", "blend", "auto"]
+    project.run("tta", "--device", "cuda", "--mode", *names, "auto_v1", "--figures")
+    assert project.json("tta/plain")["precision"] != "fp32"
+    probs = []
+    for device in ("cuda", "cpu"):
+        project.run("tta", "--device", device, "--mode", *names, "--precision", "fp32", "--overwrite")
+        probs.append([project.npz(name)["probs"] for name in names])
+    np.testing.assert_allclose(*probs, atol=0.02)
+
+
+@needs_gpu
+def test_predict_and_search_on_the_gpu_give_what_the_cpu_does(trained, tmp_path):
+    site, labels, tables = trained.data / "snow", tmp_path / "labels.csv", []
+    labels.write_text("path,label\nbar/0_0.png,bar\ndot/1_0.png,dot\npole/2_0.png,pole\n")
+    for device in ("cpu", "cuda"):
+        flags = "--run", trained.folder / RUN, "--images", site, "--device", device
+        run("predict", *flags, "--precision", "fp32", "--csv", tmp_path / f"{device}.csv", "--labels", labels)
+        rows = csv.DictReader((tmp_path / f"{device}.csv").read_text(encoding="utf-8-sig").splitlines())
+        found = run("retrieve", *flags, "--query", site / "bar/0_0.png", "--top", "1").out
+        tables.append([row["prediction"] for row in rows])
+        assert "0_0.png" in found
+    assert tables[0] == tables[1]
+
+
+@needs_gpu
+def test_retrieval_and_segmentation_learn_on_the_gpu(tmp_path):
+    project = Project(make_dataset(tmp_path / "many", classes=list("abcdef")), tmp_path / "runs")
+    project.run("retrieve", "--device", "cuda", "--test-domain", "snow", "--method", "enin", "--mode", "single_1")
+    assert json.loads(next(project.out.rglob("retrieval.json")).read_text())["mAP"] > 1 / 3
+    street = Street(tmp_path)
+    run("segment", *street.flags("--method", "enin", "--device", "cuda", "--set", "precision=auto", "accumulate=2"))
+    records = [json.loads(path.read_text()) for path in street.folder.rglob("train.json")]
+    assert [record["hardware"] for record in records] == [torch.cuda.get_device_name(0)]
+
+
+@needs_gpu
 @pytest.mark.parametrize("method", hooks.METHODS)
 def test_a_step_does_not_wait_for_the_gpu(project, method):
     device = torch.device("cuda")
     learner = training.make_learner(train.PRESETS["demo"], hooks.METHODS[method](), sources(project), device)
     batch = torch.randn(8, 3, 72, 72, device=device), torch.zeros(8, dtype=torch.long, device=device)
+    learner.tell_domains(torch.arange(8) % 2)
     learner.step(*batch, torch.nn.functional.cross_entropy)
     torch.cuda.set_sync_debug_mode("error")
     try:
