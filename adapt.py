@@ -25,6 +25,7 @@ import models
 import modes
 import recipes
 from adaptation.evidence import Profile
+from backbones import fused
 from loading.batches import Batches, inference_batch_size
 from loading.image_cache import CachedImage
 from loading.new_images import stream_order as stream_order
@@ -53,6 +54,8 @@ class Engine:
         if self.precision != "fp32":  # or autocast would cast the weights again for every pass
             for conv in (module for module in self.folded.modules() if isinstance(module, nn.Conv2d)):
                 conv.to(devices.DTYPES[self.precision])
+        elif self.device.type == "cpu" and self.folded.family.foldable:
+            fused.fuse(self.folded)
         self.batch_size = inference_batch_size(self.image_size, self.device, self.precision)
         self.cached_up_to = checkpoint.cached_up_to
 

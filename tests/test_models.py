@@ -5,6 +5,7 @@ from safetensors.torch import save_file
 from torch.testing import assert_close
 
 import models
+from backbones import fused
 from loading.batches import augment
 from plumbing.errors import UserError
 
@@ -29,6 +30,22 @@ def test_folding_batch_norm_keeps_the_output():
     folded = models.for_inference(model)
     assert not any(isinstance(module, torch.nn.BatchNorm2d) for module in folded.modules())
     assert_close(folded(x), model.eval()(x), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["resnet18", "resnet50"])
+@pytest.mark.parametrize("size", [(224, 224), (144, 112), (40, 40)])
+def test_fused_blocks_give_what_torchvision_does_in_float64(name, size):
+    stock, ours, x = (
+        torchvision.models.get_model(name, num_classes=5),
+        models.Classifier(name, 5),
+        torch.randn(2, 3, *size),
+    )
+    stock(x + 1)  # gives the batch-norms something to fold
+    ours.load_state_dict(stock.eval().state_dict())
+    fused.fuse(folded := models.for_inference(ours))
+    expected = stock.double()(x.double()).float()
+    assert_close(folded(x), expected, rtol=0, atol=1e-5 * float(expected.detach().abs().max()))
+    assert_close(folded(x.requires_grad_()).sum(), expected.sum(), rtol=1e-4, atol=1e-3)  # a mode may want gradients
 
 
 @pytest.mark.parametrize("suffix", [".pth", ".safetensors"])
