@@ -42,7 +42,7 @@ def main() -> None:
         raise UserError("name the files to write: --onnx FILE, --pt2 FILE, or both with two names.")
     if args.exclude and not args.images:
         raise UserError("--exclude has no effect alone. Add --images.")
-    recipes.overlay({"intensity": args.intensity}, {}, "the images")
+    recipes.check_intensity(args.intensity)
     for kind, path in targets.items():
         if path.is_dir() or (path.exists() and not args.overwrite):
             raise UserError(f"{path} exists. Pass another --{kind}, or --overwrite if it is a file to replace.")

@@ -50,7 +50,7 @@ def job_settings(run: Run, args: Namespace) -> Settings:
 
 
 def needs_bank(run: Run, settings: Settings, overwrite: bool) -> bool:
-    profile = run.folder.glob("profile.pth")  # a bank from before there were profiles is finished without one
+    profile = run.folder.glob(runs.PROFILE)  # a bank from before there were profiles is finished without one
     return runs.needs_work(run.folder / "bank.json", settings, overwrite, run.folder / "bank.pth", *profile)
 
 

@@ -50,7 +50,7 @@ class Predictor:
     ) -> None:
         from adaptation.deployment import Deployment
 
-        check_intensity(intensity)
+        recipes.check_intensity(intensity)
         self._deployment = Deployment(Path(run), modes.parse(mode), device, "auto", intensity)
         self.classes = self._deployment.engine.classes
 
@@ -73,10 +73,6 @@ class Predictor:
         probs = self._deployment.survey_pixels(pixels, len(listed)).probs
         deep_pixels.review(depths, "this call")
         return probs
-
-
-def check_intensity(intensity: str | None) -> None:
-    recipes.overlay({"intensity": intensity}, {}, "the images")
 
 
 def share(text: str) -> Fraction:
@@ -117,7 +113,7 @@ def get_parser() -> ArgumentParser:
 
 
 def check_flags(args: Namespace) -> None:
-    check_intensity(args.intensity)
+    recipes.check_intensity(args.intensity)
     if args.max_error and not args.labels:
         raise UserError(
             "--max-error needs --labels: no error can be promised from the source data. "

@@ -265,6 +265,10 @@ def assignments(texts: list[str]) -> Settings:
     return {name: parse_value(name, value) for name, value in named.items()}
 
 
+def check_intensity(intensity: str | None) -> None:
+    overlay({"intensity": intensity}, {}, "the images")
+
+
 def split_variant(text: str) -> tuple[str, Settings]:
     """`enin@patch_ratio=0.5@p=1` to its base name and its changes."""
     base, *changes = text.split("@")

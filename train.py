@@ -16,16 +16,16 @@ from typing import TYPE_CHECKING, Any
 
 import datasets
 import flags
-import modes
 import recipes
 from loading import catalog, selection, splits
 from loading.image_cache import SourceData
+from optimisation.configs import config_file, read_config, review_tuning
+from optimisation.reviews import check_later_stages, print_validation, review_fold
 from plumbing import files, jobs, runs
 from plumbing.errors import UserError, some, warn
 from plumbing.records import Epoch, RunNotes, Settings, Trained
 from plumbing.runs import Experiment, Run
 from recipes import Recipe
-from reporting import diagnosis
 
 if TYPE_CHECKING:
     from models import Classifier
@@ -264,44 +264,6 @@ def check_model(recipe: Recipe, methods: list[str], weights: bool) -> "Classifie
     return training.check(recipe, made, weights)
 
 
-def config_file(name: str, experiment: Experiment) -> Path:
-    tuned = {"tuned": "best.json", "tuned-per-fold": "best_per_fold.json"}
-    return experiment.folder / "tune" / tuned[name] if name in tuned else Path(name)
-
-
-def tuned_on(recipe: Recipe, data: SourceData) -> Settings:
-    """What a search's choice holds for."""
-    model = {"backbone": recipe.backbone, "weights": recipes.weights_identity(recipe.weights)}
-    return {**model, "image_size": recipe.image_size, "sources": data.domains, **data.fingerprint()}
-
-
-def review_tuning(path: Path, test_domain: str, recipe: Recipe, data: SourceData) -> None:
-    """A recipe may be carried to another model or data set, but not unawares."""
-    then = files.read_json(path).get("tuned_on", {}).get(test_domain)
-    if then and (changed := runs.differences(then, tuned_on(recipe, data))):
-        warn(f"{path} was tuned on another model or other images ({some(changed)}); tune.py --overwrite tunes anew")
-
-
-def read_config(name: str | None, experiment: Experiment, test_domain: str) -> tuple[Settings, str | None]:
-    """The changes to the preset for one fold, and how tune.py selected them, if it did."""
-    if name is None:
-        return {}, None
-    path = config_file(name, experiment)
-    tune = runs.command("tune", *experiment.flags, *(["--per-fold"] if name == "tuned-per-fold" else []))
-    if not path.is_file():
-        raise UserError(f"there is no configuration {path}. Check --config, or run: {tune}")
-    config = files.read_json(path, "Correct it, or drop --config.")
-    if "selection" not in config:  # written by hand
-        return config, None
-    if config["selection"] is None:  # there was nothing to search
-        return {}, None
-    # Another fold's recipe alone was chosen on this fold's target. Training on every domain has no target.
-    if test_domain not in config["folds"] and (config["selection"], test_domain) != ("pooled", datasets.NO_DOMAIN):
-        raise UserError(f"{path} was tuned for {', '.join(config['folds'])}, not for {test_domain}. Run: {tune}")
-    chosen = config["folds"][test_domain] if config["selection"] == "per_fold" else config
-    return chosen["recipe"], config["selection"]
-
-
 def job_settings(recipe: Recipe, method: str, seed: int, data: SourceData) -> Settings:
     """Everything that can change the weights. The target domain is no part of it."""
     identity = {"weights": recipes.weights_identity(recipe.weights), "method": method, "seed": seed}
@@ -379,22 +341,6 @@ def train_job(
             checkpoints.mark_done(run.folder, {**result, **fold, **notes, **listing})
 
 
-def review_fold(test_domain: str, recipe: Recipe, data: SourceData, dataset: datasets.Dataset) -> None:
-    """Say what a user would not expect of this fold."""
-    if len(data.domains) == 1:
-        warn(f"{data.domains[0]} is the only source domain, so the variance across sources will have no meaning")
-    if recipe.split == "official" and data.split == "stratified":
-        warn(f"no official lists lie beside the data, so the fold {test_domain} uses the stratified 80/20 split")
-    if data.balanced_by(recipe.balance):
-        print(f"Fold {test_domain}: every class gets the same weight; --set balance=off weighs images alike")
-    if recipe.batches == "domains" and recipe.batch_size < 2 * len(data.domains):
-        raise UserError(f"batches=domains needs two images of each of {len(data.domains)} sources. Raise --batch-size.")
-    if unseen := sorted({sample.label for sample in dataset.domains.get(test_domain, [])} - set(data.classes)):
-        warn(f"only {test_domain} has the classes {', '.join(unseen)}: they are not learnt, and will count as errors")
-    if recipe.weights.lower() == "none" and recipe.freeze is not None:
-        warn(f"stages up to {recipe.freeze} are frozen at random weights; pass --set freeze=none to train them")
-
-
 def review_recipe(recipe: Recipe, changes: Settings, methods: list[str]) -> None:
     if not recipe.epochs and (idle := [name for name in changes if name in recipes.LOOP_SETTINGS]):
         warn(f"{some(idle)}: no effect with 0 epochs, where the head is fitted to convergence; pass --epochs to use")
@@ -404,24 +350,6 @@ def review_recipe(recipe: Recipe, changes: Settings, methods: list[str]) -> None
             print(f"{method} acts at stages {sites}, where the frozen ones end; {method}@sites=... reaches into them")
         if method.startswith("enin") and recipe.backbone in recipes.BACKBONES:
             recipes.review_mask(recipe.image_size, "EnIn")
-
-
-def check_later_stages(
-    later: Namespace, experiment: Experiment, methods: list[str], model: "Classifier", running_bank: bool = False
-) -> None:
-    """Refuse now what would stop a chain after hours of training."""
-    import adapt
-
-    wanted = modes.from_flags(later.mode, later)
-    for mode in wanted:
-        adapt.method_class(mode).check(model, mode)
-    pipelines = [f"{method}/{name}" for method in methods for name in ["plain", *(mode.name for mode in wanted)]]
-    pipelines += [f"{run.method}/{path.stem}" for run in experiment.trained() for path in run.folder.glob("tta/*.json")]
-    if later.estimator == "training" and not running_bank:
-        raise UserError("--estimator training needs the bank that training keeps. Add --set running_bank=true.")
-    if later.reference and later.reference.casefold() not in map(str.casefold, pipelines):
-        names = some(list(dict.fromkeys(pipelines)), 20)
-        raise UserError(f"there will be no results for '{later.reference}'. Pass --reference one of: {names}.")
 
 
 def print_plan(args: Namespace, experiment: Experiment, methods: list[str], seeds: list[int]) -> None:
@@ -442,16 +370,6 @@ def print_plan(args: Namespace, experiment: Experiment, methods: list[str], seed
         f"Jobs per stage: {len(methods) * len(folds) * len(seeds)} = methods ({', '.join(methods)}) x "
         f"folds ({', '.join(folds)}) x seeds ({', '.join(map(str, seeds))}), in {experiment.folder}"
     )
-
-
-def print_validation(run: Run) -> None:
-    record = run.record()
-    print(f"{run.folder}: source validation {record['val_accuracy']:.1%}", flush=True)
-    if scores := record.get("val_by_class"):
-        print(f"  {diagnosis.recall_line(scores)}", flush=True)
-        settings = recipes.in_full(record["settings"])
-        for problem in diagnosis.validation_warnings(scores, settings, len(record["train_files"])):
-            warn(f"{run.name} {problem}")
 
 
 def main() -> None:

@@ -117,7 +117,7 @@ def outstanding(run: Run, fold: Fold, wanted: list[Mode], args: Namespace) -> li
     todo = []
     for mode in wanted:
         settings = {**mode.settings, "precision": args.precision, **inputs, **(bank if mode.needs_bank else {})}
-        if "anchors" in mode.settings and (profile := run.folder / "profile.pth").exists():
+        if "anchors" in mode.settings and (profile := run.folder / runs.PROFILE).exists():
             settings["profile"] = files.file_digest(profile)
         if runs.needs_work(result_file(run, mode, ".json"), settings, args.overwrite, result_file(run, mode, ".npz")):
             todo.append((mode, settings))
@@ -176,6 +176,8 @@ def predict_all(
 
 
 def save(run: Run, fold: Fold, mode: Mode, outputs: dict[str, "Outputs"], notes: Mapping[str, Any]) -> None:
+    from banks import MIXED
+
     classes = fold.sources.classes + fold.unseen_classes
     index = {name: number for number, name in enumerate(classes)}
     arrays = outputs[mode.name] | {
@@ -193,7 +195,7 @@ def save(run: Run, fold: Fold, mode: Mode, outputs: dict[str, "Outputs"], notes:
         "mode": mode.name,
         "constant": mode.constant,
         "uncertainty_score": "summed_variance" if by_variance else "one_minus_top",
-        **metrics.summarise(arrays, fold.sources.domains + ["mixed"] * mixed),
+        **metrics.summarise(arrays, fold.sources.domains + [MIXED] * mixed),
         "by_class": metrics.by_class(arrays["probs"].argmax(1), arrays["labels"], classes),
         "in_source_groups": fold.in_source_groups,
         "skipped": fold.skipped,

@@ -21,6 +21,7 @@ import flags
 import train
 from loading import selection
 from loading.image_cache import SourceData
+from optimisation import configs
 from plumbing import arguments, files, jobs, runs
 from plumbing.errors import UserError, first_line
 from plumbing.records import Epoch, Settings
@@ -386,7 +387,7 @@ def main() -> None:
     jobs.run(todo, args, len(finals) - len(todo))
 
     choices = {" + ".join(search.folder.name for search in group): choose(group) for group in groups}
-    tuned_on = {search.folder.name: train.tuned_on(search.recipe, search.data) for search in searches}
+    tuned_on = {search.folder.name: configs.tuned_on(search.recipe, search.data) for search in searches}
     for folds, choice in choices.items():
         print(f"{folds}: {'the preset stays' if choice['is_preset'] else 'a searched recipe wins'}")
         print(f"  {describe(choice['recipe'])}")

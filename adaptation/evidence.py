@@ -12,11 +12,11 @@ from models import Backbone
 from plumbing import files
 from plumbing.errors import UserError
 from plumbing.records import Settings
+from plumbing.runs import PROFILE
 from views import Restyling, Views
 
 STYLES = {"single_0": Restyling((0,)), "single_1": Restyling((1,))}
 DISTANCE_STAGE = 1
-PROFILE = "profile.pth"
 REFERENCES = 4000  # training images that a profile keeps, shared evenly by domains and classes
 VALIDATION_IMAGES = 1000
 

@@ -1,1 +1,1 @@
-"""What classification and segmentation share when they train: optimisers, steps and checkpoints."""
+"""The work behind training: optimisers, steps, the linear probe, checkpoints, and the checks around them."""

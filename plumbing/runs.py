@@ -19,6 +19,7 @@ from plumbing.records import Provenance, Settings, Summary, TrainRecord
 
 HERE = Path(__file__).resolve().parent.parent  # holds the scripts
 
+PROFILE = "profile.pth"
 FROM = "@from="  # in the name of a fold with chosen sources
 
 # What every release has written, and later stages rely on.
