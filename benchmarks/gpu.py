@@ -29,6 +29,7 @@ SPEED = {
     "epoch": ("epoch.py --preset inper18", "--images 640", "--images 14 --rounds 1"),
     "inper_cost": ("inper_cost.py", "--image-size 224 --batch-size 64 --rounds 20", "--batch-size 4 --rounds 1"),
     "sweep": ("sweep.py", "--images 1024", "--images 14 --backbone resnet18 --image-size 64 --weights none"),
+    "throughput": ("throughput.py", "--images 1500", "--images 63"),
     "epoch_thesis": ("epoch.py --preset thesis", "--images 160", "--images 7 --rounds 1"),
 }
 
