@@ -33,6 +33,7 @@ def main() -> None:
     parser.add_argument("--weights", default="timm/{backbone}.tv_in1k")
     parser.add_argument("--image-size", default="224")
     parser.add_argument("--images", type=int, default=168, help="of the target, sketch")
+    parser.add_argument("--plain-share", type=int, default=1, metavar="N", help="time the plain loop on one image in N")
     parser.add_argument("--mode", nargs="+", default=ELEVEN)
     args = parser.parse_args()
     os.environ.pop("STYLEDG_CACHE", None)
@@ -47,18 +48,26 @@ def main() -> None:
         # A head on pretrained stages is enough for real classes and statistics.
         process("train.py", *fold, *recipe, "--weights", args.weights.format(backbone=args.backbone))
         process("extract_stats.py", *fold)
-        expected = plain.evaluate(run, target, args.mode, best_batch_size(run, Path(scratch, "trial")))
-        loop = float(expected["loop_seconds"])
-        print(f"{' '.join(args.mode)}; {args.backbone}, {args.images} images: plain {loop:.1f} s", flush=True)
+        part = Path(shutil.copytree(target, Path(scratch, "part", target.name)))
+        for number, path in enumerate(sorted(part.glob("*/*"))):
+            if number % args.plain_share:
+                path.unlink()
+        expected = plain.evaluate(run, part, args.mode, best_batch_size(run, Path(scratch, "trial")))
+        loop = float(expected["loop_seconds"]) / len(expected["paths"])
+        print(f"{' '.join(args.mode)}; {args.backbone}: plain {loop:.3f} s an image", flush=True)
         for precision in precisions():
             shutil.rmtree(out / ".cache")
             ours = process("tta.py", *fold, "--mode", *args.mode, "--precision", precision, "--overwrite").seconds
+            ours /= args.images
             same = []
             for mode in args.mode:
                 arrays = np.load(run / "tta" / f"{mode}.npz")
                 classes = dict(zip(arrays["paths"], arrays["probs"].argmax(1)))
                 same += [classes[path] == k for path, k in zip(expected["paths"], expected[mode].argmax(1))]
-            print(f"{precision}: {ours:.1f} s, {loop / ours:.2f}x; same class {sum(same)} of {len(same)}", flush=True)
+            print(
+                f"{precision}: {ours:.3f} s an image, {loop / ours:.2f}x; same class {sum(same)} of {len(same)}",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":
