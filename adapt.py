@@ -189,7 +189,7 @@ class T3A(Method):
 
     def frozen(self, views: Views) -> Tensor:
         query = F.normalize(self.query(views), dim=1)
-        return (query @ torch.from_numpy(self.prototypes.directions).to(query).T).softmax(1)
+        return (query @ query.new_tensor(self.prototypes.directions).T).softmax(1)
 
     def classify(
         self, queries: np.ndarray, entries: np.ndarray, pseudo: np.ndarray, stable: np.ndarray | bool = True

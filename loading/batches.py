@@ -66,7 +66,7 @@ def normalise(pixels: Tensor, mean: tuple[float, ...] = MEAN, std: tuple[float, 
         _scale_and_shift.__wrapped__ if torch.compiler.is_compiling() else _scale_and_shift
     )  # a tracer's are fake
     scale, shift = constants(pixels.device, mean, std)
-    x = pixels.float().mul_(scale).add_(shift).permute(0, 3, 1, 2)
+    x = (pixels * scale).add_(shift).permute(0, 3, 1, 2)
     return x if devices.layout(x.device) == torch.channels_last else x.contiguous()
 
 

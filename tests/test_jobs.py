@@ -32,7 +32,8 @@ def saves(project):
 
 def test_killed_interrupted_and_out_of_disk_it_ends_with_the_same_weights(project, unbroken):
     folder = project.folder / LONG_RUN
-    process = start("train", *project.flags, *LONG)
+    hear = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731  (a background shell ignores Ctrl-C)
+    process = start("train", *project.flags, *LONG, preexec_fn=hear)
     wait_until(saves(project), process)
     process.send_signal(signal.SIGINT)
     outcome = finish(process)
