@@ -15,6 +15,7 @@ from timm.models import ConvNeXt, MlpMixer, RegNet, ResNet, SwinTransformer, Vis
 from torch import Tensor, nn
 
 from backbones.family import Family
+from backbones.linear import use_onednn
 from backbones.names import BACKBONES, OWN_WEIGHTS
 from backbones.weights import fetch_weights, load_strictly
 from hooks import STEM
@@ -236,6 +237,7 @@ def build(net: nn.Module, name: str, size: Size | None) -> Family:
         body = _create(name, size)
     except (RuntimeError, AssertionError, AttributeError, TypeError, ValueError) as error:
         raise UserError(f"timm cannot build {name} ({first_line(error)}). Check --backbone and --image-size.") from None
+    use_onednn(body)
     family = FAMILIES.get(type(body).forward_features, Uncut)
     hybrid = hasattr(getattr(body, "patch_embed", None), "backbone")  # its patches are no grid of pixels
     return (Uncut if hybrid or _too_shallow(body) else family)(net, name, size, body)

@@ -17,6 +17,7 @@ import banks
 import hooks
 import models
 import modes
+from backbones import linear
 from plumbing import files
 from plumbing.errors import UserError
 
@@ -213,3 +214,19 @@ def test_thinning_keeps_the_class_token_and_other_patches_of_each_image():
     assert len(kept.unique()) == 17
     images, model.token_drop = torch.randn(2, 3, 64, 64), 0.5
     assert not torch.equal(model(images), model(images)) and torch.equal(model.eval()(images), model(images))
+
+
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("shape", [(1, 6), (3, 5, 6), (2, 3, 4, 6)])
+def test_the_quicker_linear_layer_keeps_values_gradients_and_autocast(shape, bias):
+    layer, x = torch.nn.Linear(6, 4, bias), torch.randn(shape[::-1]).permute(*reversed(range(len(shape))))
+    linear.use_onednn(layer)
+    expected = x.double() @ layer.weight.double().T + (layer.bias if bias else 0)
+    with torch.no_grad():
+        assert_close(layer(x), expected.float())
+        with torch.autocast("cpu", torch.bfloat16):
+            assert layer(x).dtype == torch.bfloat16
+    layer(x).sum().backward()
+    assert_close(layer.weight.grad, x.reshape(-1, 6).sum(0).expand(4, 6))
+    layer.requires_grad_(False)(x.requires_grad_()).sum().backward()
+    assert_close(x.grad, layer.weight.sum(0).expand(shape))
