@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torchvision.models.resnet import BasicBlock, Bottleneck
 
+from backbones.linear import product
+
 TILE = 4  # Winograd's F(4 x 4, 3 x 3) takes 36 products for a tile, in place of 144 (Lavin and Gray, 2016)
 POINTS = (0, 1, -1, 0.5, -2)  # at which its polynomials are evaluated, beside infinity; these round least
 SPAN = TILE + 2
@@ -37,7 +39,7 @@ class FusedConv:
     def __init__(self, conv: Any) -> None:
         self.conv, self.geometry = conv, (conv.padding, conv.stride, conv.dilation, conv.groups)
         self.packed: Tensor | None = None  # the weights in oneDNN's order, which it would else make for every call
-        self.spectra: Tensor | None = None  # (SPAN^2, inputs, outputs)
+        self.spectra: list[Tensor] = []  # SPAN^2 matrices of (outputs, inputs), in oneDNN's order
         plain = (conv.kernel_size, conv.stride, conv.dilation) == ((3, 3), (1, 1), (1, 1))
         self.suits_winograd = plain and conv.in_channels >= WINOGRAD_CHANNELS
 
@@ -56,14 +58,16 @@ class FusedConv:
 
     def winograd(self, x: Tensor) -> Tensor:
         count, channels, height, width = x.shape
-        if self.spectra is None:
+        if not self.spectra:
             both = torch.kron(_powers(3), _powers(3)).float()
-            self.spectra = (both @ self.conv.weight.permute(2, 3, 1, 0).reshape(9, -1)).view(SPAN**2, channels, -1)
+            spectra = (both @ self.conv.weight.permute(2, 3, 0, 1).reshape(9, -1)).view(SPAN**2, -1, channels)
+            self.spectra = [torch.ops.mkldnn._reorder_linear_weight(spectrum) for spectrum in spectra]
         (down, down_back), (across, across_back) = _transforms(height), _transforms(width)
         rows, columns = len(down) // SPAN, len(across) // SPAN
         y = across @ (down @ x.permute(0, 2, 3, 1).flatten(2)).view(-1, width, channels)
         y = y.view(count, SPAN, rows, SPAN, columns, channels).permute(1, 3, 0, 2, 4, 5).reshape(SPAN**2, -1, channels)
-        y = (y @ self.spectra).view(SPAN, SPAN, count, rows, columns, -1).permute(2, 0, 3, 1, 4, 5)
+        y = torch.stack([product(values, spectrum) for values, spectrum in zip(y, self.spectra)])
+        y = y.view(SPAN, SPAN, count, rows, columns, -1).permute(2, 0, 3, 1, 4, 5)
         y = down_back @ (across_back @ y.reshape(count * len(down), len(across), -1)).view(count, len(down), -1)
         return y.view(count, height, width, -1).add_(self.conv.bias).permute(0, 3, 1, 2)
 
