@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torchvision.models.resnet import BasicBlock, Bottleneck
 
-from backbones.linear import product
+from backbones.linear import product, suits
 
 TILE = 4  # Winograd's F(4 x 4, 3 x 3) takes 36 products for a tile, in place of 144 (Lavin and Gray, 2016)
 POINTS = (0, 1, -1, 0.5, -2)  # at which its polynomials are evaluated, beside infinity; these round least
@@ -40,10 +40,17 @@ class FusedConv:
         self.conv, self.geometry = conv, (conv.padding, conv.stride, conv.dilation, conv.groups)
         self.packed: Tensor | None = None  # the weights in oneDNN's order, which it would else make for every call
         self.spectra: list[Tensor] = []  # SPAN^2 matrices of (outputs, inputs), in oneDNN's order
+        self.version: int | None = None  # of the weights that both were made from
         plain = (conv.kernel_size, conv.stride, conv.dilation) == ((3, 3), (1, 1), (1, 1))
         self.suits_winograd = plain and conv.in_channels >= WINOGRAD_CHANNELS
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "packed": None, "spectra": []}  # oneDNN's tensors cannot be copied
+
     def __call__(self, x: Tensor, relu: bool = True, shortcut: Tensor | None = None) -> Tensor:
+        weight = self.conv.weight
+        if not weight.is_inference() and weight._version != self.version:  # a mode has changed it in place
+            self.version, self.packed, self.spectra = weight._version, None, []
         if self.suits_winograd and all(side in WINOGRAD_SIDES for side in x.shape[2:]):
             y = self.winograd(x)
             y = y if shortcut is None else y.add_(shortcut)
@@ -81,7 +88,7 @@ class FusedBlock:
         self.shortcut = block.downsample and FusedConv(block.downsample[0])
 
     def __call__(self, x: Tensor) -> Tensor:
-        if x.requires_grad or torch.compiler.is_compiling():  # these kernels have no gradient, and cannot be exported
+        if not suits(self.block, x):
             return type(self.block).forward(self.block, x)
         y = x = x.contiguous(memory_format=torch.channels_last)
         for conv in self.convs[:-1]:

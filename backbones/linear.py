@@ -7,6 +7,14 @@ import torch
 from torch import Tensor, nn
 
 
+def suits(module: nn.Module, x: Tensor) -> bool:
+    """oneDNN's own calls have no gradient, no autocast and no export. `torch.backends.mkldnn.enabled` is honoured."""
+    if torch.compiler.is_compiling() or not x.is_cpu or x.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
+        return False
+    learns = torch.is_grad_enabled() and any(part.requires_grad for part in (x, *module.parameters()))
+    return bool(torch.backends.mkldnn.enabled) and not learns
+
+
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As `torch.nn.functional.linear`, without a gradient."""
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
@@ -14,11 +22,7 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 class OneDnnLinear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        on_cpu_in_float32 = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-        learns = torch.is_grad_enabled() and any(part.requires_grad for part in (x, *self.parameters()))
-        if not on_cpu_in_float32 or learns or torch.compiler.is_compiling():  # the kernel has no gradient and no export
-            return super().forward(x)
-        return product(x, self.weight, self.bias)
+        return product(x, self.weight, self.bias) if suits(self, x) else super().forward(x)
 
 
 def use_onednn(net: nn.Module) -> None:

@@ -21,6 +21,7 @@ from common import REPO, SOURCES, sample
 PARTS = ("tests", "speed", "inper18")
 METHODS = "baseline mixstyle enin"
 MODES = "plain single_0 single_1 selective_0_1 hoper hoper_unfiltered t3a auto"
+CHAIN = ("train", "extract_stats", "tta", "analyze")  # each needs the one before
 UNFINISHED = 3
 HAS_GPU = "import torch; exit(not torch.cuda.is_available())"
 
@@ -90,16 +91,21 @@ def main() -> None:
     if not args.rehearse and subprocess.run([sys.executable, "-c", HAS_GPU]).returncode:
         sys.exit("error: torch finds no CUDA GPU. Pass --rehearse to try the steps without one.")
     (logs := args.out / "logs").mkdir(parents=True, exist_ok=True)
+    first = True
     for name, command in steps(args).items():
         done, log = logs / f"{name}.done", logs / f"{name}.log"
         if done.exists() and done.read_text() == shlex.join(command):
             continue
         if (status := attempt(command, log, deadline - time.monotonic())) is None:
+            if first and name not in CHAIN:  # it would start from nothing in every piece
+                sys.exit(f"error: {name} needs more than a whole piece. Raise --minutes, or leave its --part out.")
             print(f"{name}: not finished. Run the same command to go on.")
             sys.exit(1 if failed else UNFINISHED)
         print(f"{name}: {'failed' if status else 'done'}, see {log}", flush=True)
-        failed |= bool(status)
-        if not status:
+        first, failed = False, failed or bool(status)
+        if status and name in CHAIN:
+            break
+        if not status and name != "analyze":  # its command is the same whichever seeds have run
             done.write_text(shlex.join(command))
     sys.exit(int(failed))
 

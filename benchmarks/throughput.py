@@ -28,7 +28,7 @@ def timm_rate(folder: Path) -> float:
     model, images = model.to(plain.DEVICE).eval(), plain.image_folder(folder, PROBE.image_size)
 
     def rate(count: int, batch_size: int) -> float:
-        start = time.perf_counter()
+        count, start = min(count, len(images)), time.perf_counter()
         for x, _ in DataLoader(Subset(images, range(count)), batch_size, num_workers=plain.WORKERS):
             model(x.to(plain.DEVICE)).cpu()
         return count / (time.perf_counter() - start)

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 import torchvision
@@ -46,6 +48,21 @@ def test_fused_blocks_give_what_torchvision_does_in_float64(name, size):
     expected = stock.double()(x.double()).float()
     assert_close(folded(x), expected, rtol=0, atol=1e-5 * float(expected.detach().abs().max()))
     assert_close(folded(x.requires_grad_()).sum(), expected.sum(), rtol=1e-4, atol=1e-3)  # a mode may want gradients
+
+
+def test_a_fused_model_can_be_copied_and_trained_like_any_other():
+    model, x = models.Classifier("resnet18", 5), torch.randn(2, 3, 112, 112)
+    plain, quick = models.for_inference(model), models.for_inference(model)
+    fused.fuse(quick)
+    quick(x)
+    assert_close(copy.deepcopy(quick)(x), plain(x), atol=1e-4, rtol=1e-4)
+    for net in (plain, quick):
+        net.layer3.requires_grad_()
+        net(x).sum().backward()
+        torch.optim.SGD(net.layer3.parameters(), 0.01).step()
+    with torch.no_grad():
+        assert_close(quick(x), plain(x), atol=1e-4, rtol=1e-4)
+        assert not torch.allclose(plain(x), model.eval()(x), atol=1e-2)
 
 
 @pytest.mark.parametrize("suffix", [".pth", ".safetensors"])
