@@ -41,6 +41,7 @@ def test_the_quoted_means():
     inper = value["inper_2", "enin/hoper", "mean"]
     sentence = f"{single_1:.1f} for `single_1` .*?, {enin:.1f} for EnIn, {inper:.1f} for InPer"
     assert re.search(sentence, " ".join((REPO / "README.md").read_text().split()))
+    assert next(iter(table("Pipeline").values()))["PACS"] == f"{single_1:.1f} to {inper:.1f}, quoted"
 
 
 def test_the_published_summaries_give_the_published_accuracies(tmp_path):
@@ -54,15 +55,23 @@ def test_the_published_summaries_give_the_published_accuracies(tmp_path):
 
 
 def test_the_headline_table():
-    sources = [("script", "class_token"), ("script", "unit_halves"), ("accuracies", "plain"), ("accuracies", "auto")]
-    seconds = pd.read_csv(REPO / "results/PACS/probe/time.csv", index_col=0)["cpu_seconds"]
-    rows = list(table("Pipeline").values())
+    sources = [("probe/script", "class_token"), ("probe/script", "unit_halves")]
+    sources += [(f"{preset}/accuracies", mode) for preset in ("probe", "dino") for mode in ("plain", "auto")]
+    _, *rows = table("Pipeline").values()
     for cells, (file, mode) in zip(rows, sources, strict=True):
         for column in ("PACS", "Office-31"):
-            found = pd.read_csv(REPO / "results" / column.replace("-", "") / "probe" / f"{file}.csv")
+            found = pd.read_csv(REPO / "results" / column.replace("-", "") / f"{file}.csv")
             assert cells[column] == f"{100 * found.loc[found['mode'] == mode, 'accuracy'].mean():.1f}"
-    minutes = [f"{seconds[name] / 60:.0f}" for name in ("script", "probe")]
-    assert [cells["Minutes of one core, PACS"] for cells in rows] == [minutes[0], "", minutes[1], ""]
+
+
+def test_the_headline_minutes():
+    times = pd.concat(pd.read_csv(path, index_col=0) for path in REPO.glob("results/PACS/*/time.csv"))
+    script, probe, dino = (f"{times['cpu_seconds'][name] / 60:.0f}" for name in ("script", "probe", "dino"))
+    rate = pd.read_csv(REPO / "results/PACS/thesis/speed.csv", index_col=0)["images_per_second"]["bf16"]
+    images = 9991 * 3 * 0.8 * 50  # each is a source in three folds, with a fifth kept for validation, for 50 epochs
+    papers = f"{round(images / rate / 60, -2):,.0f}, estimated"
+    cells = [row["Minutes of one core, PACS"] for row in table("Pipeline").values()]
+    assert cells == [papers, script, "", probe, "", f"{dino} a seed", ""]
 
 
 def test_the_verdict_quotes_the_benchmarks_error():
