@@ -77,10 +77,11 @@ def lines(found: Verdict, marked: int) -> Iterator[str]:
         yield f"{found['unfamiliar']} images are unlike the training data: they are marked, and not sampled."
     but = ", unfamiliar ones aside" if found["unfamiliar"] else ""
     if measured := found.get("measured"):
+        scope = " A --sample holds no unfamiliar images, and says nothing of them." if found["unfamiliar"] else ""
         yield (
             f"Measured accuracy: {measured['accuracy']:.0%} ({100 * measured['confidence']:g}% interval "
             f"{measured['low']:.0%} to {measured['high']:.0%}) on {measured['labels']} labelled images, "
-            f"each predicted without its label. Used: {measured['choice']}."
+            f"each predicted without its label. Used: {measured['choice']}.{scope}"
         )
     elif (estimate := found["estimated_accuracy"]) is not None:
         doubt = " Do not trust it after a collapse." if found["collapsed"] else ""

@@ -207,8 +207,10 @@ def test_labels_teach_what_the_site_calls_things(site, mode):
 
     table, paths = labelled(site, 40, label)
     before, after = (site.predict("--mode", mode, *flags) for flags in ((), ("--labels", table)))
+    unfamiliar = {row["path"] for row in after if row["unfamiliar"] == "1"}  # the sample does not stand for them
+    assert ("says nothing of them" in site.record()["verdict"]) == bool(unfamiliar)
     first, second = (
-        np.mean([r["prediction"] == label(r["path"]) for r in rows if r["path"] not in paths])
+        np.mean([r["prediction"] == label(r["path"]) for r in rows if r["path"] not in {*paths, *unfamiliar}])
         for rows in (before, after)
     )
     measured = site.record()["measured"]
