@@ -31,7 +31,7 @@ SPEED = {
     "inper_cost": ("inper_cost.py", "--image-size 224 --batch-size 64 --rounds 20", "--batch-size 4 --rounds 1"),
     "sweep": ("sweep.py", "--images 1024", "--images 14 --backbone resnet18 --image-size 64 --weights none"),
     "throughput": ("throughput.py", "--images 1500", "--images 63"),
-    "epoch_thesis": ("epoch.py --preset thesis", "--images 160", "--images 7 --rounds 1"),
+    "epoch_thesis": ("epoch.py --preset thesis", "--images 160", "--images 14 --rounds 1"),
 }
 
 
@@ -39,7 +39,7 @@ def inper18_steps(args: argparse.Namespace) -> dict[str, list[str]]:
     """The weights are torchvision's IMAGENET1K_V1, from the hub that the other presets use."""
     dataset, recipe = "PACS", ["--weights", "timm/resnet18.tv_in1k"]
     if args.rehearse:
-        dataset, recipe = str(args.out / "sample"), ["--weights", "none", "--epochs", "2", "--image-size", "64"]
+        dataset, recipe = str(args.out / "data/sample"), ["--weights", "none", "--epochs", "2", "--image-size", "64"]
         for domain in [*SOURCES, "sketch"]:
             if not Path(dataset, domain).exists():
                 sample(domain, 70, Path(dataset))

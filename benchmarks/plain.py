@@ -79,7 +79,8 @@ def trainer(folders: list[Path], recipe: Any) -> Callable[[], None]:
     """A function that trains one epoch of a recipe from train.py, at a constant rate."""
     parts = [image_folder(folder, recipe.image_size, recipe.flip, recipe.crop) for folder in folders]
     loader = DataLoader(torch.utils.data.ConcatDataset(parts), recipe.batch_size, shuffle=True, num_workers=WORKERS)
-    model = torchvision.models.get_model(recipe.backbone, num_classes=len(parts[0].classes)).to(DEVICE)
+    classes = max(len(part.classes) for part in parts)  # a small sample may lack one
+    model = torchvision.models.get_model(recipe.backbone, num_classes=classes).to(DEVICE)
     model.fc = torch.nn.Sequential(torch.nn.Dropout(recipe.dropout), model.fc)
     if recipe.freeze is not None:
         for stage in [model.conv1, model.bn1, model.layer1, model.layer2, model.layer3][: recipe.freeze + 3]:
