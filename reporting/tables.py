@@ -43,6 +43,7 @@ PAPER_RECIPES: dict[str, tuple[str, Settings]] = {
     "inper_2": ("inper50", {"backbone": "resnet50"}),
 }
 PAPERS_SHARE = {"weights": "IMAGENET1K_V1", "image_size": 224, "epochs": 50, "freeze": None}
+V1_ON_HUB = "timm/{backbone}.tv_in1k"  # the same weights under another name
 
 
 @cache
@@ -79,6 +80,8 @@ def _quote_note(results: Results, source: str) -> str:
     differences = []
     for run, record in results.trained.items():
         ours = record["settings"]
+        if ours["weights"] == V1_ON_HUB.format(backbone=ours["backbone"]):
+            ours = ours | {"weights": PAPERS_SHARE["weights"]}
         differences += [f"{k} {ours[k]} (paper: {v})" for k, v in (own | PAPERS_SHARE).items() if ours[k] != v]
         if run.experiment.preset != preset:
             differences.append(f"preset {run.experiment.preset}, not {preset}")
