@@ -110,7 +110,7 @@ PRESETS = {
     ),
     "inper18": replace(INPER, backbone="resnet18"),
     "inper50": INPER,
-    # A tenth of its epochs, at a higher rate. Not tuned: docs/methods.md says where rate and batch come from.
+    # A tenth of inper18's epochs; rate and batch chosen on source validation.
     "inper18_short": replace(
         INPER, backbone="resnet18", weights="timm/{backbone}.tv_in1k", epochs=5, batch_size=32, lr=3e-3
     ),

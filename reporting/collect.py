@@ -31,6 +31,11 @@ INPER_NOTE = (
     "cartoon and sketch."
 )
 CPU_NOTE = "The cpu recipe was chosen on validation images of art_painting, cartoon and photo, as sources of sketch."
+PRESET_NOTES = {  # for PACS
+    "cpu": CPU_NOTE,
+    "inper18_short": "The rate and batch of inper18_short were chosen on validation images of art_painting, cartoon "
+    "and photo, as sources of sketch. The search began from a pilot that scored sketch.",
+}
 
 
 @dataclass(frozen=True)
@@ -213,6 +218,6 @@ def _caveats(frame: pd.DataFrame, trained: dict[Run, TrainRecord]) -> list[str]:
         caveats.append("Modes with class_shares were told the target's class shares, which the others do not know.")
     if known and known.name == "PACS" and frame["pipeline"].str.contains("^enin|/hoper").any():
         caveats.append(INPER_NOTE)
-    if known and known.name == "PACS" and next(iter(trained)).experiment.preset == "cpu":
-        caveats.append(CPU_NOTE)
+    if known and known.name == "PACS" and (note := PRESET_NOTES.get(next(iter(trained)).experiment.preset)):
+        caveats.append(note)
     return caveats

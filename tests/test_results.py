@@ -1,19 +1,21 @@
-"""The README's figures, against the files in results/."""
+"""The figures of the README and the manual, against the files in results/."""
 
 import re
 import tarfile
 
 import pandas as pd
+import pytest
 from support import REPO, run
 
+import train
 from adaptation import verdicts
 
 METHODS = {"baseline": "baseline", "MixStyle": "mixstyle", "EnIn": "enin"}
 
 
-def table(first_cell):
-    """The README's table whose header starts so, as {row: {column: cell}}."""
-    text = re.search(rf"^\| {first_cell} \|.*?\n\n", (REPO / "README.md").read_text(), re.DOTALL | re.MULTILINE)[0]
+def table(first_cell, page="README.md"):
+    """The page's table whose header starts so, as {row: {column: cell}}."""
+    text = re.search(rf"^\| {first_cell} \|.*?\n\n", (REPO / page).read_text(), re.DOTALL | re.MULTILINE)[0]
     header, _, *rows = ([cell.strip(" `") for cell in line.split("|")[1:-1]] for line in text.strip().splitlines())
     return {row[0]: dict(zip(header[1:], row[1:])) for row in rows}
 
@@ -44,14 +46,29 @@ def test_the_quoted_means():
     assert next(iter(table("Pipeline").values()))["PACS"] == f"{single_1:.1f} to {inper:.1f}, quoted"
 
 
-def test_the_published_summaries_give_the_published_accuracies(tmp_path):
-    with tarfile.open(REPO / "results/PACS/cpu/summaries.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    run("analyze", "--preset", "cpu", "--out", tmp_path, "--no-figures")
-    made, kept = (
-        pd.read_csv(folder / "accuracies.csv") for folder in (tmp_path / "PACS/cpu/analysis", REPO / "results/PACS/cpu")
-    )
-    pd.testing.assert_frame_equal(made, kept)
+def analysis_of_summaries(preset, out):
+    with tarfile.open(REPO / "results/PACS" / preset / "summaries.tar.xz") as archive:
+        archive.extractall(out, filter="data")
+    run("analyze", "--preset", preset, "--out", out, "--no-figures")
+    return out / "PACS" / preset / "analysis"
+
+
+@pytest.mark.parametrize("preset", ["cpu", "inper18_short"])
+def test_the_published_summaries_give_the_published_accuracies(preset, tmp_path):
+    folders = analysis_of_summaries(preset, tmp_path), REPO / "results/PACS" / preset
+    pd.testing.assert_frame_equal(*(pd.read_csv(folder / "accuracies.csv") for folder in folders))
+
+
+def test_the_report_knows_the_papers_weights_and_what_chose_the_short_recipe(tmp_path):
+    report = (analysis_of_summaries("inper18_short", tmp_path) / "report.md").read_text()
+    assert "not comparable: epochs 5 (paper: 50), preset" in report and "(paper: IMAGENET1K" not in report
+    assert "a pilot that scored sketch" in report
+
+
+def test_the_short_recipe_has_the_best_source_validation():
+    best = pd.read_csv(REPO / "results/PACS/inper18_short/rate_and_batch.csv").nlargest(1, "val_accuracy").iloc[0]
+    recipe = train.PRESETS["inper18_short"]
+    assert (recipe.lr, recipe.batch_size) == (best["lr"], best["batch_size"])
 
 
 def test_the_headline_table():
@@ -78,3 +95,18 @@ def test_the_verdict_quotes_the_benchmarks_error():
     whole = pd.read_csv(REPO / "results/auto/cases.csv").query("case == 'whole'")
     missed = (whole["estimated"] - whole["auto"]).abs()
     assert (round(missed.mean(), 2), round(missed.max(), 2)) == (verdicts.MEAN_ERROR, verdicts.WORST_ERROR)
+
+
+def test_the_manual_sets_the_short_runs_beside_the_papers_table():
+    ours = pd.read_csv(REPO / "results/PACS/inper18_short/accuracies.csv")
+    ours = 100 * ours.pivot(index=["method", "mode"], columns="domain", values="accuracy")
+    ours["mean"] = ours.sum(axis=1, min_count=4) / 4
+    quoted = pd.read_csv(REPO / "reporting/published.csv").query("table == 'inper_1' and dataset == 'PACS'")
+    quoted = quoted.set_index(["row", "column"])["value"]
+    rows = table("ResNet-18", "docs/results.md")
+    assert len(rows) == len(ours)
+    for name, cells in rows.items():
+        method, mode, *_ = *name.lower().split(" + "), "plain"
+        for column, cell in cells.items():
+            own, theirs = ours.loc[method, mode].get(column), quoted.get((f"{method}/{mode}", column))
+            assert cell.split() == ([f"{own:.1f}"] if pd.notna(own) else []) + ([f"({theirs:.1f})"] if theirs else [])
