@@ -110,3 +110,20 @@ def test_the_manual_sets_the_short_runs_beside_the_papers_table():
         for column, cell in cells.items():
             own, theirs = ours.loc[method, mode].get(column), quoted.get((f"{method}/{mode}", column))
             assert cell.split() == ([f"{own:.1f}"] if pd.notna(own) else []) + ([f"({theirs:.1f})"] if theirs else [])
+
+
+def test_the_short_baseline_and_the_manuals_verdicts(tmp_path):
+    assert (
+        f"{by_seed('PACS/inper18_short', 'baseline', 'plain').item():.1f} with one seed"
+        in (REPO / "README.md").read_text()
+    )
+    claims = pd.read_csv(analysis_of_summaries("inper18_short", tmp_path) / "tables/claims.csv", index_col=0)
+    for claim, cells in table(r"Claim \| Folds", "docs/results.md").items():
+        found = claims.loc[claim.replace(" over 50", "")]
+        interval = f"{found['95% from']:+.1f} to {found['to']:+.1f}"
+        assert list(cells.values())[:4] == [
+            str(found["pairs"]),
+            f"{found['difference']:+.1f}",
+            interval,
+            found["verdict"],
+        ]
