@@ -2,6 +2,7 @@
 
 import re
 import tarfile
+from functools import cache
 
 import pandas as pd
 import pytest
@@ -46,21 +47,29 @@ def test_the_quoted_means():
     assert next(iter(table("Pipeline").values()))["PACS"] == f"{single_1:.1f} to {inper:.1f}, quoted"
 
 
-def analysis_of_summaries(preset, out):
-    with tarfile.open(REPO / "results/PACS" / preset / "summaries.tar.xz") as archive:
-        archive.extractall(out, filter="data")
-    run("analyze", "--preset", preset, "--out", out, "--no-figures")
-    return out / "PACS" / preset / "analysis"
+@pytest.fixture(scope="module")
+def analysis(tmp_path_factory):
+    """By preset, the folder that analyze.py makes from its published summaries."""
+
+    @cache
+    def made(preset):
+        out = tmp_path_factory.mktemp(preset)
+        with tarfile.open(REPO / "results/PACS" / preset / "summaries.tar.xz") as archive:
+            archive.extractall(out, filter="data")
+        run("analyze", "--preset", preset, "--out", out, "--no-figures")
+        return out / "PACS" / preset / "analysis"
+
+    return made
 
 
 @pytest.mark.parametrize("preset", ["cpu", "inper18_short"])
-def test_the_published_summaries_give_the_published_accuracies(preset, tmp_path):
-    folders = analysis_of_summaries(preset, tmp_path), REPO / "results/PACS" / preset
+def test_the_published_summaries_give_the_published_accuracies(preset, analysis):
+    folders = analysis(preset), REPO / "results/PACS" / preset
     pd.testing.assert_frame_equal(*(pd.read_csv(folder / "accuracies.csv") for folder in folders))
 
 
-def test_the_report_knows_the_papers_weights_and_what_chose_the_short_recipe(tmp_path):
-    report = (analysis_of_summaries("inper18_short", tmp_path) / "report.md").read_text()
+def test_the_report_knows_the_papers_weights_and_what_chose_the_short_recipe(analysis):
+    report = (analysis("inper18_short") / "report.md").read_text()
     assert "not comparable: epochs 5 (paper: 50), preset" in report and "(paper: IMAGENET1K" not in report
     assert "a pilot that scored sketch" in report
 
@@ -112,12 +121,12 @@ def test_the_manual_sets_the_short_runs_beside_the_papers_table():
             assert cell.split() == ([f"{own:.1f}"] if pd.notna(own) else []) + ([f"({theirs:.1f})"] if theirs else [])
 
 
-def test_the_short_baseline_and_the_manuals_verdicts(tmp_path):
+def test_the_short_baseline_and_the_manuals_verdicts(analysis):
     assert (
         f"{by_seed('PACS/inper18_short', 'baseline', 'plain').item():.1f} with one seed"
         in (REPO / "README.md").read_text()
     )
-    claims = pd.read_csv(analysis_of_summaries("inper18_short", tmp_path) / "tables/claims.csv", index_col=0)
+    claims = pd.read_csv(analysis("inper18_short") / "tables/claims.csv", index_col=0)
     for claim, cells in table(r"Claim \| Folds", "docs/results.md").items():
         found = claims.loc[claim.replace(" over 50", "")]
         interval = f"{found['95% from']:+.1f} to {found['to']:+.1f}"
