@@ -19,7 +19,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -115,14 +115,21 @@ def mix_style(x: Tensor, other: tuple[Tensor, Tensor], lam: Tensor | float, own:
 
 
 def enin(
-    x: Tensor, mask: Tensor, lam: Tensor, partner: Tensor, upper: Tensor, ratio: float, mask_term: bool = True
+    x: Tensor,
+    mask: Tensor,
+    lam: Tensor,
+    partner: Tensor,
+    upper: Tensor,
+    ratio: float,
+    mask_term: bool = True,
+    weighted: bool = False,
 ) -> Tensor:
     """InPer Eq. 8 with its random draws given: `lam` and boolean `upper` are (B, 1, 1, 1), `partner` is (B,)."""
     with torch.no_grad():
         mask = resize_mask(mask, x)
-        own = style(x, EPS)
-        high_mu, high_sigma = patch_style(x, mask, ratio, highest=True)
-        low_mu, low_sigma = patch_style(x, mask, ratio, highest=False)
+        own, donor = style(x, EPS), x * mask if weighted else x
+        high_mu, high_sigma = patch_style(donor, mask, ratio, highest=True)
+        low_mu, low_sigma = patch_style(donor, mask, ratio, highest=False)
         other = torch.where(upper, high_mu[partner], low_mu), torch.where(upper, high_sigma[partner], low_sigma)
     mixed = mix_style(x, other, lam, own)
     return (mixed.addcmul_(x, mask * upper) if mask_term else mixed).to(x.dtype)
@@ -348,11 +355,12 @@ class EnIn(FeatureMethod):
     patch_ratio: float = 0.25
     upper_share: float = 0.5  # the branch rule: each image takes Eq. 8's upper branch with this probability
     mask_term: bool = True  # the upper branch's mask x features
+    weighted: ClassVar[bool] = False
 
     def transform(self, x: Tensor) -> Tensor:
         lam, partner = _send(_beta(self.alpha, len(x), 1, 1, 1), x), _send(torch.randperm(len(x)), x)
         upper = _send(torch.rand(len(x), 1, 1, 1) < self.upper_share, x)
-        return enin(x, self.mask, lam, partner, upper, self.patch_ratio, self.mask_term)
+        return enin(x, self.mask, lam, partner, upper, self.patch_ratio, self.mask_term, self.weighted)
 
     def _before_forward(self, model: nn.Module, inputs: tuple[Any, ...]) -> None:
         super()._before_forward(model, inputs)
@@ -360,6 +368,13 @@ class EnIn(FeatureMethod):
             firing, self.firing = self.firing, set()
             self.mask = mask_pass(model, *inputs, where=self.where)
             self.firing = firing
+
+
+@dataclass(eq=False)
+class WeightedEnIn(EnIn):
+    """Eq. 7 to the letter: a patch's statistics are those of mask x features, where EnIn's mask only picks it."""
+
+    weighted: ClassVar[bool] = True
 
 
 @torch.no_grad()
@@ -392,6 +407,7 @@ METHODS: dict[str, Callable[..., Method]] = {
     "baseline": Method,
     "mixstyle": MixStyle,
     "enin": EnIn,
+    "enin_weighted": WeightedEnIn,
     "dsu": DSU,
     "padain": PAdaIN,
     "mixup": Mixup,

@@ -190,6 +190,7 @@ SEEDS = {
 METHOD_CHANGES: dict[str, Settings] = {
     "mixstyle": {},  # sites, p, alpha
     "enin": {},  # sites, p, alpha, patch_ratio, upper_share, mask_term
+    "enin_weighted": {},  # the same
     "dsu": {},  # sites, p
     "padain": {},  # sites, p
     "mixup": {},  # alpha

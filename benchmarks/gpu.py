@@ -29,7 +29,11 @@ HAS_GPU = "import torch; exit(not torch.cuda.is_available())"
 SPEED = {
     "epoch": ("epoch.py --preset inper18", "--images 640", "--images 14 --rounds 1"),
     "inper_cost": ("inper_cost.py", "--image-size 224 --batch-size 64 --rounds 20", "--batch-size 4 --rounds 1"),
-    "sweep": ("sweep.py", "--images 1024", "--images 14 --backbone resnet18 --image-size 64 --weights none"),
+    "sweep": (
+        "sweep.py",
+        "--images 3929 --plain-share 8",
+        "--images 14 --backbone resnet18 --image-size 64 --weights none",
+    ),
     "throughput": ("throughput.py", "--images 1500", "--images 63"),
     "epoch_thesis": ("epoch.py --preset thesis", "--images 160", "--images 14 --rounds 1"),
 }

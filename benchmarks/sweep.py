@@ -54,7 +54,7 @@ def main() -> None:
                 path.unlink()
         expected = plain.evaluate(run, part, args.mode, best_batch_size(run, Path(scratch, "trial")))
         loop = float(expected["loop_seconds"]) / len(expected["paths"])
-        print(f"{' '.join(args.mode)}; {args.backbone}: plain {loop:.3f} s an image", flush=True)
+        print(f"{' '.join(args.mode)}; {args.backbone}: plain {loop:.3g} s an image", flush=True)
         for precision in precisions():
             shutil.rmtree(out / ".cache")
             ours = process("tta.py", *fold, "--mode", *args.mode, "--precision", precision, "--overwrite").seconds
@@ -65,7 +65,7 @@ def main() -> None:
                 classes = dict(zip(arrays["paths"], arrays["probs"].argmax(1)))
                 same += [classes[path] == k for path, k in zip(expected["paths"], expected[mode].argmax(1))]
             print(
-                f"{precision}: {ours:.3f} s an image, {loop / ours:.2f}x; same class {sum(same)} of {len(same)}",
+                f"{precision}: {ours:.3g} s an image, {loop / ours:.2f}x; same class {sum(same)} of {len(same)}",
                 flush=True,
             )
 

@@ -18,7 +18,7 @@ from torch.testing import assert_close
 import hooks
 import models
 
-FEATURE_METHODS = ["mixstyle", "enin", "dsu", "padain"]
+FEATURE_METHODS = ["mixstyle", "enin", "enin_weighted", "dsu", "padain"]
 # Two images of one channel, 2 x 4. At ratio 1/2 the patches are the pairs (1, 3), (5, 7), ...
 X = torch.tensor([[[[1.0, 3, 5, 7], [1, 3, 5, 7]]], [[[0, 0, 0, 0], [2, 6, 10, 14]]]])
 MASK = torch.tensor([[[[0.0, 0, 1, 1], [0.5, 0.5, 0.5, 0.5]]], [[[0.5, 0.5, 0.5, 0.5], [0, 0, 1, 1]]]])
@@ -74,6 +74,18 @@ def test_eq8_both_branches(mask_term):
     close(y[0, 0], upper + mask_term * torch.tensor([[0, 0, 5, 7], [0.5, 1.5, 2.5, 3.5]]))
     # Lower: own (4, 5.0990) with its own lowest patch (4, 2) at 1/2 gives beta 4, gamma 3.5495.
     close(y[1, 0], [[1.2155] * 4, [2.6078, 5.3922, 8.1767, 10.9612]])
+
+
+def test_the_weighted_reading_takes_the_statistics_of_mask_times_features():
+    mask = 0.25 + MASK / 2  # the same patches win, with the weights 3/4 and 1/4
+    y = hooks.enin(X, mask, column(0.0, 0.0), torch.tensor([1, 0]), column(True, False), 0.5, False, weighted=True)
+    close(torch.stack(hooks.style(y)), [[9, 1], [1.5, 0.5]])  # of (7.5, 10.5) and (0.5, 1.5)
+    results = []
+    for method in (hooks.EnIn(alpha=5), hooks.WeightedEnIn(alpha=5)):
+        torch.manual_seed(0)
+        method.mask = mask
+        results.append(method.transform(X).mean((1, 2, 3)))
+    assert (results[1] < results[0]).all()
 
 
 def test_hopers_perturbation_is_the_lower_branch():
