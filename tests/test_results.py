@@ -6,6 +6,7 @@ from functools import cache
 
 import pandas as pd
 import pytest
+from scipy import stats
 from support import REPO, run
 
 import train
@@ -136,3 +137,22 @@ def test_the_short_baseline_and_the_manuals_verdicts(analysis):
             interval,
             found["verdict"],
         ]
+
+
+def test_the_other_readings_of_inper():
+    runs = pd.read_csv(REPO / "results/PACS/cpu/readings.csv", index_col=["method", "mode", "domain", "seed"])
+    accuracy, rows = 100 * runs["accuracy"].sort_index(), table("Reading", "docs/results.md")
+    assert len(accuracy) == 6 * len(rows)
+    for name, cells in rows.items():
+        method, mode, *_ = *name.split(" + "), "plain"
+        expected, comparison = [f"{mean:.1f}" for mean in accuracy[method, mode].groupby("domain").mean()], ["", ""]
+        if name != "enin":
+            gain = accuracy[method, mode] - accuracy["enin", "plain"]
+            low, high = stats.ttest_1samp(gain, 0).confidence_interval()
+            comparison = [f"{gain.mean():+.1f}", f"{low:+.1f} to {high:+.1f}"]
+            assert mode != "plain" or low < 0, "this reading wins, and the manual says that none does"
+        assert list(cells.values()) == expected + comparison
+    means = 100 * runs.groupby(["mode", "domain"]).mean()
+    columns = [("hoper", "admitted_share"), ("hoper", "admitted_accuracy"), ("hoper_unfiltered", "admitted_accuracy")]
+    for cells, (mode, column) in zip(table("HoPer's admissions, %", "docs/results.md").values(), columns, strict=True):
+        assert list(cells.values()) == [f"{value:.1f}" for value in means.loc[mode, column]]
