@@ -355,7 +355,7 @@ class EnIn(FeatureMethod):
     patch_ratio: float = 0.25
     upper_share: float = 0.5  # the branch rule: each image takes Eq. 8's upper branch with this probability
     mask_term: bool = True  # the upper branch's mask x features
-    weighted: ClassVar[bool] = False
+    weighted: ClassVar[bool] = False  # no field: a new one would change the settings that finished runs recorded
 
     def transform(self, x: Tensor) -> Tensor:
         lam, partner = _send(_beta(self.alpha, len(x), 1, 1, 1), x), _send(torch.randperm(len(x)), x)
