@@ -17,6 +17,7 @@ from plumbing.records import Settings, Summary, TrainRecord
 from plumbing.runs import Run
 
 OFFICE_31 = {"amazon", "dslr", "webcam"}
+OWN_SETTINGS = "method", "seed", "precision"  # prefixes of those in which comparable runs may differ
 ABLATED = ("patch_ratio", "batch_size")
 POOLED_NOTE = (
     "Hyperparameters were tuned on source validation and pooled over folds, so each target domain had a say "
@@ -159,6 +160,16 @@ def _disagreements(settings: Sequence[Settings], compared: Callable[[str], bool]
     return [f"{name} ({some(sorted(found), 3)})" for name, found in values.items() if len(found) > 1 and compared(name)]
 
 
+def _unpaired_precisions(frame: pd.DataFrame, trained: dict[Run, TrainRecord]) -> list[str]:
+    """By the precision that was used, since `auto` depends on the machine. Only the runs of one pair must share it."""
+    unequal = []
+    for _, rows in frame.groupby(["domain", "seed"]):
+        used = [{"training precision": trained[run]["precision"]} for run in rows["run"]]
+        used += [{"inference precision": one["precision"]} for one in rows["summary"] if "precision" in one]
+        unequal += _disagreements(used, lambda name: True)
+    return unequal
+
+
 def _caveats(frame: pd.DataFrame, trained: dict[Run, TrainRecord]) -> list[str]:
     caveats, records = [], list(trained.values())
     tuning = {record["tuning"] for record in records}
@@ -169,8 +180,9 @@ def _caveats(frame: pd.DataFrame, trained: dict[Run, TrainRecord]) -> list[str]:
     by_fold = {name for record in records if record["tuning"] == "per_fold" for name in record["tuned"]}
     unequal = _disagreements(
         [record["settings"] for record in records],
-        lambda name: not (name.startswith(("method", "seed")) or name.endswith("images") or name in by_fold),
+        lambda name: not (name.startswith(OWN_SETTINGS) or name.endswith("images") or name in by_fold),
     )
+    unequal += _unpaired_precisions(frame, trained)
     banks = [
         runs.saved_settings(path, f"Run: {run.command('extract_stats', '--overwrite')}")
         for run in trained
@@ -183,7 +195,7 @@ def _caveats(frame: pd.DataFrame, trained: dict[Run, TrainRecord]) -> list[str]:
         caveats.append("Style banks were estimated by a moving average, not exactly.")
     for _, rows in frame.groupby("domain"):
         fold = [trained[run]["settings"] for run in rows["run"]]
-        unequal += _disagreements(fold, lambda name: not name.startswith(("method", "seed")))
+        unequal += _disagreements(fold, lambda name: not name.startswith(OWN_SETTINGS))
         evaluated = [summary.get("settings", {}) for summary in rows["summary"]]
         unequal += _disagreements(evaluated, lambda name: name == "target images")
     for _, rows in frame.groupby("pipeline"):
@@ -191,7 +203,7 @@ def _caveats(frame: pd.DataFrame, trained: dict[Run, TrainRecord]) -> list[str]:
         unequal += _disagreements(own, lambda name: name.startswith("method."))
         evaluated = [summary.get("settings", {}) for summary in rows["summary"]]
         unequal += _disagreements(
-            evaluated, lambda name: name not in ("checkpoint", "bank", "profile", "target images")
+            evaluated, lambda name: name not in ("checkpoint", "bank", "profile", "target images", "precision")
         )
     if unequal:
         caveats.append(f"These runs are not comparable, because they differ in: {some(list(dict.fromkeys(unequal)))}.")

@@ -151,6 +151,24 @@ def test_one_run_is_enough_and_unequal_recipes_are_named(trained):
     )
 
 
+@pytest.mark.parametrize("file, name", [("train.json", "training"), ("tta/plain.json", "inference")])
+def test_a_pair_has_to_share_the_precision_that_was_used(trained, file, name):
+    trained.train("--method", "dsu")
+    trained.run("tta", "--method", "baseline", "dsu", "--mode", "plain")
+    path = next(trained.folder.glob(f"dsu/*/seed*/{file}"))
+    record = json.loads(path.read_text())
+    asked, used = record["settings"]["precision"], record["precision"]
+
+    def printed(asked, used):
+        path.write_text(
+            json.dumps({**record, "precision": used, "settings": {**record["settings"], "precision": asked}})
+        )
+        return trained.run("analyze", "--no-figures").out
+
+    assert "not comparable" not in printed("auto" if asked == used else used, used)
+    assert f"not comparable, because they differ in: {name} precision (" in printed(asked, "fp16")
+
+
 @pytest.fixture
 def named(tmp_path):
     render.save(
