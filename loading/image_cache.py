@@ -123,8 +123,9 @@ class Entry(NamedTuple):
 
 
 class ImageCache:
-    def __init__(self, dataset: Dataset, folder: Path) -> None:
-        self.dataset, self.folder = dataset, folder
+    def __init__(self, dataset: Dataset, folder: Path, exclude: Sequence[str] = ()) -> None:
+        """Each `exclude` gets stores of its own, or it would replace those that a running job reads."""
+        self.dataset, self.folder, self.exclude = dataset, folder, sorted(set(exclude))
         self.pictures: dict[str, str] = {}  # by path; copies share one, also in other lossless formats
         self._loaded: dict[tuple[str, Size, Reading], tuple[list[CachedImage], dict[str, str]]] = {}
 
@@ -171,7 +172,7 @@ class ImageCache:
         preparation = f"{size}px" if isinstance(size, int) else f"{size[0]}x{size[1]}px"
         preparation += "" if reading == AS_RELEASED else f"_{files.digest(asdict(reading))}"
         origin = (self.dataset.manifest or self.dataset.root).resolve()
-        folder = self.folder / f"{preparation}-{files.digest([str(origin), name])}"
+        folder = self.folder / f"{preparation}-{files.digest([str(origin), name, *self.exclude])}"
         stamps = [(sample.path, path.exists() and files.stamp(path)) for sample, path in zip(samples, paths)]
         store = folder / f"{files.digest([stamps, extras()])}.uint8"
         with files.locked(folder):

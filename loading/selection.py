@@ -102,11 +102,10 @@ def data_folder(args: Namespace, experiment: Experiment) -> Path:
 
 
 def open_data(args: Namespace, experiment: Experiment) -> ImageCache:
-    dataset = datasets.scan(
-        data_folder(args, experiment), catalog.lookup(args.dataset), getattr(args, "exclude", None) or ()
-    )
+    exclude = getattr(args, "exclude", None) or ()
+    dataset = datasets.scan(data_folder(args, experiment), catalog.lookup(args.dataset), exclude)
     report_counts(experiment.name, dataset)
-    return ImageCache(dataset, cache_folder(args.out))
+    return ImageCache(dataset, cache_folder(args.out), exclude)
 
 
 def open_trained_data(args: Namespace, experiment: Experiment) -> ImageCache:

@@ -194,6 +194,14 @@ def test_the_cache_decodes_once_and_follows_every_change(project, tmp_path, monk
     assert len(list((tmp_path / "cache").rglob("*.uint8"))) == 1
 
 
+def test_another_exclude_leaves_the_pixels_of_a_running_job_in_place(project):
+    project.train()
+    cache = image_cache.cache_folder(project.out)
+    in_use = {path: path.read_bytes() for path in cache.rglob("*.uint8")}
+    project.train("--method", "dsu", "--exclude", min(project.data.glob("fog/*/*")).name)
+    assert in_use and {path: path.exists() and path.read_bytes() for path in in_use} == in_use
+
+
 def test_a_data_set_need_not_fit_in_memory(tmp_path):
     dataset = datasets.scan(make_dataset(tmp_path / "data", ["fog"], count=400))
     tracemalloc.start()
