@@ -72,6 +72,7 @@ def test_the_published_summaries_give_the_published_accuracies(preset, analysis)
 def test_the_report_knows_the_papers_weights_and_what_chose_the_short_recipe(analysis):
     report = (analysis("inper18_short") / "report.md").read_text()
     assert "not comparable: epochs 5 (paper: 50), preset" in report and "(paper: IMAGENET1K" not in report
+    assert "These runs are not comparable" not in report
     assert "a pilot that scored sketch" in report
 
 
@@ -110,7 +111,8 @@ def test_the_verdict_quotes_the_benchmarks_error():
 def test_the_manual_sets_the_short_runs_beside_the_papers_table():
     ours = pd.read_csv(REPO / "results/PACS/inper18_short/accuracies.csv")
     ours = 100 * ours.pivot(index=["method", "mode"], columns="domain", values="accuracy")
-    ours["mean"] = ours.sum(axis=1, min_count=4) / 4
+    assert ours.shape[1] == 4 and ours.notna().all(axis=None)
+    ours["mean"] = ours.mean(axis=1)
     quoted = pd.read_csv(REPO / "reporting/published.csv").query("table == 'inper_1' and dataset == 'PACS'")
     quoted = quoted.set_index(["row", "column"])["value"]
     rows = table("ResNet-18", "docs/results.md")
@@ -118,21 +120,20 @@ def test_the_manual_sets_the_short_runs_beside_the_papers_table():
     for name, cells in rows.items():
         method, mode, *_ = *name.lower().split(" + "), "plain"
         for column, cell in cells.items():
-            own, theirs = ours.loc[method, mode].get(column), quoted.get((f"{method}/{mode}", column))
-            assert cell.split() == ([f"{own:.1f}"] if pd.notna(own) else []) + ([f"({theirs:.1f})"] if theirs else [])
+            own, theirs = ours.loc[(method, mode), column], quoted.get((f"{method}/{mode}", column))
+            assert cell == f"{own:.1f}" + (f" ({theirs:.1f})" if theirs else "")
 
 
 def test_the_short_baseline_and_the_manuals_verdicts(analysis):
-    assert (
-        f"{by_seed('PACS/inper18_short', 'baseline', 'plain').item():.1f} with one seed"
-        in (REPO / "README.md").read_text()
-    )
+    baseline, mixstyle, enin = (by_seed("PACS/inper18_short", method, "plain").item() for method in METHODS.values())
+    sentence = f"{baseline:.1f} with one seed, .*? it scores {enin:.1f}, .*? MixStyle's {mixstyle:.1f}"
+    assert re.search(sentence, " ".join((REPO / "README.md").read_text().split()))
     claims = pd.read_csv(analysis("inper18_short") / "tables/claims.csv", index_col=0)
-    for claim, cells in table(r"Claim \| Folds", "docs/results.md").items():
+    for claim, cells in table(r"Claim \| Folds in favour", "docs/results.md").items():
         found = claims.loc[claim.replace(" over 50", "")]
         interval = f"{found['95% from']:+.1f} to {found['to']:+.1f}"
         assert list(cells.values())[:4] == [
-            str(found["pairs"]),
+            found["domains in favour"],
             f"{found['difference']:+.1f}",
             interval,
             found["verdict"],
