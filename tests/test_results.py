@@ -63,7 +63,7 @@ def analysis(tmp_path_factory):
     return made
 
 
-@pytest.mark.parametrize("preset", ["cpu", "inper18_short"])
+@pytest.mark.parametrize("preset", ["cpu", "inper18_short", "thesis"])
 def test_the_published_summaries_give_the_published_accuracies(preset, analysis):
     folders = analysis(preset), REPO / "results/PACS" / preset
     pd.testing.assert_frame_equal(*(pd.read_csv(folder / "accuracies.csv") for folder in folders))
@@ -138,6 +138,20 @@ def test_the_short_baseline_and_the_manuals_verdicts(analysis):
             interval,
             found["verdict"],
         ]
+
+
+def test_the_manual_sets_the_eleven_modes_beside_the_thesis(analysis):
+    per_source = pd.read_csv(analysis("thesis") / "tables/thesis_1.csv", index_col=0)
+    averaged = 100 * pd.read_csv(REPO / "results/PACS/thesis/accuracies.csv", index_col=["mode", "domain"])["accuracy"]
+    rows = table("ResNet-50", "docs/results.md")
+    plain = rows.pop("plain")
+    assert len(rows) == 11
+    for domain in ("cartoon", "sketch"):
+        assert plain[domain] == f"{averaged['plain', domain]:.1f}"
+        for mode, cells in rows.items():
+            own, quoted = per_source.loc[mode, [domain, f"{domain} (quoted)"]]
+            assert cells[domain] == f"{own:.1f} ({quoted:.1f})"
+            assert cells[f"{domain}, averaged"] == f"{averaged[mode, domain]:.1f}"
 
 
 def test_the_other_readings_of_inper():
