@@ -1,11 +1,10 @@
-"""Record what a release wrote and offered, for tests/test_released.py. Run it from a checkout of that release:
+"""Record what a release writes, for tests/test_released.py. Run it from a checkout of that release:
 
 cd CHECKOUT && python PATH/TO/record.py FOLDER
 """
 
-import ast
-import json
 import os
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -15,60 +14,56 @@ from pathlib import Path
 CHECKOUT = Path.cwd()
 EXPERIMENT = "--dataset shapes --preset demo --device cpu --test-domain snow"
 RECIPE = "--epochs 2 --batch-size 8"
+RUN = "runs/shapes/demo/mixstyle/snow/seed42"
+WEIGHTS = f"--backbone tiny --weights {RUN}/model.pth --image-size 32"  # the archive then holds them once
+PROBE = "--dataset loose --preset probe --device cpu --test-domain snow"
 COMMANDS = [
     f"tune.py {EXPERIMENT} {RECIPE} --method mixstyle --trial-epochs 1",
     f"train.py {EXPERIMENT} {RECIPE} --method mixstyle --config tuned",
     f"extract_stats.py {EXPERIMENT} --method mixstyle",
-    f"tta.py {EXPERIMENT} --method mixstyle --mode plain single_1 hoper auto auto@probe=4000",
+    f"tta.py {EXPERIMENT} --method mixstyle --mode plain single_1 hoper auto auto_v1",
     "analyze.py --dataset shapes --preset demo --no-figures",
     *(
-        f"predict.py --run runs/shapes/demo/mixstyle/snow/seed42 --images shapes/snow --csv {mode}.csv --mode {mode}"
+        f"predict.py --run {RUN} --images shapes/snow --csv {mode}.csv --mode {mode}"
         for mode in ("plain", "single_1", "hoper", "auto")
     ),
+    f"train.py {PROBE} {WEIGHTS} --set split=stratified",
+    f"extract_stats.py {PROBE}",
+    f"tta.py {PROBE} --mode plain",
+    f"retrieve.py --dataset loose --preset demo --device cpu --test-domain snow {WEIGHTS} --method untrained",
+    f"segment.py --source day --target dusk --classes camvid --preset cpu --device cpu --backbone tiny "
+    f"--weights {RUN}/model.pth --iterations 2 --set train_size=48,32 test_size=48,32 precision=fp32",
 ]
 
 
-def public_names(path):
-    """Each public name of a module, with a function's parameters and a class's methods."""
+def make_inputs(folder):
+    from support import make_dataset
+    from test_segment import make_pairs
 
-    def described(body):
-        names = {}
-        for node in body:
-            if isinstance(node, ast.FunctionDef):
-                names[node.name] = " ".join(argument.arg for argument in node.args.args if argument.arg != "self")
-            elif isinstance(node, ast.ClassDef):
-                names[node.name] = described([part for part in node.body if isinstance(part, ast.FunctionDef)])
-            elif isinstance(node, ast.Assign | ast.AnnAssign):
-                target = node.targets[0] if isinstance(node, ast.Assign) else node.target
-                names |= {target.id: None} if isinstance(target, ast.Name) else {}
-        return {name: value for name, value in names.items() if not name.startswith("_")}
-
-    return described(ast.parse(path.read_text()).body)
+    make_dataset(folder / "shapes")
+    make_dataset(folder / "loose", classes=list("abcd"), count=6)
+    for path in list(folder.glob("loose/*/*/*_[0-3].png")):  # a patient's folder beside single images
+        (path.parent / "patient").mkdir(exist_ok=True)
+        shutil.move(path, path.parent / "patient")
+    make_pairs(folder / "day", 4, 200)
+    make_pairs(folder / "dusk", 2, 90)
 
 
 def main():
     sys.path[:0] = [str(CHECKOUT), str(CHECKOUT / "tests")]
-    from support import make_dataset
-
-    out, revision = (
-        Path(sys.argv[1]),
-        subprocess.check_output("git rev-parse --short=7 HEAD".split(), text=True).strip(),
-    )
-    names = {path.stem: public_names(path) for path in sorted(CHECKOUT.glob("*.py"))}
-    lines = [f"{json.dumps(module)}: {json.dumps(own)}" for module, own in names.items()]
-    (out / f"{revision}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
-    with tempfile.TemporaryDirectory() as scratch, tarfile.open(out / f"{revision}.tar.xz", "w:xz") as archive:
-        make_dataset(Path(scratch, "shapes"))
+    revision = subprocess.check_output("git rev-parse --short=7 HEAD".split(), text=True).strip()
+    with tempfile.TemporaryDirectory() as scratch, tarfile.open(Path(sys.argv[1], f"{revision}.tar.xz"), "w:xz") as tar:
+        make_inputs(Path(scratch))
         for command in COMMANDS:
             script, *flags = command.split()
             environment = os.environ | {"OMP_NUM_THREADS": "1"}
             subprocess.run([sys.executable, CHECKOUT / script, *flags], cwd=scratch, env=environment, check=True)
         for path in sorted(Path(scratch).rglob("*")):
             name = path.relative_to(scratch)
-            # Caches and logs are no part of the format, and the trials' weights would triple the size.
+            # Caches, logs and pictures are no part of the format, and the trials' weights would triple the size.
             left_out = {".cache", "tensorboard"} & set(name.parts) or path.match("trial*/model.pth")
-            if path.is_file() and not left_out:
-                archive.add(path, name)
+            if path.is_file() and not left_out and path.stem not in ("matches", "predictions"):
+                tar.add(path, name)
 
 
 if __name__ == "__main__":
