@@ -6,22 +6,21 @@
 --table runs the statistics on any table with the columns domain, mode, seed and accuracy.
 """
 
+from __future__ import annotations
+
 import shutil
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import flags
-from loading import catalog, selection
-from plumbing import files, jobs, runs
-from plumbing.errors import UserError, some, warn
-from plumbing.records import Analysis, Effect
+from styledg import catalog, files, flags, jobs, runs
+from styledg.errors import UserError, some, warn
+from styledg.runs import Record
 
-if TYPE_CHECKING:
-    from reporting.collect import Results
-    from reporting.mistakes import Picture
-    from reporting.render import Table
+if TYPE_CHECKING:  # pandas, statsmodels and matplotlib would triple the time of --help
+    from styledg.report.collect import Results
+    from styledg.report.render import Picture, Table
 
 
 def get_parser() -> ArgumentParser:
@@ -29,14 +28,15 @@ def get_parser() -> ArgumentParser:
     flags.add_selection(parser, methods="the trained ones")
     add = parser.add_argument
     add("--table", type=Path, metavar="FILE", help="analyse this CSV file, not runs; the results go into --out itself")
-    add(
-        "--reference",
-        metavar="NAME",
-        help="to compare with (default: baseline/plain, but mixstyle/plain in the thesis's fits; base for --table)",
-    )
-    add("--paper-tables", action="store_true", help="show the papers' tables, as with their data sets")
     add("--no-figures", action="store_true", help="tables and statistics only")
+    add_flags(parser)
     return parser
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    default = "baseline/plain, but mixstyle/plain in the thesis's fits; base for --table"
+    parser.add_argument("--reference", metavar="NAME", help=f"to compare with (default: {default})")
+    parser.add_argument("--paper-tables", action="store_true", help="show the papers' tables, as with their data sets")
 
 
 def check_reference(wanted: str, names: list[str]) -> str:
@@ -49,40 +49,41 @@ def check_reference(wanted: str, names: list[str]) -> str:
 def publish(
     folder: Path,
     summary: dict[str, Any],
-    sections: dict[str, list["Table"]],
+    sections: dict[str, list[Table]],
     figures: dict[str, str],
-    galleries: dict[str, list["Picture"]] | None = None,
-    unlisted: Sequence["Table"] = (),
+    galleries: dict[str, list[Picture]] | None = None,
+    unlisted: Sequence[Table] = (),
 ) -> None:
     """Write the report, then summary.json, which marks it done. `unlisted` tables get their files and are not shown."""
-    from reporting import report
 
-    empty = [
-        f"{t.title} ({t.needs[0].lower()}{t.needs[1:].rstrip(',')})"
-        for own in sections.values()
-        for t in own
-        if not t.rows
-    ]
+    from styledg.report import render
+
+    shown = [table for own in sections.values() for table in own]
+    empty = [f"{one.title} ({one.needs[0].lower()}{one.needs[1:].rstrip(',')})" for one in shown if not one.rows]
+    for table in filter(lambda table: table.rows, [*shown, *unlisted]):
+        render.save(table, folder / "tables")
     sections = {heading: filled for heading, part in sections.items() if (filled := [t for t in part if t.rows])}
     summary["caveats"] = [*summary["finding"].get("details", []), *summary["caveats"]]
     notes = summary["caveats"] + [f"Empty tables, and what would fill them: {'; '.join(empty)}."] * bool(empty)
-    parts = sections, figures, galleries or {}, [table for table in unlisted if table.rows]
-    content = report.Report(summary["title"], summary["finding"]["text"], notes, *parts)
-    report.save(content, folder)
+    content = {"title": summary["title"], "finding": summary["finding"]["text"], "notes": notes, "sections": sections}
+    for name in ("report.md", "report.html"):
+        render.page(name, folder / name, **content, figures=figures, galleries=galleries or {}, folder=folder)
     files.write_json(folder / "summary.json", {"format": files.FORMAT, **summary})
     for caveat in summary["caveats"]:
         print(f"Note: {caveat}")
     print(f"\n{summary['finding']['text']}\nReport: {folder / 'report.html'}")
 
 
-def show(shown: list["Table"]) -> None:
-    from reporting import render
+def show(shown: list[Table]) -> None:
+
+    from styledg.report import render
 
     print("".join(f"\n{render.terminal(table)}\n" for table in shown if table.rows))
 
 
 def analyse_table(args: Namespace) -> None:
-    from reporting import accuracy_table, report, significance, tables
+
+    from styledg.report import figures, significance, tables
 
     if args.method or args.seed or args.test_domain or args.source_domain or args.preset:
         raise UserError(
@@ -90,7 +91,7 @@ def analyse_table(args: Namespace) -> None:
         )
     if args.table.resolve().parent == (args.out / "tables").resolve():
         raise UserError(f"the tables written to {args.out} could replace {args.table}. Pass another --out.")
-    table, notes = accuracy_table.read(args.table)
+    table, notes = significance.read_table(args.table)
     reference = check_reference(args.reference or "base", list(table["mode"].unique()))
     analysis = significance.analyse(table, reference)
     effects = significance.paired(table, reference, by_domain=False)
@@ -99,36 +100,33 @@ def analyse_table(args: Namespace) -> None:
         "Statistics": list(tables.statistics(analysis, None, args.paper_tables)),
     }
     show([sections["Accuracy"][0], *sections["Statistics"][:-1]])
-    summary = {"title": f"Statistics of {args.table.name}", "finding": report.finding(table, effects, reference)}
+    summary = {"title": f"Statistics of {args.table.name}", "finding": significance.finding(table, effects, reference)}
     caveats = notes + analysis["mixed_model"]["fits"]["vs_reference"]["notes"]
     captions: dict[str, str] = {}
     if not args.no_figures:
-        from reporting import figures
-
         captions, undrawn = figures.draw_table(table, reference, args.out / "figures")
         caveats += undrawn
     publish(args.out, {**summary, "caveats": caveats, "comparisons": effects, **analysis}, sections, captions)
 
 
-def load_results(args: Namespace, experiment: runs.Experiment) -> "Results":
-    from reporting import collect
+def load_results(args: Namespace, experiment: runs.Experiment) -> Results:
+
+    from styledg.report import collect
 
     selected = experiment.trained()
     if not selected:
         others = sorted({path.parts[-5] for path in experiment.folder.parent.glob("*/*/*/seed*/train.json")})
         fix = f"Pass --preset {' or '.join(others)}." if others else f"Run: {runs.command('train', *experiment.flags)}"
         raise UserError(f"there are no runs in {experiment.folder}. {fix}")
-    names, known = (
-        sorted({name for run in selected for name in (run.test_domain, *run.sources)}),
-        catalog.lookup(args.dataset),
-    )
-    domains, sources = selection.test_domains(args, names, known), selection.source_domains(args, names, known)
+    known = catalog.lookup(args.dataset)
+    names = sorted({name for run in selected for name in (run.test_domain, *run.sources)})
+    domains, sources = flags.test_domains(args, names, known), flags.source_domains(args, names, known)
     selected = [
         run
         for run in selected
         if run.test_domain in domains
         and (not sources or run.sources == sources)
-        and (not args.method or run.method in selection.method_names(args))
+        and (not args.method or run.method in flags.method_names(args))
         and (not args.seed or run.seed in args.seed)
     ]
     results = collect.load(selected)
@@ -141,7 +139,7 @@ def load_results(args: Namespace, experiment: runs.Experiment) -> "Results":
     return results
 
 
-def describe_runs(results: "Results") -> list[str]:
+def describe_runs(results: Results) -> list[str]:
     records = list(results.trained.values())
     recipe = ", ".join(
         f"{name} {records[0]['settings'][name]}" for name in ("backbone", "weights", "image_size", "epochs")
@@ -158,9 +156,10 @@ def describe_runs(results: "Results") -> list[str]:
     return [f"Runs: {len(records)}; {recipe}; {listed}.", f"Targets and their sources: {'; '.join(folds)}."]
 
 
-def thesis_statistics(results: "Results", reference: str | None) -> Analysis | None:
+def thesis_statistics(results: Results, reference: str | None) -> Record | None:
     """The thesis's fits, unless no style mode ran or the reference is not one of its plain models."""
-    from reporting import significance, tables
+
+    from styledg.report import significance, tables
 
     if not results.style_method():
         return None
@@ -175,7 +174,7 @@ def thesis_statistics(results: "Results", reference: str | None) -> Analysis | N
     return analysis
 
 
-def best_adaptation(effects: list[Effect], reference: str) -> str | None:
+def best_adaptation(effects: list[Record], reference: str) -> str | None:
     """Of the reference's own model: auto, which a user would get, or else the mode that gained most."""
     method = reference.partition("/")[0]
     own = [effect for effect in effects if effect["mode"].partition("/")[0] == method]
@@ -183,10 +182,11 @@ def best_adaptation(effects: list[Effect], reference: str) -> str | None:
     return best["mode"] if best else None
 
 
-def paper_sections(results: "Results", analysis: Analysis) -> dict[str, list["Table"]]:
-    from reporting import claims, tables
+def paper_sections(results: Results, analysis: Record) -> dict[str, list[Table]]:
 
-    sections = {"Claims": [claims.table(results)], "Latent style TTA": []}
+    from styledg.report import tables
+
+    sections = {"Claims": [tables.claims(results)], "Latent style TTA": []}
     if results.style_method():
         sections["Latent style TTA"] = [
             tables.thesis_1(results),
@@ -197,12 +197,11 @@ def paper_sections(results: "Results", analysis: Analysis) -> dict[str, list["Ta
 
 
 def analyse_runs(args: Namespace) -> None:
-    experiment = selection.open_experiment(args)
+    from styledg.report import collect, figures, mistakes, significance, tables
+
+    experiment = flags.open_experiment(args)
     everything = load_results(args, experiment)
     results = everything.comparable()
-
-    from reporting import mistakes, report, significance, tables
-    from reporting.collect import ABLATED
 
     rivals = results.main[~results.main["constant"]]
     rivals = rivals.assign(mode=rivals["pipeline"])
@@ -210,11 +209,8 @@ def analyse_runs(args: Namespace) -> None:
     effects = significance.paired(rivals, reference, by_domain=False)
     wrong = mistakes.find(results, reference, best_adaptation(effects, reference))
     analysis = thesis_statistics(results, args.reference and reference) or significance.analyse(rivals, reference)
-    of_papers, accuracy, overview = (
-        paper_sections(results, analysis),
-        tables.accuracy(results),
-        tables.overview(results),
-    )
+    of_papers = paper_sections(results, analysis)
+    accuracy, overview = tables.accuracy(results), tables.overview(results)
     by_source = [tables.source_by_target(everything)] if everything.chosen_sources else []
     with_papers = args.paper_tables or bool(results.known and results.known.sources)
     sections = {
@@ -222,7 +218,10 @@ def analyse_runs(args: Namespace) -> None:
         "Accuracy": [accuracy, *by_source, tables.comparisons(effects, reference), tables.auto_choices(results)],
         **(of_papers if with_papers else {}),
         "Calibration and uncertainty": [tables.quality(results), tables.uncertainty(results)],
-        "Prototypes and ablations": [tables.prototypes(results), *(tables.ablation(results, s) for s in ABLATED)],
+        "Prototypes and ablations": [
+            tables.prototypes(results),
+            *(tables.ablation(results, s) for s in collect.ABLATED),
+        ],
     }
     unlisted = [] if with_papers else [table for own in of_papers.values() for table in own]
     caveats, thesis = describe_runs(results) + results.caveats + wrong.notes, of_papers["Latent style TTA"]
@@ -236,15 +235,13 @@ def analyse_runs(args: Namespace) -> None:
     columns = ["method", "mode", "domain", "seed", "accuracy"]
     summary = {
         "title": f"{experiment.name}, preset {experiment.preset}",
-        "finding": report.finding(rivals, effects, reference, wrong.warning),
+        "finding": significance.finding(rivals, effects, reference, wrong.warning),
         "caveats": caveats,
         "comparisons": effects,
     }
     with files.locked(folder):
         captions = {}
         if not args.no_figures:
-            from reporting import figures
-
             captions = figures.draw(results, folder / "figures")
             caveats += figures.left_out(results)
         shutil.rmtree(folder / "tables", ignore_errors=True)
@@ -252,8 +249,7 @@ def analyse_runs(args: Namespace) -> None:
         publish(folder, {**summary, **analysis}, sections, captions, wrong.galleries, unlisted)
 
 
-def main() -> None:
-    args = get_parser().parse_args()
+def main(args: Namespace) -> None:
     if args.table:
         analyse_table(args)
     else:
@@ -261,4 +257,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    jobs.script(main)
+    jobs.script(get_parser, main)

@@ -9,25 +9,22 @@ The data set gets its name only when it is whole, and nothing that exists is del
 
 import json
 import shutil
+import sys
 import tarfile
 import tempfile
 import zipfile
 import zlib
-from argparse import ArgumentParser
+from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-import datasets
-import flags
-from loading import catalog, selection
-from loading.catalog import Known, Source
-from loading.images import is_image, subfolders
-from plumbing import files, jobs, runs, transfer
-from plumbing.errors import UserError, first_line, warn
+import torch
 
-TIMEOUT_SECONDS = transfer.TIMEOUT_SECONDS
-KEPT = ".downloads"  # in the data root, until their data set is whole
+from styledg import catalog, datasets, files, flags, jobs, runs
+from styledg.catalog import Known, Source
+from styledg.errors import UserError, first_line, warn
+from styledg.images import is_image, subfolders
+
 SEARCH_DEPTH = 4  # how far below an archive's top the domains may lie
 
 
@@ -35,24 +32,20 @@ class SourceFailed(Exception):
     """The next source may still work."""
 
 
-class WrongContent(SourceFailed):
-    """What was fetched is of no use."""
-
-
 def get_parser() -> ArgumentParser:
     parser = flags.Parser(__doc__)
     flags.add_data(parser)
+    flags.add_exclude(parser)
+    add_flags(parser)
+    return parser
+
+
+def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--from",
-        dest="origins",
-        nargs="+",
-        metavar="FILE",
-        help="a zip or tar archive, or parquet files; or their URLs",
+        "--from", dest="origins", nargs="+", metavar="FILE", help="a zip, a tar or parquet files; or URLs"
     )
     parser.add_argument("--sha256", help="what the one file of --from must hash to")
     parser.add_argument("--lists", action="store_true", help="fetch PACS's official lists for a copy that lacks them")
-    flags.add_exclude(parser)
-    return parser
 
 
 def fetch(source: Source, scratch: Path) -> list[Path]:
@@ -60,16 +53,12 @@ def fetch(source: Source, scratch: Path) -> list[Path]:
         if source.pattern:
             from huggingface_hub import snapshot_download
 
-            snapshot_download(
-                source.location,
-                repo_type="dataset",
-                revision=source.revision,
-                allow_patterns=source.pattern,
-                local_dir=scratch,
-            )
+            where = {"repo_type": "dataset", "revision": source.revision, "allow_patterns": source.pattern}
+            snapshot_download(source.location, local_dir=scratch, **where)  # type: ignore[call-overload]
             found = sorted(scratch.glob(source.pattern))
         elif source.location.startswith(("http://", "https://")):
-            found = [transfer.download(source.location, scratch / "download")]
+            torch.hub.download_url_to_file(source.location, str(scratch / "download"), progress=sys.stderr.isatty())
+            found = [scratch / "download"]
         else:
             found = [path for path in [Path(source.location)] if path.is_file()]
     except Exception as error:  # each HTTP library has errors of its own
@@ -77,7 +66,7 @@ def fetch(source: Source, scratch: Path) -> list[Path]:
     if not found:
         raise SourceFailed("no such file")
     if source.sha256 and (actual := files.sha256(found[0])) != source.sha256.lower():
-        raise WrongContent(f"its sha256 is {actual}, not {source.sha256}")
+        raise SourceFailed(f"its sha256 is {actual}, not {source.sha256}")
     return found
 
 
@@ -88,7 +77,8 @@ def unpack(archive: Path, folder: Path, known: Known) -> None:
         if parquet:
             unpack_parquet(archive, folder, known)
         elif tarfile.is_tarfile(archive):
-            transfer.untar(archive, folder)
+            with tarfile.open(archive) as tar:
+                tar.extractall(folder, filter="data")
         else:
             with zipfile.ZipFile(archive) as zipped:
                 zipped.extractall(folder)
@@ -131,44 +121,32 @@ def find_domains(top: Path, known: Known) -> Path:
 
 
 def install(known: Known, sources: Sequence[Source], target: Path) -> None:
-    """A download is deleted once it has served or proved wrong. After any other failure it stays, to go on with."""
-    kept = target.parent / KEPT / files.digest([source.location for source in sources])
-    fetched = False
+    """Unpack the sources together beside `target`, check the counts, and rename."""
+    kept = target.with_name(f".download-{files.digest([source.location for source in sources])}")
+    places = [kept / str(number) for number in range(len(sources))]
+    for place in places:
+        place.mkdir(parents=True, exist_ok=True)
     try:
-        places = [kept / str(number) for number in range(len(sources))]
-        for place in places:
-            place.mkdir(parents=True, exist_ok=True)
         archives = [archive for source, place in zip(sources, places) for archive in fetch(source, place)]
-        fetched = True
-        unpack_whole(known, archives, target)
-    except SourceFailed as failure:
-        if fetched or isinstance(failure, WrongContent) or not any(path.is_file() for path in kept.rglob("*")):
+    except SourceFailed:
+        if not any(kept.rglob("*.incomplete")):  # Hugging Face's client goes on from those
             shutil.rmtree(kept)
         raise
-    else:
-        shutil.rmtree(kept)
-    finally:
-        with suppress(OSError):  # it holds another download
-            kept.parent.rmdir()
-
-
-def unpack_whole(known: Known, archives: Sequence[Path], target: Path) -> None:
-    """Unpack the archives together beside `target`, check the counts, and rename."""
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".download-") as scratch:
-        unpacked = Path(scratch) / "unpacked"
-        unpacked.mkdir()
+    try:
+        unpacked = Path(tempfile.mkdtemp(dir=kept))
         for archive in archives:
             unpack(archive, unpacked, known)
         root = find_domains(unpacked, known)
-        try:
-            mismatch = datasets.scan(root, known).count_mismatch(known)
-        except UserError as error:
-            raise SourceFailed(first_line(error)) from None
-        if mismatch:
+        if mismatch := datasets.scan(root, known).count_mismatch(known):
             raise SourceFailed(f"wrong image counts: {mismatch}")
         if (root.parent / "splits").is_dir():  # Dassl's official lists
             (root.parent / "splits").rename(root / "splits")
+        root.chmod(kept.stat().st_mode)
         root.rename(target)
+    except UserError as error:
+        raise SourceFailed(first_line(error)) from None
+    finally:
+        shutil.rmtree(kept)
 
 
 def fetch_lists(data_root: Path) -> None:
@@ -220,9 +198,8 @@ def obtain(known: Known, attempts: Sequence[Sequence[Source]], data_root: Path) 
     )
 
 
-def main() -> None:
-    args = get_parser().parse_args()
-    known, root = catalog.lookup(args.dataset), selection.data_root(args)
+def main(args: Namespace) -> None:
+    known, root = catalog.lookup(args.dataset), flags.data_root(args)
     if args.origins and not (known and known.sources):
         raise UserError(f"--from unpacks PACS, VLCS or OfficeHome, not {args.dataset}. Unpack your own data yourself.")
     if args.sha256 and len(args.origins or []) != 1:
@@ -236,14 +213,14 @@ def main() -> None:
             raise UserError(f"{present} exists already and is left alone. Move it away, or pass another --data-root.")
         folder = present
     elif known.name == "demo":
-        folder = selection.demo_folder(args)
+        folder = flags.demo_folder(args)
     else:
         own = [Source(origin, sha256=args.sha256) for origin in args.origins or []]
         folder = obtain(known, [own] if own else [[source] for source in known.sources], root)
     if args.lists:
         fetch_lists(root)
-    selection.report_counts(str(folder), datasets.scan(folder, known, args.exclude or ()))
+    flags.report_counts(str(folder), datasets.scan(folder, known, args.exclude or ()))
 
 
 if __name__ == "__main__":
-    jobs.script(main)
+    jobs.script(get_parser, main)

@@ -5,28 +5,27 @@ python extract_stats.py --dataset PACS --test-domain sketch --estimator ema --ov
 """
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
 
-import flags
-from loading import selection
-from loading.image_cache import CachedImage, SourceData
-from plumbing import arguments, files, jobs, runs
-from plumbing.errors import UserError
-from plumbing.records import Settings
-from plumbing.runs import Run
+import torch
+from torch import Tensor
 
-if TYPE_CHECKING:
-    import torch
-
-    from adapt import Engine
-    from banks import Bank
-    from views import Views
+from styledg import adapt, banks, devices, evidence, files, flags, jobs, models, runs
+from styledg.batches import in_turns
+from styledg.cache import CachedImage, SourceData
+from styledg.errors import UserError
+from styledg.runs import Run
+from styledg.settings import Settings, positive
+from styledg.views import Engine, Views
 
 # The ema estimator (thesis Eq. 15).
 EMA_MOMENTUM = 0.9
 EMA_WARM_UP = 100  # updates over which the momentum rises from 0
+
+# What a profile keeps.
+REFERENCES = 4000  # training images, shared evenly by domains and classes
+VALIDATION_IMAGES = 1000
 
 
 def get_parser() -> ArgumentParser:
@@ -34,115 +33,106 @@ def get_parser() -> ArgumentParser:
     flags.add_selection(parser)
     flags.add_exclude(parser, "as in training")
     flags.add_estimator(parser)
-    parser.add_argument(
-        "--batch-size", type=arguments.positive, default=32, help="changes the ema bank only (default: 32)"
-    )
-    arguments.add_precision(parser)
+    parser.add_argument("--batch-size", type=positive, default=32, help="changes the ema bank only (default: 32)")
+    flags.add_precision(parser)
     jobs.add_flags(parser)
     return parser
 
 
 def job_settings(run: Run, args: Namespace) -> Settings:
-    settings = {"checkpoint": run.checkpoint_digest(), "estimator": args.estimator, "precision": args.precision}
-    settings |= {"mixed_source": True} if getattr(args, "mixed_source", False) else {}
+    settings = {name: vars(args)[name] for name in ("estimator", "precision", "mixed_source")}
     ema = {"momentum": EMA_MOMENTUM, "warm_up": EMA_WARM_UP, "batch_size": args.batch_size}
-    return settings | ema if args.estimator == "ema" else settings
+    return {"checkpoint": run.checkpoint_digest(), **settings, **(ema if args.estimator == "ema" else {})}
 
 
 def needs_bank(run: Run, settings: Settings, overwrite: bool) -> bool:
-    profile = run.folder.glob(runs.PROFILE)  # a bank from before there were profiles is finished without one
+    profile = run.folder.glob(runs.PROFILE)  # a bank is finished without one
     return runs.needs_work(run.folder / "bank.json", settings, overwrite, run.folder / "bank.pth", *profile)
 
 
-def shuffled(count: int, seed: int) -> "torch.Tensor":
-    import torch
+def make_bank(engine: Engine, data: SourceData, run: Run, args: Namespace, seen: dict[str, Tensor]) -> banks.Bank:
+    """Also fills in the embeddings of the paths in `seen`, which the same pass gives."""
 
-    return torch.randperm(count, generator=torch.Generator().manual_seed(seed))
-
-
-def kept_in_training(run: Run) -> list[list["torch.Tensor"]]:
-    fix = f"Run: {run.command('train', '--overwrite', '--set', 'running_bank=true')}"
-    if not run.record()["settings"].get("running_bank"):
-        raise UserError(f"{run.name} kept no bank while it trained. {fix}")
-    return files.read_pth(run.folder / "model.pth", ["running_bank"], fix)["running_bank"]
-
-
-def make_bank(
-    engine: "Engine", data: SourceData, run: Run, args: Namespace, embeddings: dict[str, "torch.Tensor"]
-) -> "Bank":
-    """Also fills in `embeddings` for the paths that it holds, which the same pass gives."""
-    import banks
-
-    def look(views: "Views") -> tuple[list["torch.Tensor"], "torch.Tensor"]:
+    def look(views: Views) -> tuple[list[Tensor], Tensor]:
         return [views.style(stage).cpu() for stage in banks.STAGES], views.features().cpu()
 
-    def styles(images: list[CachedImage], name: str, whole_batches: bool = False) -> Iterator[list["torch.Tensor"]]:
-        order = shuffled(len(images), run.seed)
-        if whole_batches and len(order) > args.batch_size:
+    def styles(images: list[CachedImage], whole_batches: bool = False) -> Iterator[list[Tensor]]:
+        order = torch.randperm(len(images), generator=torch.Generator().manual_seed(run.seed)).tolist()
+        if whole_batches and len(order) > args.batch_size:  # a moving average weighs its last batch most
             order = order[: len(order) - len(order) % args.batch_size]
-        looks = engine.sweep(look, images, order, args.batch_size, name)
-        for (found, features), rows in zip(looks, order.split(args.batch_size)):
-            paths = (images[row].path for row in rows.tolist())
-            embeddings.update((path, own.clone()) for path, own in zip(paths, features) if path in embeddings)
+        paths = iter(images[row].path for row in order)
+        for batch in engine.stream([images[row] for row in order], args.batch_size, "styles"):
+            found, features = engine.apply([look], *batch)[0]
+            seen.update((path, own.clone()) for own, path in zip(features, paths) if path in seen)
             yield found
 
-    estimate: Any = banks.exact_mean
-    if ema := args.estimator == "ema":  # it weighs its last batch most, so that must not be a short one
-        estimate = partial(banks.moving_average, momentum=EMA_MOMENTUM, warm_up=EMA_WARM_UP)
     own = {name: [image for image in data.train if image.domain == name] for name in data.domains}
     if args.estimator == "training":
-        by_domain = dict(zip(data.domains, kept_in_training(run)))
+        fix = f"Run: {run.command('train', '--overwrite', '--set', 'running_bank=true')}"
+        if not run.record()["settings"]["running_bank"]:
+            raise UserError(f"{run.name} kept no bank while it trained. {fix}")
+        by_domain = dict(zip(own, files.read_pth(run.folder / "model.pth", ["running_bank"], fix)["running_bank"]))
+    elif args.estimator == "ema":
+        by_domain = {name: banks.moving_average(styles(own[name], True), EMA_MOMENTUM, EMA_WARM_UP) for name in own}
     else:
-        by_domain = {name: estimate(styles(images, name, ema)) for name, images in own.items()}
-    if getattr(args, "mixed_source", False):
+        by_domain = {name: banks.exact_mean(styles(own[name])) for name in own}
+    if args.mixed_source:
         if len(own) < 2 or banks.MIXED in own:
             raise UserError(f"--mixed-source needs several sources, none of them called {banks.MIXED}. Drop it.")
         by_domain[banks.MIXED] = banks.mixture(list(by_domain.values()), [len(images) for images in own.values()])
-    return banks.assemble(by_domain, styles(data.val, "validation"))
+    return banks.assemble(by_domain, styles(data.val))
+
+
+def make_profile(
+    engine: Engine, data: SourceData, references: list[CachedImage], seen: dict[str, Tensor]
+) -> banks.Profile:
+    def look(images: Sequence[CachedImage], restyled: bool) -> evidence.Evidence:
+        return evidence.as_tensors(adapt.drive(engine, {"": evidence.Look(restyled)}, engine.stream(images))[""])
+
+    def labels(images: Sequence[CachedImage]) -> Tensor:
+        return torch.tensor([data.classes.index(image.label) for image in images])
+
+    if missing := [image for image in references if not len(seen[image.path])]:
+        seen = seen | dict(zip((image.path for image in missing), look(missing, False)["embedding"]))
+    validation = sorted(data.val, key=lambda image: image.content)[:VALIDATION_IMAGES]
+    return banks.Profile(
+        labels(data.train).bincount(minlength=len(data.classes)),
+        torch.stack([seen[image.path] for image in references]).bfloat16(),
+        look(validation, evidence.restyles(engine.trained, engine.bank)),
+        labels(validation),
+    )
 
 
 def extract_job(run: Run, data: SourceData, args: Namespace) -> None:
-    import torch
-
-    import adapt
-    import banks
-    import models
-    from adaptation import evidence, profiling
-    from plumbing import devices
-
     with files.locked(run.folder):
-        settings = job_settings(run, args)
-        if not needs_bank(run, settings, args.overwrite):
+        if not needs_bank(run, settings := job_settings(run, args), args.overwrite):
             return
         device = devices.pick(args.device)
-        engine = adapt.Engine(models.load_checkpoint(run.folder / "model.pth", device), None, args.precision)
-        embeddings = {image.path: torch.empty(0) for image in profiling.references(data)}
-        reason = engine.trained.family.uncut
-        bank = None if reason else make_bank(engine, data, run, args, embeddings)
-        engine.bank = bank and bank.to(device)
-        profile = profiling.make(engine, data, embeddings)
-        (run.folder / "bank.json").unlink(missing_ok=True)  # it marks both files done
-        evidence.save(profile, run.folder, settings)
-        if bank:
-            made = {"precision": engine.precision, **devices.provenance(device)}
-            banks.save(bank, run.folder, settings, made)
-        elif reason:
-            banks.save_none(run.folder, settings, reason)
+        engine = Engine(models.load_checkpoint(run.folder / "model.pth", device), None, args.precision)
+        references = in_turns(sorted(data.train, key=lambda image: image.content), lambda image: image[1:3])[
+            :REFERENCES
+        ]
+        seen = {image.path: torch.empty(0) for image in references}
+        if reason := engine.trained.family.uncut:
             print(f"  no style bank: {reason}")
+        bank = banks.Bank([], [], [], torch.empty(0)) if reason else make_bank(engine, data, run, args, seen)
+        engine.bank = None if reason else bank.to(device)
+        profile = make_profile(engine, data, references, seen)
+        (run.folder / "bank.json").unlink(missing_ok=True)  # it marks both files done
+        files.write_pth(run.folder / runs.PROFILE, {"format": files.FORMAT, "settings": settings, **vars(profile)})
+        banks.save(bank, run.folder, settings, {"precision": engine.precision, **devices.provenance(device)})
 
 
-def main() -> None:
-    args = get_parser().parse_args()
-    experiment = selection.open_experiment(args)
-    cache = selection.open_trained_data(args, experiment)
-    selected, todo = selection.trained_runs(args, experiment, cache.dataset), []
+def main(args: Namespace) -> None:
+    experiment = flags.open_experiment(args)
+    cache = flags.open_trained_data(args, experiment)
+    selected, todo = flags.trained_runs(args, experiment, cache.dataset), []
     for run in selected:
-        settings = job_settings(run, args)
-        data, _ = selection.sources_of(run, cache)
+        settings, data = job_settings(run, args), flags.sources_of(run, cache)
         if needs_bank(run, settings, args.overwrite):
             todo.append(jobs.Job(run.name, partial(extract_job, run, data, args), run.folder / "extract_stats.log"))
     jobs.run(todo, args, len(selected) - len(todo))
 
 
 if __name__ == "__main__":
-    jobs.script(main)
+    jobs.script(get_parser, main)

@@ -10,27 +10,27 @@ Maps are (B, C, H, W). In a ResNet, stages 0-3 are the outputs of `layer1`-`laye
 "Thesis" is Ahlers (2025), "InPer" is Tang et al. (2024). Statistics are float32 under any autocast.
 """
 
-from __future__ import annotations
-
-import importlib
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-if not __package__ and (Path(__file__).parent / "plumbing/renamed.py").exists():  # not in a copy of this file alone
-    importlib.import_module("plumbing")  # makes the released names of moved modules resolve
-
 EPS = 1e-6
 STEM = -1
 STAGE_MODULES = {STEM: "maxpool", 0: "layer1", 1: "layer2", 2: "layer3", 3: "layer4"}
+
+# Types of settings: (type, test, words). styledg checks a method's fields by them.
+Share = Annotated[float, lambda value: 0 <= value <= 1, "a number from 0 to 1"]
+Positive = Annotated[float, lambda value: value > 0, "a number above 0"]
+NotNegative = Annotated[float, lambda value: value >= 0, "a number from 0 up"]
+Ratio = Annotated[float, lambda value: 0 < value <= 1 and abs(1 / value - round(1 / value)) < 0.05, "1/n, such as 0.25"]
+Stages = Annotated[Sequence[int], lambda own: own and set(own) <= set(STAGE_MODULES), "stages from -1 (the stem) to 3"]
 
 
 def centre(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -172,8 +172,10 @@ class Method:
     """A training method. This base is the baseline: it changes nothing."""
 
     domains = torch.zeros(0).long()  # (B,) on the host: each image's source by number, set by the loop before `loss`
+    mixes_labels: ClassVar[bool] = False  # an image then has no one identity
+    least_sources: ClassVar[int] = 1
 
-    def attach(self, model: nn.Module, where: Sites | None = None) -> Method:
+    def attach(self, model: nn.Module, where: Sites | None = None) -> "Method":
         return self
 
     def remove(self) -> None:
@@ -187,7 +189,8 @@ class Method:
 class Mixup(Method):
     """Zhang et al. (2018): mixes inputs and losses, so it acts through `loss` and needs no `attach`."""
 
-    alpha: float = 0.2
+    alpha: Positive = 0.2
+    mixes_labels: ClassVar[bool] = True
 
     def loss(self, model: nn.Module, x: Tensor, labels: Tensor, criterion: Callable[..., Tensor]) -> Tensor:
         if not model.training:
@@ -210,14 +213,17 @@ class EmbeddingMethod(Method):
 def coral(first: Tensor, second: Tensor) -> Tensor:
     """Sun and Saenko (2016), Eq. 1: the squared distance between two sets' covariances, over 4 C^2."""
     with torch.autocast("cuda" if first.is_cuda else "cpu", enabled=False):
-        return (torch.cov(first.T) - torch.cov(second.T)).square().mean() / 4
+        centred = (z - z.mean(0) for z in (first, second))  # torch.cov would wait for the device
+        own, other = (z.T @ z / (len(z) - 1) for z in centred)
+        return (own - other).square().mean() / 4
 
 
 @dataclass(eq=False)
 class CORAL(EmbeddingMethod):
     """Adds the mean of `coral` over the pairs of sources that have two images in the batch."""
 
-    weight: float = 4.0  # DomainBed's scale
+    weight: NotNegative = 4.0  # DomainBed's scale
+    least_sources: ClassVar[int] = 2
 
     def loss(self, model: nn.Module, x: Tensor, labels: Tensor, criterion: Callable[..., Tensor]) -> Tensor:
         logits, z = self.logits_and_embeddings(model, x)
@@ -236,8 +242,8 @@ class RSC(EmbeddingMethod):
     As in their code, only the images whose confidence falls most by it are trained that way.
     """
 
-    channel_share: float = 1 / 3
-    image_share: float = 1 / 3
+    channel_share: Share = 1 / 3
+    image_share: Share = 1 / 3
 
     def loss(self, model: nn.Module, x: Tensor, labels: Tensor, criterion: Callable[..., Tensor]) -> Tensor:
         logits, z = self.logits_and_embeddings(model, x)
@@ -256,13 +262,13 @@ class RSC(EmbeddingMethod):
 class FeatureMethod(Method):
     """Replaces the output of each stage in `sites`, with probability `p` per batch, while the model trains."""
 
-    sites: Sequence[int] = ()
-    p: float = 0.5
+    sites: Stages = ()
+    p: Share = 0.5
 
     def transform(self, x: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def attach(self, model: nn.Module, where: Sites | None = None) -> Method:
+    def attach(self, model: nn.Module, where: Sites | None = None) -> "Method":
         self.where = where or sites_of(model)
         if not set(self.sites) <= set(self.where.modules):
             raise ValueError(f"sites must be among {list(self.where.modules)}, not {self.sites}")
@@ -292,8 +298,8 @@ class FeatureMethod(Method):
 class MixStyle(FeatureMethod):
     """Zhou et al. (2021): mix each image's statistics with a random partner's, all detached."""
 
-    sites: Sequence[int] = (0, 1, 2)
-    alpha: float = 0.1
+    sites: Stages = (0, 1, 2)
+    alpha: Positive = 0.1
 
     def transform(self, x: Tensor) -> Tensor:
         mu, sigma = style(x.detach(), EPS)
@@ -321,7 +327,7 @@ class EFDMix(MixStyle):
 class DSU(FeatureMethod):
     """Li et al. (2022): Gaussian noise on the statistics, as wide as their spread over the batch; not detached."""
 
-    sites: Sequence[int] = (STEM, 0, 1, 2, 3)
+    sites: Stages = (STEM, 0, 1, 2, 3)
 
     def transform(self, x: Tensor) -> Tensor:
         own = style(x, EPS)
@@ -337,8 +343,8 @@ class PAdaIN(FeatureMethod):
     the expected number of swaps per batch at that of ResNet-18's 20 convolutions.
     """
 
-    sites: Sequence[int] = (STEM, 0, 1, 2)
-    p: float = 0.05
+    sites: Stages = (STEM, 0, 1, 2)
+    p: Share = 0.05
 
     def transform(self, x: Tensor) -> Tensor:
         mu, sigma = style(x, EPS)
@@ -350,12 +356,12 @@ class PAdaIN(FeatureMethod):
 class EnIn(FeatureMethod):
     """InPer section 3.2. The mask comes from the model's `Sites`, or from its output if that is (B, K, H, W)."""
 
-    sites: Sequence[int] = (0, 1)
-    alpha: float = 0.1
-    patch_ratio: float = 0.25
-    upper_share: float = 0.5  # the branch rule: each image takes Eq. 8's upper branch with this probability
+    sites: Stages = (0, 1)
+    alpha: Positive = 0.1
+    patch_ratio: Ratio = 0.25
+    upper_share: Share = 0.5  # the branch rule: each image takes Eq. 8's upper branch with this probability
     mask_term: bool = True  # the upper branch's mask x features
-    weighted: ClassVar[bool] = False  # no field: a new one would change the settings that finished runs recorded
+    weighted: ClassVar[bool] = False
 
     def transform(self, x: Tensor) -> Tensor:
         lam, partner = _send(_beta(self.alpha, len(x), 1, 1, 1), x), _send(torch.randperm(len(x)), x)
@@ -402,15 +408,15 @@ def mask_pass(model: nn.Module, *inputs: Any, where: Sites | None = None) -> Ten
             module.training = training
 
 
-# By the name that --method takes. The fields of a class are its settings.
+# By the name that --method takes, in the order of the report. The fields of a class are its settings.
 METHODS: dict[str, Callable[..., Method]] = {
     "baseline": Method,
+    "mixup": Mixup,
+    "padain": PAdaIN,
     "mixstyle": MixStyle,
+    "dsu": DSU,
     "enin": EnIn,
     "enin_weighted": WeightedEnIn,
-    "dsu": DSU,
-    "padain": PAdaIN,
-    "mixup": Mixup,
     "efdmix": EFDMix,
     "rsc": RSC,
     "coral": CORAL,

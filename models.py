@@ -1,4 +1,4 @@
-"""The one interface to every network: a stem, four stages, an embedding and a head. backbones/ has the families."""
+"""The one interface to every network: a stem, four stages, an embedding and a head."""
 
 from __future__ import annotations
 
@@ -11,17 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-import hooks
-from backbones.family import Family
-from backbones.names import BACKBONES
-from backbones.resnet import ResNet
-from hooks import STEM
-from loading import batches
-from loading.images import AS_RELEASED, Reading, Size, size_of
-from plumbing import devices, files, renamed
-from plumbing.errors import UserError
-
-__getattr__ = renamed.former_names(__name__)
+from styledg import devices, files, hooks, migrate
+from styledg.backbones import FAMILIES, Family
+from styledg.batches import normalise
+from styledg.errors import UserError, warn
+from styledg.hooks import STEM
+from styledg.images import Reading, Size, sides, size_of
 
 LAST_STAGE = 3
 STAGES = range(STEM, LAST_STAGE + 1)
@@ -35,10 +30,10 @@ class Backbone(nn.Module):
         """`name` is one of our ResNets or one of timm's. A transformer is built for one size, by default its own."""
         super().__init__()
         self.name = name
-        if name in BACKBONES:
-            self.family: Family = ResNet(self, name)
+        if name in FAMILIES:
+            self.family: Family = FAMILIES[name](self, name, image_size)
         else:
-            from backbones import timm_families
+            from styledg import timm_families  # timm is slow to import
 
             self.family = timm_families.build(self, name, image_size)
         self.channels = self.family.width  # of the embedding
@@ -47,7 +42,7 @@ class Backbone(nn.Module):
 
     def normalise(self, pixels: Tensor) -> Tensor:
         """(B, H, W, 3) uint8 to the network's input."""
-        return batches.normalise(pixels, self.family.mean, self.family.std)
+        return normalise(pixels, self.family.mean, self.family.std)
 
     def stages(self, x: Tensor, first: int = STEM, last: int = LAST_STAGE) -> Tensor:
         """Run stages `first` to `last` on what `first` takes: images for the stem, else the stage before's output."""
@@ -88,6 +83,10 @@ class Backbone(nn.Module):
     def need_maps(self, user: str, fix: str) -> None:
         if self.family.uncut:
             raise UserError(f"{user} needs feature maps, and {self.name} has none: {self.family.uncut}. {fix}")
+
+    def review_mask(self, size: Size, user: str) -> None:
+        if self.family.pools_first and max(sides(size)) <= 64:
+            warn(f"under 65 px the entropy mask is 2 x 2 or flat, too coarse for {user}; train larger")
 
     def norm_layers(self) -> list[nn.Module]:
         return [module for module in self.modules() if isinstance(module, (*BATCH_NORMS, nn.LayerNorm, nn.GroupNorm))]
@@ -160,10 +159,6 @@ def within(key: str, names: list[str]) -> bool:
     return any(key == name or key.startswith(f"{name}.") for name in names)
 
 
-def pool(x: Tensor) -> Tensor:
-    return x.float().mean((2, 3))
-
-
 def place(model: Any, device: torch.device) -> Any:
     return model.to(device, memory_format=devices.layout(device))
 
@@ -187,7 +182,7 @@ class Checkpoint:
     classes: list[str]
     image_size: Size
     cached_up_to: int | None = None  # the last frozen stage, where later stages of the chain share training's cache
-    reading: Reading = AS_RELEASED
+    reading: Reading = Reading()
 
 
 def shares_cache(model: Backbone, linear_probe: bool) -> bool:
@@ -199,12 +194,12 @@ def load_checkpoint(path: Path, device: torch.device) -> Checkpoint:
     fix = "Copy it again, or run train.py with --overwrite."
     content = files.read_pth(path, ["model", "classes", "config"], fix)
     try:
-        config = content["config"]
+        config = migrate.settings(content["config"])
         model = Classifier(config["backbone"], len(content["classes"]), image_size=size_of(config))
         model.load_state_dict(content["model"])
     except (KeyError, RuntimeError):
         raise UserError(f"the weights in {path} do not fit the model that it describes. {fix}") from None
-    if config.get("deterministic"):
+    if config["deterministic"]:
         devices.make_deterministic()
-    cached = config.get("freeze") if shares_cache(model, config.get("linear_probe", False)) else None
+    cached = config["freeze"] if shares_cache(model, config["linear_probe"]) else None
     return Checkpoint(place(model, device).eval(), content["classes"], size_of(config), cached, Reading.of(config))

@@ -9,70 +9,28 @@ The run folder is all that it needs. Images are streamed, at any depth below the
 
 import contextlib
 import math
-import os
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
-from PIL import Image
 
-import flags
-import modes
-import recipes
-from loading import deep_pixels, images, selection, site_labels
-from loading.new_images import Stream
-from plumbing import arguments, files, jobs, runs
-from plumbing.errors import UserError, some, warn
-from plumbing.runs import extract_command as extract_command
-from reporting import site_page
-
-if TYPE_CHECKING:
-    from adaptation.assessment import Assessment
-    from adaptation.deployment import Deployment
+from styledg import devices, files, flags, jobs, modes, runs
+from styledg.cache import Stream
+from styledg.errors import UserError, some, warn
+from styledg.labels import read_labels, sample_order, write_sample
+from styledg.predictor import Deployment
+from styledg.predictor import Predictor as Predictor
+from styledg.report import render
+from styledg.settings import natural, positive
+from styledg.verdict import Assessment, assess
 
 STREAM_SEED = 0
 SAMPLE_SIZE = 40
 CONFIDENCE = 0.95
-
-
-class Predictor:
-    """A run folder for use from Python: `Predictor(run)(["a.jpg", pil_image])` gives (images, classes) probabilities.
-
-    A mode that adapts, such as auto, starts afresh at each call and takes its images as one site.
-    """
-
-    def __init__(
-        self, run: str | Path, mode: str = "plain", device: str | None = None, intensity: str | None = None
-    ) -> None:
-        from adaptation.deployment import Deployment
-
-        recipes.check_intensity(intensity)
-        self._deployment = Deployment(Path(run), modes.parse(mode), device, "auto", intensity)
-        self.classes = self._deployment.engine.classes
-
-    def __call__(self, given: Iterable[str | Path | Image.Image] | str | Path | Image.Image) -> np.ndarray:
-        listed = [given] if isinstance(given, str | os.PathLike | Image.Image) else list(given)
-        reading, size, depths = self._deployment.reading, self._deployment.engine.image_size, {}
-
-        def pixels(index: int) -> np.ndarray:
-            one = listed[index]
-            name = f"image {index}" if isinstance(one, Image.Image) else str(one)
-            try:
-                read: Any = images.as_shown if isinstance(one, Image.Image) else images.decode
-                image, depth = read(one.copy() if isinstance(one, Image.Image) else Path(one), reading.intensity)
-            except images.UnreadableImage as reason:
-                raise UserError(f"{name} is {reason}") from None
-            if depth:
-                depths[name] = depth
-            return reading.square(image, size)
-
-        probs = self._deployment.survey_pixels(pixels, len(listed)).probs
-        deep_pixels.review(depths, "this call")
-        return probs
 
 
 def share(text: str) -> Fraction:
@@ -99,21 +57,21 @@ def get_parser() -> ArgumentParser:
     add("--mode", default="auto", help="any one mode of tta.py (default: auto)")
     add("--reject", type=share, metavar="SHARE", help="mark this share of least certain images for review")
     add("--sample", type=Path, metavar="FILE", help="write a random sample of the images, to label for --labels")
-    add("--sample-size", type=arguments.positive, metavar="N", help=f"(default: {SAMPLE_SIZE} more)")
+    add("--sample-size", type=positive, metavar="N", help=f"(default: {SAMPLE_SIZE} more)")
     add("--labels", type=Path, metavar="FILE", help="a CSV of path and label for a random few of the images")
     add("--max-error", type=open_share, metavar="SHARE", help="with --labels: mark for review until the rest meets it")
     add("--confidence", type=open_share, help=f"of --max-error and the measured accuracy (default: {CONFIDENCE})")
-    add("--seed", type=arguments.natural, default=STREAM_SEED, help="of the images' order, and so of the sample")
+    add("--seed", type=natural, default=STREAM_SEED, help="of the images' order, and so of the sample")
     add("--overwrite", action="store_true", help="replace a file at --csv that predict.py did not leave as it is")
     flags.add_exclude(parser)
     flags.add_intensity(parser, "(default: the run's)")
     modes.add_flags(parser)
+    flags.add_precision(parser)
     flags.add_device(parser)
     return parser
 
 
 def check_flags(args: Namespace) -> None:
-    recipes.check_intensity(args.intensity)
     if args.max_error and not args.labels:
         raise UserError(
             "--max-error needs --labels: no error can be promised from the source data. "
@@ -121,9 +79,6 @@ def check_flags(args: Namespace) -> None:
         )
     if args.max_error and args.reject is not None:
         raise UserError("--max-error and --reject both choose the images to review. Drop one.")
-    for flag, needed in {"confidence": "labels", "sample_size": "sample"}.items():
-        if getattr(args, flag) and not getattr(args, needed):
-            raise UserError(f"--{flag.replace('_', '-')} has no effect alone. Add --{needed}.")
     outputs = [args.csv, record_file(args.csv), page_file(args.csv), *filter(None, [args.sample])]
     if len({path.resolve() for path in [*outputs, *filter(None, [args.labels])]}) < len(outputs) + bool(args.labels):
         raise UserError("--csv, --sample and --labels need files of their own. Pass another name.")
@@ -135,7 +90,7 @@ def check_paths(args: Namespace) -> None:
     runs.need_model(args.run)
     if not args.images.is_dir():
         raise UserError(f"{args.images} is not a folder. Point --images at the folder that holds the images.")
-    selection.refuse_output_in(args.images, args.csv, "--csv")
+    flags.refuse_output_in(args.images, args.csv, "--csv")
     if args.csv.is_dir():
         raise UserError(f"{args.csv} is a folder. Give --csv the name of a file.")
     if args.csv.exists() and args.csv.stat().st_size and not args.overwrite:
@@ -184,7 +139,7 @@ def csv_rows(
         yield [name, *values, *marked, problem, *(column[index] for column in more.values())]
 
 
-def write_predictions(args: Namespace, stream: Stream, found: "Assessment", classes: list[str]) -> int:
+def write_predictions(args: Namespace, stream: Stream, found: Assessment, classes: list[str]) -> int:
     """Returns how many readable images are marked for review."""
     readable = np.array(stream.readable)
     results = np.zeros((len(stream.names), 1 + len(classes)), np.float32)
@@ -206,52 +161,66 @@ def write_predictions(args: Namespace, stream: Stream, found: "Assessment", clas
     return len(review)
 
 
-def write_page(args: Namespace, stream: Stream, found: "Assessment", deployment: "Deployment") -> None:
+def write_page(args: Namespace, stream: Stream, found: Assessment, deployment: Deployment) -> None:
     names, classes = [stream.names[index] for index in stream.readable], deployment.engine.classes
-    unfamiliar = found.familiarity_order[: found.verdict["unfamiliar"] or 0]
-    galleries = {
-        heading: [(names[row], f"{classes[found.probs[row].argmax()]} {found.probs[row].max():.0%}") for row in rows]
-        for heading, rows in {
-            "Least certain": np.argsort(-found.uncertainty, kind="stable")[: site_page.SHOWN],
-            "Unfamiliar": unfamiliar,
-        }.items()
+    chosen = {
+        "Least certain": np.argsort(-found.uncertainty, kind="stable"),
+        "Unfamiliar": found.familiarity_order[: found.verdict["unfamiliar"] or 0],
     }
-    site_page.write(page_file(args.csv), args.images, found.verdict, galleries, deployment.reading.intensity)
+    galleries = {
+        heading: [
+            render.picture(
+                args.images,
+                names[row],
+                f"{classes[found.probs[row].argmax()]} {found.probs[row].max():.0%}",
+                deployment.reading.intensity,
+            )
+            for row in rows[:24]
+        ]
+        for heading, rows in chosen.items()
+    }
+    table = render.Table(
+        "classes", "Classes", ["class", "predicted"], [list(pair) for pair in found.verdict["class_counts"].items()]
+    )
+    lines = found.verdict["verdict"].splitlines()
+    render.page(
+        "site.html",
+        page_file(args.csv),
+        title=f"Predictions for {args.images.absolute().name}",
+        lines=lines,
+        classes=table,
+        galleries=galleries,
+    )
 
 
-def write_sample(args: Namespace, stream: Stream, found: "Assessment", known: Mapping[str, str]) -> None:
+def draw_sample(args: Namespace, stream: Stream, found: Assessment, known: Mapping[str, str]) -> None:
     """A larger sample goes on from a smaller one."""
     marked = set() if found.unfamiliar is None else set(np.array(stream.readable)[found.unfamiliar].tolist())
     advice = found.verdict["certificate"]["more_labels"] if "certificate" in found.verdict else None
-    familiar = [index for index in site_labels.sample_order(stream, args.seed) if index not in marked]
+    familiar = [index for index in sample_order(stream, args.seed) if index not in marked]
     names = [stream.names[index] for index in familiar[: args.sample_size or len(known) + (advice or SAMPLE_SIZE)]]
     if not names:
         raise UserError(f"every image is unfamiliar, so there is no sample for {args.sample}. Review them all.")
-    site_labels.write_sample(args.sample, names := list(dict.fromkeys([*known, *names])), known)
+    write_sample(args.sample, names := list(dict.fromkeys([*known, *names])), known)
     print(f"Wrote a random sample of {len(names)} images to {args.sample}. Label it, then pass it as --labels.")
 
 
-def main() -> None:
-    args = get_parser().parse_args()
+def main(args: Namespace) -> None:
     mode = modes.one_from_flags(args.mode, args)
     check_flags(args)
     check_paths(args)
 
-    from adaptation import assessment
-    from adaptation.deployment import Deployment
-    from plumbing import devices
-
     deployment = Deployment(args.run, mode, args.device, args.precision, args.intensity)
     engine, stream = deployment.engine, deployment.stream(args.images, args.seed, args.exclude or ())
-    labels = site_labels.read(args.labels, stream, engine.classes) if args.labels else {}
+    labels = read_labels(args.labels, stream, engine.classes) if args.labels else {}
     survey = deployment.survey_folder(stream, args.batch_size)
     if "auto" in survey.notes:
         print(f"auto chose {survey.notes['auto']['choice']}: {survey.notes['auto']['reason']}", flush=True)
     if lost := [stream.names[index] for index in labels if index in stream.problems]:
         raise UserError(f"{args.labels} labels images that cannot be read: {some(lost)}. Remove those rows.")
     row_of = {index: row for row, index in enumerate(stream.readable)}
-    by_row = {row_of[index]: labels[index] for index in site_labels.sample_order(stream, args.seed) if index in labels}
-    found = assessment.assess(deployment.method, survey, by_row, args.max_error, args.confidence or CONFIDENCE)
+    by_row = {row_of[index]: labels[index] for index in sample_order(stream, args.seed) if index in labels}
+    found = assess(deployment.method, survey, by_row, args.max_error, args.confidence or CONFIDENCE)
     marked = write_predictions(args, stream, found, engine.classes)
     skipped = {stream.names[index]: reason for index, reason in sorted(stream.problems.items())}
     inputs = {"checkpoint": files.file_digest(args.run / "model.pth"), "intensity": deployment.reading.intensity}
@@ -275,8 +244,8 @@ def main() -> None:
     print(f"Wrote {record['n']} predictions to {args.csv}" + (f", {marked} marked for review" if marked else ""))
     print(f"Page: {page_file(args.csv)}")
     if args.sample:
-        write_sample(args, stream, found, {stream.names[index]: engine.classes[k] for index, k in labels.items()})
+        draw_sample(args, stream, found, {stream.names[index]: engine.classes[k] for index, k in labels.items()})
 
 
 if __name__ == "__main__":
-    jobs.script(main)
+    jobs.script(get_parser, main)

@@ -11,209 +11,107 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-import flags
-import modes
-import recipes
-from datasets import NO_DOMAIN
-from loading import catalog, selection
-from loading.image_cache import ImageCache, SourceData, cache_folder
-from modes import Mode
-from plumbing import arguments, files, jobs, runs
-from plumbing.errors import UserError, some
-from plumbing.records import Settings
-from recipes import Recipe
-from retrieval import protocols
-from retrieval.protocols import Collection, Parts
+import numpy as np
+import torch
 
-# After the set-up of MixStyle's re-identification. train.py explains the settings.
-REID = Recipe(
-    backbone="resnet50",
-    weights="IMAGENET1K_V1",
-    image_size=256,
-    width=128,
-    freeze=None,
-    dropout=0.0,
-    epochs=60,
-    batch_size=32,
-    checkpoint="last",
-    precision="auto",
-    split="stratified",
-    triplet=0.0,  # for batch-hard triplets beside the identity loss: 1.0, with batches="classes"
-    batches="shuffled",
-    flip=0.5,
-    crop=0.0,
-    optimizer="adam",
-    lr=3e-4,
-    head_lr_scale=1.0,
-    weight_decay=5e-4,
-    momentum=0.9,
-    nesterov=False,
-    beta1=0.9,
-    beta2=0.999,
-    eps=1e-8,
-    schedule="step",
-    step_size=20,
-    step_factor=0.1,
-    min_lr=0.0,
-    plateau_factor=0.1,
-    plateau_patience=4,
+from styledg import (
+    adapt,
+    banks,
+    catalog,
+    devices,
+    files,
+    flags,
+    jobs,
+    models,
+    modes,
+    optim,
+    retrieval,
+    runs,
+    train,
 )
-SHORT = replace(REID, width=None, optimizer="adamw", weight_decay=0.05, schedule="onecycle")
+from styledg.cache import ImageCache, SourceData, cache_folder
+from styledg.datasets import NO_DOMAIN
+from styledg.errors import UserError, some
+from styledg.images import Reading, decode
+from styledg.modes import Mode
+from styledg.predictor import Deployment
+from styledg.retrieval import Collection, Parts
+from styledg.settings import positive
+from styledg.train import Recipe
+from styledg.views import Engine
+
+# train.py explains the settings, and holds the changes to the training methods.
 PRESETS = {
-    "reid": REID,
-    # As train.py's.
-    "cpu": replace(
-        SHORT,
-        backbone="resnet18",
-        weights="timm/{backbone}.a1_in1k",
-        image_size=128,
-        freeze=1,
-        epochs=2,
-        lr=1e-3,
-        head_lr_scale=3.0,
+    # After MixStyle's re-identification. For batch-hard triplets too: triplet=1.0, batches="classes".
+    "reid": Recipe(
+        image_size=256, width=128, epochs=60, batch_size=32, flip=0.5, optimizer="adam", lr=3e-4, schedule="step"
     ),
-    "demo": replace(SHORT, backbone="tiny", weights="none", image_size=72, epochs=4, precision="fp32", lr=5e-3),
+    "cpu": train.PRESETS["cpu"],
+    "demo": replace(train.PRESETS["demo"], flip=0.5, weight_decay=0.05),
 }
-SEEDS = [42]
+EVERY_PRESET = {"checkpoint": "last"}
 UNTRAINED = "untrained"  # as a method: the pretrained backbone as it is
 TOP = 10
-
-# Changes to the training methods, as at the top of train.py.
-METHOD_CHANGES: dict[str, Settings] = {}
-METHODS = recipes.MethodTable(METHOD_CHANGES)
-
-
-@dataclass(frozen=True)
-class RetrievalRun:
-    experiment: Path
-    method: str
-    fold: str
-    seed: int
-    recipe: Recipe
-    data: SourceData
-    root: Path
-    target: Parts
-    target_digest: str
-
-    @property
-    def name(self) -> str:
-        return f"{self.method}/{self.fold}/seed{self.seed}"
-
-    @property
-    def folder(self) -> Path:
-        return self.experiment / self.name
-
-    def settings(self) -> Settings:
-        own = {} if self.method == UNTRAINED else recipes.recorded_method_settings(self.method, METHODS)
-        identity = {"weights": recipes.weights_identity(self.recipe.weights), "method": self.method, "seed": self.seed}
-        return recipes.recorded(self.recipe) | identity | own | self.data.fingerprint()
-
-    def needs_training(self, overwrite: bool) -> bool:
-        return runs.needs_work(self.folder / "train.json", self.settings(), overwrite, self.folder / "model.pth")
-
-    def result(self, mode: Mode) -> Path:
-        return (self.folder if mode.name == "plain" else self.folder / mode.name) / "retrieval.json"
-
-    def scoring_settings(self, mode: Mode) -> Settings:
-        return {
-            **mode.settings,
-            "checkpoint": files.file_digest(self.folder / "model.pth"),
-            "target": self.target_digest,
-        }
-
-    def unscored(self, wanted: list[Mode], overwrite: bool) -> list[Mode]:
-        markers = [(mode, self.result(mode)) for mode in wanted]
-        return [
-            m for m, at in markers if runs.needs_work(at, self.scoring_settings(m), overwrite, at.with_suffix(".npz"))
-        ]
+SCORES = {"mAP": "mAP", "rank 1": "rank1", "rank 5": "rank5", "rank 10": "rank10"}
 
 
 def get_parser() -> ArgumentParser:
     parser = flags.Parser(__doc__)
     presets = f"{', '.join(PRESETS)} (default: demo for the demo set, reid with a GPU, else cpu)"
-    flags.add_selection(parser, f"baseline; also those of train.py, and {UNTRAINED}", str(SEEDS[0]), presets)
+    flags.add_selection(parser, f"baseline; also those of train.py, and {UNTRAINED}", str(train.SEED), presets)
     flags.add_exclude(parser)
-    add = parser.add_argument
-    add("--mode", nargs="+", default=[], help="style modes to score beside plain, such as single_1")
-    add("--epochs", type=int)
-    add("--image-size", type=int, help="the height; --set width=N gives another width")
-    add("--batch-size", type=int)
-    add("--lr", type=float)
-    flags.add_intensity(parser)
-    flags.add_model(parser, "retrieve.py")
+    parser.add_argument("--mode", nargs="+", default=[], help="style modes to score beside plain, such as single_1")
+    flags.add_recipe(parser, "train.py")
     add = parser.add_argument_group("searching a folder").add_argument
     add("--run", type=Path, help="a run folder of retrieve.py or train.py")
     add("--query", type=Path, metavar="IMAGE")
     add("--images", type=Path, metavar="FOLDER")
-    add("--top", type=arguments.positive, help=f"how many to list (default: {TOP})")
+    add("--top", type=positive, help=f"how many to list (default: {TOP})")
     jobs.add_flags(parser)
     return parser
 
 
-def make_method(name: str) -> Any:
-    name = "baseline" if name == UNTRAINED else name
-    return recipes.make_method(name, recipes.method_settings(name, METHODS))
+@dataclass(frozen=True)
+class Job(jobs.TrainAndScore):
+    recipe: Recipe
+    data: SourceData
+    root: Path
+    target: Parts
 
+    outputs = "retrieval.json", "retrieval.npz"
 
-def train(run: RetrievalRun, args: Namespace) -> None:
-    import torch
+    def train(self, args: Namespace) -> None:
+        if self.settings["method"] != UNTRAINED:
+            train.fit(self.recipe, self.settings, self.data, self.folder, args)
+            return
+        torch.manual_seed(self.settings["seed"])
+        model = train.make_model(self.recipe, len(self.data.classes), device := torch.device("cpu"))
+        content = {"model": optim.weights_on_host(model), "classes": self.data.classes, "sources": self.data.domains}
+        optim.save_run(self.folder, content, self.settings, "fp32", device, {"history": []})
 
-    import training
-    from optimisation import checkpoints
-    from optimisation.learner import weights_on_host
-    from plumbing import devices
-
-    device, settings = devices.pick(args.device), run.settings()
-    if run.method == UNTRAINED:
-        torch.manual_seed(run.seed)
-        weights = weights_on_host(training.make_model(run.recipe, len(run.data.classes), device))
-        history, precision = [], "fp32"
-    else:
-        method = make_method(run.method)
-        fitted = training.fit(run.recipe, method, run.data, run.seed, device, run.folder, settings, args.overwrite)
-        weights, history, precision = fitted.weights, fitted.history, fitted.precision
-    content = {"model": weights, "classes": run.data.classes, "sources": run.data.domains}
-    saved = checkpoints.save_model(run.folder, content, settings, precision, device)
-    checkpoints.mark_done(run.folder, {**saved, "history": history, "classes": run.data.classes})
-
-
-def score(run: RetrievalRun, wanted: list[Mode], args: Namespace) -> None:
-    import adapt
-    import banks
-    import models
-    from plumbing import devices
-    from retrieval import embedding, ranking
-
-    device = devices.pick(args.device)
-    engine = adapt.Engine(models.load_checkpoint(run.folder / "model.pth", device), None, run.recipe.precision)
-    made = {"precision": engine.precision, **devices.provenance(device)}
-    if any(mode.style for mode in wanted):
-        of_bank = {"checkpoint": files.file_digest(run.folder / "model.pth")}
-        if runs.needs_work(run.folder / "bank.json", of_bank, args.overwrite, run.folder / "bank.pth"):
-            banks.save(embedding.source_bank(engine, run.data), run.folder, of_bank, made)
-        engine.bank = banks.load(run.folder, device, "the same command")
-    embed = partial(embedding.embed, engine, run.recipe.reading, run.root, wanted=wanted, scratch=run.folder)
-    queries = embed(run.target.query)
-    galleries = queries if run.target.gallery == run.target.query else embed(run.target.gallery)
-    for mode, query, gallery in zip(wanted, queries, galleries):
-        scores, marker = ranking.score(query, gallery), run.result(mode)
-        names = {"method": run.method, "mode": mode.name, "domain": run.fold, "seed": run.seed}
-        examples = embedding.examples(query, gallery, run.target.query, run.target.gallery)
-        details = {"sources": run.data.domains, "settings": run.scoring_settings(mode), "examples": examples}
-        marker.unlink(missing_ok=True)
-        embedding.save(marker.with_suffix(".npz"), {"query": query, "gallery": gallery})
-        files.write_json(marker, {"format": files.FORMAT, **names, **scores, **details, **made})
-        print(f"  {mode.name}: mAP {scores['mAP']:.1%}, rank 1 {scores['rank1']:.1%}", flush=True)
-
-
-def retrieval_job(run: RetrievalRun, wanted: list[Mode], args: Namespace) -> None:
-    with files.locked(run.folder):
-        if run.needs_training(args.overwrite):
-            train(run, args)
-        if unscored := run.unscored(wanted, args.overwrite):
-            score(run, unscored, args)
+    def score(self, names: list[str], args: Namespace) -> None:
+        device, wanted = devices.pick(args.device), list(map(modes.parse, names))
+        engine = Engine(models.load_checkpoint(self.folder / "model.pth", device), None, self.recipe.precision)
+        made = {"precision": engine.precision, **devices.provenance(device)}
+        if any(mode.style for mode in wanted):
+            extract = partial(retrieval.source_bank, engine, self.data)
+            engine.bank = banks.kept(self.folder, extract, args.overwrite, device, made)
+        embed = partial(retrieval.embed, engine, self.recipe.reading, self.root, wanted=wanted, scratch=self.folder)
+        queries = embed(self.target.query)
+        galleries = queries if self.target.gallery == self.target.query else embed(self.target.gallery)
+        for name, query, gallery in zip(names, queries, galleries):
+            scores, (marker, arrays) = retrieval.score(query, gallery), self.results(name)
+            examples = retrieval.examples(query, gallery, self.target.query, self.target.gallery)
+            marker.unlink(missing_ok=True)
+            sides = {"query": query, "gallery": gallery}
+            with files.atomic(arrays) as file:
+                np.savez(
+                    file, **{f"{side}_{key}": values for side in sides for key, values in vars(sides[side]).items()}
+                )
+            fold = {"domain": self.folder.parent.name, "sources": self.data.domains}
+            self.save_result(name, {**fold, **scores, "examples": examples, **made})
+            print(f"  {name}: mAP {scores['mAP']:.1%}, rank 1 {scores['rank1']:.1%}", flush=True)
 
 
 def target_digest(collection: Collection, name: str, data: SourceData) -> str:
@@ -230,84 +128,86 @@ def target_digest(collection: Collection, name: str, data: SourceData) -> str:
     return files.digest([parts.query, parts.gallery, contents])
 
 
-def plan(args: Namespace, experiment: runs.Experiment, recipe: Recipe) -> list[RetrievalRun]:
-    known, folder = catalog.lookup(args.dataset), selection.data_folder(args, experiment)
-    collection = protocols.read(folder, known, args.exclude or ())
+def plan(args: Namespace, experiment: runs.Experiment, recipe: Recipe, wanted: list[Mode]) -> list[Job]:
+    exclude = args.exclude or ()
+    collection = retrieval.read(flags.data_folder(args, experiment), catalog.lookup(args.dataset), exclude)
     names, planned = list(collection.domains), []
-    cache = ImageCache(collection.training_set(), cache_folder(args.out) / "retrieval")
-    sources = selection.source_domains(args, names, collection.known)
-    for name in selection.test_domains(args, names, collection.known):
+    cache = ImageCache(collection.training_set(), cache_folder(args.out) / "retrieval", exclude)
+    sources = flags.source_domains(args, names, collection.known)
+    for name in flags.test_domains(args, names, collection.known):
         if name == NO_DOMAIN:
             raise UserError(f"retrieval needs a domain to test on. Pass --test-domain one of: {', '.join(names)}.")
         only = sources or [other for other in names if other != name] or names  # one domain tests its own others
-        data = cache.sources(name, recipe.size, recipe.split, recipe.reading, only)
-        parts = collection.domains[name]
+        data, parts = cache.sources(name, recipe.size, recipe.split, recipe.reading, only), collection.domains[name]
         print(f"{name}: {len(parts.query)} queries, {len(parts.gallery)} in the gallery")
-        place = recipe, data, collection.root, parts, target_digest(collection, name, data)
-        for method in selection.method_names(args):
-            seeds = list(dict.fromkeys(args.seed or SEEDS))
+        target = {"target": target_digest(collection, name, data)}
+        scored, seeds = (
+            {mode.name: mode.settings | target for mode in wanted},
+            list(dict.fromkeys(args.seed or [train.SEED])),
+        )
+        for method in flags.method_names(args):
             for seed in seeds[:1] if method == UNTRAINED and recipe.weights != "none" else seeds:
-                planned.append(RetrievalRun(experiment.folder, method, runs.fold_name(name, sources), seed, *place))
+                settings = train.job_settings(recipe, "baseline" if method == UNTRAINED else method, seed, data)
+                place = experiment.folder, f"{method}/{runs.fold_name(name, sources)}/seed{seed}"
+                planned.append(Job(*place, settings | {"method": method}, scored, recipe, data, collection.root, parts))
     return planned
 
 
-def search(args: Namespace) -> None:
-    if not (args.run and args.query and args.images):
-        raise UserError("a search needs all of --run, --query and --images. Add what is missing.")
-    mode = modes.parse(*args.mode[:1] or ["plain"])
-    if len(args.mode) > 1 or mode.kind not in ("plain", "style"):
-        raise UserError("a search takes one --mode: plain, or a style mode such as single_1.")
+def write_summary(planned: list[Job]) -> None:
+    import pandas as pd
 
-    from adaptation.deployment import Deployment
-    from retrieval import embedding
+    from styledg.report import drawing, tables
 
-    deployment = Deployment(args.run, mode, args.device, "auto", args.intensity)
-    found = embedding.search(deployment, args.query, deployment.stream(args.images, 0, args.exclude or ()))
-    print("similarity\tpath")
-    for similarity, name in found[: args.top or TOP]:
-        print(f"{similarity:.4f}\t{name}")
+    folder, first = planned[0].experiment, planned[0]
+    frame = pd.DataFrame([files.read_json(job.results(mode)[0]) for job in planned for mode in job.modes])
+    folds = dict.fromkeys(f"{row.domain} from {' + '.join(row.sources)}" for row in frame.itertuples())
+    notes = [f"No tested identity was trained on. Targets and their sources: {'; '.join(folds)}."]
+    title = f"Retrieval: {folder.parent.name}, preset {folder.name}"
+    tables.save_scores(frame, folder, "retrieval", title, ["method", "mode", "domain"], SCORES, notes)
+
+    def picture(path: str) -> np.ndarray:
+        return Reading(resize="pad").square(decode(first.root / path, first.recipe.intensity)[0], 112)
+
+    last = frame.iloc[-1]
+    shown = [
+        (picture(one["query"]), [(picture(at), right) for at, right in one["matches"]]) for one in last["examples"]
+    ]
+    drawing.save(drawing.matches(shown, f"{last['method']}/{last['mode']} on {last['domain']}"), folder, "matches")
 
 
-def main() -> None:
-    args = get_parser().parse_args()
+def search(args: Namespace, wanted: list[Mode]) -> None:
+    if not (args.run and args.query and args.images) or len(wanted) > 2:
+        raise UserError("a search needs all of --run, --query and --images, and takes one --mode. Correct the flags.")
+    deployment = Deployment(args.run, wanted[-1], args.device, "auto", args.intensity)
+    found = retrieval.search(deployment, args.query, deployment.stream(args.images, 0, args.exclude or ()))
+    print("similarity\tpath", *(f"{similarity:.4f}\t{name}" for similarity, name in found[: args.top or TOP]), sep="\n")
+
+
+def main(args: Namespace) -> None:
+    wanted = modes.from_flags(["plain", *args.mode], Namespace())
+    if others := [mode.name for mode in wanted if mode.kind not in (adapt.Method, adapt.StyleTTA)]:
+        raise UserError(f"{some(others)}: these classify. Retrieval takes the style modes, such as single_1.")
     if args.run or args.query or args.images or args.top:
-        search(args)
+        search(args, wanted)
         return
     args.preset = args.preset or (
-        "demo" if args.dataset.lower() == "demo" else "reid" if selection.has_gpu(args) else "cpu"
+        "demo" if args.dataset.lower() == "demo" else "reid" if flags.has_gpu(args) else "cpu"
     )
     if args.preset not in PRESETS:
         raise UserError(
             f"retrieval has no preset '{args.preset}'. Choose from {', '.join(PRESETS)}, and add --backbone."
         )
-    experiment = replace(selection.open_experiment(args, remark=False), out=args.out / "retrieve")
-    recipe = PRESETS[args.preset].changed(
-        flags.recipe_changes(args, ["epochs", "image_size", "batch_size", "lr", "intensity"])
+    experiment = replace(flags.open_experiment(args, remark=False), out=args.out / "retrieve")
+    recipe = PRESETS[args.preset].changed(EVERY_PRESET | flags.recipe_changes(args))
+    model = train.check_model(
+        recipe, [name for name in flags.method_names(args) if name != UNTRAINED], jobs.elsewhere(args)
     )
-    wanted = modes.from_flags(["plain", *args.mode], Namespace())
-    if others := [mode.name for mode in wanted if mode.kind not in ("plain", "style")]:
-        raise UserError(f"{some(others)}: these classify. Retrieval takes the style modes, such as single_1.")
-
-    import training
-
-    methods = {name: make_method(name) for name in selection.method_names(args)}
-    model = training.check(recipe, methods, weights=jobs.elsewhere(args))
-    if len(wanted) > 1:
-        model.need_maps(wanted[1].name, "Drop --mode.")
-    planned = plan(args, experiment, recipe)
-    todo = [
-        jobs.Job(run.name, partial(retrieval_job, run, wanted, args), run.folder / "retrieve.log")
-        for run in planned
-        if run.needs_training(args.overwrite) or run.unscored(wanted, args.overwrite)
-    ]
-    jobs.run(todo, args, len(planned) - len(todo))
-
-    from retrieval import summary
-
+    for mode in wanted:
+        mode.method(model)
+    jobs.train_and_score(planned := plan(args, experiment, recipe, wanted), args, "retrieve.log")
     with files.locked(experiment.folder):
-        results = [run.result(mode) for run in planned for mode in wanted]
-        summary.write(experiment.folder, results, planned[0].root, recipe.intensity)
+        write_summary(planned)
 
 
 if __name__ == "__main__":
-    jobs.script(main)
+    jobs.script(get_parser, main)

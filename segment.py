@@ -6,46 +6,56 @@
 A folder holds Cityscapes' leftImg8bit/ and gtFine/, or images/ and labels/ with matching names, as GTA5 does.
 """
 
+import time
 from argparse import ArgumentParser, Namespace
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Annotated, Literal
 
-import flags
-import recipes
-from loading import selection
-from loading.image_cache import cache_folder
-from plumbing import arguments, files, jobs, runs
-from plumbing.errors import UserError, warn
-from plumbing.records import Settings
-from recipes import SegmentRecipe
-from segmentation import label_maps
-from segmentation.label_maps import Checked, Classes
+import torch
+from tqdm import tqdm
+
+from styledg import backbones, banks, devices, files, flags, hooks, jobs, metrics, models, optim, runs, segmentation
+from styledg.cache import cache_folder
+from styledg.errors import UserError, some, warn
+from styledg.hooks import NotNegative, Positive
+from styledg.segmentation import Classes, DeepLab, Frames, read_image, read_label
+from styledg.settings import BelowOne, Count, Precision, Settings, changed, make_method, natural, of_method
+
+Frame = Annotated[Sequence[int], lambda sides: len(sides) == 2 and min(sides) > 0, "WIDTH,HEIGHT"]
+Rates = Annotated[Sequence[int], lambda rates: rates and min(rates) > 0, "rates such as 6,12,18,24"]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """DSU's set-up, which InPer follows."""
+
+    backbone: str = "resnet101"
+    weights: str = "IMAGENET1K_V1"
+    output_stride: Literal[8, 16, 32] = 8
+    aspp_rates: Rates = (6, 12, 18, 24)
+    freeze_batch_norm: bool = True
+    train_size: Frame = (1280, 720)
+    test_size: Frame = (1024, 512)
+    iterations: Count = 20_000
+    batch_size: Count = 8
+    accumulate: Count = 1  # a batch passes through the model in this many parts, which needs that much less memory
+    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
+    lr: Positive = 5e-4
+    head_lr_scale: Positive = 10.0
+    momentum: BelowOne = 0.9  # beta1 for adam and adamw
+    weight_decay: NotNegative = 5e-4
+    poly_power: NotNegative = 0.9
+    poly_horizon: Annotated[float, lambda value: value >= 1, "1 or more"] = 1.5625  # the rate would reach 0 at 31,250
+    precision: Precision = "auto"
+
 
 PRESETS = {
-    # DSU's set-up, which InPer follows.
-    "inper": SegmentRecipe(
-        backbone="resnet101",
-        weights="IMAGENET1K_V1",
-        output_stride=8,
-        aspp_rates=[6, 12, 18, 24],
-        freeze_batch_norm=True,
-        train_size=[1280, 720],
-        test_size=[1024, 512],
-        iterations=20_000,
-        batch_size=8,
-        accumulate=1,  # a batch passes through the model in this many parts, which needs that much less memory
-        optimizer="sgd",
-        lr=5e-4,
-        head_lr_scale=10.0,
-        momentum=0.9,  # beta1 for adam and adamw
-        weight_decay=5e-4,
-        poly_power=0.9,
-        poly_horizon=1.5625,  # the rate would reach zero after this many times the iterations: 31,250
-        precision="auto",
-    ),
+    "inper": Recipe(),
     # Ours, for two cores.
-    "cpu": SegmentRecipe(
+    "cpu": Recipe(
         backbone="resnet18",
         weights="timm/{backbone}.a1_in1k",
         output_stride=16,
@@ -58,56 +68,14 @@ PRESETS = {
         optimizer="adamw",
         lr=1e-3,
         head_lr_scale=1.0,
-        momentum=0.9,
         weight_decay=0.05,
-        poly_power=0.9,
         poly_horizon=1.0,
-        precision="auto",
     ),
 }
 SEEDS = [42]
-
-# Changes to the training methods, as at the top of train.py.
-METHOD_CHANGES: dict[str, Settings] = {"padain": {}, "mixstyle": {}, "dsu": {}, "enin": {}, "efdmix": {}}
-METHODS = recipes.MethodTable(METHOD_CHANGES)
+METHOD_CHANGES: dict[str, Settings] = {}  # as at the top of train.py
 MODES = {"plain": None, **{f"single_{stage}": stage for stage in range(4)}}
-
-
-@dataclass(frozen=True)
-class SegmentRun:
-    folder: Path
-    recipe: SegmentRecipe
-    method: str
-    seed: int
-    classes: Classes
-    source: Checked
-    target: Checked
-
-    def shared_settings(self) -> Settings:
-        """What the runs in one table have in common."""
-        data = {"classes": files.digest([self.classes.names, self.classes.index_of]), "source": self.source.fingerprint}
-        return recipes.recorded(self.recipe) | {"weights": recipes.weights_identity(self.recipe.weights)} | data
-
-    def settings(self) -> Settings:
-        return expected_settings(self.shared_settings(), self.method) | {"method": self.method, "seed": self.seed}
-
-    def scoring_settings(self) -> Settings:
-        checkpoint = files.file_digest(self.folder / "model.pth")
-        return self.settings() | {"checkpoint": checkpoint, "target": self.target.fingerprint}
-
-    def result_folder(self, mode: str) -> Path:
-        return self.folder if mode == "plain" else self.folder / mode
-
-    def needs_training(self, overwrite: bool) -> bool:
-        return runs.needs_work(self.folder / "train.json", self.settings(), overwrite, self.folder / "model.pth")
-
-    def unscored(self, modes: list[str], overwrite: bool) -> list[str]:
-        settings, folders = self.scoring_settings(), {mode: self.result_folder(mode) for mode in modes}
-        return [
-            m
-            for m, f in folders.items()
-            if runs.needs_work(f / "segment.json", settings, overwrite, f / "examples.npz")
-        ]
+SAVES, SAVE_EVERY = 20, 500  # a run saves its state so many times, and at least after so many iterations
 
 
 def get_parser() -> ArgumentParser:
@@ -116,140 +84,187 @@ def get_parser() -> ArgumentParser:
     add("--source", type=Path, required=True, metavar="DIR", help="to train on (Cityscapes: its train split)")
     add("--target", type=Path, required=True, metavar="DIR", help="to score on (Cityscapes: its val split)")
     add("--classes", required=True, help="cityscapes (raw ids, GTA5's too), camvid, or a file with a class per line")
-    add(
-        "--method",
-        nargs="+",
-        metavar="NAME",
-        help=f"{', '.join(METHOD_CHANGES)}, or their variants (default: baseline)",
-    )
+    add("--method", nargs="+", metavar="NAME", help="those of train.py that act on maps or pixels (default: baseline)")
     add("--mode", nargs="+", choices=MODES, default=[], help="scored beside plain: restyle stage K toward the source")
-    add("--seed", nargs="+", type=arguments.seed, default=SEEDS, help=f"(default: {SEEDS[0]})")
+    add("--seed", nargs="+", type=natural, default=SEEDS, help=f"(default: {SEEDS[0]})")
     add("--preset", choices=PRESETS, help="(default: inper with a GPU, else cpu)")
     add("--out", type=Path, default=Path("runs"), help="where runs go (default: runs)")
     add("--iterations", type=int, help="the schedule is scaled to it (default: the preset's)")
-    add("--batch-size", type=int)
-    add("--lr", type=float)
     flags.add_model(parser, "segment.py")
     flags.add_device(parser)
     jobs.add_flags(parser)
     return parser
 
 
-def train(run: SegmentRun, args: Namespace) -> None:
-    import torch
-
-    from optimisation import checkpoints
-    from optimisation.learner import weights_on_host
-    from plumbing import devices
-    from segmentation import fit_and_score
-
-    device, recipe, settings = devices.pick(args.device), run.recipe, run.settings()
-    torch.manual_seed(run.seed)
-    method = recipes.make_method(run.method, recipes.method_settings(run.method, METHODS))
-    learner = fit_and_score.make_learner(recipe, method, run.classes, device)
-    frames = fit_and_score.Frames(run.source.pairs, run.classes, recipe.train_size, recipe.train_size)
-    history = fit_and_score.fit(learner, recipe, frames, run.folder, settings, args.overwrite)
-    content = {"model": weights_on_host(learner.model), "classes": run.classes.names}
-    saved = checkpoints.save_model(run.folder, content, settings, learner.precision, device)
-    checkpoints.mark_done(run.folder, {**saved, "history": history})
+def make_learner(recipe: Recipe, method: hooks.Method, classes: Classes, device: torch.device) -> optim.Learner:
+    model = DeepLab(recipe.backbone, len(classes.names), recipe.output_stride, recipe.aspp_rates)
+    model.initialise(recipe.weights)
+    model.freeze(None, batch_norm=recipe.freeze_batch_norm)
+    groups = optim.parameter_groups(models.place(model, device), recipe.lr, recipe.head_lr_scale)
+    optimizer = optim.make_optimizer(
+        recipe.optimizer, groups, recipe.weight_decay, recipe.momentum, precision=recipe.precision
+    )
+    horizon = round(recipe.iterations * recipe.poly_horizon)
+    schedule = torch.optim.lr_scheduler.PolynomialLR(optimizer, horizon, recipe.poly_power)
+    return optim.Learner(model, method, optimizer, schedule, recipe.precision)
 
 
-def score(run: SegmentRun, modes: list[str], args: Namespace) -> None:
-    import torch
+@dataclass(frozen=True)
+class Job(jobs.TrainAndScore):
+    recipe: Recipe
+    classes: Classes
+    source: Frames
+    target: Frames
 
-    import banks
-    import metrics
-    from plumbing import devices
-    from segmentation import fit_and_score
+    outputs = "segment.json", "examples.npz"
 
-    device, recipe, settings = devices.pick(args.device), run.recipe, run.scoring_settings()
-    precision = devices.precision(recipe.precision, device, training=False)
-    made = {"precision": precision, **devices.provenance(device)}
-    model, bank = fit_and_score.load(run.folder, recipe, run.classes, device), None
-    with torch.no_grad(), devices.autocast(device, precision):
-        if modes != ["plain"]:
-            of_bank = {"checkpoint": settings["checkpoint"]}
-            if runs.needs_work(run.folder / "bank.json", of_bank, args.overwrite, run.folder / "bank.pth"):
-                source = fit_and_score.Frames(run.source.pairs, run.classes, recipe.train_size, recipe.train_size)
-                banks.save(fit_and_score.source_bank(model, source, device), run.folder, of_bank, made)
-            bank = banks.load(run.folder, device, "the same command")
-        target = fit_and_score.Frames(run.target.pairs, run.classes, recipe.test_size, None)
-        results = fit_and_score.evaluate(model, target, [MODES[mode] for mode in modes], bank, device)
-    for mode, (confusion, examples) in zip(modes, results):
-        scores = metrics.segmentation_scores(confusion, run.classes.names)
-        names = {"format": files.FORMAT, "method": run.method, "mode": mode, "seed": run.seed}
-        files.write_npz(run.result_folder(mode) / "examples.npz", examples)
-        details = {"settings": settings, **made, "confusion": confusion.tolist()}
-        files.write_json(
-            run.result_folder(mode) / "segment.json", {**names, **scores, "n": len(run.target.pairs), **details}
+    def scoring_settings(self, mode: str) -> Settings:
+        return self.settings | super().scoring_settings(mode)
+
+    def train(self, args: Namespace) -> None:
+        device, recipe, seed, count = (
+            devices.pick(args.device),
+            self.recipe,
+            self.settings["seed"],
+            len(self.source.pairs),
         )
-        print(f"  {mode}: mIoU {scores['miou']:.1%}, mAcc {scores['macc']:.1%}", flush=True)
+        torch.manual_seed(seed)
+        learner = make_learner(recipe, make_method(self.settings["method"], METHOD_CHANGES), self.classes, device)
+        history = (learner.resume(self.folder, self.settings, args.overwrite) or {"history": []})["history"]
+        if done := history[-1]["iteration"] if history else 0:
+            print(f"  going on after iteration {done}", flush=True)
+        needed, generator = recipe.iterations * recipe.batch_size, torch.Generator().manual_seed(seed)
+        order = torch.cat([torch.randperm(count, generator=generator) for _ in range(-(-needed // count))])
+        batches = self.source.batches(order[:needed].view(recipe.iterations, -1).tolist()[done:], device)
+        stretch = max(1, min(recipe.iterations // SAVES, SAVE_EVERY))
+        total, start = torch.zeros((), device=device), time.perf_counter()
+        learner.model.train()
+        bar = tqdm(batches, total=recipe.iterations, initial=done, unit="step", leave=False, disable=None)
+        for iteration, (x, labels) in enumerate(bar, done + 1):
+            torch.manual_seed(runs.derived_seed(seed, "iteration", iteration))
+            total += learner.step(segmentation.in_parts(x, labels, recipe.accumulate), segmentation.pixel_loss)
+            learner.schedule.step()
+            if iteration % optim.CHECK_EVERY == 0:
+                bar.set_postfix(loss=optim.finite(total) / (iteration - done), refresh=False)
+            if iteration % stretch == 0 or iteration == recipe.iterations:
+                loss, seconds = optim.finite(total) / (iteration - done), time.perf_counter() - start
+                history.append({"iteration": iteration, "loss": loss, "seconds": seconds})
+                learner.save(self.folder, self.settings, {"history": history})
+                total, start, done = torch.zeros_like(total), time.perf_counter(), iteration
+        content = {"model": optim.weights_on_host(learner.model), "classes": self.classes.names}
+        optim.save_run(self.folder, content, self.settings, learner.precision, device, {"history": history})
+
+    def score(self, modes: list[str], args: Namespace) -> None:
+        device = devices.pick(args.device)
+        precision = devices.precision(self.recipe.precision, device, training=False)
+        made, model, bank = (
+            {"precision": precision, **devices.provenance(device)},
+            segmentation.load(self.folder, device),
+            None,
+        )
+        with torch.no_grad(), devices.autocast(device, precision):
+            if modes != ["plain"]:
+                extract = partial(segmentation.source_bank, model, self.source, device)
+                bank = banks.kept(self.folder, extract, args.overwrite, device, made)
+            results = segmentation.evaluate(model, self.target, [MODES[mode] for mode in modes], bank, device)
+        for mode, (confusion, examples) in zip(modes, results):
+            scores = metrics.segmentation_scores(confusion, self.classes.names)
+            files.write_npz(self.results(mode)[1], examples)
+            details = {"n": len(self.target.pairs), "confusion": confusion.tolist()}
+            self.save_result(mode, scores | details | made)
+            print(f"  {mode}: mIoU {scores['miou']:.1%}, mAcc {scores['macc']:.1%}", flush=True)
 
 
-def segment_job(run: SegmentRun, modes: list[str], args: Namespace) -> None:
-    with files.locked(run.folder):
-        if run.needs_training(args.overwrite):
-            train(run, args)
-        if unscored := run.unscored(modes, args.overwrite):
-            score(run, unscored, args)
+def write_summary(folder: Path, shared: Settings, target: Frames, caveats: list[str]) -> None:
+    """Of every current result in the folder that has the `shared` settings, and its method's present ones."""
+    import pandas as pd
+
+    from styledg.report import drawing, render, tables
+
+    results, others = [], []
+    for path in sorted(
+        folder.glob("*/seed*/**/segment.json"), key=lambda at: (at.parts[len(folder.parts)], len(at.parts), at)
+    ):
+        result, trained = files.read_json(path), folder.joinpath(*path.relative_to(folder).parts[:2], "train.json")
+        like = shared | of_method(make_method(result["method"], METHOD_CHANGES))
+        like["checkpoint"] = trained.exists() and files.read_json(trained)["checkpoint"]
+        if runs.differences(result["settings"], result["settings"] | like):
+            others.append(path.parent.relative_to(folder).as_posix())
+        else:
+            results.append(result | {"folder": path.parent})
+    frame, names = pd.DataFrame(results), target.classes.names
+    notes = caveats + [f"Left out, as made with other settings or data: {some(others)}."] * bool(others)
+    title = f"{folder.parent.name}, preset {folder.name}, {len(target.pairs)} target images"
+    table = tables.save_scores(
+        frame, folder, "segmentation", title, ["method", "mode"], {"mIoU": "miou", "mAcc": "macc"}, notes
+    )
+    by_class = [pd.DataFrame(list(own["iou"]), dtype=float) for _, own in frame.groupby(["method", "mode"], sort=False)]
+    rows: list[list[render.Cell]] = [
+        [name, *(tables.over_seeds(own[[name]].dropna(), column=name) for own in by_class)] for name in names
+    ]
+    header = ["class", *(f"{method}/{mode}" for method, mode, *_ in table.rows)]
+    render.save(render.Table("per_class", f"IoU: {title}", header, rows, table.notes), folder)
+
+    shown = frame[frame["mode"] == "plain"].drop_duplicates("method")
+    examples = {row.method: files.read_npz(row.folder / "examples.npz") for row in shown.itertuples()}
+    pairs = [target.pairs[int(index)] for index in next(iter(examples.values()))]
+    truth = [read_label(pair.label, target.classes) for pair in pairs]
+    images = [read_image(pair.image, label.shape[::-1]) for pair, label in zip(pairs, truth)]
+    maps = {"truth": truth} | {method: list(saved.values()) for method, saved in examples.items()}
+    drawing.save(drawing.segmentations(images, maps, names), folder, "predictions")
 
 
-def expected_settings(shared: Settings, method: str) -> Settings:
-    return shared | recipes.recorded_method_settings(method, METHODS)
-
-
-def main() -> None:
-    args = get_parser().parse_args()
-    preset = args.preset or ("inper" if selection.has_gpu(args) else "cpu")
-    note = " - not the paper's recipe; for that pass --preset inper on a GPU" if preset == "cpu" else ""
-    print(f"Preset {preset}{note}")
-    changes = flags.recipe_changes(args, ["iterations", "batch_size", "lr"])
-    recipe, classes = recipes.with_changes(PRESETS[preset], changes), label_maps.read_classes(args.classes)
-    if recipe.backbone not in recipes.BACKBONES:
-        raise UserError(f"DeepLab needs a backbone that can be dilated. Choose from: {', '.join(recipes.BACKBONES)}.")
+def main(args: Namespace) -> None:
+    preset = args.preset or ("inper" if flags.has_gpu(args) else "cpu")
+    print(f"Preset {preset}" + " - not the paper's recipe; for that pass --preset inper on a GPU" * (preset == "cpu"))
+    start, classes = PRESETS[preset], segmentation.read_classes(args.classes)
+    recipe = changed(start, backbones.with_weights(flags.recipe_changes(args), start.backbone, start.weights))
+    methods = {name: make_method(name, METHOD_CHANGES) for name in flags.method_names(args)}
     if recipe.batch_size % recipe.accumulate:
         raise UserError(f"accumulate must divide the batch size, {recipe.batch_size}. Change one of them.")
-    if recipe.accumulate == recipe.batch_size > 1 and selection.method_names(args) != ["baseline"]:
+    if recipe.accumulate == recipe.batch_size > 1 and list(methods) != ["baseline"]:
         raise UserError("a part of one image has no partner to take a style from. Lower accumulate.")
-    for method in selection.method_names(args):  # a wrong one is refused before any image is read
-        recipes.method_settings(method, METHODS)
-        if recipes.reads_embeddings(method):
-            raise UserError(f"{method} needs one embedding per image. Choose from: {', '.join(METHOD_CHANGES)}.")
-    folder = args.out / "segment" / f"{args.source.resolve().name}_to_{args.target.resolve().name}" / preset
+    if unfit := [name for name, method in methods.items() if isinstance(method, hooks.EmbeddingMethod)]:
+        raise UserError(f"{unfit[0]} needs one embedding per image. Pass a --method that acts on maps, such as enin.")
+    # A wrong network is refused before any image is read, and nodes may be offline.
+    tried = recipe if jobs.elsewhere(args) else replace(recipe, weights="none")
+    make_learner(tried, hooks.Method(), classes, torch.device("cpu"))
     for data in (args.source, args.target):
-        selection.refuse_output_in(data, args.out, "--out")
+        flags.refuse_output_in(data, args.out, "--out")
     source, target = (
-        label_maps.check(pairs, classes, cache_folder(args.out))
-        for pairs in [label_maps.find_pairs(args.source, "train"), label_maps.find_pairs(args.target, "val")]
+        segmentation.check(pairs, classes, cache_folder(args.out))
+        for pairs in [segmentation.find_pairs(args.source, "train"), segmentation.find_pairs(args.target, "val")]
     )
     print(f"{len(source.pairs)} source and {len(target.pairs)} target pairs, {len(classes.names)} classes")
     notes = []
     if copies := len(set(source.contents) & set(target.contents)):
         notes.append(f"{copies} target images are also source images, so the score is not that of an unseen domain.")
         warn(notes[-1])
-    modes = list(dict.fromkeys(["plain", *args.mode]))
+    folder = args.out / "segment" / f"{args.source.resolve().name}_to_{args.target.resolve().name}" / preset
+    shared = asdict(recipe) | {"weights": backbones.weights_identity(recipe.weights), "source": source.fingerprint}
+    shared["classes"] = files.digest([classes.names, classes.index_of])
+    modes = dict.fromkeys(["plain", *args.mode], {"target": target.fingerprint})
+    frames = (
+        Frames(source.pairs, classes, recipe.train_size, recipe.train_size),
+        Frames(target.pairs, classes, recipe.test_size, None),
+    )
     planned = [
-        SegmentRun(folder / method / f"seed{seed}", recipe, method, seed, classes, source, target)
-        for method in selection.method_names(args)
+        Job(
+            folder,
+            f"{name}/seed{seed}",
+            shared | of_method(method) | {"method": name, "seed": seed},
+            modes,
+            recipe,
+            classes,
+            *frames,
+        )
+        for name, method in methods.items()
         for seed in dict.fromkeys(args.seed)
     ]
-    todo = [
-        jobs.Job(f"{run.method}/seed{run.seed}", partial(segment_job, run, modes, args), run.folder / "segment.log")
-        for run in planned
-        if run.needs_training(args.overwrite) or run.unscored(modes, args.overwrite)
-    ]
-    if todo and jobs.elsewhere(args):  # nodes may be offline
-        import models
-
-        models.Backbone(recipe.backbone).initialise(recipe.weights)
-    jobs.run(todo, args, len(planned) - len(todo))
-
-    from segmentation import summary
-
+    jobs.train_and_score(planned, args, "segment.log")
     with files.locked(folder):
-        like = planned[0].shared_settings() | {"target": target.fingerprint}
-        summary.write(folder, partial(expected_settings, like), target, classes, notes)
+        write_summary(folder, shared | modes["plain"], frames[1], notes)
 
 
 if __name__ == "__main__":
-    jobs.script(main)
+    jobs.script(get_parser, main)

@@ -7,82 +7,124 @@
 Edit the settings at the top of train.py, or pass flags: a flag beats --config, which beats the preset.
 """
 
+import time
 from argparse import ArgumentParser, Namespace
-from dataclasses import asdict, replace
-from datetime import timedelta
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Annotated, Any, Literal
 
-import datasets
-import flags
-import recipes
-from loading import catalog, selection, splits
-from loading.image_cache import SourceData
-from optimisation.configs import config_file, read_config, review_tuning
-from optimisation.reviews import check_later_stages, print_validation, review_fold
-from plumbing import files, jobs, runs
-from plumbing.errors import UserError, some, warn
-from plumbing.records import Epoch, RunNotes, Settings, Trained
-from plumbing.runs import Experiment, Run
-from recipes import Recipe
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.optim import lr_scheduler
+from tqdm import tqdm
 
-if TYPE_CHECKING:
-    from models import Classifier
-
-# What every preset starts from.
-COMMON = Recipe(
-    # model
-    backbone="resnet50",  # resnet18, resnet34, resnet50, resnet101, tiny, or a timm name
-    weights="IMAGENET1K_V1",  # a torchvision name, a Hugging Face repository, a file, pretrained, or none
-    image_size=224,
-    width=None,  # None: square images; else image_size is their height
-    freeze=None,  # None: fine-tune everything; k: fix the stem and stages up to k (-1: the stem, 3: all but the head)
-    dropout=0.0,
-    token_drop=0.0,  # a ViT's last stage trains without this share of the patch tokens, which is quicker
-    linear_probe=False,  # first fit the head to convergence on the pretrained embeddings; epochs may then be 0
-    probe_penalty=None,  # None: chosen by leaving out one source at a time
-    # loop
-    epochs=50,
-    batch_size=64,
-    checkpoint="best",  # best: by source validation accuracy; balanced: by the mean recall there; last
-    average=0.0,  # keep a moving average of the weights that spans this share of the steps; 0: none
-    precision="auto",  # auto: 16 bits where the hardware has them; fp32, bf16, fp16
-    deterministic=False,  # True: a GPU repeats its results bit for bit, in the later stages too, and is slower
-    triplet=0.0,  # the weight of a batch-hard triplet loss; best with batches="classes"
-    running_bank=False,  # keep a moving average of the styles meanwhile, for extract_stats.py --estimator training
-    # data
-    split="stratified",  # 80/20; grouped: also keeps copies together; official: PACS's lists; given: your own split
-    balance="off",  # on: every class weighs the same in the loss; auto: if one has 3 times the images of another
-    intensity=None,  # for pixels deeper than 8 bits: "image" or "LOW,HIGH"
-    resize="stretch",  # pad and crop keep the aspect ratio
-    batches="shuffled",  # domains: each source has the same part of a batch; classes: four images of each class in it
-    flip=0.0,  # probability of a horizontal flip
-    crop=0.0,  # probability of a random crop out of 1.125 times the size
-    # optimiser
-    optimizer="sgd",  # sgd, adam, adamw
-    lr=1e-3,
-    head_lr_scale=1.0,
-    layer_decay=1.0,  # the rate falls by this factor with each block below the last
-    weight_decay=5e-4,
-    decay_norms=True,  # False: no weight decay on norms, biases and tokens
-    momentum=0.9,  # sgd
-    nesterov=False,  # sgd
-    beta1=0.9,  # adam, adamw
-    beta2=0.999,
-    eps=1e-8,
-    # schedule
-    schedule="cosine",  # step, cosine, plateau, onecycle
-    step_size=20,  # step: epochs between cuts
-    step_factor=0.1,
-    min_lr=0.0,  # cosine
-    plateau_factor=0.1,  # plateau: on the source validation loss
-    plateau_patience=4,
+from styledg import (
+    backbones,
+    catalog,
+    datasets,
+    devices,
+    files,
+    flags,
+    frozen,
+    hooks,
+    jobs,
+    metrics,
+    models,
+    optim,
+    probe,
+    runs,
 )
+from styledg.batches import epoch_order
+from styledg.cache import SourceData
+from styledg.errors import UserError, first_line, some, warn
+from styledg.frozen import EMBEDDING, Labelled
+from styledg.hooks import NotNegative, Positive, Share
+from styledg.images import Intensity, Reading, Size, sides, size_of
+from styledg.runs import Experiment, Record, Run
+from styledg.settings import BelowOne, Count, Natural, Precision, Settings, changed, make_method, of_method
+
+Side = Annotated[int, lambda pixels: 8 <= pixels <= 4096, "a whole number from 8 to 4096"]
+Width = Annotated[int | None, lambda pixels: pixels is None or 8 <= pixels <= 4096, "none, or 8 to 4096"]
+Penalty = Annotated[float | None, lambda value: value is None or value > 0, "none, or a number above 0"]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What every preset starts from."""
+
+    # model
+    backbone: str = "resnet50"  # resnet18, resnet34, resnet50, resnet101, tiny, or a timm name
+    weights: str = "IMAGENET1K_V1"  # a torchvision name, a Hugging Face repository, a file, pretrained, or none
+    image_size: Side = 224
+    width: Width = None  # None: square images; else image_size is their height
+    freeze: Literal[None, -1, 0, 1, 2, 3] = None  # fix the stem and the stages up to this one; 3: all but the head
+    linear_probe: bool = False  # first fit the head to convergence on the pretrained embeddings; epochs may then be 0
+    probe_penalty: Penalty = None  # None: chosen by leaving out one source at a time
+    precision: Precision = "auto"  # auto: 16 bits where the hardware has them
+    deterministic: bool = False  # a GPU repeats its results bit for bit, in the later stages too, and is slower
+    # data
+    split: Literal["stratified", "grouped", "official", "given"] = "stratified"  # 80/20; PACS's lists; your own
+    balance: Literal["off", "auto", "on"] = "off"  # on: every class weighs the same in the loss
+    intensity: Intensity = None  # for pixels deeper than 8 bits: "image" or "LOW,HIGH"
+    resize: Literal["stretch", "pad", "crop"] = "stretch"  # pad and crop keep the aspect ratio
+    flip: Share = 0.0  # probability of a horizontal flip
+    crop: Share = 0.0  # probability of a random crop out of 1.125 times the size
+    # loop
+    batch_size: Annotated[int, lambda size: size >= 2, "2 or more, for batch statistics"] = 64
+    epochs: Natural = 50
+    checkpoint: Literal["best", "balanced", "last"] = "best"  # by source validation's accuracy, or its mean recall
+    batches: Literal["shuffled", "domains", "classes"] = "shuffled"  # even parts of each source; four of each class
+    dropout: BelowOne = 0.0
+    token_drop: BelowOne = 0.0  # a ViT's last stage trains without this share of the patch tokens, which is quicker
+    average: Share = 0.0  # keep a moving average of the weights that spans this share of the steps
+    triplet: NotNegative = 0.0  # the weight of a batch-hard triplet loss; best with batches="classes"
+    running_bank: bool = False  # keep a moving average of the styles, for extract_stats.py --estimator training
+    # optimiser
+    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
+    lr: Positive = 1e-3
+    head_lr_scale: Positive = 1.0
+    layer_decay: Share = 1.0  # the rate falls by this factor with each block below the last
+    weight_decay: NotNegative = 5e-4
+    decay_norms: bool = True  # False: no weight decay on norms, biases and tokens
+    momentum: BelowOne = 0.9  # sgd
+    nesterov: bool = False  # sgd
+    beta1: BelowOne = 0.9  # adam, adamw
+    beta2: BelowOne = 0.999
+    eps: Positive = 1e-8
+    # schedule
+    schedule: Literal["step", "cosine", "plateau", "onecycle"] = "cosine"
+    step_size: Count = 20  # step: epochs between cuts
+    step_factor: Share = 0.1
+    min_lr: NotNegative = 0.0  # cosine
+    plateau_factor: BelowOne = 0.1  # plateau: on the source validation loss
+    plateau_patience: Natural = 4
+
+    @property
+    def size(self) -> Size:
+        return size_of(vars(self))
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(self.intensity, self.resize)
+
+    def changed(self, changes: Settings) -> "Recipe":
+        new = changed(self, backbones.with_weights(changes, self.backbone, self.weights))
+        if not new.epochs and not (new.linear_probe and new.freeze == 3 and not new.running_bank):
+            raise UserError("0 epochs are for the head alone, with linear_probe and freeze=3. Pass --epochs from 1 up.")
+        if new.optimizer == "sgd" and new.nesterov and not new.momentum:
+            raise UserError("nesterov needs a momentum above 0. Set one, or set nesterov=false.")
+        if (new.token_drop or new.triplet) and new.freeze == 3:
+            raise UserError("token_drop and triplet train the last stage, which is frozen. Set 0, or freeze less.")
+        if new.running_bank and new.token_drop:
+            raise UserError("running_bank needs whole maps. Set token_drop=0.")
+        return new
+
 
 # Ours: a head on frozen DINOv2-S.
-PROBE = replace(
-    COMMON,
+PROBE = Recipe(
     backbone="vit_small_patch14_dinov2.lvd142m",
     weights="pretrained",
     freeze=3,
@@ -94,12 +136,11 @@ PROBE = replace(
 )
 
 # Dassl's recipe, on which InPer builds.
-INPER = replace(COMMON, checkpoint="last", split="official", flip=0.5, crop=0.5)
+INPER = Recipe(checkpoint="last", split="official", flip=0.5, crop=0.5)
 
 PRESETS = {
     # The thesis's Table 9.
-    "thesis": replace(
-        COMMON,
+    "thesis": Recipe(
         lr=0.0039615723,
         weight_decay=0.0006719769,
         batch_size=8,
@@ -115,8 +156,7 @@ PRESETS = {
         INPER, backbone="resnet18", weights="timm/{backbone}.tv_in1k", epochs=5, batch_size=32, lr=3e-3
     ),
     # Ours, for two cores; chosen on source validation.
-    "cpu": replace(
-        COMMON,
+    "cpu": Recipe(
         backbone="resnet18",
         weights="timm/{backbone}.a1_in1k",
         image_size=128,
@@ -146,8 +186,7 @@ PRESETS = {
         decay_norms=False,
         schedule="onecycle",
     ),
-    "demo": replace(
-        COMMON,
+    "demo": Recipe(
         backbone="tiny",
         weights="none",
         image_size=72,
@@ -176,262 +215,369 @@ THESIS_VLCS = {
     "dropout": 0.1348674,
 }
 
-SEEDS = {
-    "thesis": [42, 7, 0],
-    "inper18": [1, 2, 3, 4, 5],
-    "inper50": [1, 2, 3, 4, 5],
-    "inper18_short": [1],
-    "cpu": [42],
-    "demo": [42],
-}
+SEEDS = {"thesis": [42, 7, 0], "inper18": [1, 2, 3, 4, 5], "inper50": [1, 2, 3, 4, 5], "inper18_short": [1]}
+SEED = 42  # of the other presets
 
 # Changes to the training methods, whose settings and defaults are the fields of their classes in hooks.py.
 # For example "enin": {"sites": [0, 1, 2], "p": 1.0}. `sites` are stages (-1: the stem), `p` is per site and batch.
-METHOD_CHANGES: dict[str, Settings] = {
-    "mixstyle": {},  # sites, p, alpha
-    "enin": {},  # sites, p, alpha, patch_ratio, upper_share, mask_term
-    "enin_weighted": {},  # the same
-    "dsu": {},  # sites, p
-    "padain": {},  # sites, p
-    "mixup": {},  # alpha
-    "efdmix": {},  # sites, p, alpha
-    "rsc": {},  # channel_share, image_share
-    "coral": {},  # weight
-}
-METHODS = recipes.MethodTable(METHOD_CHANGES)
+METHOD_CHANGES: dict[str, Settings] = {"mixstyle": {}, "enin": {}}
 
+VALIDATION_BATCH = 64
 
-def add_recipe_flags(parser: ArgumentParser) -> None:
-    group = parser.add_argument_group("recipe (default: the preset's)")
-    add = group.add_argument
-    add("--epochs", type=int)
-    add("--image-size", type=int)
-    add("--batch-size", type=int)
-    add("--lr", type=float)
-    flags.add_intensity(group)
-    flags.add_model(group, "train.py")
-    add("--compile", action="store_true", help="use torch.compile, with CUDA graphs on a GPU; needs a C++ compiler")
+History = list[Record]  # an entry for each epoch
 
 
 def get_parser() -> ArgumentParser:
-    parser = flags.PlanParser(__doc__)
-    flags.add_selection(parser, f"baseline; also {', '.join(METHOD_CHANGES)}", "the preset's")
-    parser.add_argument("--config", help="a JSON file of settings; tuned or tuned-per-fold for what tune.py chose")
-    parser.add_argument(
-        "--plan", action="store_true", help="check the flags, also tta.py's --mode and its settings, and stop"
-    )
+    parser = flags.Parser(__doc__)
+    flags.add_selection(parser, f"baseline; also {', '.join(list(hooks.METHODS)[1:])}", "the preset's")
+    flags.add_config(parser)
     flags.add_exclude(parser)
-    add_recipe_flags(parser)
+    flags.add_recipe(parser, "train.py")
     jobs.add_flags(parser)
     return parser
 
 
-def flag_changes(args: Namespace) -> Settings:
-    return flags.recipe_changes(args, ["epochs", "image_size", "batch_size", "lr", "intensity"])
-
-
-def resolve_recipe(preset: str, known: catalog.Known | None, changes: Settings, gpu: bool = False) -> Recipe:
+def resolve_recipe(args: Namespace, preset: str, known: catalog.Known | None, changes: Settings) -> Recipe:
     if preset not in PRESETS:
         raise UserError(f"there is no preset '{preset}'. Choose from: {', '.join(PRESETS)}.")
     if preset == "thesis" and known and known.name == "VLCS":
         changes = THESIS_VLCS | changes
-    if preset == "dino" and gpu:
+    if preset == "dino" and flags.has_gpu(args):
         changes = DINO_ON_GPU | changes
-    recipe = PRESETS[preset].changed(changes)
-    if recipe.batch_size < 2:
-        raise UserError("training needs batch statistics. Pass a --batch-size of 2 or more.")
-    return recipe
+    return PRESETS[preset].changed(changes)
 
 
-def recipe_for(args: Namespace, experiment: Experiment, known: catalog.Known | None, config: Settings) -> Recipe:
-    gpu = experiment.preset == "dino" and selection.has_gpu(args)
-    return resolve_recipe(experiment.preset, known, config | flag_changes(args), gpu)
-
-
-def method_settings(recipe: Recipe, method: str) -> Settings:
-    """Over a probe, a site inside the frozen stages moves up to their end, unless the variant's name sets the sites."""
-    settings = recipes.method_settings(method, METHODS)
-    chosen = "sites" in recipes.split_variant(method)[1] or "sites" in METHOD_CHANGES.get(method.partition("@")[0], {})
-    if recipe.linear_probe and recipe.freeze is not None and "sites" in settings and not chosen:
+def method_for(recipe: Recipe, name: str) -> hooks.Method:
+    """Over a probe, a site inside the frozen stages moves up to their end, unless the user has set the sites."""
+    method = make_method(name, METHOD_CHANGES)
+    chosen = "@sites=" in name or "sites" in METHOD_CHANGES.get(name.partition("@")[0], {})
+    if isinstance(method, hooks.FeatureMethod) and recipe.linear_probe and recipe.freeze is not None and not chosen:
         highest = 2 if recipe.token_drop else 3  # a thinned last stage has no map
-        settings["sites"] = sorted({min(max(site, recipe.freeze), highest) for site in settings["sites"]})
-    return settings
-
-
-def check_model(recipe: Recipe, methods: list[str], weights: bool) -> "Classifier":
-    import training
-
-    made = {name: recipes.make_method(name, method_settings(recipe, name)) for name in methods}
-    return training.check(recipe, made, weights)
+        method.sites = sorted({min(max(site, recipe.freeze), highest) for site in method.sites})
+    return method
 
 
 def job_settings(recipe: Recipe, method: str, seed: int, data: SourceData) -> Settings:
     """Everything that can change the weights. The target domain is no part of it."""
-    identity = {"weights": recipes.weights_identity(recipe.weights), "method": method, "seed": seed}
-    own = {f"method.{name}": value for name, value in method_settings(recipe, method).items()}
-    return recipes.recorded(recipe) | identity | own | data.fingerprint()
+    identity = {"weights": backbones.weights_identity(recipe.weights), "method": method, "seed": seed}
+    return asdict(recipe) | identity | of_method(method_for(recipe, method)) | data.fingerprint()
 
 
-def fit(recipe: Recipe, settings: Settings, data: SourceData, folder: Path, args: Namespace, **more: Any) -> Trained:
-    """Train with `job_settings`, write `folder/model.pth`, and return what belongs in its JSON."""
-    import training
-    from optimisation import checkpoints
-    from plumbing import devices
+def make_model(recipe: Recipe, classes: int, device: torch.device) -> models.Classifier:
+    model = models.Classifier(recipe.backbone, classes, recipe.dropout, recipe.size)
+    model.initialise(recipe.weights)
+    model.freeze(recipe.freeze)
+    model.token_drop = recipe.token_drop
+    return models.place(model, device)
 
-    device = devices.pick(args.device)
-    own = {name.removeprefix("method."): value for name, value in settings.items() if name.startswith("method.")}
-    method = recipes.make_method(settings["method"], own)
-    fitted = training.fit(
-        recipe, method, data, settings["seed"], device, folder, settings, args.overwrite, args.compile, **more
-    )
-    content: dict[str, Any] = {"model": fitted.weights, "classes": data.classes, "sources": data.domains}
-    content |= {"running_bank": fitted.styles} if fitted.styles else {}
+
+def make_learner(recipe: Recipe, method: hooks.Method, model: models.Classifier, steps: int) -> optim.Learner:
+    """`steps` are those of one epoch."""
+    groups = optim.parameter_groups(model, recipe.lr, recipe.head_lr_scale, recipe.layer_decay, recipe.decay_norms)
+    momentum = recipe.momentum if recipe.optimizer == "sgd" else recipe.beta1
+    more = recipe.nesterov, recipe.beta2, recipe.eps, recipe.precision
+    optimizer = optim.make_optimizer(recipe.optimizer, groups, recipe.weight_decay, momentum, *more)
+    peaks = [group["lr"] for group in optimizer.param_groups]
+    schedules: dict[str, Callable[[], Any]] = {
+        "onecycle": partial(lr_scheduler.OneCycleLR, optimizer, peaks, recipe.epochs * steps, cycle_momentum=False),
+        "step": partial(lr_scheduler.StepLR, optimizer, recipe.step_size, recipe.step_factor),
+        "cosine": partial(lr_scheduler.CosineAnnealingLR, optimizer, recipe.epochs, recipe.min_lr),
+        "plateau": partial(
+            lr_scheduler.ReduceLROnPlateau, optimizer, "min", recipe.plateau_factor, recipe.plateau_patience
+        ),
+    }
+    span = recipe.average * recipe.epochs * steps
+    method = optim.WithTriplets(method, recipe.triplet) if recipe.triplet else method
+    return optim.Learner(model, method, optimizer, schedules[recipe.schedule](), recipe.precision, span)
+
+
+def use_cache(model: models.Classifier, recipe: Recipe, method: hooks.Method, train: Labelled, val: Labelled) -> None:
+    """Run the frozen stages for what is not yet cached, and let the model start after them where it can."""
+    maps = [] if recipe.crop or recipe.running_bank else frozen.starting_maps(model, recipe.freeze, method, recipe.flip)
+    outputs = maps[:1] + [EMBEDDING] * recipe.linear_probe
+    if outputs and recipe.freeze is not None and models.shares_cache(model, recipe.linear_probe):
+        outputs += frozen.shared_outputs(model, recipe.freeze)
+    if outputs:
+        # A probe's outputs take the precision of inference, so that extraction and evaluation find them.
+        precision = devices.precision(recipe.precision, model.fc.weight.device, training=not recipe.linear_probe)
+        train.cache = val.cache = cache = frozen.StageCache(model, train.images[0], recipe.size, precision)
+        ready = cache.fill(list(dict.fromkeys(outputs)), train.images + val.images)
+        if maps and maps[0] in ready and cache.fill(maps[1:], train.images) == maps[1:]:
+            model.given = maps[0].stage
+
+
+def validation_scores(logits: Tensor, data: Labelled) -> Record:
+    scores, labels = logits.detach().float().cpu().numpy(), data.labels.cpu().numpy()
+    right, sources = scores.argmax(1) == labels, dict.fromkeys(image.domain for image in data.images)
     return {
-        **checkpoints.save_model(folder, content, settings, fitted.precision, device),
-        "kept_epoch": fitted.epoch["epoch"],
-        "val_accuracy": fitted.epoch["val_accuracy"],
-        "val_accuracy_by_domain": fitted.epoch["val_accuracy_by_domain"],
-        "val_balanced_accuracy": fitted.epoch.get("val_balanced_accuracy", fitted.epoch["val_accuracy"]),
-        "val_by_class": fitted.epoch.get("val_by_class", {}),  # an epoch that an older release ran has none
-        "history": fitted.history,
-        "probe": fitted.probe,
+        "val_loss": optim.finite(F.cross_entropy(logits.detach(), data.labels)),
+        "val_accuracy": float(right.mean()),
+        "val_accuracy_by_domain": {
+            name: float(right[data.domains.numpy() == k].mean()) for k, name in enumerate(sources)
+        },
+        "val_balanced_accuracy": metrics.balanced_accuracy(scores, labels),
+        "val_by_class": metrics.by_class(scores.argmax(1), labels, data.classes),
     }
 
 
-def log_scalars(folder: Path, history: list[Epoch]) -> bool:
-    from torch.utils.tensorboard import SummaryWriter
-
-    entry = history[-1]
-    scalars = {"lr": entry["lr"], "train_loss": entry["train_loss"]}
-    scalars |= {"val_loss": entry["val_loss"], "val_accuracy": entry["val_accuracy"]}
-    scalars |= {f"val_accuracy/{name}": value for name, value in entry["val_accuracy_by_domain"].items()}
-    with SummaryWriter(str(folder / "tensorboard"), purge_step=entry["epoch"]) as writer:
-        for name, value in scalars.items():
-            writer.add_scalar(name, value, entry["epoch"])
-    return False  # never a reason to stop
+@torch.no_grad()
+def evaluate(learner: optim.Learner, data: Labelled) -> Record:
+    model = learner.kept.eval()
+    with devices.autocast(learner.device, learner.precision):
+        batches = data.inputs(model, torch.arange(len(data.images)), VALIDATION_BATCH)
+        return validation_scores(torch.cat([model(x) for x, _ in batches]), data)
 
 
-def after_epoch(folder: Path, epochs: int, queued: int, history: list[Epoch]) -> bool:
-    """`queued` jobs run in this process, starting with this one; 0 if this is not the first."""
-    if queued and epochs and len(history) == 1:
-        seconds = history[0]["seconds"] * (epochs * queued - 1)
-        print(f"  At this pace the training of all jobs ends in about {timedelta(seconds=round(seconds))}", flush=True)
-    return log_scalars(folder, history)
+def kept_epoch(history: History, rule: str) -> Record:
+    score = "val_balanced_accuracy" if rule == "balanced" else "val_accuracy"
+    return history[-1] if rule == "last" else max(history, key=lambda entry: (entry[score], -entry["val_loss"]))
 
 
-def needs_training(folder: Path, settings: Settings, overwrite: bool) -> bool:
-    return runs.needs_work(folder / "train.json", settings, overwrite, folder / "model.pth")
+def fit(
+    recipe: Recipe,
+    settings: Settings,
+    data: SourceData,
+    folder: Path,
+    args: Namespace,
+    after_epoch: Callable[[History], bool] = lambda history: False,
+    notes: Record | None = None,
+) -> Record:
+    """Train on the sources, going on from the state in `folder`, and save there. `after_epoch` returns True to stop."""
+    device, method, seed = devices.pick(args.device), method_for(recipe, settings["method"]), settings["seed"]
+    if recipe.deterministic:
+        devices.make_deterministic()
+    torch.manual_seed(seed)
+    model = make_model(recipe, len(data.classes), device)
+    balanced = data.balanced_by(recipe.balance)
+    train, val = (Labelled(own, data.classes, recipe.size, device, balanced) for own in (data.train, data.val))
+    use_cache(model, recipe, method, train, val)
+
+    def save(weights: Record, history: History, precision: str, **more: Any) -> Record:
+        kept, fold = kept_epoch(history, recipe.checkpoint), {"classes": data.classes, "sources": data.domains}
+        found = {"kept_epoch": kept["epoch"], "history": history, "probe": head, **fold, **(notes or {})}
+        found |= {name: value for name, value in kept.items() if name.startswith("val_")}
+        return optim.save_run(folder, {"model": weights, **fold, **more}, settings, precision, device, found)
+
+    start, head = time.perf_counter(), None
+    if recipe.linear_probe and train.cache:
+        head = probe.fit_head(model, train, val, recipe.probe_penalty)
+        if not recipe.epochs:  # the method and augmentation then act through one more draw of each image
+            if type(method) is not hooks.Method or recipe.flip or recipe.crop:
+                torch.manual_seed(runs.derived_seed(seed, "probe"))
+                probe.refit_under(method, model, train, head["penalty"], recipe.batch_size, recipe.flip, recipe.crop)
+            seen, unseen = (validation_scores(model.fc(train.cache.read(EMBEDDING, p.images)), p) for p in (train, val))
+            only = {
+                "epoch": 0,
+                "lr": 0.0,
+                "train_loss": seen["val_loss"],
+                **unseen,
+                "seconds": time.perf_counter() - start,
+            }
+            after_epoch([only])
+            return save(optim.weights_on_host(model), [only], train.cache.precision)
+
+    # A last batch of one image is dropped: it has no batch statistics and no partner.
+    count = len(data.train) - (len(data.train) % recipe.batch_size == 1)
+    steps = -(-count // recipe.batch_size)
+    bank = optim.RunningBank(model) if recipe.running_bank else None
+    learner = make_learner(recipe, method, model, steps)
+    learner.parts |= {"bank": bank} if bank else {}
+    progress = learner.resume(folder, settings, args.overwrite) or {"history": [], "best": None, "stopped": False}
+    history: History = progress["history"]
+    if history:
+        print(f"  going on after epoch {len(history)}", flush=True)
+    if args.compile:
+        optim.compile_stages(model, device)
+    bar = tqdm(total=recipe.epochs * steps, initial=len(history) * steps, unit="step", leave=False, disable=None)
+    while len(history) < recipe.epochs and not progress["stopped"]:
+        start, lr = time.perf_counter(), learner.optimizer.param_groups[0]["lr"]
+        torch.manual_seed(runs.derived_seed(seed, "epoch", len(history)))
+        order, total = epoch_order(recipe.batches, train.labels, train.domains)[:count], torch.zeros((), device=device)
+        batches = train.inputs(model.train(), order, recipe.batch_size, recipe.flip, recipe.crop)
+        for step, ((x, labels), rows) in enumerate(zip(batches, order.split(recipe.batch_size)), 1):
+            learner.method.domains = train.domains[rows]
+            if bank:
+                bank.domains = train.domains[rows]
+            total += learner.step([(x, labels, 1.0)], train.criterion) * len(x)
+            if recipe.schedule == "onecycle":
+                learner.schedule.step()
+            if step % optim.CHECK_EVERY == 0:
+                bar.set_postfix(loss=optim.finite(total) / (step * recipe.batch_size), refresh=False)
+            bar.update()
+
+        entry = {
+            "epoch": len(history) + 1,
+            "lr": lr,
+            "train_loss": optim.finite(total) / count,
+            **evaluate(learner, val),
+        }
+        history.append(entry := entry | {"seconds": time.perf_counter() - start})
+        if kept_epoch(history, recipe.checkpoint) is entry:
+            progress["best"] = None if recipe.checkpoint == "last" else optim.weights_on_host(learner.kept)
+            progress["styles"] = bank and bank.listed()
+        if recipe.schedule != "onecycle":
+            learner.schedule.step(*[entry["val_loss"]] * (recipe.schedule == "plateau"))
+        progress["stopped"] = after_epoch(history)
+        learner.save(folder, settings, progress)
+        by_source = ", ".join(f"{name} {value:.1%}" for name, value in entry["val_accuracy_by_domain"].items())
+        left = tqdm.format_interval(entry["seconds"] * (recipe.epochs - len(history)))
+        bar.write(
+            f"  epoch {len(history)}/{recipe.epochs}: loss {entry['train_loss']:.3f}, "
+            f"source validation {entry['val_accuracy']:.1%} ({by_source}), {left} left"
+        )
+    bar.close()
+    styles = {"running_bank": progress["styles"]} if bank else {}
+    return save(progress["best"] or optim.weights_on_host(learner.kept), history, learner.precision, **styles)
 
 
 def train_job(
-    run: Run, recipe: Recipe, settings: Settings, data: SourceData, notes: RunNotes, args: Namespace, queued: int = 0
+    run: Run, recipe: Recipe, settings: Settings, data: SourceData, notes: Record, args: Namespace, queued: int = 0
 ) -> None:
-    from optimisation import checkpoints
+    """`queued` jobs run in this process, starting with this one; 0 if this is not the first."""
+    from torch.utils.tensorboard import SummaryWriter
+
+    def log(history: History) -> bool:
+        entry = history[-1]
+        scalars = {name: entry[name] for name in ("lr", "train_loss", "val_loss", "val_accuracy")}
+        scalars |= {f"val_accuracy/{name}": value for name, value in entry["val_accuracy_by_domain"].items()}
+        with SummaryWriter(str(run.folder / "tensorboard"), purge_step=entry["epoch"]) as writer:
+            for name, value in scalars.items():
+                writer.add_scalar(name, value, entry["epoch"])
+        if queued and entry["epoch"] == 1:
+            left = tqdm.format_interval(entry["seconds"] * (recipe.epochs * queued - 1))
+            print(f"  At this pace the training of all jobs ends in about {left}", flush=True)
+        return False
 
     with files.locked(run.folder):
-        if needs_training(run.folder, settings, args.overwrite):  # another process may have done it meanwhile
-            report = partial(after_epoch, run.folder, recipe.epochs, queued)
-            result = fit(recipe, settings, data, run.folder, args, after_epoch=report)
-            fold = {"test_domain": run.test_domain, "sources": data.domains, "classes": data.classes}
-            listing = {
-                "split": data.split,
-                "skipped": data.skipped,
-                "train_files": [image.path for image in data.train],
-                "val_files": [image.path for image in data.val],
-            }
-            checkpoints.mark_done(run.folder, {**result, **fold, **notes, **listing})
+        if runs.untrained(run.folder, settings, args.overwrite):  # another process may have done it meanwhile
+            fit(recipe, settings, data, run.folder, args, log, notes)
 
 
-def review_recipe(recipe: Recipe, changes: Settings, methods: list[str]) -> None:
-    if not recipe.epochs and (idle := [name for name in changes if name in recipes.LOOP_SETTINGS]):
+def check_model(recipe: Recipe, methods: Sequence[str], weights: bool) -> models.Classifier:
+    """Refuse a model that cannot be built, had, fed or trained by these methods."""
+    model = make_model(recipe if weights else replace(recipe, weights="none"), 2, torch.device("cpu")).eval()
+    optim.parameter_groups(model, recipe.lr, recipe.head_lr_scale, recipe.layer_decay)
+    if recipe.running_bank:
+        model.need_maps("running_bank", "Drop it.")
+    if recipe.token_drop:
+        model.family.thinned(torch.zeros(1, 16, 1), recipe.token_drop)
+    for name in methods:
+        method = method_for(recipe, name)
+        if isinstance(method, hooks.EmbeddingMethod) and recipe.freeze == models.LAST_STAGE:
+            raise UserError(f"{name} trains the embedding, which this recipe freezes. Try --preset dino or cpu.")
+        if method.mixes_labels and recipe.triplet:
+            raise UserError(f"a mixed image has no one identity for triplets. Drop {name}, or set triplet=0.")
+        if isinstance(method, hooks.FeatureMethod):
+            model.need_maps(name, "Pass --method baseline or mixup, or another --backbone.")
+            if recipe.token_drop and models.LAST_STAGE in method.sites:
+                raise UserError(f"{name} acts on stage 3's map, which token_drop breaks up. Pass --set token_drop=0.")
+            if of_method(method) != of_method(make_method(name, METHOD_CHANGES)):
+                print(f"{name} acts at stages {method.sites}; {name}@sites=... reaches into the frozen ones")
+        if isinstance(method, hooks.EnIn):
+            model.review_mask(recipe.size, "EnIn")
+    try:
+        with torch.no_grad():
+            model(torch.zeros(1, 3, *sides(recipe.size)))
+    except (RuntimeError, AssertionError) as error:
+        cause = f"{recipe.backbone} fails on {recipe.image_size} px ({first_line(error)})"
+        raise UserError(f"{cause}. Pass another --image-size.") from None
+    return model
+
+
+def review_fold(
+    test_domain: str, recipe: Recipe, methods: list[str], data: SourceData, dataset: datasets.Dataset
+) -> None:
+    """Refuse what cannot work on this fold, and say what a user would not expect of it."""
+    if needy := [name for name in methods if method_for(recipe, name).least_sources > len(data.domains)]:
+        raise UserError(f"{needy[0]} aligns sources with each other, and this fold has one. Add one, or drop it.")
+    if recipe.batches == "domains" and recipe.batch_size < 2 * len(data.domains):
+        raise UserError(f"batches=domains needs two images of each of {len(data.domains)} sources. Raise --batch-size.")
+    if recipe.split == "official" and data.split != "official":
+        warn(f"no official lists lie beside the data, so the fold {test_domain} uses an 80/20 split")
+    if unseen := sorted({sample.label for sample in dataset.domains.get(test_domain, [])} - set(data.classes)):
+        warn(f"only {test_domain} has the classes {', '.join(unseen)}: they are not learnt, and will count as errors")
+    if recipe.weights.lower() == "none" and recipe.freeze is not None:
+        warn(f"stages up to {recipe.freeze} are frozen at random weights; pass --set freeze=none to train them")
+
+
+def tuned_on(recipe: Recipe, data: SourceData) -> Settings:
+    """What a search's choice holds for."""
+    model = {"backbone": recipe.backbone, "weights": backbones.weights_identity(recipe.weights)}
+    return {**model, "image_size": recipe.image_size, "sources": data.domains, **data.fingerprint()}
+
+
+def read_config(name: str | None, experiment: Experiment, fold: str) -> tuple[Settings, str | None, Settings]:
+    """The changes to the preset for one fold; how tune.py selected them, if it did; and what it was `tuned_on`."""
+    if name is None:
+        return {}, None, {}
+    path = experiment.folder / "tune" / runs.TUNED[name] if name in runs.TUNED else Path(name)
+    tune = runs.command("tune", *experiment.flags, *(["--per-fold"] if name == "tuned-per-fold" else []))
+    if not path.is_file():
+        raise UserError(f"there is no configuration {path}. Check --config, or run: {tune}")
+    config = files.read_json(path, "Correct it, or drop --config.")
+    if not config.get("selection"):  # written by hand, or there was nothing to search
+        return {} if "selection" in config else config, None, {}
+    # Another fold's recipe alone was chosen on this fold's target. Training on every domain has no target.
+    if fold not in config["folds"] and (config["selection"], fold) != ("pooled", datasets.NO_DOMAIN):
+        raise UserError(f"{path} was tuned for {', '.join(config['folds'])}, not for {fold}. Run: {tune}")
+    chosen = config["folds"][fold] if config["selection"] == "per_fold" else config
+    return chosen["recipe"], config["selection"], config.get("tuned_on", {}).get(fold, {})
+
+
+def main(args: Namespace) -> None:
+    experiment = flags.open_experiment(args)
+    changes, methods = flags.recipe_changes(args), flags.method_names(args)
+    recipe = resolve_recipe(args, experiment.preset, None, changes)
+    check_model(recipe, methods, weights=jobs.elsewhere(args))  # before any image is read; nodes may be offline
+    of_loop = list(asdict(recipe))[list(asdict(recipe)).index("checkpoint") :]
+    if not recipe.epochs and (idle := [name for name in changes if name in of_loop]):
         warn(f"{some(idle)}: no effect with 0 epochs, where the head is fitted to convergence; pass --epochs to use")
-    for method in methods:
-        sites = method_settings(recipe, method).get("sites")
-        if sites != recipes.method_settings(method, METHODS).get("sites"):
-            print(f"{method} acts at stages {sites}, where the frozen ones end; {method}@sites=... reaches into them")
-        if method.startswith("enin") and recipe.backbone in recipes.BACKBONES:
-            recipes.review_mask(recipe.image_size, "EnIn")
-
-
-def print_plan(args: Namespace, experiment: Experiment, methods: list[str], seeds: list[int]) -> None:
-    """Needs no download: the domains of a named data set are known."""
-    known = catalog.lookup(args.dataset)
-    if known:
-        sources = selection.source_domains(args, list(known.counts), known)
-        folds = selection.test_domains(args, list(known.counts), known)
-    else:
-        dataset = datasets.scan(Path(args.dataset), exclude=args.exclude or ())
-        sources = selection.source_domains(args, list(dataset.domains), dataset.known)
-        folds = selection.folds(args, dataset, recipe_for(args, experiment, None, {}).split)
-    folds = [runs.fold_name(domain, sources) for domain in folds]
-    for fold in folds:
-        config, _ = read_config(args.config, experiment, fold)
-        recipe_for(args, experiment, known, config)
-    print(
-        f"Jobs per stage: {len(methods) * len(folds) * len(seeds)} = methods ({', '.join(methods)}) x "
-        f"folds ({', '.join(folds)}) x seeds ({', '.join(map(str, seeds))}), in {experiment.folder}"
-    )
-
-
-def main() -> None:
-    args = get_parser().parse_args()
-    experiment = selection.open_experiment(args)
-    changes, methods = flag_changes(args), selection.method_names(args)
-    recipe = recipe_for(args, experiment, None, {})  # a wrong flag is refused before any image is read
-    for method in methods:
-        recipes.method_settings(method, METHODS)
-    seeds = list(dict.fromkeys(args.seed or SEEDS.get(experiment.preset, [42])))
-    if args.plan:
-        jobs.check(args)
-        check_later_stages(
-            args.later, experiment, methods, check_model(recipe, methods, weights=False), recipe.running_bank
-        )
-        print_plan(args, experiment, methods, seeds)
-        return
-    review_recipe(recipe, changes, methods)
-    if recipe.backbone not in recipes.BACKBONES or recipe.token_drop or recipe.freeze == 3:  # a wrong name or size, too
-        check_model(recipe, methods, weights=False)
-    cache = selection.open_data(args, experiment)
+    cache = flags.open_data(args, experiment)
     dataset, planned = cache.dataset, []
+    sources = flags.source_domains(args, list(dataset.domains), dataset.known)
+    preset = asdict(resolve_recipe(args, experiment.preset, dataset.known, {}))
     todo: list[jobs.Job] = []
-    selection.review_parts(dataset, recipe.split)
-    for test_domain in selection.folds(args, dataset, recipe.split):
-        sources = selection.source_domains(args, list(dataset.domains), dataset.known)
-        config, tuning = read_config(args.config, experiment, fold := runs.fold_name(test_domain, sources))
-        recipe = recipe_for(args, experiment, dataset.known, config)
+    flags.review_parts(dataset, recipe.split)
+    for test_domain in flags.held_out(args, dataset, recipe.split):
+        config, tuning, then = read_config(args.config, experiment, runs.fold_name(test_domain, sources))
+        recipe = resolve_recipe(args, experiment.preset, dataset.known, config | changes)
         data = cache.sources(test_domain, recipe.size, recipe.split, recipe.reading, sources)
-        review_fold(test_domain, recipe, data, dataset)
-        if len(data.domains) == 1 and any(method.startswith("coral") for method in methods):
-            raise UserError("coral aligns sources with each other, and this fold has one. Add one, or drop coral.")
-        for leak in (leaks := splits.leaks(dataset, data.train, data.val, data.split, cache.pictures)):
+        review_fold(test_domain, recipe, methods, data, dataset)
+        for leak in (leaks := datasets.leaks(dataset, data.train, data.val, data.split, cache.pictures)):
             warn(f"fold {test_domain}: {leak}")
-        if tuning:
-            review_tuning(config_file(args.config, experiment), fold, recipe, data)
-        preset = asdict(resolve_recipe(experiment.preset, dataset.known, {}, selection.has_gpu(args)))
-        notes = RunNotes(
-            data_folder=str((dataset.manifest or dataset.root).absolute()),
-            exclude=args.exclude or [],
-            leaks=leaks,
-            counts=dataset.counts(),
-            tuning=tuning,
-            tuned=[name for name in config if tuning and name not in changes],
-            changed=[name for name, value in asdict(recipe).items() if value != preset[name]],
-        )
+        if then and (other := [name for name, value in tuned_on(recipe, data).items() if then[name] != value]):
+            warn(f"--config was tuned on another model or other images ({some(other)}); tune.py --overwrite tunes anew")
+        notes = {
+            "test_domain": test_domain,
+            "data_folder": str((dataset.manifest or dataset.root).absolute()),
+            "exclude": args.exclude or [],
+            "counts": dataset.counts(),
+            "tuning": tuning,
+            "tuned": [name for name in config if tuning and name not in changes],
+            "changed": [name for name, value in asdict(recipe).items() if value != preset[name]],
+            "split": data.split,
+            "leaks": leaks,
+            "skipped": data.skipped,
+            "train_files": [image.path for image in data.train],
+            "val_files": [image.path for image in data.val],
+        }
         for method in methods:
-            for seed in seeds:
+            for seed in dict.fromkeys(args.seed or SEEDS.get(experiment.preset, [SEED])):
                 planned.append(run := Run(experiment, method, test_domain, seed, sources))
-                settings = job_settings(recipe, method, seed, data)
-                if needs_training(run.folder, settings, args.overwrite):
+                if runs.untrained(run.folder, settings := job_settings(recipe, method, seed, data), args.overwrite):
                     work = partial(train_job, run, recipe, settings, data, notes, args)
                     todo.append(jobs.Job(run.name, work, run.folder / "train.log"))
-    if todo and jobs.elsewhere(args):  # fetch the weights once, and here: nodes may be offline
-        check_model(recipe, methods, weights=True)
-    elif todo:
+    if todo and not jobs.elsewhere(args):
         todo[0] = replace(todo[0], work=partial(todo[0].work, queued=len(todo)))
     jobs.run(todo, args, len(planned) - len(todo))
     for run in planned:
-        print_validation(run)
+        record = run.record()
+        print(f"{run.folder}: source validation {record['val_accuracy']:.1%}", flush=True)
+        if scores := record["val_by_class"]:
+            print(f"  {metrics.recall_line(scores)}", flush=True)
+            for problem in metrics.problems(scores):
+                warn(f"in source validation, {run.name} {problem}")
 
 
 if __name__ == "__main__":
-    jobs.script(main)
+    jobs.script(get_parser, main)

@@ -4,37 +4,40 @@
     python tta.py --method baseline enin --mode plain all hoper t3a tent single_1+hoper auto
     python tta.py --method enin --mode {hoper,tent}@batch_size={1,8,64}
 
-The modes' settings stand at the top of modes.py. MODE@NAME=VALUE is a variant with files of its own.
+A mode's settings are the fields of its class in styledg/adapt.py. MODE@NAME=VALUE is a variant with files of its own.
 """
 
 from argparse import ArgumentParser, Namespace
-from collections import defaultdict
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
-from tqdm import tqdm
+import torch
+import torch.nn.functional as F
+from torch import Tensor
 
-import flags
-import metrics
-import modes
-from datasets import NO_DOMAIN, class_list
-from loading import selection, splits
-from loading.image_cache import CachedImage, ImageCache, SourceData, fingerprint
-from loading.images import Reading, Size
-from modes import Mode
-from plumbing import files, jobs, runs
-from plumbing.errors import UserError, some, warn
-from plumbing.records import ModeNotes, Settings, Summary
-from plumbing.runs import Run
-from reporting import diagnosis
+from styledg import adapt, banks, datasets, devices, files, flags, hooks, jobs, metrics, models, modes, runs
+from styledg.adapt import Outputs
+from styledg.banks import MIXED
+from styledg.cache import CachedImage, ImageCache, PixelReader, SourceData, fingerprint, stream_order
+from styledg.datasets import NO_DOMAIN, class_list
+from styledg.errors import UserError, some, warn
+from styledg.images import Reading, sides, size_of
+from styledg.modes import Mode
+from styledg.runs import Record, Run
+from styledg.settings import Settings
+from styledg.views import Engine, Views
 
-if TYPE_CHECKING:
-    from adapt import Engine, Outputs
+# What --figures keeps.
+PER_DOMAIN = 100
+TARGET_IMAGES = 300  # for the embeddings before and after HoPer's perturbation
+MASKS_PER_DOMAIN = 4
+PIXEL_SIDE = 16
+PERTURBATION = {name: getattr(adapt.HoPer, name) for name in ("stage", "lam", "patch_ratio")}
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,6 @@ class Fold:
     sources: SourceData
     target: list[CachedImage]
     skipped: dict[str, str]
-    size: Size
     in_source_groups: int = 0  # target images whose patient, slide or video the sources also have
 
     @property
@@ -60,8 +62,9 @@ def get_parser() -> ArgumentParser:
     parser = flags.Parser(__doc__)
     flags.add_selection(parser)
     flags.add_exclude(parser, "as in training")
-    parser.add_argument("--mode", nargs="+", default=["plain", "all"], help=f"{modes.CHOICES} (default: plain all)")
+    parser.add_argument("--mode", nargs="+", default=["plain", "all"], help=f"{modes.choices()} (default: plain all)")
     modes.add_flags(parser)
+    flags.add_precision(parser)
     parser.add_argument("--figures", action="store_true", help="save features and masks of each method's first run")
     jobs.add_flags(parser)
     return parser
@@ -71,10 +74,10 @@ def open_fold(run: Run, cache: ImageCache) -> Fold:
     if run.test_domain not in cache.dataset.domains:
         predict = runs.command("predict", "--run", str(run.folder), "--images", "FOLDER", "--csv", "FILE")
         raise UserError(f"{run.name} has no held-out domain in this data set to score. For new images run: {predict}")
-    sources, size = selection.sources_of(run, cache)
-    target, skipped = cache.domain(run.test_domain, size, Reading.of(run.record()["settings"]))
-    shared = splits.shared(sources.train + sources.val, target, cache.dataset.groups)
-    return Fold(sources, target, skipped, size, len(shared))
+    sources, trained = flags.sources_of(run, cache), run.record()["settings"]
+    target, skipped = cache.domain(run.test_domain, size_of(trained), Reading.of(trained))
+    shared = datasets.shared(sources.train + sources.val, target, cache.dataset.groups)
+    return Fold(sources, target, skipped, len(shared))
 
 
 def review_fold(name: str, fold: Fold) -> None:
@@ -92,32 +95,14 @@ def result_file(run: Run, mode: Mode, suffix: str) -> Path:
     return run.folder / "tta" / f"{mode.name}{suffix}"
 
 
-def rename_first_auto(run: Run, wanted: list[Mode]) -> None:
-    """The first release's results give way to the new `auto`'s, and are kept as auto_v1's."""
-    for mode in wanted:
-        names = {mode.name, mode.name.replace("auto_v1", "auto", 1)}
-        for marker in (run.folder / "tta" / f"{name}.json" for name in names if name.startswith("auto")):
-            if not marker.exists() or (mode.kind == "auto_v1" and marker.stem == mode.name):
-                continue
-            with suppress(UserError):  # a damaged one is reported when its own mode is asked for
-                summary = runs.read_summary(marker)
-                if (name := modes.saved_name(marker.stem, summary["settings"])) != marker.stem:
-                    with files.locked(run.folder):
-                        if (arrays := marker.with_suffix(".npz")).exists():
-                            arrays.replace(marker.with_name(f"{name}.npz"))
-                        files.write_json(marker.with_name(f"{name}.json"), {**summary, "mode": name})
-                        marker.unlink(missing_ok=True)
-                    print(f"{marker} was made by the rule that is now called auto_v1, and is kept under that name")
-
-
 def outstanding(run: Run, fold: Fold, wanted: list[Mode], args: Namespace) -> list[tuple[Mode, Settings]]:
     """The modes still to evaluate, each with everything that can change its result."""
     inputs = {"checkpoint": run.checkpoint_digest(), "target images": fingerprint(fold.target)}
-    bank = {"bank": run.bank_digest()} if any(mode.needs_bank for mode in wanted) else {}
+    bank = {"bank": run.bank_digest()} if any(mode.kind.needs_bank for mode in wanted) else {}
     todo = []
     for mode in wanted:
-        settings = {**mode.settings, "precision": args.precision, **inputs, **(bank if mode.needs_bank else {})}
-        if "anchors" in mode.settings and (profile := run.folder / runs.PROFILE).exists():
+        settings = {**mode.settings, "precision": args.precision, **inputs, **(bank if mode.kind.needs_bank else {})}
+        if mode.kind.needs_profile and (profile := run.folder / runs.PROFILE).exists():
             settings["profile"] = files.file_digest(profile)
         if runs.needs_work(result_file(run, mode, ".json"), settings, args.overwrite, result_file(run, mode, ".npz")):
             todo.append((mode, settings))
@@ -125,58 +110,19 @@ def outstanding(run: Run, fold: Fold, wanted: list[Mode], args: Namespace) -> li
 
 
 def predict_all(
-    engine: "Engine", fold: Fold, wanted: list[Mode], seed: int, batch_size: int | None
-) -> tuple[dict[str, "Outputs"], dict[str, ModeNotes]]:
-    """Each mode's outputs in the target's file order, and its notes. Modes with one batch size share a pass."""
-    import torch
-
-    import adapt
-    from adaptation import evidence
-    from adaptation.site_modes import SiteMethod
-    from loading.batches import Batches
-
-    order = torch.tensor(adapt.stream_order([image.content for image in fold.target], seed))
-    batches = Batches(fold.target, fold.size, engine.device)
-    stored = engine.frozen_outputs(fold.target)
-    batch_size = batch_size or engine.batch_size
-    methods = {mode.name: adapt.build(mode, engine) for mode in wanted}
-    sites = {name: own for name, own in methods.items() if isinstance(own, SiteMethod)}
-    notes = {
-        name: own.prepare(lambda: (x for x, _ in batches(order, batch_size)))
-        for name, own in methods.items()
-        if name not in sites
-    }
-    groups = defaultdict(list)
-    for mode in wanted:
-        groups[mode.settings.get("batch_size", batch_size)].append(mode.name)
-    outputs: dict[str, Outputs] = defaultdict(dict)
-    seen = defaultdict(list)
-
-    def keep(name: str, rows: torch.Tensor, arrays: "Outputs") -> None:
-        adapt.check_finite(arrays["probs"], name)
-        for key, values in arrays.items():
-            if key not in outputs[name]:
-                outputs[name][key] = np.empty((len(order), *values.shape[1:]), values.dtype)
-            outputs[name][key][rows.numpy()] = values
-
-    for size, names in groups.items():
-        stream = zip(batches(order, size), order.split(size))
-        calls = [sites[name].look if name in sites else methods[name] for name in names]
-        for (pixels, _), rows in tqdm(stream, some(names, 2), -(-len(order) // size), leave=False, disable=None):
-            for name, found in zip(names, engine.apply(calls, pixels, stored(rows))):
-                if name in sites:
-                    seen[name].append(found)
-                else:
-                    keep(name, rows, found)
-    for name, site in sites.items():  # these classify once they have seen the whole target
-        whole = evidence.joined(seen.pop(name))
-        notes[name] = site.fit(whole)
-        keep(name, order, site.classify(whole))
-    return outputs, notes
+    engine: Engine, fold: Fold, methods: Mapping[str, adapt.Method], sizes: Mapping[str, int], seed: int
+) -> dict[str, Outputs]:
+    """Each mode's outputs in the target's file order. Modes with one batch size share a pass."""
+    order, outputs = stream_order([image.content for image in fold.target], seed), dict[str, Outputs]()
+    for size in dict.fromkeys(sizes.values()):
+        own = {name: method for name, method in methods.items() if sizes[name] == size}
+        outputs |= adapt.drive(
+            engine, own, engine.stream([fold.target[row] for row in order], size, some(list(own), 2))
+        )
+    return {name: {key: values[np.argsort(order)] for key, values in own.items()} for name, own in outputs.items()}
 
 
-def save(run: Run, fold: Fold, mode: Mode, outputs: dict[str, "Outputs"], notes: Mapping[str, Any]) -> None:
-    from banks import MIXED
+def save(run: Run, fold: Fold, mode: Mode, outputs: dict[str, Outputs], notes: Mapping[str, Any]) -> None:
 
     classes = fold.sources.classes + fold.unseen_classes
     index = {name: number for number, name in enumerate(classes)}
@@ -189,11 +135,10 @@ def save(run: Run, fold: Fold, mode: Mode, outputs: dict[str, "Outputs"], notes:
     if "source_probs" in arrays:
         arrays["source_probs"] = arrays["source_probs"].swapaxes(0, 1)
     mixed = "source_probs" in arrays and len(arrays["source_probs"]) > len(fold.sources.domains)
-    by_variance = mode.kind == "style" and len(fold.sources.domains) > 1
+    by_variance = mode.kind is adapt.StyleTTA and len(fold.sources.domains) > 1
     summary = {
         "format": files.FORMAT,
         "mode": mode.name,
-        "constant": mode.constant,
         "uncertainty_score": "summed_variance" if by_variance else "one_minus_top",
         **metrics.summarise(arrays, fold.sources.domains + [MIXED] * mixed),
         "by_class": metrics.by_class(arrays["probs"].argmax(1), arrays["labels"], classes),
@@ -209,45 +154,70 @@ def save(run: Run, fold: Fold, mode: Mode, outputs: dict[str, "Outputs"], notes:
 
 def needs_figures(run: Run, fold: Fold, overwrite: bool = False) -> str | None:
     """What figures.npz has to be made from, unless it is."""
-    inputs = files.digest([run.checkpoint_digest(), fingerprint(fold.target), modes.PERTURBATION])
+    inputs = files.digest([run.checkpoint_digest(), fingerprint(fold.target), PERTURBATION])
     path = run.folder / "figures.npz"
     return None if path.exists() and not overwrite and files.read_npz(path)["inputs"] == inputs else inputs
 
 
-def tta_job(run: Run, fold: Fold, wanted: list[Mode], figures: bool, args: Namespace) -> None:
-    import adapt
-    import banks
-    import models
-    from adaptation import embeddings, evidence
-    from plumbing import devices
+def figure_arrays(engine: Engine, fold: Fold) -> Outputs:
+    """What the figures that need a model are drawn from: features of a sample of every domain, and entropy masks."""
 
+    def look(views: Views) -> dict[str, Tensor]:
+        pooled = {f"stage{stage}": views.plain(stage).float().mean((2, 3)) for stage in range(4)}
+        pixels = F.adaptive_avg_pool2d(views.x.cpu(), PIXEL_SIDE).flatten(1)
+        return {"pixels": pixels, **pooled, "perturbed": views.perturbed_features(**PERTURBATION), "mask": views.mask()}
+
+    shuffled = sorted(fold.sources.val + fold.target, key=lambda image: (image.domain, image.content))
+    ranked = [pair for _, own in groupby(shuffled, lambda image: image.domain) for pair in enumerate(own)]
+    ranked = [
+        (k, one) for k, one in ranked if k < (TARGET_IMAGES if one.domain == fold.target[0].domain else PER_DOMAIN)
+    ]
+    rank, sample = np.array([k for k, _ in ranked]), [image for _, image in ranked]
+    looks = [engine.apply([look], *batch)[0] for batch in engine.stream(sample)]
+    arrays = {name: torch.cat([one[name].cpu() for one in looks]) for name in looks[0]}
+    shown = np.flatnonzero(rank < MASKS_PER_DOMAIN)
+    arrays["masks"] = hooks.resize_mask(arrays.pop("mask")[shown], torch.empty(0, 0, *sides(engine.image_size)))[:, 0]
+    return {name: adapt.host(values) for name, values in arrays.items()} | {
+        "domains": np.array([image.domain for image in sample]),
+        "labels": np.array([image.label for image in sample]),
+        "balanced": rank < PER_DOMAIN,
+        "shown": shown,
+        "images": PixelReader(sample, engine.image_size)(shown.tolist()),
+    }
+
+
+def tta_job(run: Run, fold: Fold, wanted: list[Mode], figures: bool, args: Namespace) -> None:
     with files.locked(run.folder):
-        todo = outstanding(run, fold, wanted, args)
-        device = devices.pick(args.device)
+        todo, device, extract = (
+            outstanding(run, fold, wanted, args),
+            devices.pick(args.device),
+            run.command("extract_stats"),
+        )
         checkpoint = models.load_checkpoint(run.folder / "model.pth", device)
-        for mode, _ in todo:
-            adapt.method_class(mode).check(checkpoint.model, mode)
-        needs_bank = any(mode.needs_bank for mode, _ in todo)
-        extract = run.command("extract_stats")
-        bank = banks.load_if_any(run.folder, device, extract, checkpoint.model) if needs_bank else None
-        profile = evidence.load(run.folder, extract) if any("anchors" in mode.settings for mode, _ in todo) else None
-        engine = adapt.Engine(checkpoint, bank, args.precision, profile)
+        evaluated = [modes.parse("plain"), *(mode for mode, _ in todo)]
+        methods = {mode.name: mode.method(checkpoint.model) for mode in evaluated}
+        bank = banks.load(run.folder, device, extract) if any(one.needs_bank for one in methods.values()) else None
+        profile = (
+            banks.load_profile(run.folder, extract) if any(one.needs_profile for one in methods.values()) else None
+        )
+        engine = Engine(checkpoint, bank, args.precision, profile)
         if todo:
-            evaluated = {mode.name: mode for mode in [modes.parse("plain"), *(mode for mode, _ in todo)]}
-            outputs, notes = predict_all(engine, fold, list(evaluated.values()), run.seed, args.batch_size)
-            provenance = {"precision": engine.precision, **devices.provenance(device)}
+            sizes = {
+                mode.name: mode.settings.get("batch_size", args.batch_size or engine.batch_size) for mode in evaluated
+            }
+            outputs = predict_all(engine, fold, methods, sizes, run.seed)
+            made = {"precision": engine.precision, **devices.provenance(device)}
             for mode, settings in todo:
-                own = {"settings": settings, "constant": adapt.is_constant(mode, engine.trained), **notes[mode.name]}
-                save(run, fold, mode, outputs, own | provenance)
+                own = {"settings": settings, "constant": mode.is_constant(engine.trained), **methods[mode.name].notes}
+                save(run, fold, mode, outputs, own | made)
         if figures and engine.trained.family.uncut:
             warn(f"no features and masks are saved for the figures: {engine.trained.family.uncut}")
         elif figures:
-            arrays = embeddings.collect(engine, fold.sources.val, fold.target, fold.size)
             origin = {"inputs": needs_figures(run, fold, overwrite=True), "checkpoint": run.checkpoint_digest()}
-            files.write_npz(run.folder / "figures.npz", arrays | origin)
+            files.write_npz(run.folder / "figures.npz", figure_arrays(engine, fold) | origin)
 
 
-def summary_line(result: Summary) -> str:
+def summary_line(result: Record) -> str:
     line = f"  {result['mode']:<22} {result['accuracy']:6.1%} (plain {result['plain_accuracy']:.1%})"
     if "source_accuracy" in result:
         sources = ", ".join(f"{name} {value:.1%}" for name, value in result["source_accuracy"].items())
@@ -265,19 +235,17 @@ def summary_line(result: Summary) -> str:
     return f"{line}\n{'':<26}AUROC for errors: {aurocs}"
 
 
-def main() -> None:
-    args = get_parser().parse_args()
-    experiment = selection.open_experiment(args)
+def main(args: Namespace) -> None:
+    experiment = flags.open_experiment(args)
     wanted = modes.from_flags(args.mode, args)
-    cache = selection.open_trained_data(args, experiment)
-    selected = selection.trained_runs(args, experiment, cache.dataset)
+    cache = flags.open_trained_data(args, experiment)
+    selected = flags.trained_runs(args, experiment, cache.dataset)
     if not args.test_domain:
         selected = [run for run in selected if run.test_domain != NO_DOMAIN] or selected
     todo, reviewed, illustrated = [], set(), set()
     for run in selected:
         run.checkpoint_digest()  # names the command to run if there is none
         fold = open_fold(run, cache)
-        rename_first_auto(run, wanted)
         if run.test_domain not in reviewed:
             review_fold(run.test_domain, fold)
         figures = args.figures and run.method not in illustrated and bool(needs_figures(run, fold, args.overwrite))
@@ -294,14 +262,14 @@ def main() -> None:
         for mode in wanted:
             result = runs.read_summary(result_file(run, mode, ".json"))
             print(summary_line(result), flush=True)
-            if (scores := result.get("by_class")) and not result["constant"]:
-                print(f"{'':<26}{diagnosis.recall_line(scores)}", flush=True)
-                if collapsed := diagnosis.collapse(scores):
-                    warn(f"{run.name} with {mode.name} {collapsed}")
+            if (scores := result["by_class"]) and not result["constant"]:
+                print(f"{'':<26}{metrics.recall_line(scores)}", flush=True)
+                for problem in metrics.problems(scores):
+                    warn(f"{run.name} with {mode.name} {problem}")
             constant |= result["constant"]
     if constant:
         print(f"* {modes.CONSTANT_NOTE}")
 
 
 if __name__ == "__main__":
-    jobs.script(main)
+    jobs.script(get_parser, main)

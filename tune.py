@@ -15,17 +15,15 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from statistics import mean
-from typing import Any, TypedDict
+from typing import Any
 
-import flags
-import train
-from loading import selection
-from loading.image_cache import SourceData
-from optimisation import configs
-from plumbing import arguments, files, jobs, runs
-from plumbing.errors import UserError, first_line
-from plumbing.records import Epoch, Settings
-from recipes import Recipe
+from styledg import files, flags, jobs, runs, train
+from styledg.cache import SourceData
+from styledg.errors import UserError, first_line
+from styledg.optim import RESUME, Diverged
+from styledg.runs import Record
+from styledg.settings import Settings
+from styledg.train import Recipe
 
 # name: a list of choices, or (low, high), or (low, high, "log"); whole bounds give whole numbers.
 SPACE: Settings = {
@@ -67,21 +65,6 @@ BUDGETS = {  # other presets take the thesis's
     "dino": Budget(trials=3, epochs=1, random_trials=3, unpruned_trials=3),
     "demo": Budget(trials=3, epochs=2, random_trials=2, unpruned_trials=2),
 }
-SEED = 42
-
-
-class Final(TypedDict):
-    """A candidate at full length. None: it diverged."""
-
-    recipe: Settings
-    val_accuracy: float | None
-    by_fold: dict[str, float | None]
-
-
-class Chosen(TypedDict):
-    recipe: Settings
-    is_preset: bool
-    finals: list[Final]
 
 
 @dataclass(frozen=True)
@@ -110,24 +93,12 @@ class Search:
 
 def get_parser() -> ArgumentParser:
     parser = flags.Parser(__doc__)
-    flags.add_selection(parser, "baseline; one only", f"{SEED}; one only")
-    add = parser.add_argument
-    add("--per-fold", action="store_true", help="choose for each fold from its own sources alone")
-    add("--trials", type=arguments.positive, help="per fold (default: the preset's budget)")
-    add("--trial-epochs", type=arguments.positive, help="(default: the preset's budget, at most --epochs)")
+    flags.add_selection(parser, "baseline; one only", f"{train.SEED}; one only")
+    flags.add_search(parser)
     flags.add_exclude(parser)
-    train.add_recipe_flags(parser)
+    flags.add_recipe(parser, "train.py")
     jobs.add_flags(parser)
     return parser
-
-
-def distribution(spec: Any) -> Any:
-    from optuna import distributions
-
-    if isinstance(spec, list):
-        return distributions.CategoricalDistribution(spec)
-    kind: Any = distributions.IntDistribution if isinstance(spec[0], int) else distributions.FloatDistribution
-    return kind(spec[0], spec[1], log="log" in spec)
 
 
 def suggest(trial: Any, name: str, spec: Any) -> Any:
@@ -146,13 +117,13 @@ def ask(study: Any, search: Search, first: bool) -> tuple[Any, Settings]:
     preset = asdict(search.recipe)
     if first:
         space = search.space | space_of(preset["optimizer"], preset["schedule"])
-        inside = {
-            name: distribution(spec)
-            for name, spec in space.items()
-            if (preset[name] in spec if isinstance(spec, list) else spec[0] <= preset[name] <= spec[1])
-        }
+        within = (
+            name for name, spec in space.items() if isinstance(spec, tuple) and spec[0] <= preset[name] <= spec[1]
+        )
+        inside = [*within, *(name for name, spec in space.items() if isinstance(spec, list) and preset[name] in spec)]
         study.enqueue_trial({name: preset[name] for name in inside})
-        return study.ask(inside), {name: preset[name] for name in space}
+        trial = study.ask()
+        return trial, {n: suggest(trial, n, spec) if n in inside else preset[n] for n, spec in space.items()}
     trial = study.ask()
 
     def draw(space: Settings) -> Settings:
@@ -178,8 +149,6 @@ def stalled(accuracies: list[float], patience: int, delta: float) -> bool:
 def run_trial(study: Any, search: Search, number: int, args: Namespace) -> None:
     from optuna.trial import TrialState
 
-    from optimisation.learner import RESUME, Diverged
-
     trial, values = ask(study, search, first=number == 0)
     trial.set_user_attr("recipe", values)
     trial.set_user_attr("number", number)
@@ -187,7 +156,7 @@ def run_trial(study: Any, search: Search, number: int, args: Namespace) -> None:
     folder = search.folder / f"trial{number}"
     pruned = False
 
-    def after_epoch(history: list[Epoch]) -> bool:
+    def after_epoch(history: list[Record]) -> bool:
         nonlocal pruned
         accuracies = [score(entry, recipe) for entry in history]
         with warnings.catch_warnings():
@@ -200,13 +169,12 @@ def run_trial(study: Any, search: Search, number: int, args: Namespace) -> None:
     print(f" trial {number + 1}/{search.budget.trials}: {describe(values)}", flush=True)
     shutil.rmtree(folder, ignore_errors=True)  # of a trial that was killed
     try:
-        result = train.fit(recipe, search.settings(recipe), search.data, folder, args, after_epoch=after_epoch)
+        result = train.fit(recipe, search.settings(recipe), search.data, folder, args, after_epoch)
     except Diverged:
         print("  diverged", flush=True)
         trial.set_user_attr("diverged", True)
         study.tell(trial, state=TrialState.FAIL)
     else:
-        files.write_json(folder / "train.json", result)
         study.tell(trial, None if pruned else score(result, recipe), TrialState.PRUNED if pruned else None)
     (folder / RESUME).unlink(missing_ok=True)
 
@@ -294,12 +262,13 @@ def candidates(searches: list[Search]) -> list[Settings]:
 
 
 def final_file(search: Search, values: Settings) -> Path:
-    """Named by its settings, so that it can never be stale."""
-    return search.folder / "finals" / files.digest(search.settings(search.recipe.changed(values))) / "final.json"
+    """Named by its settings as the search has stored them, so that it can never be stale."""
+    stored = files.read_json(search.folder / "search.json")["settings"]
+    own = {name: value for name, value in stored.items() if not name.startswith(("budget.", "space", "fixed"))}
+    return search.folder / "finals" / files.digest(own | values) / "final.json"
 
 
 def final_job(search: Search, values: Settings, args: Namespace) -> None:
-    from optimisation.learner import RESUME, Diverged
 
     recipe, marker = search.recipe.changed(values), final_file(search, values)
     with files.locked(marker.parent):
@@ -308,18 +277,18 @@ def final_job(search: Search, values: Settings, args: Namespace) -> None:
                 files.write_json(marker, train.fit(recipe, search.settings(recipe), search.data, marker.parent, args))
             except Diverged:
                 files.write_json(marker, {"val_accuracy": None})
-            for weights in ("model.pth", RESUME):
+            for weights in ("model.pth", "train.json", RESUME):
                 (marker.parent / weights).unlink(missing_ok=True)
 
 
-def choose(searches: list[Search]) -> Chosen:
+def choose(searches: list[Search]) -> Record:
     """The candidate with the best mean at full length. The preset is first, and so wins a tie."""
     found = candidates(searches)
     if len(found) == 1:
         if not all(files.read_json(search.folder / "search.json")["kept"] for search in searches):
             raise UserError("every trial of a fold diverged. Lower the learning rates at the top of tune.py, or --lr.")
         return {"recipe": found[0], "is_preset": True, "finals": []}
-    finals: list[Final] = []
+    finals: list[Record] = []
     for values in found:
         scores = {s.folder.name: score(files.read_json(final_file(s, values)), s.recipe) for s in searches}
         overall = None if None in scores.values() else mean(scores.values())
@@ -335,31 +304,32 @@ def describe(values: Settings) -> str:
 
 
 def plan_searches(args: Namespace, experiment: runs.Experiment) -> list[Search]:
-    (method, *more_methods), (seed, *more_seeds) = selection.method_names(args), args.seed or [SEED]
+    (method, *more_methods), (seed, *more_seeds) = flags.method_names(args), args.seed or [train.SEED]
     if more_methods or more_seeds:
         raise UserError("tune.py searches with one method and one seed. Name one of each; all methods use the result.")
-    changes = train.flag_changes(args)
-    recipe = train.recipe_for(args, experiment, None, {})  # a wrong flag is refused before any image is read
+    changes = flags.recipe_changes(args)
+    recipe = train.resolve_recipe(
+        args, experiment.preset, None, changes
+    )  # a wrong flag is refused before any image is read
     train.check_model(recipe, [method], weights=jobs.elsewhere(args))
-    cache = selection.open_data(args, experiment)
-    recipe = train.recipe_for(args, experiment, cache.dataset.known, {})
+    cache = flags.open_data(args, experiment)
+    recipe = train.resolve_recipe(args, experiment.preset, cache.dataset.known, changes)
     budget = BUDGETS.get(experiment.preset, THESIS_BUDGET)
     epochs = args.trial_epochs or min(budget.epochs, recipe.epochs)
     budget = replace(budget, trials=args.trials or budget.trials, epochs=epochs)
     searches = []
-    sources = selection.source_domains(args, list(cache.dataset.domains), cache.dataset.known)
-    for domain in selection.folds(args, cache.dataset, recipe.split):
+    sources = flags.source_domains(args, list(cache.dataset.domains), cache.dataset.known)
+    for domain in flags.held_out(args, cache.dataset, recipe.split):
         data = cache.sources(domain, recipe.size, recipe.split, recipe.reading, sources)
         folder = experiment.folder / "tune" / runs.fold_name(domain, sources)
         searches.append(Search(folder, recipe, sorted(changes), data, method, seed, budget))
     return searches
 
 
-def main() -> None:
-    args = get_parser().parse_args()
-    experiment = selection.open_experiment(args)
+def main(args: Namespace) -> None:
+    experiment = flags.open_experiment(args)
     searches = plan_searches(args, experiment)
-    path = experiment.folder / "tune" / ("best_per_fold.json" if args.per_fold else "best.json")
+    path = experiment.folder / "tune" / runs.TUNED["tuned-per-fold" if args.per_fold else "tuned"]
     if not searches[0].recipe.epochs:
         print("Nothing to search: with 0 epochs there is only the head, which chooses its own penalty in each fold.")
         files.write_json(path, {"format": files.FORMAT, "selection": None})
@@ -387,7 +357,7 @@ def main() -> None:
     jobs.run(todo, args, len(finals) - len(todo))
 
     choices = {" + ".join(search.folder.name for search in group): choose(group) for group in groups}
-    tuned_on = {search.folder.name: configs.tuned_on(search.recipe, search.data) for search in searches}
+    tuned_on = {search.folder.name: train.tuned_on(search.recipe, search.data) for search in searches}
     for folds, choice in choices.items():
         print(f"{folds}: {'the preset stays' if choice['is_preset'] else 'a searched recipe wins'}")
         print(f"  {describe(choice['recipe'])}")
@@ -405,4 +375,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    jobs.script(main)
+    jobs.script(get_parser, main)

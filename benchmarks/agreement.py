@@ -11,7 +11,7 @@ from pathlib import Path
 import plain
 from common import PACS, print_hardware, process
 
-from plumbing import files
+from styledg import files
 
 MODE = "single_1"
 

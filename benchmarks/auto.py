@@ -13,17 +13,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
-from common import REPO  # noqa: F401 (puts the repository on the path)
 
-import adapt
-import flags
-import modes
-import tta
-from adaptation import assessment, evidence, familiarity, profiling, review
-from adaptation.deployment import Deployment, Survey
-from loading import selection
-from loading.images import decode, images_below
-from plumbing import files, jobs
+from styledg import adapt, evidence, extract_stats, files, flags, jobs, modes, tta
+from styledg.images import decode, images_below
+from styledg.labels import certify
+from styledg.predictor import Deployment, Survey
+from styledg.verdict import LabelFit, assess
 
 SKEWED_DRAWS, SKEWED_IMAGES, CONCENTRATION = 10, 300, 0.3
 SHORT_DRAWS, SHORT_IMAGES = 50, 20
@@ -56,7 +51,7 @@ def judge_rule(engine: adapt.Engine, seen: evidence.Evidence, labels: np.ndarray
         method, survey = surveyed(engine, own)
         shares = np.bincount(truth, minlength=len(engine.classes)).tolist()
         told = surveyed(engine, own, class_shares=dict(zip(engine.classes, shares)))[1]
-        verdict = assessment.assess(method, survey, {}, None, CONFIDENCE).verdict
+        verdict = assess(method, survey, {}, None, CONFIDENCE).verdict
         found = {"plain": own["plain"].numpy(), "auto": survey.probs, "with_shares": told.probs}
         yield {
             "case": case,
@@ -70,9 +65,9 @@ def judge_rule(engine: adapt.Engine, seen: evidence.Evidence, labels: np.ndarray
 def judge_labels(engine: adapt.Engine, seen: evidence.Evidence, labels: np.ndarray) -> Iterator[dict]:
     """Scored on the images without labels."""
     method, survey = surveyed(engine, seen)
-    marked, rng = familiarity.unfamiliar(seen, engine.profile), np.random.default_rng(0)
+    marked, rng = evidence.unfamiliar(seen, engine.profile), np.random.default_rng(0)
     familiar, right = np.flatnonzero(~marked.numpy()), survey.probs.argmax(1) == labels
-    fitting = assessment.LabelFit(method, seen, torch.from_numpy(survey.probs), marked)
+    fitting = LabelFit(method, seen, torch.from_numpy(survey.probs), marked)
     for _ in range(LABEL_DRAWS):
         rows = rng.permutation(familiar)[:LABELS]
         probs = fitting.fit(torch.from_numpy(rows), torch.from_numpy(labels[rows]))(seen).numpy()
@@ -83,7 +78,7 @@ def judge_labels(engine: adapt.Engine, seen: evidence.Evidence, labels: np.ndarr
     for max_error in MAX_ERRORS:
         for _ in range(PROMISE_DRAWS):
             ranks = rng.permutation(len(wrong))[: min(PROMISE_LABELS, len(wrong) // 2)]
-            accepted = review.certify(ranks, wrong[ranks], len(wrong), max_error, CONFIDENCE)["accepted"]
+            accepted = certify(ranks, wrong[ranks], len(wrong), max_error, CONFIDENCE)["accepted"]
             rest = np.setdiff1d(np.arange(accepted), ranks)
             held = not len(rest) or wrong[rest].mean() <= max_error
             yield {"case": f"max_error_{max_error}", "held": held, "accepted": accepted / len(labels)}
@@ -94,7 +89,7 @@ def judge_intruders(deployment: Deployment, seen: evidence.Evidence, folders: li
     chosen = np.random.default_rng(0).permutation(len(paths))[: round(count * INTRUDER_SHARE / (1 - INTRUDER_SHARE))]
     size, reading = deployment.engine.image_size, deployment.reading
     others = deployment.survey_pixels(lambda k: reading.square(decode(paths[chosen[k]])[0], size), len(chosen)).evidence
-    marked = familiarity.unfamiliar(evidence.joined([seen, others]), deployment.engine.profile).float()
+    marked = evidence.unfamiliar(evidence.joined([seen, others]), deployment.engine.profile).float()
     yield {"case": "intruders", "marked": float(marked[:count].mean()), "caught": float(marked[count:].mean())}
 
 
@@ -102,7 +97,7 @@ def target_evidence(run, fold: tta.Fold, engine: adapt.Engine) -> tuple[evidence
     """In the order of tta.py's stream. The pass is kept beside the run."""
     path, made_from = run.folder / "benchmark.pth", [run.checkpoint_digest(), run.bank_digest()]
     if not path.exists() or torch.load(path)["made_from"] != made_from:
-        seen = profiling.gather(engine, fold.target, evidence.restyles(engine.trained, engine.bank))
+        seen = extract_stats.gather(engine, fold.target, evidence.restyles(engine.trained, engine.bank))
         files.write_pth(path, {"made_from": made_from, "evidence": seen})
     order = adapt.stream_order([image.content for image in fold.target], run.seed)
     labels = np.array([engine.classes.index(fold.target[row].label) for row in order])
@@ -115,9 +110,9 @@ def main() -> None:
     parser.add_argument("--csv", type=Path, required=True)
     parser.add_argument("--intruders", type=Path, nargs="+", metavar="FOLDER", help="images of other things")
     args = parser.parse_args()
-    experiment = selection.open_experiment(args)
-    cache = selection.open_trained_data(args, experiment)
-    for run in selection.trained_runs(args, experiment, cache.dataset):
+    experiment = flags.open_experiment(args)
+    cache = flags.open_trained_data(args, experiment)
+    for run in flags.trained_runs(args, experiment, cache.dataset):
         deployment = Deployment(run.folder, modes.parse("auto"), args.device, "auto")
         if deployment.engine.profile is None:
             sys.exit(f"error: {run.folder} has no profile. Run extract_stats.py with --overwrite.")

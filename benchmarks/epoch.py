@@ -14,13 +14,9 @@ import torch
 from common import SOURCES, precisions, print_hardware, sample, side_by_side
 from tqdm import tqdm
 
-import datasets
-import hooks
-import train
-import training
-from loading.image_cache import ImageCache
-from optimisation.learner import compile_stages
-from plumbing import devices
+from styledg import datasets, devices, hooks, train
+from styledg.cache import ImageCache
+from styledg.optim import compile_stages
 
 
 def main() -> None:
@@ -38,13 +34,13 @@ def main() -> None:
         folders = [sample(domain, args.images, Path(scratch, "data")) for domain in SOURCES]
         cache = ImageCache(datasets.scan(Path(scratch, "data")), Path(scratch, "cache"))
         data = cache.sources(datasets.NO_DOMAIN, recipe.image_size, recipe.split)
-        images = training.Labelled(data.train + data.val, data.classes, recipe.image_size, device)
+        images = train.Labelled(data.train + data.val, data.classes, recipe.image_size, device)
         work = {"plain": plain.trainer(folders, recipe)}
         for precision in precisions():
-            learner = training.make_learner(recipe.changed({"precision": precision}), hooks.Method(), data, device)
+            learner = train.make_learner(recipe.changed({"precision": precision}), hooks.Method(), data, device)
             if args.compile:
                 compile_stages(learner.model, device)
-            work[precision] = partial(training.train_one_epoch, learner, images, recipe, tqdm(disable=True))
+            work[precision] = partial(train.train_one_epoch, learner, images, recipe, tqdm(disable=True))
         seconds = side_by_side(work, args.rounds)
         if args.profile:
             for name, epoch in work.items():

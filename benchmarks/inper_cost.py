@@ -9,15 +9,9 @@ from functools import partial
 import torch
 from common import precisions, print_hardware, side_by_side
 
-import adapt
-import hooks
-import models
-import modes
-import train
-import training
-from loading.batches import normalise
-from optimisation.learner import Learner
-from plumbing import devices
+from styledg import adapt, devices, hooks, models, modes, train
+from styledg.batches import normalise
+from styledg.optim import Learner
 
 # EnIn's draws at p = 0.5, each as likely as the others. Timing them in turn takes chance out of the ratio.
 FIRING = [(), (0,), (1,), (0, 1)]
@@ -38,7 +32,7 @@ def main() -> None:
         steps = {}
         for sites in FIRING:
             model = models.place(models.Classifier(args.backbone, 7), device)
-            optimizer = training.make_optimizer(model, train.PRESETS["inper18"], device)
+            optimizer = train.make_optimizer(model, train.PRESETS["inper18"], device)
             method = hooks.EnIn(sites, p=1) if sites else hooks.Method()
             steps[str(sites)] = partial(Learner(model, method, optimizer, None, precision).step, *batch)
         baseline, *fired = side_by_side(steps, args.rounds).values()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from common import SOURCES, print_hardware, process, sample
 
-from cli import STAGES
+from styledg.cli import STAGES
 
 COUNTS = (1000, 10_000)
 

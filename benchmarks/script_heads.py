@@ -5,22 +5,18 @@ python benchmarks/script_heads.py --dataset Office31 --preset probe    # after t
 
 import numpy as np
 import torch
-from common import REPO  # noqa: F401 (puts the repository on the path)
 from sklearn.linear_model import LogisticRegression
 
-import flags
-import models
-from loading import selection
-from loading.stage_cache import EMBEDDING, Output, StageCache
-from plumbing import jobs
+from styledg import flags, jobs, models
+from styledg.frozen import EMBEDDING, Output, StageCache
 
 
 def main() -> None:
     parser = flags.Parser(__doc__)
     flags.add_selection(parser)
     args = parser.parse_args()
-    experiment = selection.open_experiment(args)
-    cache = selection.open_data(args, experiment)
+    experiment = flags.open_experiment(args)
+    cache = flags.open_data(args, experiment)
     checkpoint = models.load_checkpoint(experiment.trained()[0].folder / "model.pth", torch.device("cpu"))
     images = [image for name in cache.dataset.domains for image in cache.domain(name, checkpoint.image_size)[0]]
     stages = StageCache(checkpoint.model, images[0], checkpoint.image_size, "fp32")

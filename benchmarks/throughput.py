@@ -15,7 +15,7 @@ import torch
 from common import SOURCES, print_hardware, process, sample
 from torch.utils.data import DataLoader, Subset
 
-from train import PROBE
+from styledg.train import PROBE
 
 TRIAL = 64 if plain.DEVICE.type == "cuda" else 16  # the largest batch that is tried
 FEW = 7  # images of a process that is nearly all start-up

@@ -1,11 +1,14 @@
 import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from hypothesis import settings
 from support import Project, make_dataset
+
+from styledg import backbones, hooks, modes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
@@ -69,3 +72,10 @@ def trained(project, _trained):
     """A baseline with its bank, `snow` held out. The test may change anything."""
     shutil.copytree(_trained.folder, project.folder)
     return project
+
+
+@pytest.fixture
+def registries():
+    """Whatever the test registers is gone after it."""
+    with mock.patch.dict(hooks.METHODS), mock.patch.dict(modes.MODES), mock.patch.dict(backbones.FAMILIES):
+        yield

@@ -16,8 +16,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-import models
-from plumbing import jobs
+from styledg import jobs, models
 
 REPO = Path(__file__).resolve().parent.parent
 DOMAINS = ("dusk", "fog", "noon", "snow")
@@ -67,7 +66,8 @@ def attempt(stage, *flags):
     argv = [str(REPO / f"{stage}.py"), *map(str, flags)]
     with mock.patch.object(sys, "argv", argv), contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
         try:
-            jobs.script(importlib.import_module(stage).main)
+            script = importlib.import_module(f"styledg.{stage}")
+            jobs.script(script.get_parser, script.main)
         except SystemExit as stop:
             code = 1 if isinstance(stop.code, str) else stop.code
             print(stop.code if isinstance(stop.code, str) else "", file=sys.stderr)
@@ -141,6 +141,11 @@ class Project:
 
     def model(self, run=RUN):
         return models.load_checkpoint(self.folder / run / "model.pth", torch.device("cpu")).model
+
+    def pixels(self, paths, size=72):
+        return torch.tensor(
+            np.stack([Image.open(self.data / path).resize((size, size), Image.BILINEAR) for path in paths])
+        )
 
     def inputs(self, paths, size=72):
         """By torchvision's transforms, not by our cache."""

@@ -15,8 +15,8 @@ from scipy import stats
 from sklearn.metrics import balanced_accuracy_score, confusion_matrix, recall_score
 from support import QUICK, Project, make_dataset, run
 
-from reporting import render
-from reporting.claims import verdict
+from styledg.report import render
+from styledg.report.tables import verdict
 
 DOMAINS = ["art_painting", "cartoon", "photo", "sketch"]
 FOLDS, SEEDS = DOMAINS[2:], [1, 2]
@@ -180,7 +180,9 @@ def named(tmp_path):
 def test_names_stay_text_in_html_markdown_and_csv(named):
     parser, texts = HTMLParser(), []
     parser.handle_data = texts.append
-    parser.feed(render.as_html(render.Table("t", "title", ["name"], [[name] for name in NAMES])))
+    own = {"sections": {"All": [render.Table("t", "title", ["name"], [[name] for name in NAMES])]}}
+    render.page("report.html", named / "t.html", title="", finding="", notes=[], figures={}, galleries={}, **own)
+    parser.feed((named / "t.html").read_text())
     assert set(NAMES) <= set(texts)
     markdown = (named / "t.md").read_text()
     assert "<script" not in markdown and r"a\|b \*c\* \[d\](e)" in markdown

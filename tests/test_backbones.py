@@ -12,14 +12,10 @@ from safetensors.torch import save_file
 from support import RUN, same_weights
 from torch.testing import assert_close
 
-import adapt
-import banks
-import hooks
-import models
-import modes
-from backbones import linear
-from plumbing import files
-from plumbing.errors import UserError
+from styledg import adapt, banks, files, hooks, models, modes, onednn
+from styledg.cache import stream_order
+from styledg.errors import UserError
+from styledg.views import Engine
 
 # The smallest of each family, with a size that keeps the tests quick.
 FAMILIES = {
@@ -92,7 +88,7 @@ def test_restyling_gives_the_banks_statistics_and_the_closed_form_holds_where_it
     model, pixels = network
     styles = next(banks.stage_styles(model, [model.normalise(pixels)]))
     bank = banks.assemble({name: [style[k] for style in styles] for k, name in enumerate("ab")}, [styles])
-    engine = adapt.Engine(models.Checkpoint(model, list("xyz"), len(pixels[0])), bank, "fp32")
+    engine = Engine(models.Checkpoint(model, list("xyz"), len(pixels[0])), bank, "fp32")
     for stage in (1, 3):
         x = model.stages(model.normalise(pixels), last=stage)
         own = model.to_map(x)
@@ -100,11 +96,13 @@ def test_restyling_gives_the_banks_statistics_and_the_closed_form_holds_where_it
         changed = model.from_map(whitened * bank.std[stage][1, :, None, None] + bank.mean[stage][1, :, None, None], x)
         expected = model.head(model.embed(model.stages(changed, stage + 1))).softmax(1)
         mode = modes.parse(f"single_{stage}")
-        (outputs,) = engine.apply([adapt.build(mode, engine)], pixels)
+        (outputs,) = engine.apply([mode.method(model)], pixels)
         assert_allclose(outputs["source_probs"][:, 1], expected, atol=1e-4)
-        assert adapt.is_constant(mode, model) == (stage == 3 and bool(expected.std(0).max() < 1e-6))
+        assert mode.is_constant(model) == (stage == 3 and bool(expected.std(0).max() < 1e-6))
     for name in ("average", "hoper", "nearest"):
-        assert np.isfinite(engine.apply([adapt.build(modes.parse(name), engine)], pixels)[0]["probs"]).all()
+        assert np.isfinite(
+            adapt.drive(engine, {name: modes.parse(name).method(model)}, [(pixels, {})])[name]["probs"]
+        ).all()
 
 
 def test_class_and_register_tokens_ride_along():
@@ -132,7 +130,7 @@ def test_a_transformer_goes_through_the_chain_and_tent_trains_its_layer_norms(pr
     saved, model = project.npz("tent@batch_size=8", run), project.model(run)
     norms = [value for name, value in model.named_parameters() if "norm" in name]
     optimizer = torch.optim.Adam(norms, 1e-3)
-    order = adapt.stream_order([files.file_digest(project.data / path) for path in saved["paths"]], 42)
+    order = stream_order([files.file_digest(project.data / path) for path in saved["paths"]], 42)
     for rows in np.reshape(order, (3, 8)):
         imagenet = project.inputs(saved["paths"][rows], 48).permute(0, 2, 3, 1)
         pixels = 255 * (imagenet * torch.tensor([0.229, 0.224, 0.225]) + torch.tensor([0.485, 0.456, 0.406]))
@@ -147,7 +145,7 @@ def test_a_transformer_goes_through_the_chain_and_tent_trains_its_layer_norms(pr
 
 
 def test_a_model_without_stages_trains_and_refuses_what_needs_a_map(project):
-    for flags in (("--method", "mixstyle"), ("--plan", "--mode", "hoper"), ("--set", "freeze=1")):
+    for flags in (("--method", "mixstyle"), ("--set", "freeze=1")):
         assert "does not know where the stages" in project.attempt("train", *UNCUT, *flags).error
     assert not project.out.exists()
     project.train(*UNCUT, "--method", "baseline", "mixup")
@@ -220,7 +218,7 @@ def test_thinning_keeps_the_class_token_and_other_patches_of_each_image():
 @pytest.mark.parametrize("shape", [(1, 6), (3, 5, 6), (2, 3, 4, 6)])
 def test_the_quicker_linear_layer_keeps_values_gradients_and_autocast(shape, bias):
     layer, x = torch.nn.Linear(6, 4, bias), torch.randn(shape[::-1]).permute(*reversed(range(len(shape))))
-    linear.use_onednn(layer)
+    onednn.use_onednn(layer)
     expected = x.double() @ layer.weight.double().T + (layer.bias if bias else 0)
     with torch.no_grad():
         assert_close(layer(x), expected.float())

@@ -3,7 +3,7 @@ import torch
 from support import RUN
 from torch.testing import assert_close
 
-import banks
+from styledg import banks
 
 
 @pytest.mark.parametrize("batch_size", [1, 7, 64])

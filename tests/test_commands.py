@@ -2,15 +2,14 @@
 
 import json
 import os
-import shlex
 import subprocess
 import sys
 import zipfile
 
 import pytest
-from support import REPO
+from support import REPO, RUN, attempt, run
 
-import cli
+from styledg import cli
 
 
 def shell(*command, cwd, **environment):
@@ -18,57 +17,42 @@ def shell(*command, cwd, **environment):
     return subprocess.run(list(map(str, command)), cwd=cwd, env=environment, capture_output=True, text=True)
 
 
-@pytest.fixture
-def chain(tmp_path):
-    """run_all.sh with a Python that only notes its arguments: (exit status, [(stage, flags)])."""
-    stub = tmp_path / "python"
-    stub.write_text(
-        '#!/bin/bash\n[ "$1" = -I ] && exit\nprintf "%q " "$@" >> calls; echo >> calls\n'
-        'echo Preset cpu; [ "${1##*/}" != "$FAILING" ]\n'
-    )
-    stub.chmod(0o755)
-
-    def run(*flags, failing=""):
-        code = shell("bash", REPO / "run_all.sh", *flags, cwd=tmp_path, PYTHON=str(stub), FAILING=failing).returncode
-        calls = [shlex.split(line) for line in (tmp_path / "calls").read_text().splitlines()]
-        return code, [(script.split("/")[-1].removesuffix(".py"), flags) for script, *flags in calls]
-
-    return run
+def test_each_flag_reaches_the_stages_that_take_it(project, tmp_path):
+    (config := tmp_path / "my config.json").write_text('{"lr": 0.002}')
+    flags = "--test-domain snow --seed 1 --epochs=1 --batch-size 9 --method enin --mode hoper single_1 --strength 0.5"
+    later = "--estimator ema --precision fp32 --reference enin/hoper --no-figures"
+    run("run_all", project.data, *project.flags[2:], *flags.split(), *later.split(), "--config", config)
+    trained, bank = (project.json(name, "enin/snow/seed1")["settings"] for name in ("train", "bank"))
+    assert (trained["lr"], trained["epochs"], trained["batch_size"]) == (0.002, 1, 9)
+    assert (bank["estimator"], bank["batch_size"], bank["precision"]) == ("ema", 32, "fp32")
+    assert {path.stem for path in project.folder.glob("*/*/*/tta/*.json")} == {"hoper", "single_1@strength=0.5"}
+    assert project.json("summary", "analysis")["reference"] == "enin/hoper" and not (project.folder / "tune").exists()
 
 
-def test_each_flag_reaches_the_stages_that_take_it(chain):
-    flags = "--seed 1 2 --epochs=3 --per-fold --slurm --slurm-partition gpu --method enin --mode hoper --out".split()
-    code, calls = chain("my $data; x", *flags, "o u t")
-    assert code == 0
-    assert [stage for stage, _ in calls] == ["train", "download", "tune", "train", "extract_stats", "tta", "analyze"]
-    parsed = {stage: __import__(stage).get_parser().parse_args(flags) for stage, flags in calls}
-    assert {(args.dataset, str(args.out)) for args in parsed.values()} == {("my $data; x", "o u t")}
-    assert all(parsed[stage].slurm_partition == "gpu" for stage in ("tune", "train", "extract_stats", "tta"))
-    assert parsed["tune"].per_fold and parsed["tune"].epochs == parsed["train"].epochs == 3
-    assert (parsed["train"].config, parsed["tta"].seed, parsed["tta"].mode) == ("tuned-per-fold", [1, 2], ["hoper"])
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--mode plain singel_1", "no mode 'singel_1'"),
+        ("--mode hoper --strength 0.5", "no effect"),
+        ("--estimator mean", "invalid choice"),
+        ("--mode hoper --reference baseline/t3a", "baseline/hoper"),
+        ("--config nowhere.json", "no configuration"),
+        ("--slurm-time 5", "Add --slurm"),
+        ("--no-tune --trials 3", "for tuning"),
+        ("--backbone test_efficientnet --weights none --method baseline --mode hoper", "needs feature maps"),
+    ],
+)
+def test_the_chain_refuses_at_once_what_a_later_stage_would(project, flags, words):
+    assert words in attempt("run_all", project.data, *project.flags[2:], *flags.split()).error
+    assert not project.out.exists()
 
 
-@pytest.mark.parametrize("flags", ["--config my.json --no-tune", "--no-tune --config my.json"])
-def test_a_config_and_the_later_stages_flags_are_passed_on_and_planned(chain, flags):
-    later = "--estimator ema --strength 0.5 --patch-ratio 0.5 --reference enin/plain"
-    (_, plan), *calls = chain("PACS", *flags.split(), *later.split())[1]
-    parsed = {stage: __import__(stage).get_parser().parse_args(flags) for stage, flags in calls}
-    assert "tune" not in parsed and parsed["train"].config == "my.json"
-    assert (parsed["extract_stats"].estimator, parsed["analyze"].reference) == ("ema", "enin/plain")
-    assert parsed["tta"].strength == parsed["tta"].patch_ratio == 0.5
-    assert {"my.json", "hoper", "all", *later.split()} <= set(plan)
-
-
-def test_the_chain_stops_at_a_failed_stage(chain):
-    code, calls = chain("PACS", "--no-tune", failing="extract_stats.py")
-    assert code != 0 and [stage for stage, _ in calls] == ["train", "download", "train", "extract_stats"]
-
-
-def test_help_imports_nothing_heavy():
-    stages = [stage.replace("-", "_") for stage in cli.STAGES if stage != "run-all"]
+def test_help_imports_nothing_heavy_but_torch():
+    stages = [stage.replace("-", "_") for stage in cli.STAGES]
     code = f"import sys\nfor s in {stages}: __import__(s).get_parser().format_help()\nprint(*sys.modules)"
     loaded = set(shell(sys.executable, "-c", code, cwd=REPO).stdout.split())
-    assert "tune" in loaded and not loaded & {"torch", "pandas", "scipy", "matplotlib", "optuna", "sklearn"}
+    assert "tune" in loaded
+    assert not loaded & {"torchvision", "timm", "pandas", "scipy", "matplotlib", "optuna", "sklearn"}
 
 
 def test_the_installed_command_runs_the_chain_beside_another_datasets_package(project, tmp_path):
@@ -93,3 +77,6 @@ def test_the_installed_command_runs_the_chain_beside_another_datasets_package(pr
     assert result.returncode == 0, result.stderr
     assert result.stdout.startswith("Preset demo\nJobs per stage: 1 ") and "Thesis Table 1" in result.stdout
     assert json.loads((project.folder / "analysis/summary.json").read_text())["reference"] == "baseline/plain"
+    code = "import styledg.datasets; from styledg import Predictor as P; print(styledg.__file__, P('%s').classes)"
+    imported = shell(sys.executable, "-c", code % (project.folder / RUN), cwd=tmp_path, PYTHONPATH=str(site))
+    assert imported.stdout == f"{site}/styledg/__init__.py ['bar', 'dot', 'pole']\n", imported.stderr

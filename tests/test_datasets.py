@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 from PIL import Image
 from support import CLASSES, QUICK, Project, listing, make_dataset
 
-import datasets
-from datasets import Sample
-from loading import catalog, demo_data, image_cache
-from loading.image_cache import ImageCache, PixelReader
-from plumbing import files
-from plumbing.errors import UserError
+import styledg.cache
+from styledg import catalog, datasets, files
+from styledg.cache import ImageCache, PixelReader, cache_folder
+from styledg.datasets import Sample
+from styledg.errors import UserError
+from styledg.images import Reading
 
 
 def touch(root, *paths):
@@ -89,7 +89,7 @@ def test_official_lists_split_but_do_not_label(project, tmp_path):
     (tmp_path / "splits").mkdir()
     for domain in ("dusk", "fog", "noon"):
         (tmp_path / "splits" / f"{domain}_crossval_kfold.txt").write_bytes(f"{domain}/bar/0_3.png 3\r\n".encode())
-    data = ImageCache(datasets.scan(project.data), tmp_path / "cache").sources("snow", 8, "official")
+    data = ImageCache(datasets.scan(project.data), tmp_path / "cache").sources("snow", 8, "official", Reading())
     assert [(image.path, image.label) for image in data.val] == [(f"{d}/bar/0_3.png", "bar") for d in data.domains]
 
 
@@ -106,7 +106,7 @@ def test_the_split_is_stratified_and_keeps_every_class_in_training(sizes, random
 
 def test_a_domains_split_is_the_same_in_every_fold(project, tmp_path):
     cache = ImageCache(datasets.scan(project.data), tmp_path / "cache")
-    folds = [cache.sources(held_out, 8, "stratified").val for held_out in ("dusk", "snow", "none")]
+    folds = [cache.sources(held_out, 8, "stratified", Reading()).val for held_out in ("dusk", "snow", "none")]
     assert len({tuple(image.path for image in val if image.domain == "fog") for val in folds}) == 1
 
 
@@ -171,11 +171,11 @@ def test_outputs_never_go_into_the_data_folder(project):
 
 
 def test_the_cache_decodes_once_and_follows_every_change(project, tmp_path, monkeypatch):
-    decoded, read_square = [], image_cache.read_square
-    monkeypatch.setattr(image_cache, "read_square", lambda path, size: decoded.append(path) or read_square(path, size))
+    decoded, decode = [], styledg.cache.decode
+    monkeypatch.setattr(styledg.cache, "decode", lambda path, *how: decoded.append(path) or decode(path, *how))
 
     def check():
-        images, _ = ImageCache(datasets.scan(project.data), tmp_path / "cache").domain("fog", 24)
+        images, _ = ImageCache(datasets.scan(project.data), tmp_path / "cache").domain("fog", 24, Reading())
         expected = [np.asarray(Image.open(path)) for path in sorted(project.data.glob("fog/*/*"))]
         assert np.array_equal(PixelReader(images, 24)(range(len(images))), expected)
 
@@ -196,7 +196,7 @@ def test_the_cache_decodes_once_and_follows_every_change(project, tmp_path, monk
 
 def test_another_exclude_leaves_the_pixels_of_a_running_job_in_place(project):
     project.train()
-    cache = image_cache.cache_folder(project.out)
+    cache = cache_folder(project.out)
     in_use = {path: path.read_bytes() for path in cache.rglob("*.uint8")}
     project.train("--method", "dsu", "--exclude", min(project.data.glob("fog/*/*")).name)
     assert in_use and {path: path.exists() and path.read_bytes() for path in in_use} == in_use
@@ -205,7 +205,7 @@ def test_another_exclude_leaves_the_pixels_of_a_running_job_in_place(project):
 def test_a_data_set_need_not_fit_in_memory(tmp_path):
     dataset = datasets.scan(make_dataset(tmp_path / "data", ["fog"], count=400))
     tracemalloc.start()
-    images, _ = ImageCache(dataset, tmp_path / "cache").domain("fog", 128)
+    images, _ = ImageCache(dataset, tmp_path / "cache").domain("fog", 128, Reading())
     read = PixelReader(images, 128)
     assert sum(len(read(range(start, start + 20))) for start in range(0, 1200, 20)) == 1200
     peak = tracemalloc.get_traced_memory()[1]
@@ -216,7 +216,7 @@ def test_a_data_set_need_not_fit_in_memory(tmp_path):
 def test_the_demo_set_shares_no_digit_between_domains(tmp_path):
     from sklearn.datasets import load_digits
 
-    demo_data.build(tmp_path / "demo")
+    catalog.build_demo(tmp_path / "demo")
     dataset, digits = datasets.scan(tmp_path / "demo"), load_digits()
     assert dataset.counts() == catalog.lookup("demo").counts
     used = [(int(sample.path[-8:-4]), int(sample.label)) for own in dataset.domains.values() for sample in own]
@@ -227,4 +227,4 @@ def test_the_demo_set_shares_no_digit_between_domains(tmp_path):
 def test_too_little_data_is_named(tmp_path):
     dataset = datasets.scan(make_dataset(tmp_path / "data", ["fog", "snow"], count=1))
     with pytest.raises(UserError, match="0 validation images"):
-        ImageCache(dataset, tmp_path / "cache").sources("snow", 8, "stratified")
+        ImageCache(dataset, tmp_path / "cache").sources("snow", 8, "stratified", Reading())

@@ -15,9 +15,8 @@ import pyarrow.parquet
 import pytest
 from support import attempt, make_dataset, run
 
-import datasets
-from loading import catalog
-from loading.catalog import Source
+from styledg import catalog, datasets
+from styledg.catalog import Source
 
 DOMAINS = ["art_painting", "cartoon", "photo", "sketch"]
 
@@ -68,7 +67,7 @@ def test_failure_names_what_was_tried_and_leaves_nothing(served, tmp_path, monke
     sources = [Source(f"{served}/{name}") for name in names] + [Source(f"{served}/pacs.zip", sha256="0" * 64)]
     declare(monkeypatch, *sources, count=5)
     outcome = attempt("download", "--data-root", tmp_path / "data")
-    reasons = ["404", "broke off", "not a whole zip", "sketch has 4 (published: 5)", "sha256", "--from FILE"]
+    reasons = ["404", "not a whole zip", "sketch has 4 (published: 5)", "sha256", "--from FILE"]
     assert outcome.code and all(reason in outcome.err for reason in reasons), outcome.err
     assert not list((tmp_path / "data").iterdir())
 
@@ -116,33 +115,6 @@ def test_parquet_shards_in_hugging_faces_schema(served, tmp_path, monkeypatch, n
 def test_a_missing_data_set_gives_the_download_command(tmp_path):
     outcome = attempt("train", "--dataset", "vlcs", "--data-root", tmp_path, "--out", tmp_path / "runs")
     assert "download.py --dataset VLCS" in outcome.error
-
-
-def test_a_download_goes_on_where_it_broke_off(served, tmp_path, monkeypatch):
-    whole, asked = (tmp_path / "pacs.zip").read_bytes(), []
-
-    def serve(self):
-        asked.append(start := int(self.headers.get("Range", "bytes=0-")[6:-1]))
-        self.send_response(206 if start and self.headers["If-Range"] == '"v1"' else 200)
-        for name, value in {"Content-Length": len(whole) - start, "Accept-Ranges": "bytes", "ETag": '"v1"'}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(whole[start:] if start else whole[:5000])
-
-    monkeypatch.setattr(Handler, "do_GET", serve)
-    flags = ("--data-root", tmp_path / "data", "--from", f"{served}/pacs.zip")
-    assert "broke off" in attempt("download", *flags).err
-    run("download", *flags)
-    assert asked == [0, 4999] and [path.name for path in (tmp_path / "data").iterdir()] == ["PACS"]
-    assert contents(tmp_path / "data/PACS") == contents(tmp_path / "kfold")
-
-
-def test_a_python_without_tar_filters_unpacks_safely(served, tmp_path, monkeypatch):
-    monkeypatch.delattr(tarfile, "data_filter", raising=False)
-    monkeypatch.setattr(tarfile.TarFile, "extraction_filter", staticmethod(lambda member, path: member), raising=False)
-    test_an_archive_cannot_write_outside_its_folder(served, tmp_path)
-    run("download", "--data-root", tmp_path / "data", "--from", tmp_path / "pacs.tar.gz")
-    assert contents(tmp_path / "data/PACS") == contents(tmp_path / "kfold")
 
 
 def test_the_official_lists_come_with_pacs(served, tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 from PIL import Image
 from support import RUN, Project, attempt, run
 
-from adaptation import exporting
+from styledg import export
 
 pytest.importorskip("onnxscript")
 
@@ -76,7 +76,7 @@ def test_what_cannot_be_exported_or_does_not_agree_leaves_no_file(trained, tmp_p
     flags = ("--run", trained.folder / RUN, "--pt2", path := tmp_path / "m.pt2")
     assert "--mode plain" in attempt("export", *flags, "--mode", "tent").error
     assert "--images" in attempt("export", *flags, "--mode", "auto").error
-    monkeypatch.setattr(exporting.Exported, "_pt2", lambda self: (b"", lambda pixels: np.zeros((len(pixels), 3))))
+    monkeypatch.setattr(export, "TOLERANCE", -1)
     assert "not kept" in attempt("export", *flags).error and not path.exists()
     path.write_text("mine")
     assert "--overwrite" in attempt("export", *flags).error

@@ -13,12 +13,9 @@ from sklearn.linear_model import LogisticRegression
 from support import RUN, Project, make_dataset, same_weights
 from torch.testing import assert_close
 
-import models
-from loading import stage_cache
-from optimisation import linear_probe, optimisers
-from optimisation.learner import Learner
-from optimisation.linear_probe import Examples
-from plumbing import files
+from styledg import files, frozen, models, optim
+from styledg.optim import Learner
+from styledg.probe import Examples, choose_penalty, fit_path
 
 
 @pytest.fixture
@@ -100,7 +97,7 @@ def test_the_key_follows_content_weights_size_and_precision(probe, vit, passes):
 
 
 def test_an_interrupted_or_damaged_cache_loses_one_shard(probe, vit, passes, monkeypatch):
-    monkeypatch.setattr(stage_cache, "SHARD", 24)
+    monkeypatch.setattr(frozen, "SHARD", 24)
     flags, write_json = (*vit, "--test-domain", "snow", "--overwrite"), files.write_json
 
     def interrupt(path, content):
@@ -138,7 +135,7 @@ def test_the_head_is_scikit_learns_optimum(count):
     reference = LogisticRegression(C=1 / 0.1, tol=1e-10, max_iter=5000).fit(
         x / scale, examples.labels, examples.weights.numpy()
     )
-    (head,) = linear_probe.fit_path(examples, 3, (0.1,))
+    (head,) = fit_path(examples, 3, (0.1,))
     assert_allclose(
         (examples.embeddings @ head.weight.T + head.bias).softmax(1), reference.predict_proba(x / scale), atol=2e-3
     )
@@ -150,8 +147,8 @@ def test_the_penalty_is_chosen_on_a_source_that_the_fit_has_not_seen():
     side = 2.0 * labels - 1
     x = torch.stack([side + 0.7 * torch.randn(400), 0.03 * side * (2 * sources - 1)], 1)
     examples = Examples(x, labels, torch.ones(400))
-    across, _ = linear_probe.choose_penalty(examples, sources, examples, 2)
-    within, _ = linear_probe.choose_penalty(examples[sources == 0], sources[:200], examples[sources == 0], 2)
+    across, _ = choose_penalty(examples, sources, examples, 2)
+    within, _ = choose_penalty(examples[sources == 0], sources[:200], examples[sources == 0], 2)
     assert across >= 0.3 and within <= 0.03
 
 
@@ -217,7 +214,7 @@ def test_an_average_goes_on_after_an_interruption(project, tmp_path, monkeypatch
 
 def test_rates_fall_by_block_and_norms_are_spared_the_decay():
     model = models.Classifier("test_vit", 3)
-    groups = optimisers.parameter_groups(model, 1.0, 10, layer_decay=0.5, decay_norms=False)
+    groups = optim.parameter_groups(model, 1.0, 10, layer_decay=0.5, decay_norms=False)
     of = {
         name: group for name, p in model.named_parameters() for group in groups if any(p is q for q in group["params"])
     }

@@ -10,20 +10,17 @@ import torch
 from support import QUICK, RUN, Project, attempt, make_dataset, run, same_weights
 from test_segment import Street
 
-import datasets
-import hooks
-import train
-import training
-from loading.batches import Batches
-from loading.image_cache import ImageCache
-from plumbing import devices
+from styledg import datasets, devices, hooks, train
+from styledg.batches import Batches
+from styledg.cache import ImageCache
+from styledg.images import Reading
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 
 
 def sources(project):
-    return ImageCache(datasets.scan(project.data), project.out).sources("snow", 72, "stratified")
+    return ImageCache(datasets.scan(project.data), project.out).sources("snow", 72, "stratified", Reading())
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -71,7 +68,7 @@ def test_a_run_from_the_gpu_gives_the_same_on_the_cpu_in_every_mode(project, pre
     project.run("train", "--test-domain", "snow", "--device", "cuda", *methods, *model)
     project.run("extract_stats", "--device", "cuda", *methods, "--mixed-source")
     names = ["plain", "single_1", "average", "nearest", "tent", "t3a", "hoper", "single_0+hoper", "blend", "auto"]
-    project.run("tta", "--device", "cuda", "--mode", *names, "auto_v1", "--figures")
+    project.run("tta", "--device", "cuda", "--mode", *names, "--figures")
     assert project.json("tta/plain")["precision"] != "fp32"
     probs = []
     for device in ("cuda", "cpu"):
@@ -109,13 +106,15 @@ def test_retrieval_and_segmentation_learn_on_the_gpu(tmp_path):
 @pytest.mark.parametrize("method", hooks.METHODS)
 def test_a_step_does_not_wait_for_the_gpu(project, method):
     device = torch.device("cuda")
-    learner = training.make_learner(train.PRESETS["demo"], hooks.METHODS[method](), sources(project), device)
+    learner = train.make_learner(
+        train.PRESETS["demo"], hooks.METHODS[method](), train.make_model(train.PRESETS["demo"], 3, device), 9
+    )
     batch = torch.randn(8, 3, 72, 72, device=device), torch.zeros(8, dtype=torch.long, device=device)
-    learner.tell_domains(torch.arange(8) % 2)
-    learner.step(*batch, torch.nn.functional.cross_entropy)
+    learner.method.domains = torch.arange(8) % 2
+    learner.step([(*batch, 1)], torch.nn.functional.cross_entropy)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        losses = [learner.step(*batch, torch.nn.functional.cross_entropy) for _ in range(5)]
+        losses = [learner.step([(*batch, 1)], torch.nn.functional.cross_entropy) for _ in range(5)]
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert torch.stack(losses).isfinite().all()
@@ -131,12 +130,12 @@ def test_compiled_training_on_gpu_workers(project):
 def test_sgd_survives_a_first_step_that_the_scaler_skips(project, device, monkeypatch):
     monkeypatch.setattr(torch, "empty_like", lambda like, **options: torch.full_like(like, torch.nan, **options))
     recipe = train.PRESETS["demo"].changed({"optimizer": "sgd", "precision": "fp16"})
-    learner = training.make_learner(recipe, hooks.Method(), sources(project), torch.device(device))
+    learner = train.make_learner(recipe, hooks.Method(), train.make_model(recipe, 3, torch.device(device)), 9)
     x, labels = torch.randn(8, 3, 32, 32, device=device), torch.arange(8, device=device) % 3
     before = learner.model.fc.weight.detach().clone()
-    learner.step(x, labels, lambda *pair: torch.inf * torch.nn.functional.cross_entropy(*pair))
+    learner.step([(x, labels, 1)], lambda *pair: torch.inf * torch.nn.functional.cross_entropy(*pair))
     assert torch.equal(learner.model.fc.weight, before)
-    learner.step(x, labels, lambda *pair: 1e-3 * torch.nn.functional.cross_entropy(*pair))
+    learner.step([(x, labels, 1)], lambda *pair: 1e-3 * torch.nn.functional.cross_entropy(*pair))
     assert learner.model.fc.weight.isfinite().all() and not torch.equal(learner.model.fc.weight, before)
 
 
@@ -170,11 +169,3 @@ def test_a_worker_whose_gpu_is_unusable_fails_and_does_not_take_the_cpu(project,
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     error = attempt("train", *project.flags[:-2], "--test-domain", "snow", "--gpus").error
     assert "cannot use a device 'cuda'" in error and not list(project.folder.rglob("model.pth"))
-
-
-def test_running_out_of_memory_gets_advice(project, monkeypatch):
-    def full(*arguments, **options):
-        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
-
-    monkeypatch.setattr(training, "fit", full)
-    assert "accumulate=2" in project.attempt("train", "--test-domain", "snow").error

@@ -15,8 +15,7 @@ from hypothesis import strategies as st
 from support import REPO
 from torch.testing import assert_close
 
-import hooks
-import models
+from styledg import hooks, models
 
 FEATURE_METHODS = ["mixstyle", "enin", "enin_weighted", "dsu", "padain"]
 # Two images of one channel, 2 x 4. At ratio 1/2 the patches are the pairs (1, 3), (5, 7), ...

@@ -4,9 +4,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from loading.images import UnreadableImage, images_in, open_rgb
+from styledg.images import UnreadableImage, decode, images_in
 
 SHOWN = np.kron([[0, 64, 128], [192, 255, 32]], np.ones((8, 8))).astype(np.uint8)
+
+
+def open_rgb(path):
+    return decode(path)[0]
 
 
 def picture():

@@ -9,7 +9,7 @@ import subprocess
 import pytest
 from support import QUICK, Project, finish, make_dataset, same_weights, start, wait_until
 
-from plumbing import jobs
+from styledg import jobs
 
 LONG = ("--test-domain", "snow", *QUICK, "--epochs", "8", "--method", "enin", "--set", "dropout=0.2", "flip=0.5")
 LONG_RUN = "enin/snow/seed42"
@@ -79,16 +79,8 @@ def test_a_failed_job_lets_the_others_finish(project, unbroken):
 
 def test_workers_give_the_same_weights(project, unbroken, monkeypatch):
     monkeypatch.setattr(jobs, "_gpu_environments", lambda wanted: [{"OMP_NUM_THREADS": "1"}] * 2)
-    monkeypatch.setattr(jobs, "_check_flags", lambda args: None)  # it would refuse --gpus on a CPU
+    monkeypatch.setattr(jobs, "check", lambda args: None)  # it would refuse --gpus on a CPU
     assert same_weights(with_a_failing_job(project, "--gpus"), unbroken)
-
-
-def test_each_worker_sees_one_of_the_visible_gpus(monkeypatch):
-    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
-    assert [one["CUDA_VISIBLE_DEVICES"] for one in jobs._gpu_environments([])] == ["3", "5"]
-    with pytest.raises(jobs.UserError, match="from 0 to 1"):
-        jobs._gpu_environments([2])
 
 
 @pytest.fixture

@@ -1,73 +1,142 @@
-"""The rules of docs/map.md, and the names that a release offered."""
+"""The rules of the layout, and what each registry promises of its entries."""
 
 import ast
 import graphlib
-import inspect
-import json
-import subprocess
-import sys
+import runpy
 
+import numpy as np
 import pytest
-from support import REPO
+import torch
+import torch.nn.functional as F
+from numpy.testing import assert_allclose
+from support import REPO, RUN, same_weights
 
-import cli
+from styledg import adapt, backbones, banks, cli, hooks, models, modes, settings, views
 
-SCRIPTS = {stage.replace("-", "_") for stage in cli.STAGES} - {"run_all"}
-TOP = sorted(path.stem for path in REPO.glob("*.py"))
-FOLDERS = [path.parent for path in REPO.glob("*/__init__.py")]
-RELEASED = json.loads((REPO / "tests/released/392bacb.json").read_text())
+SCRIPTS = {stage.replace("-", "_") for stage in cli.STAGES}
+CPU = torch.device("cpu")
 
 
 def imports():
     """Of each module, also those inside functions."""
-    paths = [*REPO.glob("*.py"), *(path for folder in FOLDERS for path in folder.glob("[!_]*.py"))]
-    modules = {".".join(path.relative_to(REPO).with_suffix("").parts): path for path in paths}
-    found = {name: set() for name in modules}
-    for name, path in modules.items():
+    paths = [*REPO.glob("*.py"), *REPO.glob("styledg/**/*.py")]
+    found = {path.stem: set() for path in paths}
+    for path in paths:
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                found[name] |= {alias.name for alias in node.names}
-            elif isinstance(node, ast.ImportFrom):
-                found[name] |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
-    return {name: wanted & modules.keys() for name, wanted in found.items()}
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("styledg"):
+                package = node.module in ("styledg", "styledg.report")
+                found[path.stem] |= {alias.name for alias in node.names} if package else {node.module.split(".")[-1]}
+    return found
 
 
-def test_the_top_is_short_and_imports_run_one_way():
+def test_imports_run_one_way():
     graph = imports()
     graphlib.TopologicalSorter(graph).prepare()  # raises on a cycle
-    assert len(TOP) <= 23 and not graph["hooks"]
-    for name, wanted in graph.items():
-        assert wanted & SCRIPTS == ({"train"} if name == "tune" else set()), name
-        assert name in SCRIPTS or "flags" not in wanted, name
+    assert {path.stem for path in REPO.glob("*.py")} == SCRIPTS | {"models", "hooks", "datasets"}
+    assert not graph["hooks"]
+    for name in graph.keys() - SCRIPTS:
+        assert not graph[name] & (SCRIPTS | {"flags"}), name
 
 
-def check(owner, names):
-    for name, released in names.items():
-        value = getattr(owner, name)
-        if isinstance(released, dict):
-            check(value, released)
-        elif released:
-            now = [parameter for parameter in inspect.signature(value).parameters if parameter != "self"]
-            assert now[: len(released.split())] == released.split(), name
+@pytest.mark.parametrize("name", hooks.METHODS)
+def test_every_training_method_learns_is_off_in_eval_mode_and_leaves_no_trace(name):
+    model, x, labels = models.Classifier("tiny", 3), torch.randn(12, 3, 72, 72), torch.arange(12) % 3
+    keys, expected = list(model.state_dict()), F.cross_entropy(model.eval()(x), labels)
+    method = settings.make_method(name + "@p=1" * hasattr(hooks.METHODS[name], "p"), {}).attach(model)
+    method.domains = torch.arange(12) % 2
+    assert method.loss(model, x, labels, F.cross_entropy) == expected and list(model.state_dict()) == keys
+    loss = method.loss(model.train(), x, labels, F.cross_entropy)
+    loss.backward()
+    assert all(value.grad.isfinite().all() and value.grad.any() for value in model.parameters())
+    method.remove()
+    assert (loss == F.cross_entropy(model(x), labels)) == (name == "baseline")
 
 
-@pytest.mark.parametrize("module", RELEASED)
-def test_released_names_resolve_with_their_parameters(module):
-    check(__import__(module), RELEASED[module])
+@pytest.mark.parametrize("name", modes.MODES)
+def test_every_mode_gives_probabilities_starts_afresh_and_says_what_it_needs(_trained, name):
+    folder, mode = _trained.folder / RUN, modes.parse(name.replace("style", "single_1"))
+    bank = banks.load(folder, CPU, "") if mode.kind.needs_bank else None
+    profile = banks.load_profile(folder, "") if mode.kind.needs_profile else None
+    engine = views.Engine(models.load_checkpoint(folder / "model.pth", CPU), bank, "fp32", profile)
+    method, pixels = mode.method(engine.trained), _trained.pixels(sorted(_trained.data.glob("snow/*/*")))
+
+    def probs(own):
+        return adapt.drive(engine, {name: method}, [(batch, {}) for batch in own.split(8)])[name]["probs"]
+
+    first = probs(pixels)
+    assert first.shape == (24, 3) and (first >= 0).all() and np.array_equal(first, probs(pixels))
+    assert_allclose(first.sum(1), 1, atol=1e-5)
+    assert same_weights(engine.trained.state_dict(), _trained.weights())
+    assert method.adapts or np.allclose(probs(pixels[20:]), first[20:], atol=1e-4)
 
 
-def python(code, cwd):
-    code = f"import sys; sys.path.append({str(REPO)!r}); {code}"
-    return subprocess.run([sys.executable, "-c", code], cwd=cwd, capture_output=True, text=True)
+@pytest.mark.parametrize("name", [name for name in backbones.FAMILIES if name not in ("resnet34", "resnet101")])
+def test_every_backbone_has_four_stages_that_hold_all_its_weights(name):
+    model, x = models.Backbone(name, 32).eval(), torch.randn(2, 3, 32, 32)
+    for stage in models.STAGES:
+        x = model.stages(x, stage, stage)
+        assert model.to_map(x).ndim == 4 and torch.equal(model.from_map(model.to_map(x), x), x)
+    assert model.embed(x).shape == (2, model.channels)
+    assert {key for stage in models.STAGES for key in model.stage_state(stage)} == set(model.state_dict())
 
 
-@pytest.mark.parametrize("first", ["cli", "datasets", "hooks", "metrics", "prototypes"])
-def test_an_old_name_is_the_moved_module_even_beside_a_folder_of_that_name(tmp_path, first):
-    (tmp_path / "runs").mkdir()
-    result = python(f"import {first}, runs, plumbing.runs; assert runs is plumbing.runs", tmp_path)
-    assert result.returncode == 0, result.stderr
+METHOD = """
+from dataclasses import dataclass
+from styledg import hooks
+
+@dataclass(eq=False)
+class Scaled(hooks.FeatureMethod):
+    sites: hooks.Stages = (1,)
+    alpha: float = 0  # names that our own methods have, with other rules
+    momentum: float = 1.0
+
+    def transform(self, x):
+        return x * (1 + self.momentum) + self.alpha
+
+hooks.METHODS["scaled"] = Scaled
+"""
+MODE = """
+from dataclasses import dataclass
+from styledg import adapt, hooks
+
+@dataclass
+class Sharpened(adapt.Method):
+    power: hooks.Positive = 2.0
+
+    def frozen(self, views):
+        return (views.probs().log() * self.power).softmax(1)
+
+adapt.MODES["sharp"] = Sharpened
+"""
+FAMILY = """
+from torch import nn
+from styledg import backbones
+
+class Stack(backbones.Family):
+    def __init__(self, net, name, size):
+        self.name, self.width, self.parts = name, 8, {stage: [f"part{stage + 1}"] for stage in range(-1, 4)}
+        for number in range(5):
+            net.add_module(f"part{number}", nn.Sequential(nn.Conv2d(8 if number else 3, 8, 3, 2, 1), nn.Tanh()))
+
+    def load(self, net, weights):
+        pass
+
+backbones.FAMILIES["stack"] = Stack
+"""
 
 
-def test_a_programs_own_module_keeps_its_name(tmp_path):
-    (tmp_path / "report.py").write_text("print('mine')")
-    assert python("import modes, report", tmp_path).stdout == "mine\n"
+def test_a_method_a_mode_and_a_family_are_added_from_one_file_each(project, tmp_path, registries):
+    for name, text in {"method": METHOD, "mode": MODE, "family": FAMILY}.items():
+        (tmp_path / f"{name}.py").write_text(text)
+        runpy.run_path(str(tmp_path / f"{name}.py"))
+    flags = ("--method", "baseline", "scaled@p=1")
+    project.train(*flags, "--backbone", "stack", "--weights", "none")
+    project.run("extract_stats", *flags)
+    project.run("tta", *flags, "--mode", "sharp@power=3", "single_1")
+    recorded = project.json("train", run := "scaled@p=1/snow/seed42")["settings"]
+    assert [recorded[f"method.{name}"] for name in ("sites", "p", "alpha", "momentum")] == [[1], 1, 0, 1]
+    assert not same_weights(project.weights(run), project.weights())
+    cubed = project.npz("sharp@power=3")["plain_probs"] ** 3
+    assert_allclose(project.npz("sharp@power=3")["probs"], cubed / cubed.sum(1, keepdims=True), atol=1e-5)
+    assert "above 0" in project.attempt("tta", "--mode", "sharp@power=0").error
+    assert "scaled@p=1/sharp@power=3" in project.run("analyze", "--no-figures").out

@@ -10,13 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import CLASSES, DOMAINS, QUICK, RUN, Project, make_dataset, run
 
-import datasets
-import training
-from datasets import Sample
-from loading.image_cache import ImageCache
-from optimisation.feeding import Labelled
-from plumbing.errors import UserError
-from reporting import diagnosis
+from styledg import datasets, metrics
+from styledg.cache import ImageCache
+from styledg.datasets import Sample
+from styledg.errors import UserError
+from styledg.frozen import Labelled
+from styledg.images import Reading
+from styledg.train import kept_epoch
 
 
 def rearranged(project, name, pattern):
@@ -165,14 +165,15 @@ def test_copies_are_reported_and_kept_together(project, tmp_path):
     shutil.copy(project.data / "fog/bar/0_0.png", project.data / "fog/dot/wrong.png")
     warnings = project.train().err
     assert "have a copy in training" in warnings and "split=grouped" in warnings and "fog/dot/wrong.png" in warnings
-    data = ImageCache(datasets.scan(project.data), tmp_path / "cache").sources("snow", 24, "grouped")
+    data = ImageCache(datasets.scan(project.data), tmp_path / "cache").sources("snow", 24, "grouped", Reading())
     assert data.val and not {image.content for image in data.train} & {image.content for image in data.val}
 
 
 def test_class_weights_equal_repeating_the_rare_class(project, tmp_path):
-    images = ImageCache(datasets.scan(project.data), tmp_path / "cache").domain("fog", 8)[0][:10]  # 8 bars, 2 dots
-    data, logits = Labelled(images, ["bar", "dot"], 8, torch.device("cpu")), torch.randn(10, 2)
-    data.balance()
+    images = ImageCache(datasets.scan(project.data), tmp_path / "cache").domain("fog", 8, Reading())[0][
+        :10
+    ]  # 8 bars, 2 dots
+    data, logits = Labelled(images, ["bar", "dot"], 8, torch.device("cpu"), True), torch.randn(10, 2)
     repeated = [*range(8), *[8, 9] * 4]
     expected = torch.nn.functional.cross_entropy(logits[repeated], data.labels[repeated])
     assert data.criterion(logits, data.labels) == pytest.approx(float(expected))
@@ -183,7 +184,7 @@ def test_the_balanced_checkpoint_is_not_the_one_that_names_the_commonest_class()
         {"val_accuracy": 0.95, "val_balanced_accuracy": 0.5, "val_loss": 0.2},
         {"val_accuracy": 0.90, "val_balanced_accuracy": 0.8, "val_loss": 0.3},
     ]
-    assert [history.index(training.kept_epoch(history, rule)) for rule in ("best", "balanced")] == [0, 1]
+    assert [history.index(kept_epoch(history, rule)) for rule in ("best", "balanced")] == [0, 1]
 
 
 def test_a_rare_class_that_is_never_found_is_reported_and_weights_find_it(tmp_path):
@@ -192,7 +193,7 @@ def test_a_rare_class_that_is_never_found_is_reported_and_weights_find_it(tmp_pa
     head = ("--epochs", "0", "--image-size", "24", "--set", "linear_probe=true", "freeze=3", "probe_penalty=3")
     outcome = project.train(*head)
     assert "recall: bar 100%, dot 0%" in outcome.out
-    assert "never predicts dot" in outcome.err and "balance=on" in outcome.err and "commonest class" in outcome.err
+    assert "never predicts dot" in outcome.err and "commonest class" in outcome.err
     assert "never predicts dot" in project.run("tta", "--mode", "plain").err
     assert "never predicts" not in project.train(*head, "balance=auto", "--overwrite").err
 
@@ -203,7 +204,4 @@ def test_a_rare_class_that_is_never_found_is_reported_and_weights_find_it(tmp_pa
 )
 def test_a_model_that_learnt_nothing(images, recalls, nothing):
     scores = {str(k): {"images": n, "predicted": 1, "recall": r} for k, (n, r) in enumerate(zip(images, recalls))}
-    assert diagnosis.learnt_nothing(scores) == nothing
-    settings = {"epochs": 2, "batch_size": 32, "flip": 0.5, "crop": 0, "linear_probe": False, "resize": "pad"}
-    causes = " ".join(diagnosis.likely_causes(settings | {"image_size": 128}, 300))
-    assert "flip=0" in causes and "too few steps, 20" in causes and "crop" not in causes
+    assert metrics.learnt_nothing(scores) == nothing

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics as reference
 
-import metrics
+from styledg import metrics
 
 scored = st.lists(st.tuples(st.integers(0, 4), st.booleans()), min_size=1, max_size=60)
 

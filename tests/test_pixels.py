@@ -11,10 +11,9 @@ from PIL import Image
 from support import RUN, attempt, run
 from test_images import SHOWN
 
-import datasets
-from loading import image_cache, images
-from loading.image_cache import ImageCache, PixelReader
-from loading.images import Reading, UnreadableImage, decode
+from styledg import cache, datasets, images
+from styledg.cache import ImageCache, PixelReader
+from styledg.images import Reading, UnreadableImage, decode
 
 DEEP = {
     "twelve.png": (SHOWN.astype(np.uint16) * 16, "0,4080"),
@@ -153,7 +152,7 @@ def test_pad_and_crop_keep_the_aspect_ratio_and_have_their_own_cache(tmp_path):
 
 def test_large_images_are_decoded_one_at_a_time(project, monkeypatch):
     threads = set()
-    monkeypatch.setattr(image_cache, "LARGE_IMAGE", 500)
-    monkeypatch.setattr(image_cache, "decode", lambda *given: threads.add(threading.get_ident()) or decode(*given))
-    assert len(list(image_cache.decode_all(sorted(project.data.rglob("*.png")), 8))) == 96
+    monkeypatch.setattr(cache, "LARGE_IMAGE", 500)
+    monkeypatch.setattr(cache, "decode", lambda *given: threads.add(threading.get_ident()) or decode(*given))
+    assert len(list(cache.decode_files(sorted(project.data.rglob("*.png")), 8, Reading()))) == 96
     assert threads == {threading.get_ident()}

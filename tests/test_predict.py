@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from PIL import Image
 from support import RUN, attempt, make_dataset, run
 
-import models
+from styledg import models
 
 
 class Site:

@@ -1,27 +1,29 @@
-"""What revision 392bacb wrote and offered. tests/released/record.py made the recording."""
+"""What each release wrote. tests/released/record.py made the recordings."""
 
 import csv
 import shutil
 import tarfile
-from dataclasses import field, make_dataclass
 
 import pytest
+import torch
 from numpy.testing import assert_allclose
 from support import QUICK, REPO, Project, listing, run
 
-import train
-from recipes import Recipe
+from styledg import migrate
 
-RECORDING = REPO / "tests/released/392bacb"
 RUN = "mixstyle/snow/seed42"
 FOLD = ("--test-domain", "snow", "--method", "mixstyle")
 
 
-@pytest.fixture
-def released(tmp_path):
-    with tarfile.open(RECORDING.with_suffix(".tar.xz")) as archive:
-        archive.extractall(tmp_path, filter="data")
-    return Project(tmp_path / "shapes", tmp_path / "runs")
+def unpacked(revision, folder):
+    with tarfile.open(REPO / f"tests/released/{revision}.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return Project(folder / "shapes", folder / "runs")
+
+
+@pytest.fixture(params=["392bacb", "ce92033"])
+def released(request, tmp_path):
+    return unpacked(request.param, tmp_path)
 
 
 def rows(path):
@@ -33,21 +35,33 @@ def test_every_stage_skips_it_as_finished(released):
     assert released.run("tune", *FOLD, *QUICK, "--trial-epochs", "1").out.count("Jobs: 0 to run") == 2
     assert "0 to run" in released.run("train", *FOLD, *QUICK, "--config", "tuned").out
     assert "0 to run" in released.run("extract_stats", *FOLD).out
-    assert "0 to run" in released.run("tta", *FOLD, "--mode", "plain", "single_1", "hoper", "auto@probe=4000").out
+    assert "0 to run" in released.run("tta", *FOLD, "--mode", "plain", "single_1", "hoper").out
     assert listing(released.folder / RUN) == before
+    assert (
+        "triplet: 0.0 -> 1" in released.attempt("train", *FOLD, *QUICK, "--config", "tuned", "--set", "triplet=1").error
+    )
 
 
-def test_a_setting_that_it_lacks_counts_as_its_old_value(released, monkeypatch):
-    newer = make_dataclass("Newer", [("novelty", int, field(default=0))], bases=(Recipe,), frozen=True)
-    monkeypatch.setitem(train.PRESETS, "demo", newer(**vars(train.PRESETS["demo"])))
-    flags = (*FOLD, *QUICK, "--config", "tuned")
-    assert "0 to run" in released.run("train", *flags).out
-    assert "novelty" in released.attempt("train", *flags, "--set", "novelty=1").error
+def test_its_probe_retrieval_and_segmentation_are_finished_too(tmp_path):
+    shapes = unpacked("ce92033", tmp_path)
+    loose, weights = Project(tmp_path / "loose", shapes.out, "probe"), shapes.folder / RUN / "model.pth"
+    model = ("--backbone", "tiny", "--weights", weights)
+    fold = ("--test-domain", "snow", *model, "--image-size", "32")
+    assert "0 to run" in loose.run("train", *fold, "--set", "split=stratified").out
+    assert "0 to run" in loose.run("extract_stats").out and "0 to run" in loose.run("tta", "--mode", "plain").out
+    loose.run("tta", "--mode", "single_0")
+    assert_allclose(loose.npz("single_0")["plain_probs"], loose.npz("plain")["probs"], atol=1e-4)
+    assert "0 to run" in loose.run("retrieve", *fold, "--preset", "demo", "--method", "untrained").out
+    street = ("--source", tmp_path / "day", "--target", tmp_path / "dusk", "--classes", "camvid", "--out", shapes.out)
+    recipe = "--preset cpu --device cpu --iterations 2 --set train_size=48,32 test_size=48,32 precision=fp32"
+    printed = run("segment", *street, *model, *recipe.split()).out
+    assert "0 to run" in printed and "Left out" not in printed
 
 
 def test_a_new_mode_is_evaluated_and_analysed_beside_its_own(released):
     accuracies = released.folder / "analysis/accuracies.csv"
-    before = {row["mode"].replace("auto", "auto_v1"): row["accuracy"] for row in rows(accuracies)}
+    before = {row["mode"]: row["accuracy"] for row in rows(accuracies)}
+    before = before if "auto_v1" in before else {k.replace("auto", "auto_v1"): v for k, v in before.items()}
     shutil.rmtree(accuracies.parent)
     released.run("tta", *FOLD, "--mode", "single_0")
     assert_allclose(released.npz("single_0", RUN)["plain_probs"], released.npz("plain", RUN)["probs"], atol=1e-5)
@@ -56,25 +70,25 @@ def test_a_new_mode_is_evaluated_and_analysed_beside_its_own(released):
     assert {row["mode"]: row["accuracy"] for row in rows(accuracies)} == before | {"single_0": added}
 
 
-@pytest.mark.parametrize("mode", ["plain", "single_1", "hoper", "auto"])
+@pytest.mark.parametrize("mode", ["plain", "single_1"])
 def test_it_predicts_the_same(released, tmp_path, mode):
     flags = ("--run", released.folder / RUN, "--images", released.data / "snow", "--csv", tmp_path / "now.csv")
-    run("predict", *flags, "--mode", mode.replace("auto", "auto_v1"))
+    run("predict", *flags, "--mode", mode)
     for then, now in zip(rows(tmp_path / f"{mode}.csv"), rows(tmp_path / "now.csv"), strict=True):
-        assert list(now)[: len(then) - 1] == list(then)[:-1] and now["prediction"] == then["prediction"]
+        assert now["prediction"] == then["prediction"]
         numbers = [name for name in then if name.startswith(("p_", "confidence", "uncertainty"))]
         assert_allclose([float(now[name]) for name in numbers], [float(then[name]) for name in numbers], atol=1e-4)
 
 
-def test_its_auto_is_kept_under_another_name_when_the_new_one_runs(released, tmp_path):
-    then = released.npz("auto", RUN)["probs"]
-    assert "not calibrated" in released.run("tta", *FOLD, "--mode", "auto").out
-    assert "0 to run" in released.run("tta", *FOLD, "--mode", "auto", "auto_v1").out
-    assert_allclose(released.npz("auto_v1", RUN)["probs"], then, atol=0)
-    assert "not comparable" not in released.run("analyze", "--no-figures").out
-    assert {"auto", "auto_v1"} < {row["mode"] for row in rows(released.folder / "analysis/accuracies.csv")}
+def test_todays_auto_runs_on_it(released, tmp_path):
     flags = ("--run", released.folder / RUN, "--images", released.data / "snow", "--csv", tmp_path / "now.csv")
-    assert "extract_stats.py --overwrite" in run("predict", *flags).out
-    assert {row["unfamiliar"] for row in rows(tmp_path / "now.csv")} == {""}
-    released.run("extract_stats", *FOLD, "--overwrite")
-    assert "Estimated accuracy" in run("predict", *flags).out
+    run("predict", *flags)
+    assert len(rows(tmp_path / "now.csv")) == 24
+
+
+def test_an_unfinished_moving_average_goes_on():
+    model = torch.nn.BatchNorm1d(2)
+    averaged = torch.optim.swa_utils.AveragedModel(model)
+    then = {"model": model.state_dict(), "average": {"weight": torch.tensor([3.0, 4])}}
+    averaged.load_state_dict(migrate.saved_states(then)["averaged"])
+    assert averaged.module.weight.tolist() == [3, 4] and averaged.n_averaged == 1

@@ -9,12 +9,8 @@ import torch
 import torch.nn.functional as F
 from support import QUICK, REPO, RUN, same_weights
 
-import adapt
-import hooks
-import models
-import modes
-import train
-from optimisation import running_bank, sampling
+from styledg import adapt, hooks, models, optim
+from styledg.batches import by_domain
 
 
 def test_chosen_sources_are_all_that_is_trained_on_and_the_report_names_them(trained):
@@ -36,7 +32,7 @@ def test_chosen_sources_are_all_that_is_trained_on_and_the_report_names_them(tra
 
 def test_every_batch_has_each_source_equally_often():
     domains = torch.tensor([0] * 30 + [1] * 4 + [2] * 14)
-    order = sampling.by_domain(domains)
+    order = by_domain(domains)
     assert all(domains[batch].bincount().tolist() == [2, 2, 2] for batch in order.split(6))
     assert len(order) == 48 and len(order[domains[order] == 0].unique()) == 16
 
@@ -78,20 +74,11 @@ def test_efdmix_interpolates_sorted_values_and_passes_the_gradient_whole():
     assert torch.equal(ours.indices, own.indices) and (torch.autograd.grad(mixed.sum(), x)[0] == 1).all()
 
 
-@pytest.mark.parametrize("name", ["coral", "rsc", "efdmix"])
-def test_a_new_method_changes_the_weights_and_is_off_in_eval_mode(trained, batch, name):
-    trained.train("--method", name)
-    assert not same_weights(trained.weights(), trained.weights(f"{name}/snow/seed42"))
-    model, x, labels = batch
-    expected = F.cross_entropy(model.eval()(x), labels)
-    assert hooks.METHODS[name]().attach(model).loss(model, x, labels, F.cross_entropy) == expected
-
-
 def test_the_running_bank_follows_equation_15(batch, monkeypatch):
     model, *_ = batch
     model.freeze(3)  # so that training and eval mode give the same maps
-    monkeypatch.setattr(running_bank, "WARM_UP", 2)
-    bank, expected = running_bank.RunningBank(model), 0
+    monkeypatch.setattr(optim, "WARM_UP", 2)
+    bank, expected = optim.RunningBank(model), 0
     for kept, domains in ((0, [1, 0, 1]), (None, [0, 0, 0]), (0.45, [1, 1, 0]), (0.9, [0, 1, 1])):
         x, bank.domains = torch.randn(3, 3, 32, 32), torch.tensor(domains)
         maps = model.eval().stages(x, last=1)[bank.domains == 1]
@@ -121,20 +108,13 @@ def example(heading):
     return re.findall(r"```python\n(.*?)```", section, re.DOTALL)
 
 
-def test_the_manuals_methods_and_mode_reach_every_table(trained, monkeypatch):
-    monkeypatch.setattr(hooks, "METHODS", dict(hooks.METHODS))
-    monkeypatch.setattr(train, "METHODS", type(train.METHODS)({}))
+def test_the_manuals_methods_and_mode_reach_every_table(trained, registries):
     for code in example("Adding a training method"):
         exec(code, dict(vars(hooks)))
-    code, line = example("Adding a test-time mode")
-    exec(code, names := dict(vars(adapt)))
-    monkeypatch.setattr(adapt, "Mirrored", names["Mirrored"], raising=False)
-    ((name, kind),) = eval(f"{{{line}}}", vars(modes)).items()
-    monkeypatch.setitem(modes.KINDS, name, kind)
-    monkeypatch.setitem(modes.SETTINGS, name, kind.settings)
+    exec(*example("Adding a test-time mode"), dict(vars(adapt)))
     own = ["noise", "aligned"]
     trained.train("--method", *own, "--set", "batches=domains")
-    trained.run("tta", "--method", *own, "--mode", "plain", name)
+    trained.run("tta", "--method", *own, "--mode", "plain", "mirrored")
     trained.run("analyze", "--no-figures", "--paper-tables")
     for table in ("overview", "accuracy", "quality", "uncertainty", "inper_1"):
         assert all(method in (trained.folder / f"analysis/tables/{table}.csv").read_text() for method in own), table

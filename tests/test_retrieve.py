@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import DOMAINS, Project, attempt, draw, make_dataset, run, same_weights
 
-from optimisation import sampling, triplets
-from retrieval import embedding, ranking
-from retrieval.ranking import Side
+from styledg import optim, retrieval
+from styledg.batches import by_class
+from styledg.retrieval import Side
 
 QUICK = ("--epochs", "1", "--batch-size", "8", "--image-size", "32")
 
@@ -43,23 +43,22 @@ def test_scores_equal_a_full_sort_with_junk_distractors_ties_and_unmatched_queri
 
     query, gallery = side([1, 2, 2, 3, 9]), side([*rng.integers(-1, 4, 40), *[1] * 8])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ranking, "GALLERY_CHUNK", 7)
-        patch.setattr(ranking, "SIMILARITIES", 100)
-        assert ranking.score(query, gallery) == pytest.approx(naive(query, gallery))
+        patch.setattr(retrieval, "GALLERY_CHUNK", 7)
+        patch.setattr(retrieval, "SIMILARITIES", 100)
+        assert retrieval.score(query, gallery) == pytest.approx(naive(query, gallery))
 
 
 def test_neither_gallery_nor_distances_are_held_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(ranking, "GALLERY_CHUNK", 500)
-    monkeypatch.setattr(ranking, "SIMILARITIES", 200_000)
-    rng, rows = np.random.default_rng(0), embedding.Rows(tmp_path, 128)
-    rows.append(rng.normal(size=(20_000, 128)))
+    monkeypatch.setattr(retrieval, "GALLERY_CHUNK", 500)
+    monkeypatch.setattr(retrieval, "SIMILARITIES", 200_000)
+    rng, rows = np.random.default_rng(0), np.memmap(tmp_path / "rows", np.float32, "w+", shape=(20_000, 128))
+    rows[:] = rng.normal(size=rows.shape)
     gallery = Side(rows, np.arange(20_000) % 200, np.zeros(20_000))
     tracemalloc.start()
-    assert ranking.score(Side(rows[:200], np.arange(200), np.ones(200)), gallery)["rank1"] == 1
-    embedding.save(tmp_path / "a.npz", {"gallery": gallery})
+    assert retrieval.score(Side(rows[:200], np.arange(200), np.ones(200)), gallery)["rank1"] == 1
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 20_000 * 128 and np.array_equal(np.load(tmp_path / "a.npz")["gallery_features"], rows[:])
+    assert peak < 20_000 * 128
 
 
 def test_batch_hard_triplets_equal_a_loop():
@@ -68,8 +67,8 @@ def test_batch_hard_triplets_equal_a_loop():
     for anchor, label in zip(z, labels):
         distances = (z - anchor).norm(dim=1)
         terms.append(max(0, 0.3 + distances[labels == label].max() - distances[labels != label].min()))
-    assert triplets.batch_hard(z, labels) == pytest.approx(float(sum(terms) / 9), abs=1e-5)
-    assert (labels[sampling.by_class(labels)][:8].view(2, 4).diff() == 0).all()
+    assert optim.batch_hard(z, labels) == pytest.approx(float(sum(terms) / 9), abs=1e-5)
+    assert (labels[by_class(labels)][:8].view(2, 4).diff() == 0).all()
 
 
 def saved(folder):
@@ -158,3 +157,10 @@ def test_bad_person_folders_are_named(people):
     for path in list(market.glob("query/*")):
         path.unlink()
     assert "query part" in error()
+
+
+def test_another_exclude_leaves_the_pixels_of_a_running_job_in_place(people):
+    people.run("retrieve", *QUICK, "--method", "untrained")
+    in_use = {path: path.read_bytes() for path in people.out.rglob("*.uint8")}
+    people.run("retrieve", *QUICK, "--exclude", "0001_c1*")
+    assert in_use and {path: path.exists() and path.read_bytes() for path in in_use} == in_use

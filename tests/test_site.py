@@ -10,15 +10,13 @@ import torch.nn.functional as F
 from numpy.testing import assert_allclose
 from PIL import Image
 from scipy import stats
-from support import RUN, make_dataset
+from support import make_dataset
 from test_predict import Site
 
-import adapt
-import modes
-from adaptation import familiarity, review, steps, verdicts
-from adaptation.deployment import Deployment
-from adaptation.evidence import Profile
-from predict import Predictor
+from styledg import Predictor, auto, evidence
+from styledg.banks import Profile
+from styledg.labels import certify, interval
+from styledg.verdict import collapsed
 
 
 @pytest.fixture
@@ -35,20 +33,20 @@ def clusters(sizes, noise=0.25):
 
 
 def test_smoothing_is_label_spreading(monkeypatch):
-    monkeypatch.setattr(steps, "ROUNDS", 100)
-    monkeypatch.setattr(steps, "CHUNK", 7)
+    monkeypatch.setattr(auto, "ROUNDS", 100)
+    monkeypatch.setattr(auto, "CHUNK", 7)
     labels, z, probs = clusters([20, 20, 20])
     cosines = (z @ z.T).numpy()
     weights = np.maximum(cosines - np.sort(cosines)[:, -7, None], 0)
     expected = 0.2 * np.linalg.solve(np.eye(60) - 0.8 * weights / weights.sum(1, keepdims=True), probs.numpy())
-    assert_allclose(steps.Smooth.fit(probs, z, 6, 0.8)(probs, z), expected, atol=1e-4)
+    assert_allclose(auto.Spread.fit(probs, z, 6, 0.8)(probs, z), expected, atol=1e-4)
     assert (expected.argmax(1) == labels.numpy()).sum() > (probs.argmax(1) == labels).sum()
 
 
 def test_known_shares_undo_a_bias_and_exclude_absent_classes():
     _, z, probs = clusters([700, 300, 0])
     biased = F.normalize(probs * torch.tensor([1, 9, 3]), p=1)
-    shifted = steps.Shift.fit(biased, torch.tensor([0.7, 0.3, 0]))(biased, z)
+    shifted = auto.Shift.fit(biased, torch.tensor([0.7, 0.3, 0]))(biased, z)
     assert_allclose(shifted.mean(0), [0.7, 0.3, 0], atol=0.01)
     assert not shifted[:, 2].any()
 
@@ -56,14 +54,14 @@ def test_known_shares_undo_a_bias_and_exclude_absent_classes():
 def test_the_temperature_is_found_again():
     logits = 2 * torch.randn(5000, 4)
     labels = torch.distributions.Categorical(logits=logits).sample()
-    assert steps.Temper.fit((3 * logits).softmax(1), labels).power == pytest.approx(1 / 3, rel=0.1)
+    assert auto.Temper.fit((3 * logits).softmax(1), labels).power == pytest.approx(1 / 3, rel=0.1)
 
 
 def test_a_new_style_is_not_unfamiliar_but_new_content_is():
     labels, z, _ = clusters([200, 200], 0.1)
     profile = Profile(labels.bincount(), z[::2], {"embedding": z[1::2]}, labels[1::2])
     restyled = clusters([100, 100], 0.1)[1] + F.one_hot(torch.tensor(9), 16)
-    marked = familiarity.unfamiliar({"embedding": torch.cat([restyled, torch.eye(16)[4:14]])}, profile)
+    marked = evidence.unfamiliar({"embedding": torch.cat([restyled, torch.eye(16)[4:14]])}, profile)
     assert marked[200:].all() and marked[:200].float().mean() < 0.1
 
 
@@ -79,15 +77,12 @@ def test_a_new_style_is_not_unfamiliar_but_new_content_is():
     ],
 )
 def test_collapse(here, there, expected):
-    assert (
-        verdicts.collapsed({"class_counts": dict(enumerate(here)), "source_class_counts": dict(enumerate(there))})
-        == expected
-    )
+    assert collapsed({"class_counts": dict(enumerate(here)), "source_class_counts": dict(enumerate(there))}) == expected
 
 
 def test_intervals_are_clopper_and_pearsons():
     for right in (0, 31, 40):
-        assert review.interval(right, 40, 0.9) == pytest.approx(tuple(stats.binomtest(right, 40).proportion_ci(0.9)))
+        assert interval(right, 40, 0.9) == pytest.approx(tuple(stats.binomtest(right, 40).proportion_ci(0.9)))
 
 
 @pytest.mark.parametrize("worst", [0.11, 0.25, 0.6])
@@ -97,7 +92,7 @@ def test_a_promise_holds_as_often_as_it_says(worst):
     held, accepted = [], []
     for _ in range(200):
         ranks = rng.permutation(800)[:300]
-        accepted.append(review.certify(ranks, wrong[ranks], 800, 0.1, 0.9)["accepted"])
+        accepted.append(certify(ranks, wrong[ranks], 800, 0.1, 0.9)["accepted"])
         rest = np.setdiff1d(np.arange(accepted[-1]), ranks)
         held.append(wrong[rest].sum() <= 0.1 * len(rest))
     assert np.mean(held) >= 0.9 and max(accepted) > 0
@@ -105,24 +100,11 @@ def test_a_promise_holds_as_often_as_it_says(worst):
 
 def test_too_few_labels_get_a_number_and_a_poor_model_gets_none():
     def advice(count, wrong):
-        return review.certify(np.arange(count) * (1000 // count), np.resize(wrong, count), 1000, 0.05, 0.95)
+        return certify(np.arange(count) * (1000 // count), np.resize(wrong, count), 1000, 0.05, 0.95)
 
     more = advice(40, [False])["more_labels"]
     assert 19 <= more <= 30 and advice(40 + more, [False])["accepted"] == 1000  # 0.95 ** 59 is just under 0.05
     assert (advice(200, [True, False])["accepted"], advice(200, [True, False])["more_labels"]) == (0, None)
-
-
-@pytest.mark.parametrize("mode", ["auto", "blend", "smooth", "prototypes@class_shares=balanced"])
-def test_preparing_and_calling_give_what_the_stages_do(trained, mode):
-    trained.run("tta", "--mode", mode)
-    saved = trained.npz(mode)
-    pixels = torch.tensor(
-        np.stack([Image.open(trained.data / p).resize((72, 72), Image.BILINEAR) for p in saved["paths"]])
-    )
-    engine = Deployment(trained.folder / RUN, modes.parse(mode), "cpu", "auto").engine
-    method = adapt.build(modes.parse(mode), engine)
-    method.prepare(lambda: pixels.split(5))
-    assert_allclose(engine.apply([method], pixels[:3])[0]["probs"], saved["probs"][:3], atol=1e-3)
 
 
 def test_blend_is_the_mean_of_plain_and_two_restylings(trained):
@@ -184,7 +166,6 @@ def test_one_image_and_one_class(site):
         (["--class-shares", "bar=-1"], "dog=0.9"),
         (["--class-shares", "balanced", "--mode", "plain"], "no effect"),
         (["--max-error", "0.1"], "needs --labels"),
-        (["--confidence", "0.9"], "Add --labels"),
     ],
 )
 def test_wrong_flags(site, flags, words):

@@ -9,7 +9,7 @@ import pytest
 from scipy import stats
 from support import attempt, finish, listing, run, start
 
-from reporting import accuracy_table, drawing, figures, significance, tables
+from styledg.report import drawing, figures, significance, tables
 
 
 def simulate(seed, effects, domains=4, seeds=3):
@@ -19,7 +19,7 @@ def simulate(seed, effects, domains=4, seeds=3):
         for run_seed in range(seeds):
             base = level + rng.normal(0, 0.02)
             rows += [(f"d{domain}", m, run_seed, round(base + e + rng.normal(0, 0.01), 4)) for m, e in effects.items()]
-    return pd.DataFrame(rows, columns=accuracy_table.COLUMNS)
+    return pd.DataFrame(rows, columns=significance.COLUMNS)
 
 
 def analyse(path, *flags):
@@ -41,7 +41,7 @@ def test_the_gain_map_of_a_table_pairs_by_seed(tmp_path, monkeypatch):
     rows = [("d", "base", 0, 0.5), ("d", "base", 1, 0.9), ("d", "b", 0, 0.53), ("d", "apart", 2, 0.7)]
     drawn, gain_map = [], drawing.gain_map
     monkeypatch.setattr(drawing, "gain_map", lambda gains, name: drawn.append(gains) or gain_map(gains, name))
-    pd.DataFrame(rows, columns=accuracy_table.COLUMNS).to_csv(tmp_path / "t.csv", index=False)
+    pd.DataFrame(rows, columns=significance.COLUMNS).to_csv(tmp_path / "t.csv", index=False)
     run("analyze", "--table", tmp_path / "t.csv", "--out", tmp_path / "out")
     assert drawn[0]["d"].to_dict() == {"b": pytest.approx(3)}
     assert (tmp_path / "out/report.html").read_text().count("data:image/png") == 2
@@ -118,7 +118,7 @@ SAVED = [
 def test_a_table_from_a_spreadsheet_reads_as_the_clean_one(tmp_path, text):
     for name, content in {"clean": CLEAN, "saved": text}.items():
         (tmp_path / name).write_bytes(content.encode())
-    assert accuracy_table.read(tmp_path / "saved")[0].equals(accuracy_table.read(tmp_path / "clean")[0])
+    assert significance.read_table(tmp_path / "saved")[0].equals(significance.read_table(tmp_path / "clean")[0])
 
 
 @pytest.mark.parametrize(

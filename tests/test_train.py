@@ -1,5 +1,6 @@
 import math
 import shutil
+from argparse import Namespace
 from dataclasses import dataclass, replace
 
 import pytest
@@ -7,13 +8,10 @@ import torch
 from support import QUICK, RUN, Project, make_dataset, same_weights
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-import hooks
-import models
-import recipes
-import train
-import training
-from optimisation.learner import Learner
-from plumbing.errors import UserError
+from styledg import catalog, hooks, models, train
+from styledg.errors import UserError
+from styledg.optim import Learner
+from styledg.settings import assignments, make_method
 
 
 def test_the_same_seed_gives_the_same_weights_and_another_does_not(trained):
@@ -50,20 +48,11 @@ class Scaled(hooks.FeatureMethod):
         return x * self.factor
 
 
-def test_a_new_method_is_one_class_and_one_line(trained, monkeypatch):
-    monkeypatch.setitem(hooks.METHODS, "scaled", Scaled)
-    trained.train("--method", "scaled@p=1")
-    settings = trained.json("train", run := "scaled@p=1/snow/seed42")["settings"]
-    assert [settings[f"method.{name}"] for name in ("sites", "p", "factor")] == [[1], 1, 2.0]
-    assert not same_weights(trained.weights(run), trained.weights())
-
-
 def test_changes_at_the_top_of_the_script_reach_the_method():
-    table = recipes.MethodTable({"enin": {"p": 1.0}})
-    assert recipes.make_method("enin", recipes.method_settings("enin", table)).p == 1
-    for changes, words in [({"enin": {"prob": 1}}, "do not fit its class"), ({"ennin": {}}, "Correct the name")]:
+    assert make_method("enin", {"enin": {"p": 1.0}}).p == 1
+    for changes, words in [({"enin": {"prob": 1}}, "no setting 'prob'"), ({"ennin": {}}, "no method 'ennin'")]:
         with pytest.raises(UserError, match=words):
-            recipes.method_settings("enin", recipes.MethodTable(changes))
+            make_method("enin", changes)
 
 
 def test_a_class_that_would_ignore_its_fields_is_refused_before_training(project, monkeypatch):
@@ -72,27 +61,8 @@ def test_a_class_that_would_ignore_its_fields_is_refused_before_training(project
     assert not project.out.exists()
 
 
-@pytest.mark.parametrize(
-    ("flags", "words"),
-    [
-        ("--mode plain singel_1", "no mode 'singel_1'"),
-        ("--mode hoper --strength 0.5", "no effect"),
-        ("--estimator mean", "invalid choice"),
-        ("--mode hoper --reference baseline/t3a", "baseline/hoper"),
-        ("--config nowhere.json", "no configuration"),
-        ("--slurm-time 5", "Add --slurm"),
-    ],
-)
-def test_the_plan_refuses_what_a_later_stage_would(project, flags, words):
-    assert words in project.attempt("train", "--plan", *flags.split()).error
-
-
 def test_hyphens_and_underscores_set_the_same():
-    assert (
-        recipes.assignments(["train-size=48,32"])
-        == recipes.assignments(["train_size=48,32"])
-        == {"train_size": [48, 32]}
-    )
+    assert assignments(["train-size=48,32"]) == assignments(["train_size=48,32"]) == {"train_size": [48, 32]}
 
 
 def test_one_cycle_moves_every_step_and_the_head_keeps_its_multiple(project, monkeypatch):
@@ -131,7 +101,7 @@ def test_an_edit_never_returns_a_stale_result(trained, monkeypatch, edit):
     if edit == "preset":
         monkeypatch.setitem(train.PRESETS, "demo", replace(train.PRESETS["demo"], lr=0.001))
     elif edit == "method":
-        monkeypatch.setitem(train.METHODS["mixstyle"], "p", 1.0)
+        monkeypatch.setitem(train.METHOD_CHANGES, "mixstyle", {"p": 1.0})
         named = "method.p: 0.5 -> 1.0"
     elif edit == "image":
         make_dataset(trained.data, ["fog"], seed=5)
@@ -175,7 +145,7 @@ def scripted_validation(monkeypatch, accuracies, losses):
         epoch = len(biases) - 1
         return {"val_loss": losses[epoch], "val_accuracy": accuracies[epoch], "val_accuracy_by_domain": {}}
 
-    monkeypatch.setattr(training, "evaluate", evaluate)
+    monkeypatch.setattr(train, "evaluate", evaluate)
     return biases
 
 
@@ -224,9 +194,8 @@ def test_a_loss_that_is_not_finite_stops_the_run(project):
 
 
 def test_the_papers_presets():
-    from loading import catalog
 
-    thesis, vlcs = (train.resolve_recipe("thesis", catalog.lookup(name), {}) for name in ("PACS", "vlcs"))
+    thesis, vlcs = (train.resolve_recipe(Namespace(), "thesis", catalog.lookup(name), {}) for name in ("PACS", "vlcs"))
     assert (thesis.backbone, thesis.optimizer, thesis.batch_size, thesis.epochs) == ("resnet50", "sgd", 8, 50)
     assert (vlcs.optimizer, vlcs.batch_size) == ("adam", 64)
 

@@ -4,12 +4,11 @@ from dataclasses import replace
 
 import optuna
 import pytest
+import torch
 from support import QUICK, Project, make_dataset, same_weights
 
-import train
-import training
-import tune
-from optimisation.learner import Diverged
+from styledg import optim, train, tune
+from styledg.optim import Diverged
 
 SMALL = (*QUICK[:2], "--image-size", "32")
 
@@ -25,17 +24,17 @@ def script(monkeypatch):
     def install(score):
         fitted = []
 
-        def fit(recipe, method, data, seed, device, folder, *args, after_epoch=lambda history: False):
+        def fit(recipe, settings, data, folder, args, after_epoch=lambda history: False):
             history = []
             for epoch in range(1, recipe.epochs + 1):
                 accuracy = score(recipe, data.domains, epoch)
-                history.append({"epoch": epoch, "val_accuracy": accuracy, "val_accuracy_by_domain": {}})
+                history.append({"epoch": epoch, "val_accuracy": accuracy, "val_balanced_accuracy": accuracy})
                 if after_epoch(history):
                     break
             fitted.append((recipe, len(history)))
-            return training.Fitted({}, history[-1], history, "fp32")
+            return optim.save_run(folder, {}, settings, "fp32", torch.device("cpu"), history[-1])
 
-        monkeypatch.setattr(training, "fit", fit)
+        monkeypatch.setattr(train, "fit", fit)
         return fitted
 
     return install
@@ -145,4 +144,4 @@ def test_a_recipe_tuned_for_another_model_gets_a_warning(project, script):
     assert read(project, "best.json")["tuned_on"]["snow"]["backbone"] == "tiny"
     flags = ("--test-domain", "snow", "--config", "tuned", "--epochs", "1")
     assert "tuned on another" not in project.attempt("train", *flags).err
-    assert "image_size: 72 -> 96" in project.attempt("train", *flags, "--image-size", "96").err
+    assert "(image_size)" in project.attempt("train", *flags, "--image-size", "96").err

@@ -1,1 +1,0 @@
-"""The test-time work that outgrows adapt.py."""

@@ -1,1 +1,0 @@
-"""The families of networks behind models.Backbone, and their weights."""

@@ -1,1 +1,0 @@
-"""From saved results to statistics, tables, figures and pages."""

@@ -1,0 +1,248 @@
+"""What models.Backbone has to be told of a kind of network, our ResNets, and pretrained weights."""
+
+import argparse
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from styledg import devices, files
+from styledg.errors import UserError, first_line, some
+from styledg.hooks import STAGE_MODULES, STEM
+from styledg.images import Size
+
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
+
+
+class Family:
+    """Holds no weights: it puts its modules on `net` when it is made, and is handed `net` to use them.
+
+    The defaults suit a network whose stages give (B, C, H, W) maps and whose embedding is their mean.
+    """
+
+    name: str
+    width: int  # of the embedding
+    parts: dict[int, list[str]]  # by stage, the names of its modules and bare parameters, in the order of use
+    pooling: Sequence[str] = ()  # those that turn the last stage's output into the embedding
+    mean: tuple[float, ...] = IMAGENET_MEAN
+    std: tuple[float, ...] = IMAGENET_STD
+    pools_first = True  # the embedding depends on the last map through its spatial mean alone
+    foldable = False  # each batch-norm follows its convolution, and does nothing else
+    uncut: str | None = None  # why there are no maps, if there are none
+
+    def run(self, net: nn.Module, stage: int, x: Tensor) -> Tensor:
+        for name in self.parts[stage]:
+            x = net.get_submodule(name)(x)
+        return x
+
+    def to_map(self, x: Tensor) -> Tensor:
+        return x
+
+    def from_map(self, changed: Tensor, x: Tensor) -> Tensor:
+        return changed
+
+    def laid_out(self, x: Tensor) -> Tensor:
+        """A stage's output that was read from disk, in the memory order that the stage gives."""
+        return x.contiguous(memory_format=devices.layout(x.device)) if x.ndim == 4 else x
+
+    def embed(self, net: nn.Module, x: Tensor) -> Tensor:
+        return x.float().mean((2, 3))
+
+    def embed_positions(self, net: nn.Module, x: Tensor) -> Tensor:
+        """(B, width, h, w): the embedding that each position of the last map would have alone."""
+        return x
+
+    def thinned(self, x: Tensor, share: float) -> Tensor:
+        """A stage's output without a random `share` of each image's patch tokens."""
+        raise UserError(f"{self.name} is no ViT, so it cannot train on some of its tokens. Pass --set token_drop=0.")
+
+    def load(self, net: nn.Module, weights: str) -> None:
+        """Pretrained weights, strictly, or a fresh start for `none`."""
+        raise NotImplementedError
+
+    def dilate(self, net: nn.Module, stage: int, dilation: int) -> None:
+        raise UserError(f"{self.name} cannot be dilated, which DeepLab needs. Pass a ResNet as --backbone.")
+
+
+# Name: (blocks per stage, width of stage 0, bottleneck blocks)
+RESNETS = {
+    "resnet18": ((2, 2, 2, 2), 64, False),
+    "resnet34": ((3, 4, 6, 3), 64, False),
+    "resnet50": ((3, 4, 6, 3), 64, True),
+    "resnet101": ((3, 4, 23, 3), 64, True),
+    "tiny": ((1, 1, 1, 1), 16, False),  # for the demo; no pretrained weights exist
+}
+OWN_WEIGHTS = "pretrained"  # as --weights: those that come with the backbone's name
+
+
+def split_prefix(weights: str) -> tuple[Path, str | None]:
+    """FILE#PREFIX names one of several networks in a file."""
+    file, _, prefix = weights.rpartition("#")
+    return (Path(file), prefix) if Path(file).is_file() and not Path(weights).is_file() else (Path(weights), None)
+
+
+def weights_identity(weights: str) -> str:
+    """A file is known by its content, so moving it is no change and replacing it is one."""
+    path, prefix = split_prefix(weights)
+    return f"file {files.file_digest(path)}{'#' + prefix if prefix else ''}" if path.is_file() else weights
+
+
+def with_weights(changes: Mapping[str, Any], backbone: str, weights: str) -> dict[str, Any]:
+    """`changes` to a preset of this backbone and weights, with the weights that then apply."""
+    backbone, chosen = changes.get("backbone", backbone), str(changes.get("weights", weights) or "none")
+    if backbone not in RESNETS and "backbone" in changes and "weights" not in changes:
+        chosen = OWN_WEIGHTS  # the preset's are another network's
+    elif backbone in RESNETS and chosen == OWN_WEIGHTS:
+        chosen = "timm/{backbone}.a1_in1k"
+    return {**changes, "weights": chosen.replace("{backbone}", str(backbone))}
+
+
+def fetch_weights(backbone: str, weights: str, wanted: Collection[str] = ("conv1.weight",)) -> dict[str, Tensor]:
+    """A state dict from a file, a Hugging Face repository (`owner/name`) or a torchvision weights name.
+
+    `wanted` are the network's keys, by which it is found inside a file that another trainer wrote.
+    """
+    from torchvision.models import get_model_weights
+
+    alternatives = (
+        "Pass --weights a torchvision name (IMAGENET1K_V1), a Hugging Face repository "
+        f"(timm/{backbone if backbone != 'tiny' else 'resnet18'}.a1_in1k), a file, or none for random weights."
+    )
+    if backbone not in RESNETS:
+        alternatives = f"Pass --weights {OWN_WEIGHTS}, a Hugging Face repository, a file, or none for random weights."
+    path, prefix = split_prefix(weights)
+    if path.is_file() and path.suffix != ".safetensors":
+        with torch.serialization.safe_globals([argparse.Namespace]):  # plain data, which timm and MAE save
+            return unwrap(files.read_pth(path, [], alternatives), wanted, path, prefix)
+    try:
+        if path.suffix in (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".pkl"):
+            content = load_file(path)
+        elif "/" in weights:
+            from huggingface_hub import hf_hub_download
+
+            content = load_file(hf_hub_download(weights, "model.safetensors"))
+        else:
+            content = get_model_weights(backbone)[weights].get_state_dict(check_hash=True, weights_only=True)
+    except Exception as error:  # three libraries, each with its own errors for a missing file or network
+        raise UserError(
+            f"cannot get the weights {weights} for {backbone} ({first_line(error)}).\n{alternatives}"
+        ) from None
+    return unwrap(content, wanted, path, prefix)
+
+
+def _flatten(content: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+    for key, value in content.items():
+        if isinstance(value, Tensor):
+            yield f"{prefix}{key}", value
+        elif isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{key}.")
+
+
+def unwrap(content: Mapping[Any, Any], wanted: Collection[str], path: Path, chosen: str | None) -> dict[str, Tensor]:
+    """The tensors under the prefix that most of the wanted keys have. Nested dictionaries count as prefixes."""
+    flat = dict(_flatten(content))
+    votes: Counter[str] = Counter()
+    for key in flat:
+        parts = key.split(".")
+        prefixes = ("".join(f"{part}." for part in parts[:depth]) for depth in range(len(parts)))
+        votes.update(prefix for prefix in prefixes if key.removeprefix(prefix) in wanted and ".num_batches" not in key)
+    if not votes:
+        return flat
+    best = sorted((prefix for prefix, count in votes.items() if count == max(votes.values())), key=len)
+
+    def under(prefix: str) -> dict[str, Tensor]:
+        return {key.removeprefix(prefix): value for key, value in flat.items() if key.startswith(prefix)}
+
+    def same(other: str) -> bool:
+        keys = [key for key in wanted if best[0] + key in flat and other + key in flat]
+        return all(torch.equal(flat[best[0] + key], flat[other + key]) for key in keys)
+
+    if chosen is not None:
+        prefix = f"{chosen.removesuffix('.')}."
+        if prefix not in votes:
+            raise UserError(f"{path} has no network under '{chosen}'. Choose from: {some(best)}")
+    elif "model." in best:  # our own checkpoints' place, and torchvision's
+        prefix = "model."
+    elif all(map(same, best[1:])):
+        prefix = best[0]
+    else:
+        raise UserError(f"{path} holds several networks, under {some(best)}. Name one: --weights '{path}#{best[0]}'")
+    if prefix:
+        print(f"Removed the prefix '{prefix}' from the keys of {path}", flush=True)
+    return under(prefix)
+
+
+def load_strictly(
+    net: nn.Module, loaded: Mapping[str, Tensor], head: tuple[str, ...], backbone: str, weights: str
+) -> None:
+    """Everything but the keys that start with one of `head` has to fit."""
+    own = {key: value for key, value in net.state_dict().items() if not key.startswith(head)}
+    loaded = {key: value for key, value in loaded.items() if not key.startswith(head)}
+    wrong = [
+        str(key)
+        for key in own | loaded
+        if not key.endswith("num_batches_tracked")  # absent from older files
+        and getattr(own.get(key), "shape", None) != getattr(loaded.get(key), "shape", ())
+    ]
+    if wrong:
+        raise UserError(
+            f"the weights {weights} do not fit {backbone}: {some(wrong, 2)} are missing, extra or of another "
+            "shape. Pass a matching --backbone and --weights."
+        )
+    net.load_state_dict(net.state_dict() | loaded)
+
+
+def _block(inputs: int, width: int, stride: int, kind: Any) -> nn.Module:
+    outputs, shortcut = width * kind.expansion, None
+    if stride != 1 or inputs != outputs:
+        shortcut = nn.Sequential(nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs))
+    return kind(inputs, width, stride, shortcut)
+
+
+class ResNet(Family):
+    """torchvision's, under its key names; put together from blocks, because its class fixes the width."""
+
+    foldable = True
+
+    def __init__(self, net: nn.Module, name: str, size: Size | None) -> None:
+        from torchvision.models.resnet import BasicBlock, Bottleneck
+
+        depths, first_width, bottleneck = RESNETS[name]
+        kind = Bottleneck if bottleneck else BasicBlock
+        self.name, self.width, self.parts = name, first_width, {STEM: ["conv1", "bn1", "maxpool"]}
+        net.conv1, net.bn1 = nn.Conv2d(3, first_width, 7, 2, 3, bias=False), nn.BatchNorm2d(first_width)
+        net.maxpool = nn.MaxPool2d(3, 2, 1)
+        for stage, depth in enumerate(depths):
+            blocks = []
+            for index in range(depth):
+                blocks.append(_block(self.width, first_width << stage, 2 if stage and not index else 1, kind))
+                self.width = (first_width << stage) * kind.expansion
+            net.add_module(STAGE_MODULES[stage], nn.Sequential(*blocks))
+            self.parts[stage] = [STAGE_MODULES[stage]]
+
+    def run(self, net: Any, stage: int, x: Tensor) -> Tensor:
+        return net.maxpool(net.bn1(net.conv1(x)).relu_()) if stage == STEM else super().run(net, stage, x)
+
+    def load(self, net: nn.Module, weights: str) -> None:
+        if weights.lower() != "none":
+            load_strictly(net, fetch_weights(self.name, weights, net.state_dict()), ("fc.",), self.name, weights)
+            return
+        for key, value in net.state_dict().items():
+            if value.ndim == 4 and not key.startswith("fc."):
+                nn.init.kaiming_normal_(value, mode="fan_out", nonlinearity="relu")
+
+    def dilate(self, net: nn.Module, stage: int, dilation: int) -> None:
+        for conv in net.get_submodule(STAGE_MODULES[stage]).modules():
+            if isinstance(conv, nn.Conv2d):
+                conv.stride = (1, 1)
+                if conv.kernel_size == (3, 3):
+                    conv.dilation = conv.padding = (dilation, dilation)
+
+
+# By the name that --backbone takes. Any other name goes to timm_families.
+FAMILIES: dict[str, Callable[[nn.Module, str, Size | None], Family]] = dict.fromkeys(RESNETS, ResNet)

@@ -1,0 +1,141 @@
+"""What is kept of a model's sources: the bank of each one's mean style at each stage, and a profile of their images."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from styledg import files, hooks, runs
+from styledg.errors import UserError
+from styledg.models import Backbone
+
+STAGES = range(4)
+MIXED = "mixed"  # the name of `mixture` among a bank's domains
+
+
+@dataclass(frozen=True)
+class Bank:
+    domains: list[str]
+    mean: list[Tensor]  # per stage, (sources, channels)
+    std: list[Tensor]
+    val_distance: Tensor  # (stages, images): from each source validation image to its nearest source
+
+    def distances(self, stage: int, style: Tensor) -> Tensor:
+        """Euclidean, from each image's [mu, sigma] (thesis Eq. 6) (B, 2, C) to each source's; (B, sources)."""
+        centroids = torch.stack([self.mean[stage], self.std[stage]], 1)
+        return (style[:, None] - centroids).flatten(2).norm(dim=2)
+
+    def to(self, device: torch.device) -> "Bank":
+        return replace(self, mean=[own.to(device) for own in self.mean], std=[own.to(device) for own in self.std])
+
+    def far_beyond(self, stage: int, quantile: float) -> float:
+        """The distance to the nearest source within which that share of source validation images lie."""
+        return float(self.val_distance[stage].quantile(quantile))
+
+    def averaged(self) -> "Bank":
+        """Thesis Eq. 18-19: interpolate every stage to stage 0's width, average, and tile back."""
+
+        def merge(stages: list[Tensor]) -> list[Tensor]:
+            width = stages[0].shape[1]
+            aligned = [F.interpolate(s[:, None], width, mode="linear", align_corners=True)[:, 0] for s in stages]
+            mean = torch.stack(aligned).mean(0)
+            return [mean[:, torch.arange(s.shape[1], device=s.device) % width] for s in stages]
+
+        return replace(self, mean=merge(self.mean), std=merge(self.std))
+
+
+def style_vector(x: Tensor) -> Tensor:
+    """(B, 2, C): mu and sigma."""
+    return torch.stack(hooks.style(x), 1).flatten(2)
+
+
+def stage_styles(model: Backbone, batches: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+    """For each batch of inputs, the style vectors at the four stages."""
+    for x in batches:
+        x, styles = model.stages(x, last=hooks.STEM), []
+        for stage in STAGES:
+            x = model.stages(x, stage, stage)
+            styles.append(style_vector(model.to_map(x)).cpu())
+        yield styles
+
+
+def exact_mean(styles: Iterable[list[Tensor]]) -> list[Tensor]:
+    """Per stage, (2, C). Summed per image in float64, so the batch size does not matter."""
+    totals: list[Any] = [0.0] * len(STAGES)
+    count = 0
+    for batch in styles:
+        totals = [total + style.double().sum(0) for total, style in zip(totals, batch)]
+        count += len(batch[0])
+    return [(total / count).float() for total in totals]
+
+
+def moving_average(styles: Iterable[list[Tensor]], momentum: float, warm_up: int) -> list[Tensor]:
+    """Thesis Eq. 15, with the momentum ramped linearly from 0, so that the first batch sets the start."""
+    stored: list[Any] = [0.0] * len(STAGES)
+    for update, batch in enumerate(styles):
+        kept = momentum * min(1.0, update / max(warm_up, 1))
+        stored = [kept * old + (1 - kept) * style.mean(0) for old, style in zip(stored, batch)]
+    return stored
+
+
+def mixture(sources: Sequence[Sequence[Tensor]], images: Sequence[int]) -> list[Tensor]:
+    """The mean of MixStyle's statistics over random pairs and lambdas: the sources' own, weighted by their images."""
+    shares = torch.tensor(images) / sum(images)
+    return [torch.einsum("s,spc->pc", shares, torch.stack(styles)) for styles in zip(*sources)]
+
+
+def assemble(by_domain: Mapping[str, Sequence[Tensor]], validation: Iterable[list[Tensor]] = ()) -> Bank:
+    stacked = [torch.stack([styles[stage] for styles in by_domain.values()]) for stage in STAGES]
+    mean, std = ([stage[:, part].clone() for stage in stacked] for part in (0, 1))
+    bank = Bank(list(by_domain), mean, std, torch.empty(len(STAGES), 0))
+    nearest = [torch.stack([bank.distances(s, batch[s]).amin(1) for s in STAGES]) for batch in validation]
+    return replace(bank, val_distance=torch.cat([bank.val_distance, *nearest], 1))
+
+
+def save(bank: Bank, folder: Path, settings: Mapping[str, Any], provenance: Mapping[str, Any]) -> None:
+    head = {"format": files.FORMAT, "settings": dict(settings), "domains": bank.domains}
+    readable = {
+        "mean": [stage.tolist() for stage in bank.mean],
+        "std": [stage.tolist() for stage in bank.std],
+        "val_distance": bank.val_distance.tolist(),
+    }
+    (folder / "bank.json").unlink(missing_ok=True)
+    files.write_pth(folder / "bank.pth", head | vars(bank))
+    files.write_json(folder / "bank.json", head | dict(provenance) | readable)
+
+
+def load(folder: Path, device: torch.device, extract: str) -> Bank | None:
+    """`extract` is the command that makes this bank. A model without maps has none."""
+    if not (folder / "bank.pth").exists():
+        raise UserError(f"there is no style bank in {folder}. Run: {extract}")
+    content = runs.read_bound(folder / "bank.pth", ["domains"], extract)
+    return Bank(*(content[name] for name in Bank.__annotations__)).to(device) if content["domains"] else None
+
+
+def kept(
+    folder: Path, make: Callable[[], Bank], overwrite: bool, device: torch.device, made: runs.Record
+) -> Bank | None:
+    """For a job that extracts its own bank, unless it has done so before."""
+    settings = {"checkpoint": files.file_digest(folder / "model.pth")}
+    if runs.needs_work(folder / "bank.json", settings, overwrite, folder / "bank.pth"):
+        save(make(), folder, settings, made)
+    return load(folder, device, "the same command")
+
+
+@dataclass(frozen=True, eq=False)
+class Profile:
+    class_counts: Tensor  # (K,), of the training images
+    references: Tensor  # (M, C): embeddings of training images
+    validation: dict[str, Tensor]  # as evidence.Look gives it
+    labels: Tensor  # of the validation images
+
+
+def load_profile(folder: Path, extract: str) -> Profile | None:
+    if not (folder / runs.PROFILE).exists():
+        return None
+    content = runs.read_bound(folder / runs.PROFILE, list(Profile.__annotations__), extract)
+    return Profile(*(content[name] for name in Profile.__annotations__))

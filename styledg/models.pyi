@@ -1,0 +1,2 @@
+# For type checkers, which do not follow __path__.
+from models import *  # noqa: F403

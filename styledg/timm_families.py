@@ -1,0 +1,246 @@
+"""timm's networks, cut into four stages where we know how. The network is `net.body`, under timm's key names."""
+
+import contextlib
+import difflib
+import math
+import sys
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+import timm
+import torch
+import torch.nn.functional as F
+from timm.models import ConvNeXt, MlpMixer, RegNet, ResNet, SwinTransformer, VisionTransformer
+from torch import Tensor, nn
+
+from styledg.backbones import OWN_WEIGHTS, RESNETS, Family, fetch_weights, load_strictly
+from styledg.errors import UserError, first_line
+from styledg.hooks import STEM
+from styledg.images import Size, sides
+from styledg.onednn import use_onednn
+
+
+def _create(name: str, size: Size | None, pretrained: bool = False) -> Any:
+    described = timm.get_pretrained_cfg(name)
+    sized: Any = {"img_size": size} if size and described and described.fixed_input_size else {}
+    return timm.create_model(name, pretrained=pretrained, num_classes=0, **sized)
+
+
+@lru_cache(maxsize=1)  # one job after another asks for the same
+def _own_weights(name: str, size: Size | None) -> Mapping[str, Tensor]:
+    try:
+        return _create(name, size, pretrained=True).state_dict()
+    except Exception as error:  # timm and the hub, each with its own errors for a missing file or network
+        raise UserError(
+            f"cannot get the weights of {name} ({first_line(error)}).\n"
+            "Check the network and --image-size, or pass --weights a file, or none for random weights."
+        ) from None
+
+
+def _quarters(names: list[str]) -> dict[int, list[str]]:
+    bounds = [round(len(names) * quarter / 4) for quarter in range(5)]
+    return {stage: names[bounds[stage] : bounds[stage + 1]] for stage in range(4)}
+
+
+def _children(body: nn.Module, name: str) -> list[str]:
+    return [f"{name}.{child}" for child, _ in body.get_submodule(name).named_children()]
+
+
+class Timm(Family):
+    """A network whose stages give (B, C, H, W) maps, pooled by timm's own head."""
+
+    def __init__(self, net: nn.Module, name: str, size: Size | None, body: Any) -> None:
+        net.body, self.name, self.size = body, name, size
+        self.mean, self.std = tuple(body.pretrained_cfg["mean"]), tuple(body.pretrained_cfg["std"])
+        self.width = getattr(body, "head_hidden_size", None) or body.num_features
+        self.parts = {stage: [f"body.{part}" for part in parts] for stage, parts in self.cut(body).items()}
+        cut = {part.split(".")[1] for parts in self.parts.values() for part in parts}
+        rest = [key.split(".")[0] for key in body.state_dict()]
+        self.pooling = [f"body.{part}" for part in dict.fromkeys(rest) if part not in cut]
+
+    def cut(self, body: Any) -> dict[int, list[str]]:
+        raise NotImplementedError
+
+    def embed(self, net: Any, x: Tensor) -> Tensor:
+        return net.body.forward_head(x.float(), pre_logits=True).float()
+
+    def embed_positions(self, net: Any, x: Tensor) -> Tensor:
+        alone = x.permute(0, 2, 3, 1).flatten(0, 2)[..., None, None]
+        return self.embed(net, alone).unflatten(0, (-1, *x.shape[2:])).permute(0, 3, 1, 2)
+
+    def load(self, net: Any, weights: str) -> None:
+        if weights == OWN_WEIGHTS:
+            net.body.load_state_dict(_own_weights(self.name, self.size))
+        elif weights.lower() != "none":
+            loaded = fetch_weights(self.name, weights, net.body.state_dict())
+            # timm's own conversion of older key names, and of position embeddings to this size.
+            if convert := getattr(sys.modules[type(net.body).__module__], "checkpoint_filter_fn", None):
+                with contextlib.suppress(KeyError, AttributeError):  # another network's file, which is refused below
+                    loaded = convert(loaded, net.body)
+            heads = net.body.pretrained_cfg["classifier"]
+            heads = tuple(f"{head}." for head in ([heads] if isinstance(heads, str) else heads))
+            load_strictly(net.body, loaded, heads, self.name, weights)
+
+
+class Uncut(Timm):
+    """Any other network: all of it is the last stage."""
+
+    pools_first = False
+
+    def cut(self, body: Any) -> dict[int, list[str]]:
+        self.uncut = f"styledg does not know where the stages of a {type(body).__name__} end"
+        return {STEM: [], 0: [], 1: [], 2: [], 3: list(dict.fromkeys(key.split(".")[0] for key in body.state_dict()))}
+
+    def run(self, net: Any, stage: int, x: Tensor) -> Tensor:
+        return net.body.forward_head(net.body.forward_features(x), pre_logits=True) if stage == 3 else x
+
+    def to_map(self, x: Tensor) -> Tensor:
+        raise UserError(f"{self.name} has no feature maps: {self.uncut}. Pass another --backbone, method or mode.")
+
+    def embed(self, net: Any, x: Tensor) -> Tensor:
+        return x.float()
+
+    def embed_positions(self, net: Any, x: Tensor) -> Tensor:
+        return self.to_map(x)
+
+
+class ConvNeXts(Timm):
+    def cut(self, body: Any) -> dict[int, list[str]]:
+        return {STEM: ["stem"], 0: ["stages.0"], 1: ["stages.1"], 2: ["stages.2"], 3: ["stages.3", "norm_pre"]}
+
+
+class RegNets(Timm):
+    def cut(self, body: Any) -> dict[int, list[str]]:
+        return {STEM: ["stem"], 0: ["s1"], 1: ["s2"], 2: ["s3"], 3: ["s4", "final_conv"]}
+
+
+class ResNets(Timm):
+    def cut(self, body: Any) -> dict[int, list[str]]:
+        return {STEM: ["conv1", "bn1", "act1", "maxpool"], **{stage: [f"layer{stage + 1}"] for stage in range(4)}}
+
+
+class Patched(Timm):
+    """A network that begins by cutting the image into patches, and ends with a norm on each token."""
+
+    pools_first = False
+
+    def __init__(self, net: nn.Module, name: str, size: Size | None, body: Any) -> None:
+        super().__init__(net, name, size, body)
+        patches = body.stem if isinstance(body, MlpMixer) else body.patch_embed
+        self.grid, side = tuple(patches.grid_size), patches.patch_size[0]
+        for flag, length in zip(("--image-size ", "--set width="), sides(size) if size else ()):
+            if length % side:
+                near = " or ".join(str(n * side) for n in (length // side, length // side + 1) if n)
+                raise UserError(
+                    f"{name} cuts images into patches of {side} px, which do not divide {length}. Pass {flag}{near}."
+                )
+
+    def embed(self, net: Any, x: Tensor) -> Tensor:
+        return super().embed(net, net.body.norm(x.float()))
+
+    def embed_positions(self, net: Any, x: Tensor) -> Tensor:
+        return self.to_map(net.body.norm(x.float()))
+
+    def laid_out(self, x: Tensor) -> Tensor:
+        return x
+
+
+class Swins(Patched):
+    """Stages give (B, H, W, C)."""
+
+    def cut(self, body: Any) -> dict[int, list[str]]:
+        return {STEM: ["patch_embed"], **_quarters(_children(body, "layers"))}
+
+    def to_map(self, x: Tensor) -> Tensor:
+        return x.permute(0, 3, 1, 2)
+
+    def from_map(self, changed: Tensor, x: Tensor) -> Tensor:
+        return changed.permute(0, 2, 3, 1).contiguous()
+
+
+class Mlps(Patched):
+    """MLP-Mixer, ResMLP and gMLP. Stages give (B, tokens, C), and each is a quarter of the blocks."""
+
+    prefix = 0  # tokens before the patches'
+
+    def cut(self, body: Any) -> dict[int, list[str]]:
+        return {STEM: ["stem"], **_quarters(_children(body, "blocks"))}
+
+    def to_map(self, x: Tensor) -> Tensor:
+        return x[:, self.prefix :].unflatten(1, self.grid).permute(0, 3, 1, 2)
+
+    def from_map(self, changed: Tensor, x: Tensor) -> Tensor:
+        return torch.cat([x[:, : self.prefix], changed.permute(0, 2, 3, 1).flatten(1, 2)], 1)
+
+
+class Vits(Mlps):
+    """Under a class token, the embedding is that token beside the mean patch token, each at one fixed length."""
+
+    def __init__(self, net: nn.Module, name: str, size: Size | None, body: Any) -> None:
+        super().__init__(net, name, size, body)
+        self.prefix, self.class_token = body.num_prefix_tokens, body.global_pool == "token"
+        self.width *= 2 if self.class_token else 1
+
+    def cut(self, body: Any) -> dict[int, list[str]]:
+        stem = ["patch_embed", "cls_token", "dist_token", "reg_token", "pos_embed", "norm_pre"]
+        return {STEM: stem, **_quarters(_children(body, "blocks"))}
+
+    def run(self, net: Any, stage: int, x: Tensor) -> Tensor:
+        if stage == STEM:
+            return net.body.norm_pre(net.body._pos_embed(net.body.patch_embed(x)))
+        return super().run(net, stage, x)
+
+    def thinned(self, x: Tensor, share: float) -> Tensor:
+        patches = x.shape[1] - self.prefix
+        kept = torch.rand(len(x), patches, device=x.device).argsort(1)[:, : max(1, round(patches * (1 - share)))]
+        return torch.cat([x[:, : self.prefix], x[torch.arange(len(x))[:, None], self.prefix + kept]], 1)
+
+    def embed(self, net: Any, x: Tensor) -> Tensor:
+        tokens = net.body.norm(x.float())
+        pooled = net.body.forward_head(tokens, pre_logits=True).float()
+        if not self.class_token:
+            return pooled
+        return torch.cat([_fixed_length(pooled), _fixed_length(tokens[:, self.prefix :].mean(1))], 1)
+
+    def embed_positions(self, net: Any, x: Tensor) -> Tensor:
+        """Each token stands in for both halves of the embedding."""
+        tokens = self.to_map(net.body.fc_norm(net.body.norm(x.float())))
+        return _fixed_length(tokens).repeat(1, 2, 1, 1) if self.class_token else tokens
+
+
+def _fixed_length(x: Tensor) -> Tensor:
+    """Entries near 1, as after a norm layer, so that the usual rates suit the head."""
+    return F.normalize(x, dim=1) * math.sqrt(x.shape[1])
+
+
+# By timm's own forward_features, so that a subclass with another is not cut wrongly.
+FAMILIES: dict[Any, type[Timm]] = {
+    VisionTransformer.forward_features: Vits,
+    ConvNeXt.forward_features: ConvNeXts,
+    RegNet.forward_features: RegNets,
+    ResNet.forward_features: ResNets,
+    SwinTransformer.forward_features: Swins,
+    MlpMixer.forward_features: Mlps,
+}
+
+
+def build(net: nn.Module, name: str, size: Size | None) -> Family:
+    """From timm's code alone, without the network."""
+    if ":" in name or not timm.is_model(name):
+        close = difflib.get_close_matches(name, [*RESNETS, *timm.list_models()], 3)
+        hint = f" Close to it: {', '.join(close)}." if close else ""
+        raise UserError(f"there is no backbone '{name}'. Choose from {', '.join(RESNETS)}, or timm's names.{hint}")
+    try:
+        body = _create(name, size)
+    except (RuntimeError, AssertionError, AttributeError, TypeError, ValueError) as error:
+        raise UserError(f"timm cannot build {name} ({first_line(error)}). Check --backbone and --image-size.") from None
+    use_onednn(body)
+    family = FAMILIES.get(type(body).forward_features, Uncut)
+    hybrid = hasattr(getattr(body, "patch_embed", None), "backbone")  # its patches are no grid of pixels
+    return (Uncut if hybrid or _too_shallow(body) else family)(net, name, size, body)
+
+
+def _too_shallow(body: Any) -> bool:
+    parts = (getattr(body, name, None) for name in ("blocks", "layers", "stages"))
+    return any(isinstance(part, nn.Sequential) and len(part) < 4 for part in parts)

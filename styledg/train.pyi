@@ -1,0 +1,2 @@
+# For type checkers, which do not follow __path__.
+from train import *  # noqa: F403

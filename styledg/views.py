@@ -1,0 +1,168 @@
+"""A trained model at test time, and one batch through it: plain, restyled and perturbed, each computed once."""
+
+import re
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from styledg import devices, hooks, models, onednn
+from styledg.banks import Bank, Profile, style_vector
+from styledg.batches import Batches, inference_batch_size
+from styledg.cache import CachedImage
+from styledg.frozen import EMBEDDING, Output, StageCache, shared_outputs
+from styledg.models import LAST_STAGE, Classifier
+
+Stored = Mapping[Any, Callable[[], Tensor]]  # by frozen.Output
+
+
+@dataclass(frozen=True)
+class Restyling:
+    stages: tuple[int, ...]
+    strength: float = 1.0
+    averaged: bool = False  # the thesis's `average` bank
+
+    @staticmethod
+    def named(style: str, strength: float = 1.0) -> "Restyling":
+        """Without stages, for what names no style."""
+        stages = (
+            tuple(map(int, style.split("_")[1:])) if re.fullmatch(r"single_[0-3]|selective(_[0-3]){2,4}", style) else ()
+        )
+        stages = (0, 1, 2, 3) if style == "average" else stages if list(stages) == sorted(set(stages)) else ()
+        return Restyling(stages, strength, style == "average")
+
+    def is_constant(self, model: Classifier) -> bool:
+        """A fully restyled last stage pools to the source's mean, unless tokens are normalised or ride along."""
+        return LAST_STAGE in self.stages and self.strength == 1 and model.family.pools_first
+
+    def before(self, stage: int) -> "Restyling | None":
+        """The part that has acted when `stage` starts: two modes share the network up to where it differs."""
+        earlier = tuple(s for s in self.stages if s < stage)
+        return Restyling(earlier, self.strength, self.averaged) if earlier else None
+
+
+class Views:
+    def __init__(self, model: Classifier, bank: Bank | None, pixels: Tensor, stored: Stored | None = None) -> None:
+        """`pixels` are (B, H, W, 3) from 0 to 255. `stored` reads what frozen stages gave for them."""
+        self.model, self.pixels, self._bank, self._stored = model, pixels, bank, stored or {}
+        self._known: dict[Hashable, Any] = {}
+
+    @property
+    def x(self) -> Tensor:
+        return self._once("input", lambda: self.model.normalise(self.pixels))
+
+    @property
+    def bank(self) -> Bank:
+        assert self._bank is not None, "this mode must say that it needs a bank"
+        return self._bank
+
+    def _once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
+        if key not in self._known:
+            self._known[key] = self._stored.get(key, compute)()
+        return self._known[key]
+
+    def output(self, stage: int) -> Tensor:
+        """What a stage gives, in the shape of its family."""
+        if stage == 0:
+            return self._once(Output("map", 0), lambda: self.model.stages(self.x, last=0))
+        return self._once(Output("map", stage), lambda: self.model.stages(self.output(stage - 1), stage, stage))
+
+    def plain(self, stage: int) -> Tensor:
+        """The map of a stage."""
+        return self.model.to_map(self.output(stage))
+
+    def style(self, stage: int) -> Tensor:
+        """(B, 2, C): the map's mu and sigma."""
+        return self._once(Output("style", stage), lambda: style_vector(self.plain(stage)))
+
+    def features(self) -> Tensor:
+        return self._once(EMBEDDING, lambda: self.model.embed(self.output(LAST_STAGE)))
+
+    def probs(self, features: Tensor | None = None) -> Tensor:
+        return self.model.head(self.features() if features is None else features).softmax(-1)
+
+    def mask(self) -> Tensor:
+        return hooks.entropy_mask(self.model.local_logits(self.output(LAST_STAGE)))
+
+    def finish(self, x: Tensor, stage: int) -> Tensor:
+        """The embedding, with `x` in place of the map of `stage`."""
+        return self.model.embed(self.model.stages(self.model.from_map(x, self.output(stage)), stage + 1))
+
+    def perturbed_features(self, stage: int, lam: float, patch_ratio: float) -> Tensor:
+        """HoPer's g'."""
+        return self._once(
+            ("perturbed", stage, lam, patch_ratio),
+            lambda: self.finish(hooks.causal_perturbation(self.plain(stage), self.mask(), lam, patch_ratio), stage),
+        )
+
+    def restyled_features(self, how: Restyling) -> Tensor:
+        """(B, sources, C). Pooling a fully restyled last stage gives the source's mean, so that takes no pass."""
+        embed, sources = self.model.embed, range(len(self.bank.domains))
+        if how.is_constant(self.model):
+            return embed(self._bank_for(how).mean[LAST_STAGE][..., None, None]).expand(self.features().shape[0], -1, -1)
+        return self._once(how, lambda: torch.stack([embed(self._after(LAST_STAGE, how, s)) for s in sources], 1))
+
+    def _bank_for(self, how: Restyling) -> Bank:
+        return self._once("averaged", self.bank.averaged) if how.averaged else self.bank
+
+    def _output(self, stage: int, how: Restyling | None, source: int) -> Tensor:
+        """The output of `stage` under restylings that all lie before it."""
+        if how is None:
+            return self.output(stage)
+        run = self.model.stages
+        return self._once((stage, how, source), lambda: run(self._after(stage - 1, how, source), stage, stage))
+
+    def _after(self, stage: int, how: Restyling, source: int) -> Tensor:
+        """What the next stage gets."""
+        earlier = how.before(stage)
+        x = self._output(stage, earlier, source)
+        if stage not in how.stages:
+            return x
+        own = self.model.to_map(x)
+        restyler = hooks.Restyler(own) if earlier else self._once(("restyler", stage), lambda: hooks.Restyler(own))
+        bank = self._bank_for(how)
+        return self.model.from_map(restyler(bank.mean[stage][source], bank.std[stage][source], how.strength), x)
+
+
+class Engine:
+    """A checkpoint with what is known of its sources, ready to be looked through."""
+
+    def __init__(
+        self, checkpoint: models.Checkpoint, bank: Bank | None, precision: str, profile: Profile | None = None
+    ) -> None:
+        self.checkpoint, self.classes, self.bank, self.profile = checkpoint, checkpoint.classes, bank, profile
+        self.trained, self.folded = checkpoint.model, models.for_inference(checkpoint.model)
+        self.device, self.image_size = checkpoint.model.fc.weight.device, checkpoint.image_size
+        self.precision = devices.precision(precision, self.device, training=False)
+        if self.precision != "fp32":  # or autocast would cast the weights again for every pass
+            for conv in (module for module in self.folded.modules() if isinstance(module, nn.Conv2d)):
+                conv.to(devices.DTYPES[self.precision])
+        elif self.device.type == "cpu" and self.folded.family.foldable:
+            onednn.fuse(self.folded)
+        self.batch_size = inference_batch_size(self.image_size, self.device, self.precision)
+
+    def apply(self, looks: Sequence[Callable[[Views], Any]], pixels: Tensor, stored: Stored | None = None) -> list[Any]:
+        with torch.no_grad(), devices.autocast(self.device, self.precision):
+            views = Views(self.folded, self.bank, pixels.to(self.device), stored)
+            return [look(views) for look in looks]
+
+    def stream(
+        self, images: Sequence[CachedImage], batch_size: int | None = None, name: str = ""
+    ) -> Iterator[tuple[Tensor, Stored]]:
+        """Batches of cached images, with what their frozen stages gave if the model shares a cache of that."""
+        ready, size = [], batch_size or self.batch_size
+        if (last := self.checkpoint.cached_up_to) is not None:
+            cache = StageCache(self.trained, images[0], self.image_size, self.precision)
+            ready = cache.fill(shared_outputs(self.trained, last), images)
+        batches = Batches(images, self.image_size, self.device)(torch.arange(len(images)), size)
+        for start, (pixels, _) in zip(tqdm(range(0, len(images), size), name, leave=False, disable=None), batches):
+            yield pixels, {output: partial(cache.read, output, images[start : start + size]) for output in ready}
+
+    def styles(self, images: Sequence[CachedImage], batch_size: int | None = None) -> Iterator[list[Tensor]]:
+        """For each batch, the style vectors at the four stages."""
+        for batch in self.stream(images, batch_size, "styles"):
+            yield self.apply([lambda views: [views.style(stage).cpu() for stage in range(4)]], *batch)[0]
