@@ -199,7 +199,7 @@ def paper_sections(results: Results, analysis: Record) -> dict[str, list[Table]]
 def analyse_runs(args: Namespace) -> None:
     from styledg.report import collect, figures, mistakes, significance, tables
 
-    experiment = flags.open_experiment(args)
+    experiment = flags.open_experiment(args, trained=True)
     everything = load_results(args, experiment)
     results = everything.comparable()
 
@@ -223,6 +223,9 @@ def analyse_runs(args: Namespace) -> None:
             *(tables.ablation(results, s) for s in collect.ABLATED),
         ],
     }
+    pooled = [collect.POOLED_NOTE] * (collect.POOLED_NOTE in results.caveats)
+    for table in (one for own in (*sections.values(), *of_papers.values()) for one in own):
+        table.notes.extend(note for note in pooled if note not in table.notes)
     unlisted = [] if with_papers else [table for own in of_papers.values() for table in own]
     caveats, thesis = describe_runs(results) + results.caveats + wrong.notes, of_papers["Latent style TTA"]
     shown = thesis[:1]  # for whoever ran its modes
@@ -233,12 +236,13 @@ def analyse_runs(args: Namespace) -> None:
 
     folder = experiment.folder / "analysis"
     columns = ["method", "mode", "domain", "seed", "accuracy"]
-    summary = {
+    summary: Record = {
         "title": f"{experiment.name}, preset {experiment.preset}",
         "finding": significance.finding(rivals, effects, reference, wrong.warning),
         "caveats": caveats,
         "comparisons": effects,
     }
+    summary["finding"]["text"] += " Tuning was pooled over folds, so each target had a say." * bool(pooled)
     with files.locked(folder):
         captions = {}
         if not args.no_figures:

@@ -1,11 +1,11 @@
 """A data set as a listing: its domains, classes and files in any of the usual layouts, and its splits."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Protocol
 
-from styledg import catalog, layouts, manifest
+from styledg import catalog, layouts, manifest, sheets
 from styledg.catalog import Known, plain_name
 from styledg.errors import UserError, some, warn
 from styledg.files import digest
@@ -13,7 +13,6 @@ from styledg.images import images_below, subfolders
 from styledg.layouts import LAYOUT, NO_DOMAIN, Dataset, Sample, file_name
 
 VALIDATION_SHARE = 0.2
-MANIFEST_SUFFIXES = (".csv", ".tsv", ".txt")
 
 
 def match_domain(spelling: str, domains: Sequence[str], known: Known | None = None) -> str:
@@ -39,15 +38,17 @@ def find(known: Known, data_root: Path) -> Path | None:
     return None
 
 
-def scan(folder: Path, known: Known | None = None, exclude: Sequence[str] = ()) -> Dataset:
+def scan(folder: Path, known: Known | None = None, exclude: Sequence[str] = (), columns: Sequence[str] = ()) -> Dataset:
     """`folder` may also be a manifest. Files that fit a pattern of `exclude` are left out."""
-    if folder.is_file() and folder.suffix.lower() in MANIFEST_SUFFIXES:
-        return manifest.read(folder, exclude)
+    if folder.is_file() and folder.suffix.lower() in sheets.SUFFIXES:
+        return manifest.read([folder], folder, exclude, columns)
     if not folder.is_dir():
         names = ", ".join(entry.name for entry in catalog.DATASETS.values())
-        raise UserError(
-            f"{folder} is not a folder. --dataset takes {names}, a {LAYOUT} folder, or a manifest saved as CSV."
-        )
+        raise UserError(f"{folder} is not a folder. --dataset takes {names}, a {LAYOUT} folder, or a table.")
+    if tables := manifest.shipped_with(folder):
+        return manifest.read(tables, folder, exclude, columns)
+    if columns:
+        raise UserError(f"--columns is for a table, and {folder} is a folder. Pass the table as --dataset.")
     return layouts.read_folders(folder, known, exclude)
 
 
@@ -138,57 +139,49 @@ class Listed(Protocol):
     def domain(self) -> str: ...
 
 
+def is_published(dataset: Dataset, split: str) -> bool:
+    """The papers split their data sets image by image, copies and all, and score whole targets."""
+    return dataset.known is not None and split in ("stratified", "official")
+
+
 def divide(
-    dataset: Dataset, images: Sequence[Listed], split: str, pictures: Mapping[str, str]
-) -> tuple[str, dict[str, str]]:
-    """The split that applies, and each path's part: train, val, or test for one that is not used."""
-    domains = list(dict.fromkeys(image.domain for image in images))
-
-    def grouped(own: Sequence[Listed], *ties: Mapping[str, str]) -> set[str]:
-        return grouped_validation({image.path: (image.domain, image.label) for image in own}, ties)
-
-    parts = {image.path: "train" for image in images}
+    dataset: Dataset, images: Sequence[Listed], split: str, find_twins: Callable[[], Mapping[str, str]]
+) -> tuple[str, dict[str, str], list[str]]:
+    """The split that applies; each path's part (train, val, or test for one that is not used); and notes on it."""
+    parts, domains = {image.path: "train" for image in images}, dict.fromkeys(image.domain for image in images)
     lists = [official_validation(dataset, name) if split == "official" else None for name in domains]
+    if is_published(dataset, split) and not dataset.honours_parts(split):
+        if None not in lists:
+            return split, parts | {path: "val" for listed in lists for path in listed or () if path in parts}, []
+        own = [[Sample(image.path, image.label) for image in images if image.domain == name] for name in domains]
+        return "stratified", parts | {path: "val" for samples in own for path in stratified_validation(samples)}, []
+    ties, notes = [dataset.groups, twins := find_twins()], []
     if dataset.honours_parts(split):
         if not dataset.parts:
             raise UserError("split=given needs train, val and test folders, or a split column. Add them, or drop it.")
-        split, parts, chosen = "given", {path: dataset.parts.get(path, "train") for path in parts}, set()
-        if "val" not in parts.values():
-            chosen = grouped([image for image in images if parts[image.path] == "train"], dataset.groups, pictures)
-    elif all(listed is not None for listed in lists):
-        chosen = set().union(*filter(None, lists)) & parts.keys()
-    elif split == "grouped" or (dataset.groups and dataset.groups_bind):
-        split, chosen = "grouped", grouped(images, dataset.groups, pictures)
+        split, parts = "given", {path: dataset.parts.get(path, "train") for path in parts}
+    elif None not in lists:
+        parts |= {path: "val" for listed in lists for path in listed or () if path in parts}
     else:
-        split, chosen = "stratified", set()
-        for name in domains:
-            chosen |= stratified_validation(Sample(i.path, i.label) for i in images if i.domain == name)
-    return split, parts | dict.fromkeys(chosen, "val")
-
-
-def shared(first: Sequence[Listed], second: Sequence[Listed], values: Mapping[str, str]) -> list[str]:
-    """The paths of `second` whose group or picture is also in `first`."""
-    seen = {values[image.path] for image in first if image.path in values}
-    return [image.path for image in second if values.get(image.path) in seen]
-
-
-def leaks(
-    dataset: Dataset, train: Sequence[Listed], val: Sequence[Listed], split: str, pictures: Mapping[str, str]
-) -> list[str]:
-    """What makes source validation look better than it is, or a label doubtful."""
-    found = []
-    fix = "move them to one side" if split == "given" else "--set split=grouped keeps them together"
-    for what, values in {"a copy": pictures, "their group": dataset.groups}.items():
-        if paths := shared(train, val, values):
-            found.append(
-                f"{len(paths)} of {len(val)} validation images have {what} in training, which flatters source "
-                f"validation ({some(paths, 2)}); {fix}"
-            )
+        split = "grouped"
+    if "val" not in parts.values():
+        strata = {image.path: (image.domain, image.label) for image in images if parts[image.path] == "train"}
+        parts |= dict.fromkeys(grouped_validation(strata, ties), "val")
+    train, val = ([path for path in parts if parts[path] == part] for part in ("train", "val"))
+    if leaked := tied_to(train, val, ties):
+        parts |= dict.fromkeys(leaked, "test")
+        notes.append(f"{len(leaked)} validation images have a copy or their group in training, and are left out")
     by_picture: dict[str, dict[str, str]] = defaultdict(dict)
-    for image in [*train, *val]:
-        by_picture[pictures[image.path]].setdefault(image.label, image.path)
+    for image in images:
+        by_picture[twins[image.path]].setdefault(image.label, image.path)
     if conflicts := [" = ".join(paths.values()) for paths in by_picture.values() if len(paths) > 1]:
-        found.append(
-            f"{len(conflicts)} pictures have copies with different labels ({some(conflicts, 2)}); correct them"
-        )
-    return found
+        notes.append(f"{len(conflicts)} pictures have copies with different labels ({some(conflicts, 2)}); check them")
+    return split, parts, notes
+
+
+def tied_to(first: Sequence[str], second: Sequence[str], ties: Sequence[Mapping[str, str]]) -> list[str]:
+    """The paths of `second` that are tied to one of `first`."""
+    seen = set(first)
+    return sorted(
+        path for unit in _units([*first, *second], ties) if seen.intersection(unit) for path in unit if path not in seen
+    )

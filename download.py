@@ -219,7 +219,7 @@ def main(args: Namespace) -> None:
         folder = obtain(known, [own] if own else [[source] for source in known.sources], root)
     if args.lists:
         fetch_lists(root)
-    flags.report_counts(str(folder), datasets.scan(folder, known, args.exclude or ()))
+    flags.report_counts(str(folder), datasets.scan(folder, known, args.exclude or (), args.columns or ()))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from styledg import adapt, banks, devices, evidence, files, flags, jobs, models, runs
+from styledg import adapt, auto, banks, devices, evidence, files, flags, jobs, models, runs
 from styledg.batches import in_turns
 from styledg.cache import CachedImage, SourceData
 from styledg.errors import UserError
@@ -61,7 +61,7 @@ def make_bank(engine: Engine, data: SourceData, run: Run, args: Namespace, seen:
         if whole_batches and len(order) > args.batch_size:  # a moving average weighs its last batch most
             order = order[: len(order) - len(order) % args.batch_size]
         paths = iter(images[row].path for row in order)
-        for batch in engine.stream([images[row] for row in order], args.batch_size, "styles"):
+        for batch in engine.stream([images[row] for row in order], args.batch_size):
             found, features = engine.apply([look], *batch)[0]
             seen.update((path, own.clone()) for own, path in zip(features, paths) if path in seen)
             yield found
@@ -86,8 +86,9 @@ def make_bank(engine: Engine, data: SourceData, run: Run, args: Namespace, seen:
 def make_profile(
     engine: Engine, data: SourceData, references: list[CachedImage], seen: dict[str, Tensor]
 ) -> banks.Profile:
-    def look(images: Sequence[CachedImage], restyled: bool) -> evidence.Evidence:
-        return evidence.as_tensors(adapt.drive(engine, {"": evidence.Look(restyled)}, engine.stream(images))[""])
+    def look(images: Sequence[CachedImage], whole: bool) -> evidence.Evidence:
+        method = evidence.WholeLook() if whole else evidence.Look()
+        return evidence.as_tensors(adapt.drive(engine, {"": method}, engine.stream(images, varied=whole))[""])
 
     def labels(images: Sequence[CachedImage]) -> Tensor:
         return torch.tensor([data.classes.index(image.label) for image in images])
@@ -98,8 +99,9 @@ def make_profile(
     return banks.Profile(
         labels(data.train).bincount(minlength=len(data.classes)),
         torch.stack([seen[image.path] for image in references]).bfloat16(),
-        look(validation, evidence.restyles(engine.trained, engine.bank)),
+        held := look(validation, True),
         labels(validation),
+        auto.calibrating_power(held["plain"], labels(validation)),
     )
 
 
@@ -108,7 +110,9 @@ def extract_job(run: Run, data: SourceData, args: Namespace) -> None:
         if not needs_bank(run, settings := job_settings(run, args), args.overwrite):
             return
         device = devices.pick(args.device)
-        engine = Engine(models.load_checkpoint(run.folder / "model.pth", device), None, args.precision)
+        engine = Engine(
+            models.load_checkpoint(run.folder / "model.pth", device, as_validated=True), None, args.precision
+        )
         references = in_turns(sorted(data.train, key=lambda image: image.content), lambda image: image[1:3])[
             :REFERENCES
         ]
@@ -124,7 +128,7 @@ def extract_job(run: Run, data: SourceData, args: Namespace) -> None:
 
 
 def main(args: Namespace) -> None:
-    experiment = flags.open_experiment(args)
+    experiment = flags.open_experiment(args, trained=True)
     cache = flags.open_trained_data(args, experiment)
     selected, todo = flags.trained_runs(args, experiment, cache.dataset), []
     for run in selected:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -183,6 +183,7 @@ class Checkpoint:
     image_size: Size
     cached_up_to: int | None = None  # the last frozen stage, where later stages of the chain share training's cache
     reading: Reading = Reading()
+    averaged_views: list[str] = field(default_factory=list)  # beside the plain one, by auto
 
 
 def shares_cache(model: Backbone, linear_probe: bool) -> bool:
@@ -190,16 +191,22 @@ def shares_cache(model: Backbone, linear_probe: bool) -> bool:
     return linear_probe or not model.family.foldable
 
 
-def load_checkpoint(path: Path, device: torch.device) -> Checkpoint:
+def load_checkpoint(path: Path, device: torch.device, as_validated: bool = False) -> Checkpoint:
+    """`as_validated` takes a probe's head from before it had learnt from the validation images."""
     fix = "Copy it again, or run train.py with --overwrite."
     content = files.read_pth(path, ["model", "classes", "config"], fix)
     try:
         config = migrate.settings(content["config"])
         model = Classifier(config["backbone"], len(content["classes"]), image_size=size_of(config))
         model.load_state_dict(content["model"])
+        if as_validated and "validated_head" in content:
+            model.fc.load_state_dict(content["validated_head"])
     except (KeyError, RuntimeError):
         raise UserError(f"the weights in {path} do not fit the model that it describes. {fix}") from None
     if config["deterministic"]:
         devices.make_deterministic()
     cached = config["freeze"] if shares_cache(model, config["linear_probe"]) else None
-    return Checkpoint(place(model, device).eval(), content["classes"], size_of(config), cached, Reading.of(config))
+    views = content.get("averaged_views", [])
+    return Checkpoint(
+        place(model, device).eval(), content["classes"], size_of(config), cached, Reading.of(config), views
+    )

@@ -2,35 +2,39 @@
 
     python predict.py --run runs/my_data/probe/baseline/none/seed42 --images new_site --csv predictions.csv
     python predict.py --run RUN_DIR --images FOLDER --csv FILE --sample to_label.csv
-    python predict.py --run RUN_DIR --images FOLDER --csv FILE --labels to_label.csv --max-error 0.1
+    python predict.py --run RUN_DIR --images FOLDER --csv FILE --labels to_label.csv --save-site site.pth
+    python predict.py --run RUN_DIR --images one_more.png --csv FILE --site site.pth
 
-The run folder is all that it needs. Images are streamed, at any depth below the folder. For notebooks: `Predictor`.
+The run folder is all that it needs. Images are streamed, at any depth below the folder. From Python: styledg.Predictor.
 """
 
 import contextlib
 import math
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import torch
+from torch import Tensor
 
-from styledg import devices, files, flags, jobs, modes, runs
+from styledg import adapt, devices, files, flags, jobs, labels, manifest, modes, runs, sites, verdict
 from styledg.cache import Stream
 from styledg.errors import UserError, some, warn
-from styledg.labels import read_labels, sample_order, write_sample
-from styledg.predictor import Deployment
-from styledg.predictor import Predictor as Predictor
+from styledg.images import Reading
+from styledg.predictor import Predictor
 from styledg.report import render
-from styledg.settings import natural, positive
-from styledg.verdict import Assessment, assess
+from styledg.settings import positive
+from styledg.sites import Fit
 
-STREAM_SEED = 0
-SAMPLE_SIZE = 40
-CONFIDENCE = 0.95
+SHOWN = 24  # images in a gallery of the page
+FITTING = "mode", "labels", "sample", "reject", "sensitivity", "class_shares", "strength", "save_site"
+
+Columns = dict[str, list[Any]]  # of the CSV file, by readable image
 
 
 def share(text: str) -> Fraction:
@@ -48,203 +52,216 @@ def open_share(text: str) -> float:
     return float(value)
 
 
+def class_and_share(text: str) -> tuple[str, float]:
+    return text.rpartition("=")[0], open_share(text.rpartition("=")[2])
+
+
 def get_parser() -> ArgumentParser:
     parser = flags.Parser(__doc__)
     add = parser.add_argument
-    add("--run", type=Path, required=True, help="a run folder: the one that holds model.pth")
-    add("--images", type=Path, required=True, help="a folder of images")
+    flags.add_site(parser, "auto")
+    add("--images", type=Path, required=True, help="a folder of images, one image, or a table of path and group")
     add("--csv", type=Path, required=True, help="the output; FILE.json and FILE.html beside it hold the verdict")
-    add("--mode", default="auto", help="any one mode of tta.py (default: auto)")
-    add("--reject", type=share, metavar="SHARE", help="mark this share of least certain images for review")
+    add("--save-site", type=Path, metavar="FILE", help="keep all that was fitted, for --site")
     add("--sample", type=Path, metavar="FILE", help="write a random sample of the images, to label for --labels")
-    add("--sample-size", type=positive, metavar="N", help=f"(default: {SAMPLE_SIZE} more)")
-    add("--labels", type=Path, metavar="FILE", help="a CSV of path and label for a random few of the images")
+    add("--sample-size", type=positive, metavar="N", help=f"(default: {labels.SAMPLE_SIZE} more)")
+    add("--labels", type=Path, metavar="FILE", help="a table of path and label for some of the images")
+    add("--sensitivity", type=class_and_share, metavar="CLASS=SHARE", help="find this share of a class, such as 0.9")
+    add("--confidence", type=open_share, default=0.95, help="of --max-error and the intervals (default: 0.95)")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--reject", type=share, metavar="SHARE", help="mark this share of least certain images for review")
     add("--max-error", type=open_share, metavar="SHARE", help="with --labels: mark for review until the rest meets it")
-    add("--confidence", type=open_share, help=f"of --max-error and the measured accuracy (default: {CONFIDENCE})")
-    add("--seed", type=natural, default=STREAM_SEED, help="of the images' order, and so of the sample")
-    add("--overwrite", action="store_true", help="replace a file at --csv that predict.py did not leave as it is")
-    flags.add_exclude(parser)
-    flags.add_intensity(parser, "(default: the run's)")
+    parser.add_argument("--overwrite", action="store_true", help="replace an edited --csv, and a file at --save-site")
     modes.add_flags(parser)
     flags.add_precision(parser)
     flags.add_device(parser)
     return parser
 
 
+def beside(csv: Path, suffix: str) -> Path:
+    return csv.with_name(csv.name + suffix)
+
+
 def check_flags(args: Namespace) -> None:
     if args.max_error and not args.labels:
-        raise UserError(
-            "--max-error needs --labels: no error can be promised from the source data. "
-            "Pass --sample FILE, label that file, and pass it as --labels."
-        )
-    if args.max_error and args.reject is not None:
-        raise UserError("--max-error and --reject both choose the images to review. Drop one.")
-    outputs = [args.csv, record_file(args.csv), page_file(args.csv), *filter(None, [args.sample])]
-    if len({path.resolve() for path in [*outputs, *filter(None, [args.labels])]}) < len(outputs) + bool(args.labels):
-        raise UserError("--csv, --sample and --labels need files of their own. Pass another name.")
+        raise UserError("--max-error needs --labels. Pass --sample FILE, label that file, and pass it as --labels.")
+    if args.site and (given := [name for name in FITTING if vars(args)[name] is not None]):
+        raise UserError(f"--site has fixed what --{given[0].replace('_', '-')} would change. Drop one of the two.")
+    own = [args.csv, *(beside(args.csv, suffix) for suffix in (".json", ".html", ".groups.csv"))]
+    named = [*own, *filter(None, [args.sample, args.save_site, args.labels, args.site, args.images])]
+    if len({path.resolve() for path in named}) < len(named):
+        raise UserError("--csv, --sample, --labels and the other files need names of their own. Pass another name.")
     if args.sample and args.sample.exists():  # also with --overwrite: it may hold hours of labelling
         raise UserError(f"{args.sample} exists and may hold labels. Pass it as --labels, or give --sample a new name.")
-
-
-def check_paths(args: Namespace) -> None:
+    if args.save_site and args.save_site.exists() and not args.overwrite:
+        raise UserError(f"{args.save_site} exists. Pass another --save-site, or --overwrite.")
     runs.need_model(args.run)
-    if not args.images.is_dir():
-        raise UserError(f"{args.images} is not a folder. Point --images at the folder that holds the images.")
     flags.refuse_output_in(args.images, args.csv, "--csv")
     if args.csv.is_dir():
         raise UserError(f"{args.csv} is a folder. Give --csv the name of a file.")
-    if args.csv.exists() and args.csv.stat().st_size and not args.overwrite:
-        record = files.read_json(record_file(args.csv)) if record_file(args.csv).exists() else {}
-        if record.get("csv_digest") != files.file_digest(args.csv):  # it may hold a reviewer's notes
-            raise UserError(f"{args.csv} exists and is not as predict.py left it. Pass another --csv, or --overwrite.")
+    record = files.read_json(own[1]) if own[1].exists() and not args.overwrite else {}
+    for key, path in {"csv_digest": args.csv, "groups_digest": own[3]}.items():  # they may hold a reviewer's notes
+        if path.exists() and path.stat().st_size and not args.overwrite and record.get(key) != files.file_digest(path):
+            raise UserError(f"{path} exists and is not as predict.py left it. Pass another --csv, or --overwrite.")
 
 
-def record_file(csv: Path) -> Path:
-    return csv.with_name(f"{csv.name}.json")
+def columns(
+    answers: Mapping[str, Tensor], uncertainty: Tensor, classes: Sequence[str], given: Mapping[int, str]
+) -> Columns:
+    """A labelled image gets its label, and needs no review."""
+    probs, review, uncertainty = answers["probs"].clone(), answers["review"].clone(), uncertainty.clone()
+    predicted = answers["prediction"]
+    confidence = probs.gather(1, predicted[:, None])[:, 0]
+    for row, name in given.items():
+        probs[row], confidence[row], uncertainty[row], review[row] = (
+            torch.tensor([name == k for k in classes]),
+            1,
+            0,
+            False,
+        )
+    numbers = {"confidence": confidence, "uncertainty": uncertainty, **{f"p_{k}": p for k, p in zip(classes, probs.T)}}
+    return {
+        "prediction": [given.get(row, classes[k]) for row, k in enumerate(predicted.tolist())],
+        **{name: [float(f"{value:.7g}") for value in own.tolist()] for name, own in numbers.items()},
+        "error": [""] * len(probs),
+        "unfamiliar": answers["unfamiliar"].int().tolist(),
+        **({"labelled": [int(row in given) for row in range(len(probs))]} if given else {}),
+        "review": review.int().tolist(),
+    }
 
 
-def page_file(csv: Path) -> Path:
-    return csv.with_name(f"{csv.name}.html")
-
-
-def least_certain(uncertainty: np.ndarray, readable: list[int], rate: Fraction) -> set[int]:
-    return set(sorted(readable, key=lambda index: -uncertainty[index])[: math.floor(rate * len(readable))])
-
-
-def csv_rows(
-    stream: Stream,
-    results: np.ndarray,
-    classes: list[str],
-    review: set[int] | None,
-    more: Mapping[str, Sequence[Any]] | None = None,
-) -> Iterator[list[Any]]:
-    """A row of `results` is the uncertainty, then the probabilities. `more` holds further columns, by image."""
-    marks, more = [] if review is None else ["review"], more or {}
-    yield [
-        "path",
-        "prediction",
-        "confidence",
-        "uncertainty",
-        *(f"p_{name}" for name in classes),
-        *marks,
-        "error",
-        *more,
-    ]
-    for index, name in enumerate(stream.names):
-        problem = stream.problems.get(index, "")
-        uncertainty, *probs = (float(f"{value:.7g}") for value in results[index])
-        best = int(results[index, 1:].argmax())
-        values = [""] * (3 + len(classes)) if problem else [classes[best], probs[best], uncertainty, *probs]
-        marked = [] if review is None else [int(bool(problem) or index in review)]
-        yield [name, *values, *marked, problem, *(column[index] for column in more.values())]
-
-
-def write_predictions(args: Namespace, stream: Stream, found: Assessment, classes: list[str]) -> int:
-    """Returns how many readable images are marked for review."""
-    readable = np.array(stream.readable)
-    results = np.zeros((len(stream.names), 1 + len(classes)), np.float32)
-    results[readable] = np.column_stack([found.uncertainty, found.probs])
-    review = set(readable[found.review].tolist())
-    if args.reject is not None:  # unfamiliar images come first
-        urgency = results[:, 0].copy()
-        urgency[list(review)] = np.inf
-        review |= least_certain(urgency, stream.readable, args.reject)
-
-    def column(marks: np.ndarray | None) -> list[int | str]:
-        by_image = {} if marks is None else dict(zip(stream.readable, marks.astype(int).tolist()))
-        return [by_image.get(index, "") for index in range(len(stream.names))]
-
-    more = {"unfamiliar": column(found.unfamiliar)} | ({"labelled": column(found.labelled)} if args.labels else {})
-    if args.reject is None:  # after the columns that programs may know by their places
-        more["review"] = [int(index in review or index in stream.problems) for index in range(len(stream.names))]
-    files.write_csv(args.csv, csv_rows(stream, results, classes, None if args.reject is None else review, more))
-    return len(review)
-
-
-def write_page(args: Namespace, stream: Stream, found: Assessment, deployment: Deployment) -> None:
-    names, classes = [stream.names[index] for index in stream.readable], deployment.engine.classes
+def write_page(
+    args: Namespace, root: Path, names: list[str], table: Columns, fit: Fit, record: runs.Record, reading: Reading
+) -> None:
     chosen = {
-        "Least certain": np.argsort(-found.uncertainty, kind="stable"),
-        "Unfamiliar": found.familiarity_order[: found.verdict["unfamiliar"] or 0],
+        "Least certain": sorted(range(len(names)), key=lambda row: -table["uncertainty"][row]),
+        "Unfamiliar": fit.familiarity.likeness.argsort(stable=True)[: record["unfamiliar"] or 0].tolist(),
     }
-    galleries = {
-        heading: [
-            render.picture(
-                args.images,
-                names[row],
-                f"{classes[found.probs[row].argmax()]} {found.probs[row].max():.0%}",
-                deployment.reading.intensity,
-            )
-            for row in rows[:24]
-        ]
-        for heading, rows in chosen.items()
-    }
-    table = render.Table(
-        "classes", "Classes", ["class", "predicted"], [list(pair) for pair in found.verdict["class_counts"].items()]
-    )
-    lines = found.verdict["verdict"].splitlines()
+
+    def picture(row: int) -> render.Picture:
+        caption = f"{table['prediction'][row]} {table['confidence'][row]:.0%}"
+        return render.picture(root, names[row], caption, reading)
+
+    content = {"lines": record["verdict"].splitlines(), "classes": verdict.class_table(record)}
+    content["galleries"] = {title: list(map(picture, rows[:SHOWN])) for title, rows in chosen.items()}
     render.page(
-        "site.html",
-        page_file(args.csv),
-        title=f"Predictions for {args.images.absolute().name}",
-        lines=lines,
-        classes=table,
-        galleries=galleries,
+        "site.html", beside(args.csv, ".html"), title=f"Predictions for {args.images.absolute().name}", **content
     )
 
 
-def draw_sample(args: Namespace, stream: Stream, found: Assessment, known: Mapping[str, str]) -> None:
-    """A larger sample goes on from a smaller one."""
-    marked = set() if found.unfamiliar is None else set(np.array(stream.readable)[found.unfamiliar].tolist())
-    advice = found.verdict["certificate"]["more_labels"] if "certificate" in found.verdict else None
-    familiar = [index for index in sample_order(stream, args.seed) if index not in marked]
-    names = [stream.names[index] for index in familiar[: args.sample_size or len(known) + (advice or SAMPLE_SIZE)]]
-    if not names:
-        raise UserError(f"every image is unfamiliar, so there is no sample for {args.sample}. Review them all.")
-    write_sample(args.sample, names := list(dict.fromkeys([*known, *names])), known)
-    print(f"Wrote a random sample of {len(names)} images to {args.sample}. Label it, then pass it as --labels.")
+def answer(
+    args: Namespace, fit: Fit, site: sites.Site, uncertainty: Tensor | None, given: Mapping[int, str]
+) -> tuple[sites.Site, Columns, Columns]:
+    """The site with --reject's limit, and the columns for images and for groups. `uncertainty` is a mode's own."""
+    probs, classes = site.rule(fit.seen), fit.engine.classes
+    uncertainty = sites.doubt(probs) if uncertainty is None else uncertainty
+    answers = site.answers(probs, fit.familiarity.likeness)
+    if args.reject is not None:  # unfamiliar images come first
+        ranked = uncertainty.masked_fill(answers["unfamiliar"], 2).sort(descending=True, stable=True)
+        count = math.floor(args.reject * len(probs))
+        answers["review"] = answers["unfamiliar"].index_fill(0, ranked.indices[:count], True)
+        ends = torch.cat([torch.tensor([2.0]), ranked.values, torch.tensor([-2.0])])
+        site = replace(site, review_above=float(ends[count : count + 2].mean()))
+    of_groups = site.answers(fit.by_group(probs), fit.unit_likeness)
+    if args.max_error:  # the bound is on groups, where there are any
+        answers["review"] = of_groups["review"]
+    return (
+        site,
+        columns(answers, uncertainty, classes, given),
+        columns(of_groups, sites.doubt(of_groups["probs"]), classes, given),
+    )
+
+
+def write_tables(
+    args: Namespace, stream: Stream, table: Columns, of_groups: Columns, groups: list[str] | None
+) -> runs.Record:
+    """Returns the files' digests."""
+    rows = dict(zip(stream.readable, zip(*table.values())))
+    for index, reason in stream.problems.items():
+        rows[index] = tuple({"error": reason, "review": 1}.get(name, "") for name in table)
+    files.write_csv(args.csv, [["path", *table], *([name, *rows[index]] for index, name in enumerate(stream.names))])
+    if groups is None:
+        return {"csv_digest": files.file_digest(args.csv)}
+    sizes, by_group = Counter(groups), dict(zip(groups, zip(*of_groups.values())))
+    listed = ([group, sizes[group], *by_group[group]] for group in sorted(sizes))
+    files.write_csv(path := beside(args.csv, ".groups.csv"), [["group", "images", *of_groups], *listed])
+    print(f"Wrote one answer for each of {len(sizes)} groups to {path}")
+    return {"csv_digest": files.file_digest(args.csv), "groups_digest": files.file_digest(path)}
+
+
+def write_sample(args: Namespace, names: list[str], order: list[int], given: Mapping[int, str], fit: Fit) -> None:
+    """A larger sample goes on from a smaller one. Predictions are not shown, so that they cannot sway the labels."""
+    more = fit.found.get("certificate", {}).get("more_labels", labels.SAMPLE_SIZE)
+    places = {unit: place for place, unit in enumerate(order[: args.sample_size or len(fit.sample) + more])}
+    ranked = sorted((places.get(unit, len(places)), row) for row, unit in enumerate(fit.units.tolist()))
+    rows = [(names[row], given.get(row, "")) for place, row in ranked if place < len(places) or row in given]
+    files.write_csv(args.sample, [("path", "label"), *rows])
+    unit = "images" if fit.groups is None else "groups, for each of which one label is enough,"
+    print(f"Wrote a random sample of {len(places)} {unit} to {args.sample}. Label it, then pass it as --labels.")
 
 
 def main(args: Namespace) -> None:
-    mode = modes.one_from_flags(args.mode, args)
+    mode = modes.one_from_flags(args.mode or "auto", args)
     check_flags(args)
-    check_paths(args)
+    predictor = Predictor(args.run, mode, args.device, args.intensity, args.site, args.precision)
+    if args.save_site:
+        predictor.need_fixed_form()
+    classes, listed = predictor.classes, manifest.new_images(args.images, args.exclude or ())
+    written, blind = manifest.site_labels(args.labels, listed, classes) if args.labels else ({}, True)
+    stream = predictor.stream([listed.root / name for name in listed.names], listed.names, args.seed)
+    if stream.reading.found:
+        print(f"Deep pixels are read as with --intensity {stream.reading.found}", flush=True)
+    seen, rule, own_uncertainty = predictor.survey(stream, args.batch_size)
+    if choice := predictor.method.notes.get("auto"):
+        print(f"auto chose {choice['choice']}: {choice['reason']}", flush=True)
 
-    deployment = Deployment(args.run, mode, args.device, args.precision, args.intensity)
-    engine, stream = deployment.engine, deployment.stream(args.images, args.seed, args.exclude or ())
-    labels = read_labels(args.labels, stream, engine.classes) if args.labels else {}
-    survey = deployment.survey_folder(stream, args.batch_size)
-    if "auto" in survey.notes:
-        print(f"auto chose {survey.notes['auto']['choice']}: {survey.notes['auto']['reason']}", flush=True)
-    if lost := [stream.names[index] for index in labels if index in stream.problems]:
+    # From here on a row is a readable image. An image without a group is one of its own.
+    names = [stream.names[index] for index in stream.readable]
+    if lost := sorted(written.keys() - set(names)):
         raise UserError(f"{args.labels} labels images that cannot be read: {some(lost)}. Remove those rows.")
-    row_of = {index: row for row, index in enumerate(stream.readable)}
-    by_row = {row_of[index]: labels[index] for index in sample_order(stream, args.seed) if index in labels}
-    found = assess(deployment.method, survey, by_row, args.max_error, args.confidence or CONFIDENCE)
-    marked = write_predictions(args, stream, found, engine.classes)
-    skipped = {stream.names[index]: reason for index, reason in sorted(stream.problems.items())}
-    inputs = {"checkpoint": files.file_digest(args.run / "model.pth"), "intensity": deployment.reading.intensity}
-    record = {
-        "format": files.FORMAT,
-        "mode": mode.name,
-        "settings": {**mode.settings, "seed": args.seed, **inputs},
-        **survey.notes,
-        **found.verdict,
-        "n": len(stream.readable),
-        "skipped": skipped,
-        "passed_over": stream.passed_over,
-        "csv_digest": files.file_digest(args.csv),
-        "precision": engine.precision,
+    groups, first, of_group = [listed.groups.get(name, name) for name in names], dict[str, int](), dict[str, str]()
+    units = torch.tensor([first.setdefault(group, row) for row, group in enumerate(groups)])
+    for name, label in written.items():
+        if of_group.setdefault(group := listed.groups.get(name, name), label) != label:
+            raise UserError(f"{args.labels} gives the group {group} two labels, and it gets one answer. Keep one.")
+    given = {row: of_group[group] for row, group in enumerate(groups) if group in of_group}
+    known = {row: classes.index(name) if name in classes else labels.UNKNOWN for row, name in given.items()}
+    order = [first[group] for group in labels.sample_order(first, args.seed)]
+    wishes = sites.Wishes(predictor.shares, args.max_error, args.confidence, args.sensitivity)
+    sample = labels.drawn(order, known) if blind else []
+    fit = Fit(predictor.engine, seen, rule, wishes, known, sample, units if listed.groups else None)
+    if predictor.site:
+        fit.familiarity = replace(fit.familiarity, unfamiliar_below=predictor.site.unfamiliar_below)
+    by_variance = mode.kind is adapt.StyleTTA and not (given or args.save_site)
+    uncertainty = torch.from_numpy(own_uncertainty) if by_variance else None
+    predictor.site, table, of_groups = answer(args, fit, predictor.site or fit.site(), uncertainty, given)
+    predictor.reading = stream.reading
+
+    record = {"format": files.FORMAT, "mode": predictor.mode.name, "n": len(names), **predictor.method.notes}
+    record |= write_tables(args, stream, table, of_groups, groups if listed.groups else None)
+    record |= verdict.figures(fit, predictor.site.decide(predictor.site.rule(seen)))
+    record["verdict"] = "\n".join(verdict.lines(record, sum(table["review"]), "groups" if listed.groups else "images"))
+    inputs = {
+        "checkpoint": files.file_digest(args.run / "model.pth"),
+        "site": args.site and files.file_digest(args.site),
     }
-    files.write_json(record_file(args.csv), {**record, **devices.provenance(engine.device)})
-    write_page(args, stream, found, deployment)
+    inputs |= {"seed": args.seed, "intensity": stream.reading.intensity or stream.reading.found}
+    skipped = {stream.names[index]: reason for index, reason in sorted(stream.problems.items())}
+    record |= {"settings": predictor.mode.settings | inputs, "skipped": skipped, "passed_over": listed.passed_over}
+    record |= {"precision": predictor.engine.precision, **devices.provenance(predictor.engine.device)}
+    files.write_json(beside(args.csv, ".json"), record)
+    write_page(args, listed.root, names, table, fit, record, stream.reading)
     if skipped:
         warn(f"skipped {len(skipped)} images: {some([f'{name} ({reason})' for name, reason in skipped.items()])}")
-    print(found.verdict["verdict"])
-    print(f"Wrote {record['n']} predictions to {args.csv}" + (f", {marked} marked for review" if marked else ""))
-    print(f"Page: {page_file(args.csv)}")
+    print(
+        f"{record['verdict']}\nWrote {len(names)} predictions to {args.csv}, {sum(table['review'])} marked for review"
+    )
+    print(f"Page: {beside(args.csv, '.html')}")
+    if args.save_site:
+        predictor.save(args.save_site)
+        print(f"Wrote {args.save_site}. For later images of this site, pass it as --site.")
     if args.sample:
-        draw_sample(args, stream, found, {stream.names[index]: engine.classes[k] for index, k in labels.items()})
+        write_sample(args, names, order, given, fit)
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ from styledg import (
     files,
     flags,
     jobs,
+    manifest,
     models,
     modes,
     optim,
@@ -35,7 +36,7 @@ from styledg.datasets import NO_DOMAIN
 from styledg.errors import UserError, some
 from styledg.images import Reading, decode
 from styledg.modes import Mode
-from styledg.predictor import Deployment
+from styledg.predictor import Predictor
 from styledg.retrieval import Collection, Parts
 from styledg.settings import positive
 from styledg.train import Recipe
@@ -50,7 +51,7 @@ PRESETS = {
     "cpu": train.PRESETS["cpu"],
     "demo": replace(train.PRESETS["demo"], flip=0.5, weight_decay=0.05),
 }
-EVERY_PRESET = {"checkpoint": "last"}
+EVERY_PRESET = {"checkpoint": "last", "balance": "off", "split": "stratified"}
 UNTRAINED = "untrained"  # as a method: the pretrained backbone as it is
 TOP = 10
 SCORES = {"mAP": "mAP", "rank 1": "rank1", "rank 5": "rank5", "rank 10": "rank10"}
@@ -142,14 +143,17 @@ def plan(args: Namespace, experiment: runs.Experiment, recipe: Recipe, wanted: l
         print(f"{name}: {len(parts.query)} queries, {len(parts.gallery)} in the gallery")
         target = {"target": target_digest(collection, name, data)}
         scored, seeds = (
-            {mode.name: mode.settings | target for mode in wanted},
+            {mode.name: mode.recorded | target for mode in wanted},
             list(dict.fromkeys(args.seed or [train.SEED])),
         )
         for method in flags.method_names(args):
             for seed in seeds[:1] if method == UNTRAINED and recipe.weights != "none" else seeds:
                 settings = train.job_settings(recipe, "baseline" if method == UNTRAINED else method, seed, data)
                 place = experiment.folder, f"{method}/{runs.fold_name(name, sources)}/seed{seed}"
-                planned.append(Job(*place, settings | {"method": method}, scored, recipe, data, collection.root, parts))
+                settings["method"] = method
+                if not args.overwrite:
+                    settings = train.as_released(Path(*place, "train.json"), settings, list(flags.recipe_changes(args)))
+                planned.append(Job(*place, settings, scored, recipe, data, collection.root, parts))
     return planned
 
 
@@ -166,7 +170,7 @@ def write_summary(planned: list[Job]) -> None:
     tables.save_scores(frame, folder, "retrieval", title, ["method", "mode", "domain"], SCORES, notes)
 
     def picture(path: str) -> np.ndarray:
-        return Reading(resize="pad").square(decode(first.root / path, first.recipe.intensity)[0], 112)
+        return Reading(resize="pad").square(decode(first.root / path, first.recipe.intensity), 112)
 
     last = frame.iloc[-1]
     shown = [
@@ -178,8 +182,14 @@ def write_summary(planned: list[Job]) -> None:
 def search(args: Namespace, wanted: list[Mode]) -> None:
     if not (args.run and args.query and args.images) or len(wanted) > 2:
         raise UserError("a search needs all of --run, --query and --images, and takes one --mode. Correct the flags.")
-    deployment = Deployment(args.run, wanted[-1], args.device, "auto", args.intensity)
-    found = retrieval.search(deployment, args.query, deployment.stream(args.images, 0, args.exclude or ()))
+    predictor, listed = (
+        Predictor(args.run, wanted[-1], args.device, args.intensity),
+        manifest.new_images(args.images, args.exclude or ()),
+    )
+    stream = predictor.stream(
+        [args.query, *(listed.root / name for name in listed.names)], [str(args.query), *listed.names]
+    )
+    found = retrieval.search(predictor.engine, wanted[-1], stream)
     print("similarity\tpath", *(f"{similarity:.4f}\t{name}" for similarity, name in found[: args.top or TOP]), sep="\n")
 
 
@@ -197,7 +207,7 @@ def main(args: Namespace) -> None:
         raise UserError(
             f"retrieval has no preset '{args.preset}'. Choose from {', '.join(PRESETS)}, and add --backbone."
         )
-    experiment = replace(flags.open_experiment(args, remark=False), out=args.out / "retrieve")
+    experiment = replace(flags.open_experiment(args), out=args.out / "retrieve")
     recipe = PRESETS[args.preset].changed(EVERY_PRESET | flags.recipe_changes(args))
     model = train.check_model(
         recipe, [name for name in flags.method_names(args) if name != UNTRAINED], jobs.elsewhere(args)

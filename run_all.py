@@ -71,13 +71,13 @@ def plan(args: Namespace) -> tuple[dict[str, list[str]], list[str]]:
         raise UserError(f"there will be no results for '{args.reference}'. Pass --reference one of: {listed}.")
     if args.estimator == "training" and not recipe.running_bank:
         raise UserError("--estimator training needs the bank that training keeps. Add --set running_bank=true.")
-    if (args.no_tune or args.config) and (args.trials or args.trial_epochs or args.per_fold):
-        raise UserError("--trials, --trial-epochs and --per-fold are for tuning. Drop them, or --no-tune and --config.")
+    if (args.no_tune or args.config) and (args.trials or args.trial_epochs or not args.per_fold):
+        raise UserError("--trials, --trial-epochs and --pooled are for tuning. Drop them, or --no-tune and --config.")
     jobs.check(args)
     if known:  # needs no download
         folds = flags.test_domains(args, domains := list(known.counts), known)
     else:
-        folds = flags.held_out(args, dataset := flags.scan(args, experiment), recipe.split)
+        folds = flags.held_out(args, dataset := flags.scan(args, experiment))
         domains, known = list(dataset.domains), dataset.known
     for fold in folds:
         config = train.read_config(
@@ -100,7 +100,7 @@ def main(args: Namespace) -> None:
     stage(download, args)
     if not args.no_tune and not args.config:
         stage(tune, args, "method", "seed")
-        args.config = "tuned-per-fold" if args.per_fold else "tuned"
+        args.config = "tuned-per-fold" if args.per_fold else "tuned-pooled"
     stage(train, args)
     stage(extract_stats, args, "batch_size")
     if folds == [NO_DOMAIN]:

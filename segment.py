@@ -19,7 +19,7 @@ from tqdm import tqdm
 
 from styledg import backbones, banks, devices, files, flags, hooks, jobs, metrics, models, optim, runs, segmentation
 from styledg.cache import cache_folder
-from styledg.errors import UserError, some, warn
+from styledg.errors import UserError, some
 from styledg.hooks import NotNegative, Positive
 from styledg.segmentation import Classes, DeepLab, Frames, read_image, read_label
 from styledg.settings import BelowOne, Count, Precision, Settings, changed, make_method, natural, of_method
@@ -130,7 +130,7 @@ class Job(jobs.TrainAndScore):
         )
         torch.manual_seed(seed)
         learner = make_learner(recipe, make_method(self.settings["method"], METHOD_CHANGES), self.classes, device)
-        history = (learner.resume(self.folder, self.settings, args.overwrite) or {"history": []})["history"]
+        history = (learner.resume(self.folder, self.settings) or {"history": []})["history"]
         if done := history[-1]["iteration"] if history else 0:
             print(f"  going on after iteration {done}", flush=True)
         needed, generator = recipe.iterations * recipe.batch_size, torch.Generator().manual_seed(seed)
@@ -236,10 +236,13 @@ def main(args: Namespace) -> None:
         for pairs in [segmentation.find_pairs(args.source, "train"), segmentation.find_pairs(args.target, "val")]
     )
     print(f"{len(source.pairs)} source and {len(target.pairs)} target pairs, {len(classes.names)} classes")
-    notes = []
-    if copies := len(set(source.contents) & set(target.contents)):
-        notes.append(f"{copies} target images are also source images, so the score is not that of an unseen domain.")
-        warn(notes[-1])
+    notes, seen = [], set(source.contents)
+    if copies := sum(content in seen for content in target.contents):
+        notes.append(f"{copies} target images are also source images, and are not scored.")
+        pairs = [pair for pair, content in zip(target.pairs, target.contents) if content not in seen]
+        if not pairs:
+            raise UserError(f"every image of {args.target} is a source image too. Pass another --target.")
+        target = segmentation.check(pairs, classes, cache_folder(args.out))
     folder = args.out / "segment" / f"{args.source.resolve().name}_to_{args.target.resolve().name}" / preset
     shared = asdict(recipe) | {"weights": backbones.weights_identity(recipe.weights), "source": source.fingerprint}
     shared["classes"] = files.digest([classes.names, classes.index_of])

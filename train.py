@@ -32,6 +32,7 @@ from styledg import (
     hooks,
     jobs,
     metrics,
+    migrate,
     models,
     optim,
     probe,
@@ -63,11 +64,13 @@ class Recipe:
     freeze: Literal[None, -1, 0, 1, 2, 3] = None  # fix the stem and the stages up to this one; 3: all but the head
     linear_probe: bool = False  # first fit the head to convergence on the pretrained embeddings; epochs may then be 0
     probe_penalty: Penalty = None  # None: chosen by leaving out one source at a time
+    views: bool = False  # the probe also learns from zoomed, grey and blurred images, unless that hides the class
     precision: Precision = "auto"  # auto: 16 bits where the hardware has them
     deterministic: bool = False  # a GPU repeats its results bit for bit, in the later stages too, and is slower
     # data
-    split: Literal["stratified", "grouped", "official", "given"] = "stratified"  # 80/20; PACS's lists; your own
-    balance: Literal["off", "auto", "on"] = "off"  # on: every class weighs the same in the loss
+    # 80/20 with groups and copies kept whole; on a paper's data set, image by image; PACS's lists; your own folders
+    split: Literal["grouped", "stratified", "official", "given"] = "grouped"
+    balance: Literal["on", "off"] = "on"  # every class weighs the same in the loss, so that their shares are not learnt
     intensity: Intensity = None  # for pixels deeper than 8 bits: "image" or "LOW,HIGH"
     resize: Literal["stretch", "pad", "crop"] = "stretch"  # pad and crop keep the aspect ratio
     flip: Share = 0.0  # probability of a horizontal flip
@@ -75,7 +78,9 @@ class Recipe:
     # loop
     batch_size: Annotated[int, lambda size: size >= 2, "2 or more, for batch statistics"] = 64
     epochs: Natural = 50
-    checkpoint: Literal["best", "balanced", "last"] = "best"  # by source validation's accuracy, or its mean recall
+    checkpoint: Literal["best", "balanced", "last"] = (
+        "balanced"  # best: by source validation's accuracy; its mean recall
+    )
     batches: Literal["shuffled", "domains", "classes"] = "shuffled"  # even parts of each source; four of each class
     dropout: BelowOne = 0.0
     token_drop: BelowOne = 0.0  # a ViT's last stage trains without this share of the patch tokens, which is quicker
@@ -118,6 +123,8 @@ class Recipe:
             raise UserError("nesterov needs a momentum above 0. Set one, or set nesterov=false.")
         if (new.token_drop or new.triplet) and new.freeze == 3:
             raise UserError("token_drop and triplet train the last stage, which is frozen. Set 0, or freeze less.")
+        if new.views and not new.linear_probe:
+            raise UserError("views are for the probe's head. Set views=false, or linear_probe=true.")
         if new.running_bank and new.token_drop:
             raise UserError("running_bank needs whole maps. Set token_drop=0.")
         return new
@@ -129,18 +136,19 @@ PROBE = Recipe(
     weights="pretrained",
     freeze=3,
     linear_probe=True,
+    views=True,
     epochs=0,
-    checkpoint="balanced",
-    split="grouped",
-    balance="auto",
 )
 
 # Dassl's recipe, on which InPer builds.
-INPER = Recipe(checkpoint="last", split="official", flip=0.5, crop=0.5)
+INPER = Recipe(checkpoint="last", balance="off", split="official", flip=0.5, crop=0.5)
 
 PRESETS = {
     # The thesis's Table 9.
     "thesis": Recipe(
+        balance="off",
+        checkpoint="best",
+        split="stratified",
         lr=0.0039615723,
         weight_decay=0.0006719769,
         batch_size=8,
@@ -174,6 +182,7 @@ PRESETS = {
     # Ours: the probe, then its last three blocks fine-tuned.
     "dino": replace(
         PROBE,
+        views=False,
         freeze=2,
         token_drop=0.75,
         epochs=1,
@@ -348,7 +357,7 @@ def fit(
         devices.make_deterministic()
     torch.manual_seed(seed)
     model = make_model(recipe, len(data.classes), device)
-    balanced = data.balanced_by(recipe.balance)
+    balanced = recipe.balance == "on"
     train, val = (Labelled(own, data.classes, recipe.size, device, balanced) for own in (data.train, data.val))
     use_cache(model, recipe, method, train, val)
 
@@ -360,11 +369,13 @@ def fit(
 
     start, head = time.perf_counter(), None
     if recipe.linear_probe and train.cache:
-        head = probe.fit_head(model, train, val, recipe.probe_penalty)
+        head, examples, held = probe.fit_head(model, train, val, recipe.probe_penalty, recipe.views)
         if not recipe.epochs:  # the method and augmentation then act through one more draw of each image
             if type(method) is not hooks.Method or recipe.flip or recipe.crop:
                 torch.manual_seed(runs.derived_seed(seed, "probe"))
-                probe.refit_under(method, model, train, head["penalty"], recipe.batch_size, recipe.flip, recipe.crop)
+                examples = probe.refit_under(
+                    method, model, train, examples, head["penalty"], recipe.batch_size, recipe.flip, recipe.crop
+                )
             seen, unseen = (validation_scores(model.fc(train.cache.read(EMBEDDING, p.images)), p) for p in (train, val))
             only = {
                 "epoch": 0,
@@ -374,7 +385,10 @@ def fit(
                 "seconds": time.perf_counter() - start,
             }
             after_epoch([only])
-            return save(optim.weights_on_host(model), [only], train.cache.precision)
+            more = {"averaged_views": head["averaged_views"], "validated_head": optim.weights_on_host(model.fc)}
+            if data.split == "grouped":  # every choice is made and measured, so validation can teach too
+                probe.set_head(model, examples + held, head["penalty"])
+            return save(optim.weights_on_host(model), [only], train.cache.precision, **more)
 
     # A last batch of one image is dropped: it has no batch statistics and no partner.
     count = len(data.train) - (len(data.train) % recipe.batch_size == 1)
@@ -382,7 +396,7 @@ def fit(
     bank = optim.RunningBank(model) if recipe.running_bank else None
     learner = make_learner(recipe, method, model, steps)
     learner.parts |= {"bank": bank} if bank else {}
-    progress = learner.resume(folder, settings, args.overwrite) or {"history": [], "best": None, "stopped": False}
+    progress = learner.resume(folder, settings) or {"history": [], "best": None, "stopped": False}
     history: History = progress["history"]
     if history:
         print(f"  going on after epoch {len(history)}", flush=True)
@@ -492,6 +506,8 @@ def review_fold(
         raise UserError(f"{needy[0]} aligns sources with each other, and this fold has one. Add one, or drop it.")
     if recipe.batches == "domains" and recipe.batch_size < 2 * len(data.domains):
         raise UserError(f"batches=domains needs two images of each of {len(data.domains)} sources. Raise --batch-size.")
+    if dataset.parts and data.split != "given" and not dataset.known:
+        print("The sources' train, val and test folders are pooled and split anew; --set split=given keeps them")
     if recipe.split == "official" and data.split != "official":
         warn(f"no official lists lie beside the data, so the fold {test_domain} uses an 80/20 split")
     if unseen := sorted({sample.label for sample in dataset.domains.get(test_domain, [])} - set(data.classes)):
@@ -510,8 +526,12 @@ def read_config(name: str | None, experiment: Experiment, fold: str) -> tuple[Se
     """The changes to the preset for one fold; how tune.py selected them, if it did; and what it was `tuned_on`."""
     if name is None:
         return {}, None, {}
-    path = experiment.folder / "tune" / runs.TUNED[name] if name in runs.TUNED else Path(name)
-    tune = runs.command("tune", *experiment.flags, *(["--per-fold"] if name == "tuned-per-fold" else []))
+    tuned = {word: experiment.folder / "tune" / file for word, file in runs.TUNED.items()}
+    tuned["tuned"] = next((path for path in tuned.values() if path.exists()), tuned["tuned-per-fold"])
+    path, tune = (
+        tuned.get(name, Path(name)),
+        runs.command("tune", *experiment.flags, *["--pooled"] * ("pooled" in name)),
+    )
     if not path.is_file():
         raise UserError(f"there is no configuration {path}. Check --config, or run: {tune}")
     config = files.read_json(path, "Correct it, or drop --config.")
@@ -522,6 +542,18 @@ def read_config(name: str | None, experiment: Experiment, fold: str) -> tuple[Se
         raise UserError(f"{path} was tuned for {', '.join(config['folds'])}, not for {fold}. Run: {tune}")
     chosen = config["folds"][fold] if config["selection"] == "per_fold" else config
     return chosen["recipe"], config["selection"], config.get("tuned_on", {}).get(fold, {})
+
+
+def as_released(
+    marker: Path, settings: Settings, asked: Sequence[str], stored: Callable[[], SourceData] | None = None
+) -> Settings:
+    """What to compare a finished job with. An earlier release's keeps its defaults, and its `stored` split."""
+    if not marker.exists() or "code" in (saved := runs.saved_settings(marker, "Pass --overwrite to make it again.")):
+        return settings
+    then = settings | migrate.moved_defaults(saved, settings, asked) | (stored().fingerprint() if stored else {})
+    if moved := runs.differences(then, settings):
+        warn(f"{marker.parent} stays as an earlier release made it; --overwrite takes today's defaults ({some(moved)})")
+    return then
 
 
 def main(args: Namespace) -> None:
@@ -537,26 +569,27 @@ def main(args: Namespace) -> None:
     sources = flags.source_domains(args, list(dataset.domains), dataset.known)
     preset = asdict(resolve_recipe(args, experiment.preset, dataset.known, {}))
     todo: list[jobs.Job] = []
-    flags.review_parts(dataset, recipe.split)
-    for test_domain in flags.held_out(args, dataset, recipe.split):
+    for test_domain in flags.held_out(args, dataset):
         config, tuning, then = read_config(args.config, experiment, runs.fold_name(test_domain, sources))
         recipe = resolve_recipe(args, experiment.preset, dataset.known, config | changes)
         data = cache.sources(test_domain, recipe.size, recipe.split, recipe.reading, sources)
         review_fold(test_domain, recipe, methods, data, dataset)
-        for leak in (leaks := datasets.leaks(dataset, data.train, data.val, data.split, cache.pictures)):
-            warn(f"fold {test_domain}: {leak}")
+        for note in data.notes:
+            warn(f"fold {test_domain}: {note}")
         if then and (other := [name for name, value in tuned_on(recipe, data).items() if then[name] != value]):
             warn(f"--config was tuned on another model or other images ({some(other)}); tune.py --overwrite tunes anew")
-        notes = {
+        notes: Record = {
             "test_domain": test_domain,
             "data_folder": str((dataset.manifest or dataset.root).absolute()),
             "exclude": args.exclude or [],
+            "columns": args.columns or [],
             "counts": dataset.counts(),
             "tuning": tuning,
             "tuned": [name for name in config if tuning and name not in changes],
             "changed": [name for name, value in asdict(recipe).items() if value != preset[name]],
             "split": data.split,
-            "leaks": leaks,
+            "leaks": data.notes,
+            "intensity_by_domain": {name: cache.ranges[name] for name in data.domains if name in cache.ranges},
             "skipped": data.skipped,
             "train_files": [image.path for image in data.train],
             "val_files": [image.path for image in data.val],
@@ -564,9 +597,11 @@ def main(args: Namespace) -> None:
         for method in methods:
             for seed in dict.fromkeys(args.seed or SEEDS.get(experiment.preset, [SEED])):
                 planned.append(run := Run(experiment, method, test_domain, seed, sources))
-                if runs.untrained(run.folder, settings := job_settings(recipe, method, seed, data), args.overwrite):
+                settings = job_settings(recipe, method, seed, data)
+                kept = partial(as_released, run.folder / "train.json", settings, notes["changed"])
+                if args.overwrite or runs.untrained(run.folder, kept(partial(flags.sources_of, run, cache)), False):
                     work = partial(train_job, run, recipe, settings, data, notes, args)
-                    todo.append(jobs.Job(run.name, work, run.folder / "train.log"))
+                    todo.append(jobs.Job(run.name, work, run.folder / "train.log", trains=True))
     if todo and not jobs.elsewhere(args):
         todo[0] = replace(todo[0], work=partial(todo[0].work, queued=len(todo)))
     jobs.run(todo, args, len(planned) - len(todo))

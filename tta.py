@@ -20,12 +20,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from styledg import adapt, banks, datasets, devices, files, flags, hooks, jobs, metrics, models, modes, runs
+from styledg import adapt, banks, datasets, devices, files, flags, hooks, jobs, metrics, migrate, models, modes, runs
 from styledg.adapt import Outputs
 from styledg.banks import MIXED
 from styledg.cache import CachedImage, ImageCache, PixelReader, SourceData, fingerprint, stream_order
 from styledg.datasets import NO_DOMAIN, class_list
-from styledg.errors import UserError, some, warn
+from styledg.errors import UserError, warn
 from styledg.images import Reading, sides, size_of
 from styledg.modes import Mode
 from styledg.runs import Record, Run
@@ -43,19 +43,13 @@ PERTURBATION = {name: getattr(adapt.HoPer, name) for name in ("stage", "lam", "p
 @dataclass(frozen=True)
 class Fold:
     sources: SourceData
-    target: list[CachedImage]
+    target: list[CachedImage]  # the images that are scored
     skipped: dict[str, str]
-    in_source_groups: int = 0  # target images whose patient, slide or video the sources also have
+    left_out: list[str]  # those of which the sources have a copy, a near copy or the group
 
     @property
     def unseen_classes(self) -> list[str]:
         return class_list({image.label for image in self.target} - set(self.sources.classes))
-
-    @property
-    def copies(self) -> list[str]:
-        """Target files that are, byte for byte, also source files."""
-        seen = {image.content for image in self.sources.train + self.sources.val}
-        return [image.path for image in self.target if image.content in seen]
 
 
 def get_parser() -> ArgumentParser:
@@ -76,19 +70,22 @@ def open_fold(run: Run, cache: ImageCache) -> Fold:
         raise UserError(f"{run.name} has no held-out domain in this data set to score. For new images run: {predict}")
     sources, trained = flags.sources_of(run, cache), run.record()["settings"]
     target, skipped = cache.domain(run.test_domain, size_of(trained), Reading.of(trained))
-    shared = datasets.shared(sources.train + sources.val, target, cache.dataset.groups)
-    return Fold(sources, target, skipped, len(shared))
+    seen, left_out = sources.train + sources.val, []
+    if not datasets.is_published(cache.dataset, trained["split"]):
+        ties = [cache.dataset.groups, cache.twins(seen + target)]
+        left_out = datasets.tied_to([image.path for image in seen], [image.path for image in target], ties)
+    scored = {image.path for image in target}.difference(left_out)
+    return Fold(sources, [image for image in target if image.path in scored], skipped, left_out)
 
 
 def review_fold(name: str, fold: Fold) -> None:
     if fold.unseen_classes:
         warn(f"only {name} has the classes {', '.join(fold.unseen_classes)}: their images count as errors")
-    if copies := fold.copies:
-        warn(f"{len(copies)} files of {name} are also in the source domains, which flatters its score: {some(copies)}")
-    if fold.in_source_groups:
-        warn(f"{fold.in_source_groups} images of {name} belong to groups that the sources have too, which flatters it")
-    if len(fold.sources.domains) == 1:
-        warn(modes.ONE_SOURCE_NOTE)
+    if fold.left_out:
+        rest = "" if fold.target else ", which leaves none; if its patients are others, give them ids of their own"
+        warn(
+            f"{len(fold.left_out)} images of {name} have a copy or their group in the sources and are not scored{rest}"
+        )
 
 
 def result_file(run: Run, mode: Mode, suffix: str) -> Path:
@@ -101,10 +98,17 @@ def outstanding(run: Run, fold: Fold, wanted: list[Mode], args: Namespace) -> li
     bank = {"bank": run.bank_digest()} if any(mode.kind.needs_bank for mode in wanted) else {}
     todo = []
     for mode in wanted:
-        settings = {**mode.settings, "precision": args.precision, **inputs, **(bank if mode.kind.needs_bank else {})}
+        settings = {**mode.recorded, "precision": args.precision, **inputs, **(bank if mode.kind.needs_bank else {})}
         if mode.kind.needs_profile and (profile := run.folder / runs.PROFILE).exists():
             settings["profile"] = files.file_digest(profile)
-        if runs.needs_work(result_file(run, mode, ".json"), settings, args.overwrite, result_file(run, mode, ".npz")):
+        marker = result_file(run, mode, ".json")
+        if (
+            not args.overwrite
+            and marker.exists()
+            and (old := migrate.mode_name(mode.name, runs.saved_settings(marker, "Pass --overwrite."))) != mode.name
+        ):
+            raise UserError(f"{marker} is of an earlier rule, reported as {old}. Pass --overwrite to replace it.")
+        if runs.needs_work(marker, settings, args.overwrite, result_file(run, mode, ".npz")):
             todo.append((mode, settings))
     return todo
 
@@ -117,7 +121,11 @@ def predict_all(
     for size in dict.fromkeys(sizes.values()):
         own = {name: method for name, method in methods.items() if sizes[name] == size}
         outputs |= adapt.drive(
-            engine, own, engine.stream([fold.target[row] for row in order], size, some(list(own), 2))
+            engine,
+            own,
+            engine.stream(
+                [fold.target[row] for row in order], size, any(method.reads_views for method in own.values())
+            ),
         )
     return {name: {key: values[np.argsort(order)] for key, values in own.items()} for name, own in outputs.items()}
 
@@ -135,6 +143,7 @@ def save(run: Run, fold: Fold, mode: Mode, outputs: dict[str, Outputs], notes: M
     if "source_probs" in arrays:
         arrays["source_probs"] = arrays["source_probs"].swapaxes(0, 1)
     mixed = "source_probs" in arrays and len(arrays["source_probs"]) > len(fold.sources.domains)
+    trained_on = {image.content for image in fold.sources.train + fold.sources.val}
     by_variance = mode.kind is adapt.StyleTTA and len(fold.sources.domains) > 1
     summary = {
         "format": files.FORMAT,
@@ -142,10 +151,10 @@ def save(run: Run, fold: Fold, mode: Mode, outputs: dict[str, Outputs], notes: M
         "uncertainty_score": "summed_variance" if by_variance else "one_minus_top",
         **metrics.summarise(arrays, fold.sources.domains + [MIXED] * mixed),
         "by_class": metrics.by_class(arrays["probs"].argmax(1), arrays["labels"], classes),
-        "in_source_groups": fold.in_source_groups,
+        "left_out": fold.left_out,
         "skipped": fold.skipped,
         "unseen_classes": fold.unseen_classes,
-        "copies_of_source_files": fold.copies,
+        "copies_of_source_files": [image.path for image in fold.target if image.content in trained_on],
     }
     result_file(run, mode, ".json").unlink(missing_ok=True)
     files.write_npz(result_file(run, mode, ".npz"), arrays)
@@ -236,18 +245,21 @@ def summary_line(result: Record) -> str:
 
 
 def main(args: Namespace) -> None:
-    experiment = flags.open_experiment(args)
+    experiment = flags.open_experiment(args, trained=True)
     wanted = modes.from_flags(args.mode, args)
     cache = flags.open_trained_data(args, experiment)
     selected = flags.trained_runs(args, experiment, cache.dataset)
     if not args.test_domain:
         selected = [run for run in selected if run.test_domain != NO_DOMAIN] or selected
     todo, reviewed, illustrated = [], set(), set()
-    for run in selected:
+    for run in list(selected):
         run.checkpoint_digest()  # names the command to run if there is none
         fold = open_fold(run, cache)
         if run.test_domain not in reviewed:
             review_fold(run.test_domain, fold)
+        if not fold.target:
+            selected.remove(run)
+            continue
         figures = args.figures and run.method not in illustrated and bool(needs_figures(run, fold, args.overwrite))
         if args.overwrite and (saved := run.folder / "figures.npz").exists():
             figures |= not files.is_whole(saved)
@@ -255,10 +267,15 @@ def main(args: Namespace) -> None:
         illustrated.add(run.method)
         if outstanding(run, fold, wanted, args) or figures:
             todo.append(jobs.Job(run.name, partial(tta_job, run, fold, wanted, figures, args), run.folder / "tta.log"))
+    if not selected:
+        raise UserError("no image is left to score. Hold out a domain that shares nothing with the sources.")
     jobs.run(todo, args, len(selected) - len(todo))
     constant = False
     for run in selected:
-        print(run.folder / "tta")
+        print(
+            run.folder / "tta",
+            *["(tuned on pooled folds: the target had a say)"] * (run.record()["tuning"] == "pooled"),
+        )
         for mode in wanted:
             result = runs.read_summary(result_file(run, mode, ".json"))
             print(summary_line(result), flush=True)

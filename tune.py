@@ -1,7 +1,7 @@
 """Search hyperparameters on source validation, one Optuna study per fold, and choose a configuration.
 
     python tune.py --dataset PACS && python train.py --dataset PACS --config tuned
-    python tune.py --dataset PACS --per-fold && python train.py --dataset PACS --config tuned-per-fold
+    python tune.py --dataset PACS --pooled && python train.py --dataset PACS --config tuned-pooled
 
 Short trials only nominate. Each fold's best and the preset's own recipe are then trained at full length, and the
 best source validation accuracy wins. A setting given as a flag is not searched.
@@ -20,8 +20,8 @@ from typing import Any
 from styledg import files, flags, jobs, runs, train
 from styledg.cache import SourceData
 from styledg.errors import UserError, first_line
-from styledg.optim import RESUME, Diverged
-from styledg.runs import Record
+from styledg.optim import Diverged
+from styledg.runs import RESUME, Record
 from styledg.settings import Settings
 from styledg.train import Recipe
 
@@ -89,6 +89,10 @@ class Search:
     def identity(self) -> Settings:
         budget = {f"budget.{name}": value for name, value in asdict(self.budget).items()}
         return self.settings(self.recipe) | budget | {"space": self.space, "space_of": SPACE_OF, "fixed": self.fixed}
+
+    def unfinished(self, overwrite: bool) -> bool:
+        marker = self.folder / "search.json"
+        return overwrite or runs.needs_work(marker, train.as_released(marker, self.identity(), self.fixed), False)
 
 
 def get_parser() -> ArgumentParser:
@@ -228,7 +232,7 @@ def search_job(search: Search, args: Namespace) -> None:
     from optuna.trial import TrialState
 
     with files.locked(search.folder):
-        if not runs.needs_work(search.folder / "search.json", search.identity(), args.overwrite):
+        if not search.unfinished(args.overwrite):
             return
         study = open_study(search, args.overwrite)
         for killed in study.get_trials(states=[TrialState.RUNNING]):
@@ -319,7 +323,7 @@ def plan_searches(args: Namespace, experiment: runs.Experiment) -> list[Search]:
     budget = replace(budget, trials=args.trials or budget.trials, epochs=epochs)
     searches = []
     sources = flags.source_domains(args, list(cache.dataset.domains), cache.dataset.known)
-    for domain in flags.held_out(args, cache.dataset, recipe.split):
+    for domain in flags.held_out(args, cache.dataset):
         data = cache.sources(domain, recipe.size, recipe.split, recipe.reading, sources)
         folder = experiment.folder / "tune" / runs.fold_name(domain, sources)
         searches.append(Search(folder, recipe, sorted(changes), data, method, seed, budget))
@@ -329,7 +333,7 @@ def plan_searches(args: Namespace, experiment: runs.Experiment) -> list[Search]:
 def main(args: Namespace) -> None:
     experiment = flags.open_experiment(args)
     searches = plan_searches(args, experiment)
-    path = experiment.folder / "tune" / runs.TUNED["tuned-per-fold" if args.per_fold else "tuned"]
+    path = experiment.folder / "tune" / runs.TUNED["tuned-per-fold" if args.per_fold else "tuned-pooled"]
     if not searches[0].recipe.epochs:
         print("Nothing to search: with 0 epochs there is only the head, which chooses its own penalty in each fold.")
         files.write_json(path, {"format": files.FORMAT, "selection": None})
@@ -337,7 +341,7 @@ def main(args: Namespace) -> None:
     todo = [
         jobs.Job(f"search/{search.folder.name}", partial(search_job, search, args), search.folder / "search.log")
         for search in searches
-        if runs.needs_work(search.folder / "search.json", search.identity(), args.overwrite)
+        if search.unfinished(args.overwrite)
     ]
     jobs.run(todo, args, len(searches) - len(todo))
 
@@ -350,7 +354,9 @@ def main(args: Namespace) -> None:
         for search in group
     ]
     todo = [
-        jobs.Job(name, partial(final_job, search, values, args), final_file(search, values).with_suffix(".log"))
+        jobs.Job(
+            name, partial(final_job, search, values, args), final_file(search, values).with_suffix(".log"), trains=True
+        )
         for name, search, values in finals
         if args.overwrite or not final_file(search, values).exists()
     ]
@@ -370,7 +376,7 @@ def main(args: Namespace) -> None:
             config = {"selection": "pooled", "folds": [s.folder.name for s in searches], **choices.popitem()[1]}
         files.write_json(path, {"format": files.FORMAT, **config, "tuned_on": tuned_on})
     if len(searches) > 1 and not args.per_fold:
-        print("Pooled over folds, so each target had a say as a source of the others; --per-fold avoids that.")
+        print("Pooled over folds, so each target had a say as a source of the others; without --pooled none has.")
     print(f"Wrote {path}")
 
 

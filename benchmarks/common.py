@@ -10,10 +10,6 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
-import torch
-
-from styledg import devices
-
 REPO = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(REPO))
 PACS = Path(os.environ.get("DATA_ROOT", "data")).absolute() / "PACS"
@@ -49,6 +45,7 @@ def process(script: str, *flags: Any, quiet: bool = True) -> Cost:
 
 def side_by_side(work: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
     """Median seconds after a warm-up, taking turns so that a slow spell hits all alike."""
+    import torch
 
     seconds: dict[str, list[float]] = {name: [] for name in work}
     for _ in range(rounds + 1):
@@ -63,10 +60,14 @@ def side_by_side(work: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str
 
 def precisions() -> list[str]:
     """float32, and 16 bits where the hardware has them: emulated, they are only slower."""
+    from styledg import devices
 
     return list(dict.fromkeys(["fp32", devices.precision("auto", devices.pick(None), training=True)]))
 
 
 def print_hardware() -> None:
+    import torch
+
+    from styledg import devices
 
     print(f"{devices.describe(devices.pick(None))}, torch {torch.__version__}", flush=True)

@@ -45,6 +45,7 @@ class Method:
     needs_bank: ClassVar[bool] = False
     needs_maps: ClassVar[bool] = False
     needs_profile: ClassVar[bool] = False
+    reads_views: ClassVar[bool] = False  # those that the checkpoint averages
     adapts: ClassVar[bool] = False  # an image's answer depends on the others of its site
 
     def check(self, model: models.Backbone, name: str) -> None:

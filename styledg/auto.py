@@ -1,34 +1,43 @@
-"""The steps that adapt predictions to a site. Each is fitted once, and then treats every image on its own.
-
-A step takes probabilities (N, K) and embeddings of unit length (N, C), and gives probabilities.
-"""
+"""The modes that are fitted to a whole site, and their steps. Once fitted, a step treats every image on its own."""
 
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, Literal
+from typing import Literal
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from styledg import adapt, evidence
-from styledg.banks import Bank
 from styledg.errors import UserError, some
-from styledg.evidence import Evidence
-from styledg.runs import Record
+from styledg.evidence import CHUNK, Evidence
+from styledg.metrics import balanced_accuracy
 from styledg.settings import BelowOne, Count
 from styledg.views import Engine, Views
 
-Step = Callable[[Tensor, Tensor], Tensor]
+Shares = Literal["balanced", "source", None] | dict[str, float]
 
 ROUNDS = 10  # of spreading predictions over the neighbours
-SHIFT_ROUNDS = 200
-SHIFT_PRIOR = 1.0  # images of each class that speak for no change
 PROTOTYPE_SHARPNESS = 10.0  # turns cosines into logits
 OWN_WEIGHT = 0.5  # of the prediction beside the prototypes
-WEIGHT_PENALTY, BIAS_PENALTY = 0.3, 3.0  # of the correction by labels, against its summed loss
-CHUNK = 1024  # images compared with the anchors at once
+LABEL_PENALTY = 0.4  # of the correction by labels, against its summed loss
+STAND_INS = 5  # the surest images of a class, which stand in for the labels that it lacks of
+FILLED = 0.6  # this share of an even part, and of ten at most
+
+# When auto takes a step.
+FAR_SHARE = 0.25  # of the images are far in style: for restyling, in a run without a profile
+NEARER = 0.01  # the likeness that restyling has to add, beyond two standard errors
+RESTYLING_COST = 0.05  # of accuracy on source validation; beyond it, the classes themselves differ in style
+FEWEST_CLASSES = 5  # with fewer, a poor model's predictions look as even on a folder of one class as on a whole site
+EVENNESS = 0.8  # for prototypes: the effective number of predicted classes, as a share of all,
+IMAGES_PER_PROTOTYPE = 20  # and the images to a class
+IMAGES_PER_NEIGHBOUR = 3  # of a typical predicted class
+FEWEST_NEIGHBOURS = 3
+AGREEMENT = 0.7  # of an image's predicted class with its neighbours', from 0 by chance to 1, for smoothing
+KEPT = 0.8  # of its images, the least that a small class keeps through those steps
 
 
 def log(probs: Tensor) -> Tensor:
@@ -36,59 +45,94 @@ def log(probs: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Temper:
-    power: float
+class Affine:
+    """The softmax of power x log(probs) + weight z + bias, where z is the embedding at unit length."""
+
+    power: float = 1.0
+    bias: Tensor | None = None  # (K,)
+    weight: Tensor | None = None  # (K, C)
 
     def __call__(self, probs: Tensor, z: Tensor) -> Tensor:
-        return (self.power * log(probs)).softmax(1)
-
-    @staticmethod
-    def fit(probs: Tensor, labels: Tensor) -> "Temper":
-        """Temperature scaling. One made-up error keeps a faultless sample from asking for certainty (Platt, 1999)."""
-        from scipy.optimize import minimize_scalar
-
-        doubt, log_p = 1 / (len(labels) + 2), log(probs)
-
-        def loss(log_power: float) -> float:
-            return float(F.cross_entropy(math.exp(log_power) * log_p, labels, label_smoothing=doubt))
-
-        return Temper(math.exp(minimize_scalar(loss, bounds=(-3, 3), options={"xatol": 0.01}).x))
+        logits = self.power * log(probs) + (0 if self.bias is None else self.bias)
+        return (logits if self.weight is None else logits + z @ self.weight.T).softmax(1)
 
 
-@dataclass(frozen=True)
-class Shift:
-    """A factor for each class, so that the predicted shares come near the known ones."""
+def _best_power(loss: Callable[[float], Tensor]) -> float:
+    from scipy.optimize import minimize_scalar
 
-    factors: Tensor
-
-    def __call__(self, probs: Tensor, z: Tensor) -> Tensor:
-        return F.normalize(probs.clamp_min(1e-12) * self.factors, p=1, dim=1)
-
-    @staticmethod
-    def fit(probs: Tensor, shares: Tensor) -> "Shift":
-        """By Sinkhorn's iteration, held toward no change: a few images need not show the shares."""
-        factors = (shares > 0).float()
-        for _ in range(SHIFT_ROUNDS):
-            found = Shift(factors)(probs, probs).sum(0)
-            factors = (
-                factors
-                * ((len(probs) * shares + SHIFT_PRIOR) / (found + SHIFT_PRIOR * factors.clamp_min(1e-12))).sqrt()
-            )
-        return Shift(factors)
+    return math.exp(minimize_scalar(lambda x: float(loss(math.exp(x))), bounds=(-3, 6), options={"xatol": 0.01}).x)
 
 
-@dataclass(frozen=True)
-class ClassMeans:
+def calibrating_power(probs: Tensor, labels: Tensor) -> float:
+    """Temperature scaling. One made-up error keeps a faultless sample from asking for certainty (Platt, 1999)."""
+    return _best_power(lambda power: F.cross_entropy(power * log(probs), labels, label_smoothing=1 / (len(labels) + 2)))
+
+
+def as_sure_as(calibrated: Tensor, probs: Tensor) -> Affine:
+    """Gives `probs` the mean confidence of other predictions for the same images."""
+    wanted = calibrated.amax(1).mean()
+    return Affine(_best_power(lambda power: ((power * log(probs)).softmax(1).amax(1).mean() - wanted).abs()))
+
+
+def to_counts(probs: Tensor, counts: Tensor, at_least: bool = False) -> Affine:
+    """A bias with which each class is predicted so many times. Each in turn is set between two images' margins."""
+    logits, bias = log(probs).double(), torch.where((counts == 0) & (not at_least), -60.0, 0.0).double()
+    for _ in range(200):
+        moved = False
+        for k, count in enumerate(counts.tolist()):
+            found = int(((logits + bias).argmax(1) == k).sum())
+            if count and (found < count or (found > count and not at_least)):
+                others = (logits + bias).index_fill(1, torch.tensor(k), -torch.inf).amax(1)
+                needed = (others - logits[:, k]).sort().values
+                between = (needed[count - 1] + needed[count]) / 2 if count < len(needed) else needed[-1] + 1
+                moved |= abs(float(between - bias[k])) > 1e-6
+                bias[k] = between
+        if not moved:
+            break
+    return Affine(bias=bias.float())
+
+
+def to_shares(probs: Tensor, shares: Tensor) -> Affine:
+    ends = (shares.cumsum(0) * len(probs)).round().long()
+    counts = ends.diff(prepend=ends.new_zeros(1))
+    return to_counts(probs, counts)
+
+
+def prototypes(probs: Tensor, z: Tensor) -> Affine:
     """Each class's mean embedding at the site, weighted by the predictions, as a second opinion."""
+    return Affine(OWN_WEIGHT, weight=PROTOTYPE_SHARPNESS * F.normalize(probs.T @ z, dim=1))
 
-    directions: Tensor  # (K, C)
 
-    def __call__(self, probs: Tensor, z: Tensor) -> Tensor:
-        return (PROTOTYPE_SHARPNESS * z @ self.directions.T + OWN_WEIGHT * log(probs)).softmax(1)
+def correction(probs: Tensor, z: Tensor, rows: list[int], labels: Tensor) -> Affine:
+    """A penalised linear term, fitted to the labels of some rows. Each class weighs the same, and none goes unheard."""
+    from scipy.optimize import minimize
 
-    @staticmethod
-    def fit(probs: Tensor, z: Tensor) -> "ClassMeans":
-        return ClassMeans(F.normalize(probs.T @ z, dim=1))
+    classes, count, surest = probs.shape[1], len(rows), probs.topk(min(STAND_INS, len(probs)), dim=0).indices
+    counts = labels.bincount(minlength=classes)
+    lacking = (FILLED * min(10, count / classes) - counts).relu()
+    short = lacking.nonzero()[:, 0]
+    examples, labels = (
+        torch.cat([torch.tensor(rows), surest[:, short].flatten()]),
+        torch.cat([labels, short.repeat(len(surest))]),
+    )
+    weights = torch.cat([torch.ones(count), lacking[labels[count:]] / len(surest)])
+    weights = (weights * count / (classes * (counts + lacking)[labels]))[:, None]
+    centre = z.mean(0)
+    scale = (z - centre).square().sum(1).mean().sqrt().clamp_min(1e-6)
+    x, probs = F.pad((z[examples] - centre) / scale, (0, 1), value=1.0).double(), probs[examples]
+    basis = torch.linalg.svd(x, full_matrices=False).Vh  # the optimum lies in the examples' span
+    x = x @ basis.T
+
+    def loss_and_gradient(flat: np.ndarray) -> tuple[float, np.ndarray]:
+        term, truth = torch.from_numpy(flat).view(classes, -1), F.one_hot(labels, classes)
+        log_p = (log(probs) + x @ term.T).log_softmax(1)
+        loss = LABEL_PENALTY * term.square().sum() / 2 - (weights * truth * log_p).sum()
+        return float(loss), (LABEL_PENALTY * term + (weights * (log_p.exp() - truth)).T @ x).numpy().ravel()
+
+    with threadpool_limits(1, "blas"):
+        flat = minimize(loss_and_gradient, np.zeros(classes * len(basis)), method="L-BFGS-B", jac=True).x
+    term = (torch.from_numpy(flat).view(classes, -1) @ basis).float()
+    return Affine(bias=term[:, -1] - term[:, :-1] @ centre / scale, weight=term[:, :-1] / scale)
 
 
 def _neighbours(z: Tensor, anchors: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -111,79 +155,45 @@ class Spread:
     weight: float
 
     def __call__(self, probs: Tensor, z: Tensor) -> Tensor:
-        return self._mixed(probs, *_neighbours(z, self.anchors, self.count))
+        return self.mixed(probs, *_neighbours(z, self.anchors, self.count))
 
-    def _mixed(self, probs: Tensor, weights: Tensor, rows: Tensor) -> Tensor:
+    def mixed(self, probs: Tensor, weights: Tensor, rows: Tensor) -> Tensor:
         mixed = (1 - self.weight) * probs + self.weight * (weights[..., None] * self.spread[rows]).sum(1)
         return F.normalize(mixed, p=1, dim=1)
 
-    @staticmethod
-    def fit(probs: Tensor, z: Tensor, count: int, weight: float, labels: Tensor | None = None) -> "Spread":
-        """The first anchors may have `labels`, which they keep throughout."""
-        known = probs[:0] if labels is None else F.one_hot(labels, probs.shape[1]).to(probs)
-        weights, rows = (torch.cat(column) for column in zip(*(_neighbours(part, z, count) for part in z.split(CHUNK))))
-        spread = probs
-        for _ in range(ROUNDS):
-            mixed = Spread(z, torch.cat([known, spread[len(known) :]]), count, weight)._mixed(probs, weights, rows)
-            spread = torch.cat([known, mixed[len(known) :]])
-        return Spread(z, spread, count, weight)
+
+def spreading(probs: Tensor, z: Tensor, neighbours: int, weight: float) -> Spread:
+    step = Spread(z, probs, min(neighbours + 1, len(z) - 1), weight)  # an image is its own nearest anchor
+    weights, rows = map(torch.cat, zip(*(_neighbours(part, z, step.count) for part in z.split(CHUNK))))
+    for _ in range(ROUNDS):
+        step = replace(step, spread=step.mixed(probs, weights, rows))
+    return step
 
 
-@dataclass(frozen=True)
-class Correct:
-    """A penalised linear term on top of the logits, fitted to a few labels."""
-
-    centre: Tensor
-    weight: Tensor  # (K, C)
-    bias: Tensor
-
-    def logits(self, probs: Tensor, z: Tensor) -> Tensor:
-        return log(probs) + F.linear(F.normalize(z - self.centre, dim=1), self.weight, self.bias)
-
-    def __call__(self, probs: Tensor, z: Tensor) -> Tensor:
-        return self.logits(probs, z).softmax(1)
-
-    @staticmethod
-    def fit(probs: Tensor, z: Tensor, labels: Tensor) -> "Correct":
-        """`labels` are those of the first rows."""
-        weight, bias = (torch.zeros(probs.shape[1], *shape, requires_grad=True) for shape in ([z.shape[1]], []))
-        step, known = Correct(z.mean(0), weight, bias), slice(len(labels))
-        optimizer = torch.optim.LBFGS([weight, bias], max_iter=100, line_search_fn="strong_wolfe")
-
-        def loss() -> Tensor:
-            optimizer.zero_grad()
-            total = F.cross_entropy(step.logits(probs[known], z[known]), labels, reduction="sum")
-            total = total + (WEIGHT_PENALTY * weight.square().sum() + BIAS_PENALTY * bias.square().sum()) / 2
-            total.backward()
-            return total.detach()
-
-        optimizer.step(loss)
-        return Correct(step.centre, weight.detach(), bias.detach())
-
-
-Shares = Literal["balanced", "source", None] | dict[str, float]
+def agreement(predicted: Tensor, z: Tensor, count: int) -> float:
+    """How often neighbours get the same class: 0 is chance, and 1 always."""
+    rows = torch.cat([_neighbours(part, z, count + 1)[1][:, 1:] for part in z.split(CHUNK)])
+    chance = float((predicted.bincount() / len(predicted)).square().sum())
+    return (float((predicted[rows] == predicted[:, None]).float().mean()) - chance) / max(1 - chance, 1e-9)
 
 
 @dataclass(frozen=True)
 class Rule:
     """From evidence to probabilities, image by image."""
 
-    start: str = "plain"  # or blend, or one of evidence.STYLES
-    chain: Mapping[str, Step] = field(default_factory=dict)
+    start: str = "plain"  # the name of probabilities in the evidence
+    steps: Mapping[str, Affine | Spread] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
-        return " + ".join([self.start, *(name for name in self.chain if name != "calibration")])
+        return " + ".join([self.start, *(name for name in self.steps if "calibration" not in name)])
 
     def directions(self, seen: Evidence) -> Tensor:
-        if self.start == "plain":
-            return F.normalize(seen["embedding"], dim=1)
-        return F.normalize(seen["embedding"] + len(evidence.STYLES) * seen["restyled_embedding"], dim=1)
+        return F.normalize(seen["varied" if self.start in ("views", "blend") else "embedding"], dim=1)
 
     def at_once(self, seen: Evidence) -> Tensor:
-        mixed = ["plain", *evidence.STYLES] if self.start == "blend" else [self.start]
-        probs, z = torch.stack([seen[name] for name in mixed]).mean(0), self.directions(seen)
-        for step in self.chain.values():
+        probs, z = seen[self.start], self.directions(seen)
+        for step in self.steps.values():
             probs = step(probs, z)
         return probs
 
@@ -191,17 +201,11 @@ class Rule:
         starts = range(0, len(seen["plain"]), CHUNK)
         return torch.cat([self.at_once(evidence.rows(seen, slice(at, at + CHUNK))) for at in starts])
 
-    def then(self, name: str, step: Step) -> "Rule":
-        return replace(self, chain={**self.chain, name: step})
+    def then(self, name: str, step: Affine | Spread) -> "Rule":
+        return replace(self, steps={**self.steps, name: step})
 
-    def with_prototypes(self, seen: Evidence) -> "Rule":
-        return self.then("prototypes", ClassMeans.fit(self(seen), self.directions(seen)))
-
-    def smoothed(self, seen: Evidence, neighbours: int, weight: float, labels: Tensor | None = None) -> "Rule":
-        if len(seen["plain"]) < 3:  # no image has a neighbour that is nearer than another
-            return self
-        count = min(neighbours + 1, len(seen["plain"]) - 1)  # an image is its own nearest anchor
-        return self.then("smooth", Spread.fit(self(seen), self.directions(seen), count, weight, labels))
+    def with_shares(self, seen: Evidence, shares: Tensor | None) -> "Rule":
+        return self if shares is None else self.then("shares", to_shares(self(seen), shares))
 
 
 def resolve_shares(given: Shares, engine: Engine) -> Tensor | None:
@@ -215,7 +219,7 @@ def resolve_shares(given: Shares, engine: Engine) -> Tensor | None:
                 "this run has no record of its class shares. Run extract_stats.py --overwrite, or name them."
             )
         return engine.profile.class_counts / engine.profile.class_counts.sum()
-    named = {} if isinstance(given, str) else dict(given)
+    named = {} if isinstance(given, str) else given
     if unknown := [name for name in named if name not in classes]:
         raise UserError(
             f"--class-shares names {some(unknown)}, which the model lacks. Choose from: {some(classes, 40)}."
@@ -230,186 +234,129 @@ def resolve_shares(given: Shares, engine: Engine) -> Tensor | None:
 
 
 @dataclass
-class SiteMethod(adapt.Method):
-    """The stages `look` at every image, `fit` once and `classify`. `prepare` and a call give the same in two passes."""
+class SiteMethod(evidence.Look):
+    """Looks at every image, then fits a rule and classifies. Given class shares are the rule's last step."""
 
-    anchors: Count = 4096
+    anchors: Count = 4096  # the familiar images, from the start of the stream, on which the rule is fitted
     class_shares: Shares = None
 
-    begins: ClassVar[str] = "plain"
     needs_profile = adapts = True
 
     def start(self, engine: Engine) -> None:
         super().start(engine)
-        self.shares, self.rule = resolve_shares(self.class_shares, engine), Rule(self.begins)
+        self.shares, self.rule = resolve_shares(self.class_shares, engine), Rule(self.begins_with())
 
-    @property
-    def restyled(self) -> bool:
-        return self.begins != "plain"
-
-    def fitted_on(self, seen: Evidence) -> Evidence:
-        """The first `anchors` familiar images of the stream."""
-        self.limit = evidence.familiarity_limit(seen, self.engine.profile)
-        marked = evidence.unfamiliar(seen, self.engine.profile, self.limit)
-        return evidence.rows(seen, torch.arange(len(marked))[~marked | marked.all()][: self.anchors])
-
-    def fit(self, seen: Evidence) -> Record:
-        self.rule = self.adapted(self.shifted(Rule(self.begins), seen := self.fitted_on(seen)), seen)
-        return {}
-
-    def shifted(self, rule: Rule, seen: Evidence) -> Rule:
-        return rule if self.shares is None else rule.then("shares", Shift.fit(rule(seen), self.shares))
-
-    def adapted(self, rule: Rule, seen: Evidence) -> Rule:
+    def fit(self, rule: Rule, seen: Evidence) -> Rule:
         return rule
 
-    def classify(self, seen: Evidence) -> adapt.Outputs:
-        return adapt.prediction(self.rule(seen).numpy())
+    def calibrated(self, start: str) -> Rule:
+        if (profile := self.engine.profile) is None or start not in profile.validation:
+            return Rule(start)
+        return Rule(start, {"calibration": Affine(calibrating_power(profile.validation[start], profile.labels))})
 
     def finish(self, outputs: adapt.Outputs) -> adapt.Outputs:
-        self.seen = evidence.as_tensors(outputs)
-        self.notes = self.fit(self.seen)
-        return self.classify(self.seen)
-
-    def __call__(self, views: Views) -> adapt.Outputs:
-        return {k: v.numpy() for k, v in evidence.look(views, self.engine.bank is not None, self.restyled).items()}
+        self.seen = seen = evidence.as_tensors(outputs)
+        marked = evidence.familiarity(seen, self.engine.profile).unfamiliar
+        anchors = evidence.rows(seen, torch.arange(len(marked))[~marked | marked.all()][: self.anchors])
+        rule = self.fit(self.calibrated(self.begins_with()), anchors)
+        if rule.name != rule.start:
+            rule = rule.then("recalibration", as_sure_as(self.calibrated(rule.start)(anchors), rule(anchors)))
+        self.unshared, self.rule = rule, rule.with_shares(seen, self.shares)
+        return adapt.prediction(self.rule(seen).numpy())
 
     def frozen(self, views: Views) -> Tensor:
-        return self.rule.at_once(evidence.look(views, False, self.rule.start != "plain"))
+        return self.rule.at_once(evidence.look(self.engine, views, self.rule.start))
 
 
 @dataclass
 class Blend(SiteMethod):
     """The mean of the plain prediction and those restyled at stage 0 and at stage 1."""
 
-    begins = "blend"
     needs_bank = needs_maps = True
+
+    @property
+    def adapts(self) -> bool:  # type: ignore[override]
+        return self.class_shares is not None
+
+    def begins_with(self) -> str:
+        return "blend"
 
 
 @dataclass
 class SoftPrototypes(SiteMethod):
-    def adapted(self, rule: Rule, seen: Evidence) -> Rule:
-        return rule.with_prototypes(seen)
+    def fit(self, rule: Rule, seen: Evidence) -> Rule:
+        return rule.then("prototypes", prototypes(rule(seen), rule.directions(seen)))
 
 
 @dataclass
 class Smooth(SiteMethod):
     neighbours: Count = 10
-    smoothing: BelowOne = 0.8
+    smoothing: BelowOne = 0.8  # the weight of the neighbours against an image's own prediction
 
-    def adapted(self, rule: Rule, seen: Evidence) -> Rule:
-        return rule.smoothed(seen, self.neighbours, self.smoothing)
-
-
-FAR_QUANTILE = 0.95  # an image is far if its style is farther from every source than this share of source validation
-FAR_SHARE = 0.25  # and a site is, with more such images than this
-NEARER = 0.01  # the likeness that restyling has to add, beyond two standard errors
-RESTYLING_COST = 0.05  # of accuracy on source validation; beyond it, the classes themselves differ in style
-EVENNESS = 0.8  # for prototypes: the effective number of predicted classes, as a share of all,
-FEWEST_CLASSES = 5  # which with fewer than this a poor model also shows on a folder of one class,
-IMAGES_PER_PROTOTYPE = 20  # and the images to a class
-IMAGES_PER_NEIGHBOUR = 3  # of a typical predicted class
-FEWEST_NEIGHBOURS = 3
-
-
-def far_share(seen: Evidence, bank: Bank) -> float:
-    return float((seen["distance"] > bank.far_beyond(evidence.DISTANCE_STAGE, FAR_QUANTILE)).float().mean())
-
-
-def accuracy(rule: Rule, seen: Evidence, labels: Tensor) -> float:
-    return float((rule(seen).argmax(1) == labels).float().mean())
+    def fit(self, rule: Rule, seen: Evidence) -> Rule:
+        if len(seen["plain"]) < 3:  # no image has a neighbour that is nearer than another
+            return rule
+        return rule.then("smooth", spreading(rule(seen), rule.directions(seen), self.neighbours, self.smoothing))
 
 
 @dataclass
 class Auto(Smooth):
-    needs_bank = True
+    """Takes each step only where the unlabelled images and source validation speak for it."""
 
-    @property
-    def restyled(self) -> bool:
-        return evidence.restyles(self.engine.trained, self.engine.bank)
+    needs_bank = reads_views = True
 
-    def fit(self, seen: Evidence) -> Record:
-        seen = self.fitted_on(seen)
-        start, why_start = self.choose_start(seen)
-        self.begun = self.shifted(Rule(start), seen)
-        even, why_even = self.choose_prototypes(self.begun, seen)
-        self.unsmoothed = self.begun.with_prototypes(seen) if even else self.begun
-        self.count, why_count = self.choose_neighbours(self.unsmoothed, seen)
-        self.calibration = self.calibrate(start, even)
-        self.rule = self.finished(self.unsmoothed, seen, self.count)
-        reasons = [why_start, why_even, why_count]
-        if self.shares is not None:
-            reasons.append("the class shares were given")
-        if self.engine.profile is None:
-            reasons.append("probabilities are not calibrated, as the run has no profile of its sources")
-        return {"auto": {"choice": self.rule.name, "reason": "; ".join(reasons), "probed": len(seen["plain"])}}
+    def begins_with(self) -> str:
+        return evidence.other_start(self.engine)
 
-    def classify(self, seen: Evidence) -> adapt.Outputs:
-        """An unfamiliar image is as uncertain as can be, whatever its probabilities."""
-        outputs = super().classify(seen)
-        outputs["uncertainty"][evidence.unfamiliar(seen, self.engine.profile, self.limit).numpy()] = 1
-        return outputs
+    def fit(self, rule: Rule, seen: Evidence) -> Rule:
+        start, why = self.choose_start(rule.start, seen)
+        rule = self.calibrated(start)
+        z, predicted, classes = rule.directions(seen), rule(seen).argmax(1), len(self.engine.classes)
+        counts = predicted.bincount(minlength=classes)
+        reasons = [why]
 
-    def finished(self, rule: Rule, seen: Evidence, count: int, labels: Tensor | None = None) -> Rule:
-        rule = rule.smoothed(seen, count, self.smoothing, labels) if count else rule
-        return rule.then("calibration", self.calibration)
+        # A prototype of a class that is absent takes images from the others.
+        effective = float(torch.special.entr(counts / len(z)).sum().exp())
+        reasons.append(f"{len(z)} predictions spread over {effective:.1f} of {classes} classes")
+        if effective >= max(EVENNESS * classes, FEWEST_CLASSES) and len(z) >= IMAGES_PER_PROTOTYPE * classes:
+            rule = rule.then("prototypes", prototypes(rule(seen), z))
 
-    def choose_start(self, seen: Evidence) -> tuple[str, str]:
-        bank, profile = self.engine.bank, self.engine.profile
-        if bank is None or not self.restyled:
-            return "plain", "this kind of backbone is not restyled"
-        if profile is None:
-            far = far_share(seen, bank)
-            why = f"{far:.0%} of the images are far from every source's style (restyling needs {FAR_SHARE:.0%})"
-            return "blend" if far > FAR_SHARE else "plain", why
-        plain, blend = (accuracy(Rule(start), profile.validation, profile.labels) for start in ("plain", "blend"))
+        # More neighbours than a class has images would hand those to other classes.
+        count = min(self.neighbours, int(counts[predicted].median()) // IMAGES_PER_NEIGHBOUR)
+        if count >= min(FEWEST_NEIGHBOURS, self.neighbours):
+            agreed = agreement(rule(seen).argmax(1), z, min(count, FEWEST_NEIGHBOURS))
+            reasons.append(f"neighbours agree on their class by {agreed:.2f} (smoothing needs {AGREEMENT})")
+            if agreed >= AGREEMENT:
+                rule = rule.then("smooth", spreading(rule(seen), z, count, self.smoothing))
+
+        least = torch.where(counts < len(z) / classes, (KEPT * counts).ceil().long(), 0)
+        if (rule(seen).argmax(1).bincount(minlength=classes) < least).any():
+            rule = rule.then("small classes kept", to_counts(rule(seen), least, at_least=True))
+        self.notes = {"auto": {"choice": rule.name, "reason": "; ".join(reasons), "probed": len(z)}}
+        return rule
+
+    def choose_start(self, other: str, seen: Evidence) -> tuple[str, str]:
+        profile = self.engine.profile
+        if other != "blend":
+            views = ", ".join(self.engine.checkpoint.averaged_views)
+            return other, f"the head has learnt {views} views" if views else "there are no views to average"
+        if profile is None or "blend" not in profile.validation:
+            far = evidence.far_share(seen, self.engine) or 0
+            return "blend" if far > FAR_SHARE else "plain", f"{far:.0%} of the images are far from every source's style"
+        plain, blend = (
+            balanced_accuracy(profile.validation[k].numpy(), profile.labels.numpy()) for k in ("plain", other)
+        )
         if plain - blend > RESTYLING_COST:
             return "plain", f"restyling costs {100 * (plain - blend):.0f} points on source validation"
-        before, after = (Rule(start)(seen).argmax(1) for start in ("plain", "blend"))
-        leader = before.bincount().argmax()
-        few_classes = self.shares is None and len(self.engine.classes) < FEWEST_CLASSES
-        if few_classes and (after == leader).sum() < (before == leader).sum():
-            return "plain", "restyling takes images from the commonest class, which may be the only one here"
-        gain = evidence.likeness({"embedding": seen["restyled_embedding"]}, profile) - evidence.likeness(seen, profile)
+        before, after = (
+            seen[start].argmax(1).bincount(minlength=len(profile.class_counts)) for start in ("plain", other)
+        )
+        if len(before) < FEWEST_CLASSES and (after < KEPT * before).any():
+            return "plain", "restyling drains one of few classes, which may be the only one here"
+        gain = evidence.likeness(seen["varied"], profile) - evidence.likeness(seen["embedding"], profile)
         nearer = len(gain) > 1 and gain.mean() - 2 * gain.std() / len(gain) ** 0.5 > NEARER
         why = f"restyling {'brings' if nearer else 'does not clearly bring'} the images nearer to the training images"
         return "blend" if nearer else "plain", f"{why} ({gain.mean():+.3f} in cosine)"
-
-    def choose_prototypes(self, rule: Rule, seen: Evidence) -> tuple[bool, str]:
-        """A prototype of a class that is absent takes images from the others. Given shares do their work better."""
-        classes, predicted = len(self.engine.classes), rule(seen).argmax(1)
-        effective = float(torch.special.entr(predicted.bincount() / len(predicted)).sum().exp())
-        even = effective >= max(EVENNESS * classes, FEWEST_CLASSES) and len(predicted) >= IMAGES_PER_PROTOTYPE * classes
-        return (
-            even and self.shares is None,
-            f"{len(predicted)} predictions spread over {effective:.1f} of {classes} classes",
-        )
-
-    def choose_neighbours(self, rule: Rule, seen: Evidence) -> tuple[int, str]:
-        """More neighbours than a class has images would hand those to other classes."""
-        predicted = rule(seen).argmax(1)
-        typical = int(predicted.bincount()[predicted].median())
-        count = min(self.neighbours, typical // IMAGES_PER_NEIGHBOUR)
-        if count < min(FEWEST_NEIGHBOURS, self.neighbours):
-            return 0, f"a typical predicted class has too few images to smooth over ({typical})"
-        return count, f"a typical predicted class has {typical} images, enough for {count} neighbours"
-
-    def calibrate(self, start: str, prototypes: bool) -> Temper:
-        """The temperature that suits the same steps on source validation."""
-        if (profile := self.engine.profile) is None:
-            return Temper(1.0)
-        rule, seen = Rule(start), profile.validation
-        rule = rule.with_prototypes(seen) if prototypes else rule
-        if count := min(self.count, self.choose_neighbours(rule, seen)[0]):
-            rule = rule.smoothed(seen, count, self.smoothing)
-        return Temper.fit(rule(seen), profile.labels)
-
-    def candidates(self, seen: Evidence) -> list[tuple[Rule, int]]:
-        """For labels to choose from: each rule with its neighbours, auto's own first."""
-        starts = ["plain", "blend", *evidence.STYLES] if self.restyled else ["plain"]
-        others = [*(self.shifted(Rule(start), seen) for start in starts), self.begun.with_prototypes(seen)]
-        rules = [self.unsmoothed, *(rule for rule in others if rule.name != self.unsmoothed.name)]
-        return [(rule, self.count) for rule in rules] + [(self.unsmoothed, 0)] * bool(self.count)
 
 
 adapt.MODES.update(blend=Blend, prototypes=SoftPrototypes, smooth=Smooth, auto=Auto)

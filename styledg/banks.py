@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from styledg import files, hooks, runs
+from styledg import files, hooks, migrate, runs
 from styledg.errors import UserError
 from styledg.models import Backbone
 
@@ -132,10 +133,15 @@ class Profile:
     references: Tensor  # (M, C): embeddings of training images
     validation: dict[str, Tensor]  # as evidence.Look gives it
     labels: Tensor  # of the validation images
+    power: float = 1.0  # to which the head's probabilities are raised, which calibrates them there
+
+    @cached_property
+    def directions(self) -> Tensor:
+        return F.normalize(self.references.float(), dim=1)
 
 
 def load_profile(folder: Path, extract: str) -> Profile | None:
     if not (folder / runs.PROFILE).exists():
         return None
-    content = runs.read_bound(folder / runs.PROFILE, list(Profile.__annotations__), extract)
-    return Profile(*(content[name] for name in Profile.__annotations__))
+    content = runs.read_bound(folder / runs.PROFILE, ["class_counts", "references", "validation", "labels"], extract)
+    return Profile(**migrate.profile({name: content[name] for name in Profile.__annotations__ if name in content}))

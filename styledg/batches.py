@@ -18,6 +18,9 @@ from styledg.images import Size, sides
 Item = TypeVar("Item")
 
 CROP_ZOOM = 1.125  # Dassl's: 224 out of 252
+ZOOM = 0.65  # the share of each side that the zoomed view keeps
+GREY_DEVIATION = 56.0
+BLUR = 4  # the blurred view has a pixel for so many
 RESIDENT_SHARE = 1 / 3  # of the free GPU memory that images may take
 
 
@@ -88,6 +91,33 @@ def augment(x: Tensor, flip: float, crop: float) -> Tensor:
     if flip:
         x = torch.where(torch.rand(count, 1, 1, 1, device=x.device) < flip, x.flip(3), x)
     return x.contiguous(memory_format=devices.layout(x.device))
+
+
+def _zoomed(x: Tensor) -> Tensor:
+    top, left = (round(side * (1 - ZOOM) / 2) for side in x.shape[2:])
+    return F.interpolate(x[..., top : x.shape[2] - top, left : x.shape[3] - left], x.shape[2:], mode="bilinear")
+
+
+def _grey(x: Tensor) -> Tensor:
+    """At one brightness and contrast."""
+    centred = x.mean(1, keepdim=True) - x.mean((1, 2, 3), keepdim=True)
+    deviation = centred.square().mean((2, 3), keepdim=True).sqrt()
+    return (127.5 + GREY_DEVIATION * centred / (deviation + 0.25)).clamp(0, 255).expand_as(x)
+
+
+def _blurred(x: Tensor) -> Tensor:
+    return F.interpolate(F.avg_pool2d(x, BLUR), x.shape[2:], mode="bilinear")
+
+
+# What differs between two labs' images of one thing: scale, colour and sharpness. On (B, 3, H, W) from 0 to 255.
+VARIATIONS = {"zoomed": _zoomed, "grey": _grey, "blurred": _blurred}
+
+
+def varied(pixels: Tensor, view: str) -> Tensor:
+    """(B, H, W, 3) as they are, flipped, or in one of VARIATIONS."""
+    if view in VARIATIONS:
+        return VARIATIONS[view](pixels.permute(0, 3, 1, 2).float()).permute(0, 2, 3, 1).contiguous()
+    return pixels.flip(2) if view == "flipped" else pixels
 
 
 PER_CLASS = 4  # images of one class that stand together

@@ -1,41 +1,37 @@
-"""Each image decoded and resized once: a uint8 file per domain and size, shared by every fold, seed and stage."""
+"""Images decoded and resized: once into a cache that every fold, seed and stage shares, or as a stream."""
 
 import hashlib
 import math
 import os
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from styledg import datasets, deep, files
+from styledg import copies, datasets, files
 from styledg.datasets import Dataset
-from styledg.deep import Depth
 from styledg.errors import UserError, some, warn
 from styledg.images import (
+    Given,
     Reading,
     Size,
     UnreadableImage,
-    decode,
-    describe_suffixes,
     extras,
-    images_below,
-    others_below,
     pixel_count,
     sides,
 )
-from styledg.layouts import UNKNOWN_FIX, excluded
 
 DECODE_CHUNK = 64  # images in memory at once
-UNEVEN = 3  # the commonest class has so many times the images of the rarest
+SMALL = 64  # the side of the copies by which twins are found
+DECODER = 2  # goes up when a file would give other pixels than it did
 LARGE_IMAGE = 8_000_000  # pixels
 
 
@@ -46,6 +42,7 @@ class CachedImage(NamedTuple):
     content: str  # digest of the file's bytes
     store: str  # the cache file, and the image's row in it
     row: int
+    picture: str  # digest of the pixels
 
     @property
     def cache(self) -> Path:
@@ -67,14 +64,7 @@ class SourceData:
     val: list[CachedImage]
     split: str
     skipped: dict[str, str]
-
-    @property
-    def uneven(self) -> bool:
-        counts = Counter(image.label for image in self.train).values()
-        return max(counts) >= UNEVEN * min(counts)
-
-    def balanced_by(self, balance: str) -> bool:
-        return balance == "on" or (balance == "auto" and self.uneven)
+    notes: list[str]  # on the split
 
     def fingerprint(self) -> dict[str, str]:
         return {"training images": fingerprint(self.train), "validation images": fingerprint(self.val)}
@@ -93,44 +83,33 @@ def cache_folder(out: Path) -> Path:
     return Path(os.environ.get("STYLEDG_CACHE") or out / ".cache").absolute()
 
 
-class Decoded(NamedTuple):
-    pixels: np.ndarray | str  # or the reason why there are none
-    depth: Depth | None = None
+def decode_files(
+    images: Sequence[Given], size: Size, reading: Reading
+) -> Iterator[tuple[np.ndarray, np.ndarray] | str]:
+    """Each image's pixels and a small copy for finding its twins, or the reason why it has none."""
 
-
-def decode_files(paths: Sequence[Path], size: Size, reading: Reading) -> Iterator[Decoded]:
-    def read(path: Path) -> Decoded:
+    def read(given: Given) -> tuple[np.ndarray, np.ndarray] | str:
         try:
-            image, depth = decode(path, reading.intensity)
-            return Decoded(reading.square(image, size), depth)
+            return reading.square(image := reading.picture(given), size), Reading().square(image, SMALL)
         except UnreadableImage as reason:
-            return Decoded(str(reason))
+            return str(reason)
 
-    def if_small(path: Path) -> Decoded | None:
-        return read(path) if pixel_count(path) <= LARGE_IMAGE else None
+    def if_small(given: Given) -> tuple[np.ndarray, np.ndarray] | str | None:
+        return None if isinstance(given, Path) and pixel_count(given) > LARGE_IMAGE else read(given)
 
     step = max(1, min(DECODE_CHUNK, LARGE_IMAGE // math.prod(sides(size))))
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        for start in range(0, len(paths), step):
-            chunk = paths[start : start + step]
+        for chunk in (images[start : start + step] for start in range(0, len(images), step)):
             # Large ones wait for this thread, so that memory does not grow with the threads.
-            yield from (small or read(path) for path, small in zip(chunk, pool.map(if_small, chunk)))
-
-
-class Entry(NamedTuple):
-    """What the cache's index holds of a file."""
-
-    content: str | None  # digests of its bytes and of its pixels
-    picture: str | None
-    problem: str | None
-    depth: Depth | None
+            yield from (small or read(given) for given, small in zip(chunk, pool.map(if_small, chunk)))
 
 
 class ImageCache:
     def __init__(self, dataset: Dataset, folder: Path, exclude: Sequence[str] = ()) -> None:
         """Each `exclude` gets stores of its own, or it would replace those that a running job reads."""
         self.dataset, self.folder, self.exclude = dataset, folder, sorted(set(exclude))
-        self.pictures: dict[str, str] = {}  # by path; copies share one, also in other lossless formats
+        self.ranges: dict[str, str] = {}  # by domain, as its deep pixels show them
+        self._twins: dict[str, dict[str, str]] = {}
         self._loaded: dict[tuple[str, Size, Reading], tuple[list[CachedImage], dict[str, str]]] = {}
 
     def domain(self, name: str, size: Size, reading: Reading) -> tuple[list[CachedImage], dict[str, str]]:
@@ -151,14 +130,32 @@ class ImageCache:
         return self._loaded[name, size, reading]
 
     def sources(
-        self, test_domain: str, size: Size, split: str, reading: Reading, only: Sequence[str] = ()
+        self,
+        test_domain: str,
+        size: Size,
+        split: str,
+        reading: Reading,
+        only: Sequence[str] = (),
+        stored: Mapping[str, str] | None = None,
     ) -> SourceData:
+        """`stored` gives the paths' parts in a finished run, which keeps its split whatever the rules are now."""
         readable, skipped = [], {}
         for name in only or self.dataset.sources(test_domain):
             own, unreadable = self.domain(name, size, reading)
             readable += own
             skipped.update(unreadable)
-        split, parts = datasets.divide(self.dataset, readable, split, self.pictures)
+        if stored is None:
+            split, parts, notes = datasets.divide(self.dataset, readable, split, partial(self.twins, readable))
+        else:
+            parts, notes = (
+                {
+                    one.path: stored.get(
+                        one.path, "test" if self.dataset.parts.get(one.path, "train") != "train" else "train"
+                    )
+                    for one in readable
+                },
+                [],
+            )
         train, val = ([image for image in readable if parts[image.path] == part] for part in ("train", "val"))
         names = list(dict.fromkeys(image.domain for image in train))
         classes = datasets.class_list(image.label for image in train + val)
@@ -168,56 +165,64 @@ class ImageCache:
                 f"the source domains ({', '.join(names)}) give {len(classes)} classes, {len(train)} training and "
                 f"{len(val)} validation images. Add images: at least two classes, and two {unit} in each."
             )
-        return SourceData(names, classes, train, val, split, skipped)
+        return SourceData(names, classes, train, val, split, skipped, notes)
+
+    def twins(self, images: Sequence[CachedImage]) -> dict[str, str]:
+        """By path, a name that copies and near copies share."""
+        if (key := fingerprint(images)) not in self._twins:
+            small = PixelReader(
+                [one._replace(store=one.store.removesuffix("uint8") + "small") for one in images], SMALL
+            )
+            self._twins[key] = dict(zip((one.path for one in images), map(str, copies.families(small, len(images)))))
+        return self._twins[key]
 
     def _load(self, name: str, size: Size, reading: Reading) -> tuple[list[CachedImage], dict[str, str]]:
         samples = self.dataset.domains[name]
         paths = [self.dataset.root / sample.path for sample in samples]
         preparation = f"{size}px" if isinstance(size, int) else f"{size[0]}x{size[1]}px"
-        preparation += "" if reading == Reading() else f"_{files.digest(asdict(reading))}"
-        origin = (self.dataset.manifest or self.dataset.root).resolve()
-        folder = self.folder / f"{preparation}-{files.digest([str(origin), name, *self.exclude])}"
+        origin = [str((self.dataset.manifest or self.dataset.root).resolve()), name, *self.exclude, asdict(reading)]
+        folder = self.folder / f"{preparation}-{files.digest(origin)}"
         stamps = [(sample.path, path.exists() and files.stamp(path)) for sample, path in zip(samples, paths)]
-        store = folder / f"{files.digest([stamps, extras()])}.uint8"
+        store, index = folder / f"{files.digest([stamps, extras(), DECODER])}.uint8", {}
         with files.locked(folder):
-            if not (entries := _read_index(store, len(paths) * image_bytes(size))):
+            with suppress(UserError, FileNotFoundError):  # missing or damaged
+                if store.stat().st_size == len(paths) * image_bytes(size) and store.with_suffix(".small").exists():
+                    index = files.read_json(store.with_suffix(".json"))
+            if "entries" not in index:
                 for outdated in folder.glob("[!.]*"):
                     outdated.unlink()
-                files.need_room(self.folder, len(paths) * image_bytes(size), f"the images of {name} at {size} px")
-                entries = _fill(store, paths, size, reading, name)
-        listed = list(zip(samples, entries))
-        deep.review({sample.path: Depth(*entry.depth) for sample, entry in listed if entry.depth}, name)
-        self.pictures |= {sample.path: entry.picture for sample, entry in listed if entry.picture}
+                files.need_room(
+                    self.folder, len(paths) * (image_bytes(size) + image_bytes(SMALL)), f"the images of {name}"
+                )
+                index = _fill(store, paths, size, reading.for_images(paths, name), name)
+        if index["range"]:
+            self.ranges[name] = index["range"]
+            print(f"The deep pixels of {name} are read as with --intensity {index['range']}", flush=True)
+        listed = list(zip(samples, index["entries"]))
         readable = [
-            CachedImage(sample.path, sample.label, name, entry.content, str(store), row)
-            for row, (sample, entry) in enumerate(listed)
-            if entry.content
+            CachedImage(*one, name, own[0], str(store), row, own[1])
+            for row, (one, own) in enumerate(listed)
+            if isinstance(own, list)
         ]
-        return readable, {sample.path: entry.problem for sample, entry in listed if entry.problem}
+        return readable, {sample.path: reason for sample, reason in listed if isinstance(reason, str)}
 
 
-def _read_index(store: Path, size: int) -> list[Entry] | None:
-    """Nothing if the store or its index is missing or damaged."""
-    with suppress(UserError, FileNotFoundError, KeyError, TypeError):
-        if store.stat().st_size == size:
-            return [Entry(*entry) for entry in files.read_json(store.with_suffix(".json"))["entries"]]
-    return None
-
-
-def _fill(store: Path, paths: Sequence[Path], size: Size, reading: Reading, name: str) -> list[Entry]:
-    entries = []
+def _fill(store: Path, paths: Sequence[Path], size: Size, reading: Reading, name: str) -> dict[str, Any]:
+    """The index has an entry for each file: the digests of its bytes and of its pixels, or why it cannot be read."""
+    entries: list[list[str] | str] = []
     decoded = tqdm(decode_files(paths, size, reading), f"decoding {name}", len(paths), leave=False, disable=None)
-    with files.atomic(store) as file:
-        for path, (pixels, depth) in zip(paths, decoded):
-            if isinstance(pixels, str):
-                entries.append(Entry(None, None, pixels, None))
-                file.write(bytes(image_bytes(size)))
-            else:
-                picture = hashlib.sha256(pixels.tobytes()).hexdigest()[:16]
-                entries.append(Entry(files.file_digest(path), picture, None, depth))
-                file.write(pixels.tobytes())
-    files.write_json(store.with_suffix(".json"), {"entries": entries})
-    return entries
+    with files.atomic(store) as file, files.atomic(store.with_suffix(".small")) as small:
+        for path, found in zip(paths, decoded):
+            blank = isinstance(found, str)
+            file.write(bytes(image_bytes(size)) if blank else found[0])
+            small.write(bytes(image_bytes(SMALL)) if blank else found[1])
+            entries.append(found if isinstance(found, str) else [files.file_digest(path), digest_of(found[0])])
+    files.write_json(store.with_suffix(".json"), index := {"entries": entries, "range": reading.found})
+    return index
+
+
+def digest_of(pixels: np.ndarray) -> str:
+    return hashlib.sha256(pixels.tobytes()).hexdigest()[:16]
 
 
 class PixelReader:
@@ -239,56 +244,38 @@ def stream_order(contents: Sequence[str], seed: int) -> list[int]:
 
 
 class Stream:
-    """The images of a folder, shuffled, decoded batch by batch."""
+    """Unlabelled images, shuffled, decoded batch by batch."""
 
-    def __init__(self, folder: Path, size: Size, seed: int, reading: Reading, exclude: Sequence[str] = ()) -> None:
-        self.folder, self.size, self.reading = folder, size, reading
-        if not folder.is_dir():
-            raise UserError(f"{folder} is not a folder. Point --images at the folder that holds the images.")
-        listed = (
-            [path.relative_to(folder).as_posix() for path in find(folder)] for find in (images_below, others_below)
-        )
-        self.names, self.passed_over = (sorted(name for name in own if not excluded(name, exclude)) for own in listed)
-        others = describe_suffixes(map(Path, self.passed_over))
-        if not self.names:
-            fix = f"It has {others}. {UNKNOWN_FIX}" if others else "Point --images at a folder of images."
-            raise UserError(f"there are no images in {folder} or below it. {fix}")
-        if others:
-            warn(f"passed over {others}, such as {self.passed_over[0]}")
-        self.order = stream_order([self._content(name) for name in self.names], seed)
+    def __init__(self, images: Sequence[Given], names: Sequence[str], size: Size, reading: Reading, seed: int) -> None:
+        if not len(images):
+            raise UserError("there are no images. Pass a list of paths, PIL images, arrays or tensors.")
+        self.images = [Path(one) if isinstance(one, str | os.PathLike) else one for one in images]
+        self.names = list(names) or [
+            str(one) if isinstance(one, Path) else f"image {k}" for k, one in enumerate(self.images)
+        ]
+        self.size, self.reading = size, reading.for_images(self.images, "this site")
+        contents = [
+            files.file_digest(one) if isinstance(one, Path) and os.access(one, os.R_OK) else name
+            for one, name in zip(self.images, self.names)
+        ]
+        self.order = stream_order(contents, seed)
         self.problems: dict[int, str] = {}
-        self.depths: dict[str, deep.Depth] = {}
-
-    def _content(self, name: str) -> str:
-        try:
-            return files.file_digest(self.folder / name)
-        except OSError:  # decoding reports it
-            return ""
 
     @property
     def readable(self) -> list[int]:
         """In the stream's order. Known after a whole pass."""
         return [index for index in self.order if index not in self.problems]
 
-    def batches(self, batch_size: int, device: torch.device) -> Iterator[tuple[list[int], Tensor]]:
-
-        rows, pixels = [], []
-        decoded = decode_files([self.folder / self.names[index] for index in self.order], self.size, self.reading)
-        for index, (image, depth) in zip(self.order, decoded):
-            if isinstance(image, str):
-                self.problems[index] = image
+    def batches(self, batch_size: int) -> Iterator[Tensor]:
+        pixels, decoded = [], decode_files([self.images[index] for index in self.order], self.size, self.reading)
+        for index, found in zip(self.order, tqdm(decoded, total=len(self.order), leave=False, disable=None)):
+            if isinstance(found, str):
+                self.problems[index] = found
             else:
-                rows.append(index)
-                pixels.append(image)
-            if depth:
-                self.depths[self.names[index]] = depth
-            if rows and (len(rows) == batch_size or index == self.order[-1]):
-                yield rows, torch.from_numpy(np.stack(pixels)).to(device)
-                rows, pixels = [], []
-
-    def review(self) -> None:
-        """After a whole pass: stop if nothing could be read, or if deep pixels were read wrongly."""
+                pixels.append(found[0])
+            if pixels and (len(pixels) == batch_size or index == self.order[-1]):
+                yield torch.from_numpy(np.stack(pixels))
+                pixels = []
         if not self.readable:
-            reasons = some([f"{self.names[index]} ({reason})" for index, reason in self.problems.items()], 2)
-            raise UserError(f"no image in {self.folder} can be read: {reasons}. Mend them, or convert them to PNG.")
-        deep.review(self.depths, str(self.folder))
+            reasons = some([f"{self.names[index]} is {reason}" for index, reason in self.problems.items()], 2)
+            raise UserError(f"no image can be read: {reasons}. Mend them, or convert them to PNG.")

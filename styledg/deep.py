@@ -1,31 +1,43 @@
-"""Pixels of more than 8 bits: which values are black and white, and when that cannot be told."""
+"""Pixels of more than 8 bits, from DICOM, TIFF and PNG, and which of their values are black and white."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from styledg.errors import UserError, some, warn
+from styledg.errors import UserError
 
-SIXTEEN_BITS = 65535
-TWELVE_BITS = 4095  # up to here, an image read as 16 bits is almost black
-FOURTEEN_BITS = 16383  # and up to here, dark
+OUTLIERS = 0.001  # of an image's pixels at either end, which have no say in a range
+ODD_IMAGES = 0.02  # of a site's, likewise
+DARK = 16  # if half of the images reach no such part of the range, the files are of two kinds
 
 
-class Depth(NamedTuple):
-    kind: str  # integer, float, or DICOM without a window
-    low: float
-    high: float
+class Deep(NamedTuple):
+    values: np.ndarray  # (H, W) or (H, W, 3)
+    inverted: bool = False  # the lowest value is white
+    alpha: np.ndarray | None = None  # uint8
 
-    @property
-    def fits(self) -> bool:
-        """Whether the reading without --intensity, which is 16 bits for integers and 0-255 for floats, can be right."""
-        if self.kind == "float":
-            return self.low >= 0 and 2 < self.high <= 255
-        return self.kind == "integer" and self.low >= 0 and TWELVE_BITS < self.high <= SIXTEEN_BITS
+    def ends(self) -> tuple[float, float]:
+        finite = self.values[np.isfinite(self.values)]
+        spared = math.ceil(OUTLIERS * finite.size) / finite.size if finite.size > 9 else 0
+        low, high = np.quantile(finite, [spared, 1 - spared], method="nearest") if finite.size else (0, 0)
+        return float(low), float(high)
+
+    def shown(self, intensity: str | None) -> Image.Image:
+        """NaN is black."""
+        ends = (
+            self.ends()
+            if intensity == "image"
+            else map(float, (intensity or common_range([self], "") or "").split(","))
+        )
+        image = between(self.values, *ends)
+        image = ImageOps.invert(image) if self.inverted else image
+        if self.alpha is not None:
+            image.putalpha(Image.fromarray(self.alpha))
+        return image
 
 
 def between(values: np.ndarray, low: float, high: float) -> Image.Image:
@@ -33,75 +45,82 @@ def between(values: np.ndarray, low: float, high: float) -> Image.Image:
     return Image.fromarray(np.nan_to_num(scaled, nan=0).clip(0, 255).round().astype(np.uint8)).convert("RGB")
 
 
-def shown(values: np.ndarray, intensity: str | None, kind: str | None = None) -> tuple[Image.Image, Depth | None]:
-    """The picture, and its range if no `intensity` settles it. NaN is black."""
-    finite = values[np.isfinite(values)] if values.dtype.kind == "f" else values
-    low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
-    if intensity is not None:
-        return between(values, *((low, high) if intensity == "image" else map(float, intensity.split(",")))), None
-    depth = Depth(kind or ("float" if values.dtype.kind == "f" else "integer"), low, high)
-    if depth.kind == "float":
-        return Image.fromarray(values).convert("RGB"), depth
-    eight_bits = values >> 8 if values.ndim == 3 else values / 257 + 0.5  # colour as Pillow cuts it
-    return Image.fromarray(eight_bits.clip(0, 255).astype(np.uint8)).convert("RGB"), depth
+def common_range(images: Iterable[Deep], where: str) -> str | None:
+    """LOW,HIGH for a whole site: whole bits where nothing is negative, since that keeps a dim site dim."""
+    found = np.array([(*image.ends(), image.values.dtype.kind == "f") for image in images])
+    if not len(found):
+        return None
+    lows, highs, floats = found.T
+    low, high = np.quantile(lows, ODD_IMAGES, method="lower"), np.quantile(highs, 1 - ODD_IMAGES, method="higher")
+    if (highs - low < (high - low) / DARK).mean() >= 0.5 and (highs - lows > 0).all():
+        raise UserError(
+            f"the images in {where} do not share one range: half reach {np.median(highs):g}, and some {high:g}.\n"
+            "Pass --intensity image (each image's own range), or --intensity LOW,HIGH (black and white)."
+        )
+    fulls = (
+        [full for full in (1, 255) if full / 4 < high <= full] if floats.any() else [2 ** int(high).bit_length() - 1]
+    )
+    low, high = (0, fulls[0]) if low >= 0 and fulls else (low, high)
+    return f"{low:.10g},{high if high > low else low + 1:.10g}"
 
 
-def review(depths: Mapping[str, Depth], where: str) -> None:
-    """Stop if a set of images would reach the network black, white or blank. A few dark frames only get a warning."""
-    fix = "--intensity image (each image's own range), or --intensity LOW,HIGH (the values that are black and white)"
-    for kind in sorted({depth.kind for depth in depths.values()}):
-        own = {path: depth for path, depth in depths.items() if depth.kind == kind and (depth.low or depth.high)}
-        if not own:
-            continue
-        whole = Depth(kind, min(depth.low for depth in own.values()), max(depth.high for depth in own.values()))
-        unfit = [path for path, depth in own.items() if not depth.fits]
-        found = f"{len(own)} images in {where} have {kind} pixels from {whole.low:g} to {whole.high:g}"
-        if not whole.fits or 2 * len(unfit) > len(own):
-            raise UserError(f"{found} ({some(unfit, 2)}), which does not say what is black and white.\nPass {fix}.")
-        assumed = 255 if kind == "float" else SIXTEEN_BITS
-        if unfit or kind == "float" or whole.high <= FOURTEEN_BITS:
-            dark = f", so {len(unfit)} are almost black ({some(unfit, 2)})" if unfit else ""
-            warn(f"{found}, and are read as 0 to {assumed}{dark}; for another reading pass {fix}")
+def from_channels(values: np.ndarray, inverted: bool = False, alpha: bool = True) -> Deep:
+    """Grey or colour, either of which may have one more channel."""
+    values = values.reshape(*values.shape[:2], -1)
+    colours, opacity = values[..., :3] if values.shape[2] > 2 else values[..., 0], None
+    if alpha and values.shape[2] in (2, 4):
+        opacity = np.asarray(between(values[..., -1], 0, max(float(values[..., -1].max()), 1)))[..., 0]
+    return Deep(colours, inverted, opacity)
 
 
-def _first(value: Any) -> float:
-    """A file may offer several windows."""
-    return float(np.ravel(value)[0])
+def from_tiff(page: Any) -> Deep:
+    import tifffile
+
+    kinds = tifffile.PHOTOMETRIC
+    if page.photometric not in (kinds.MINISBLACK, kinds.MINISWHITE, kinds.RGB):
+        raise ValueError(f"deep {kinds(page.photometric).name} colours are not read; save it as RGB")
+    if page.photometric != kinds.RGB and page.samplesperpixel > 1 + any(page.extrasamples):
+        raise ValueError(f"a stack of {page.samplesperpixel} channels; save each, or an RGB picture, as a file")
+    values = np.moveaxis(page.asarray(), 0, -1) if page.axes.startswith("S") else page.asarray()
+    orientation = page.tags.valueof("Orientation", 1)
+    values = values.swapaxes(0, 1) if orientation > 4 else values
+    values = values[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
+    return from_channels(values, page.photometric == kinds.MINISWHITE, any(page.extrasamples))
 
 
-def decode_dicom(path: Path, intensity: str | None) -> tuple[Image.Image, Depth | None]:
-    """`intensity` is in rescaled units, such as Hounsfield's, and beats the file's window."""
+def from_dicom(path: Path, windowed: bool) -> Image.Image | Deep:
+    """In rescaled units, such as Hounsfield's; if asked, and for 8 bits, through the file's first window."""
     import pydicom
     from pydicom import pixels
 
-    file = pydicom.dcmread(path)
+    file = pydicom.dcmread(path, force=True)
     if (frames := int(file.get("NumberOfFrames") or 1)) > 1:
         raise ValueError(f"a stack of {frames} frames; save each frame as a file")
-    if file.get("Rows", 0) * file.get("Columns", 0) > (Image.MAX_IMAGE_PIXELS or math.inf):
-        raise ValueError(f"over Pillow's limit of {Image.MAX_IMAGE_PIXELS} pixels; shrink it")
-    values = file.pixel_array
+    if (file.get("Rows") or 0) * (file.get("Columns") or 0) > (Image.MAX_IMAGE_PIXELS or math.inf):
+        raise Image.DecompressionBombError
+    syntax = file.file_meta.setdefault("TransferSyntaxUID", pydicom.uid.ImplicitVRLittleEndian).value
+    if not pixels.get_decoder(syntax).is_available:
+        raise ValueError(f"{syntax.name[:40]} needs decoders; run: pip install 'pylibjpeg[libjpeg,openjpeg]'")
+    for group in [
+        *file.get("SharedFunctionalGroupsSequence", []),
+        *file.get("PerFrameFunctionalGroupsSequence", [])[:1],
+    ]:
+        for name in ("PixelValueTransformationSequence", "FrameVOILUTSequence"):  # where Enhanced DICOM keeps them
+            file.update((group.get(name) or [{}])[0])
+    stored, full = file.pixel_array, 2 ** file.get("BitsStored", 32) - 1
     if file.PhotometricInterpretation == "PALETTE COLOR":
-        values = pixels.apply_color_lut(values, file)[..., :3]
-        return between(values, 0, np.iinfo(values.dtype).max), None
-    if values.ndim == 3:
-        return between(values, 0, 2**file.BitsStored - 1), None
-    image, depth = _grey(file, values, pixels.apply_modality_lut(values, file), intensity)
-    return ImageOps.invert(image) if file.PhotometricInterpretation == "MONOCHROME1" else image, depth
-
-
-def _grey(file: Any, stored: np.ndarray, values: np.ndarray, intensity: str | None) -> tuple[Image.Image, Depth | None]:
-    from pydicom import pixels
-
-    if intensity is None or stored.dtype == np.uint8:
-        if file.get("WindowWidth") and file.get("WindowCenter") is not None:  # PS3.3, C.11.2.1.2
-            centre, width = _first(file.WindowCenter), _first(file.WindowWidth)
-            if (function := file.get("VOILUTFunction")) == "SIGMOID":
-                return between(np.tanh(2 * (values - centre) / width), -1, 1), None
-            top = centre + width / 2 - (function != "LINEAR_EXACT")
-            return between(values, centre - width / 2, top), None
-        if file.get("VOILUTSequence"):
-            bits = file.VOILUTSequence[0].LUTDescriptor[2]
-            return between(pixels.apply_voi(values.round().astype(int), file), 0, 2**bits - 1), None
-        if stored.dtype == np.uint8:
-            return between(stored, 0, 2**file.BitsStored - 1), None
-    return shown(values, intensity, "windowless DICOM")
+        stored = pixels.apply_color_lut(stored, file)[..., :3]
+        full = np.iinfo(stored.dtype).max
+    if stored.ndim == 3:
+        (image := between(stored, 0, full)).info["icc_profile"] = file.get("ICCProfile")
+        return image
+    values, inverted = pixels.apply_modality_lut(stored, file), file.PhotometricInterpretation == "MONOCHROME1"
+    window = file.get("VOILUTSequence") or (file.get("WindowWidth") and file.get("WindowCenter") is not None)
+    if window and (windowed or full <= 255):
+        values = values.round().astype(int) if file.get("VOILUTSequence") else values
+        ends = pixels.apply_voi_lut(np.array([-(2**31), 2**31]), file).tolist()
+        return Deep(pixels.apply_voi_lut(values, file), inverted).shown(f"{min(ends)},{max(ends)}")
+    whole = values.astype(np.int64) if np.array_equal(values, values.round()) else values
+    return (
+        Deep(stored, inverted).shown(f"0,{full}") if full <= 255 and stored.dtype.kind == "u" else Deep(whole, inverted)
+    )

@@ -46,8 +46,11 @@ class Parser(ArgumentParser):
 def add_data(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add(
-        "--dataset", default="PACS", help=f"PACS (default), VLCS, OfficeHome, demo, a {datasets.LAYOUT} folder or a CSV"
+        "--dataset",
+        default="PACS",
+        help=f"PACS (default), VLCS, OfficeHome, demo, a {datasets.LAYOUT} folder or a table",
     )
+    add("--columns", nargs="+", metavar="ROLE=HEADING", help="of a table: path=id_code label=diagnosis")
     add("--data-root", type=Path, help="where named data sets live (default: $DATA_ROOT, else data)")
     add("--out", type=Path, default=Path("runs"), help="where runs go (default: runs)")
 
@@ -57,7 +60,7 @@ def add_selection(
 ) -> None:
     add_data(parser)
     add = parser.add_argument
-    usual = f"{', '.join(PRESETS)} (default: demo for the demo set, thesis with a GPU, else cpu)"
+    usual = f"{', '.join(PRESETS)} (default: probe; for the papers' data sets thesis with a GPU, else cpu)"
     add("--preset", help=presets or usual)
     add("--test-domain", nargs="+", metavar="NAME", help="held-out domains, or none (default: every domain)")
     add("--source-domain", nargs="+", metavar="NAME", help="train on these only (default: every other domain)")
@@ -76,14 +79,25 @@ def add_exclude(parser: ArgumentParser, default: str = "none") -> None:
 
 
 def add_intensity(parser: Any, default: str = "") -> None:
-    what = f"black and white in pixels deeper than 8 bits: image (each one's own range) or LOW,HIGH {default}"
+    what = f"black and white in deep pixels: image (each one's own range) or LOW,HIGH {default}"
     parser.add_argument(
         "--intensity", type=lambda text: checked("intensity", parse_value(text), Intensity, "the images"), help=what
     )
 
 
 def add_config(parser: ArgumentParser) -> None:
-    parser.add_argument("--config", help="a JSON file of settings; tuned or tuned-per-fold for what tune.py chose")
+    parser.add_argument("--config", help="a JSON file of settings; tuned for what tune.py chose, or tuned-pooled")
+
+
+def add_site(parser: ArgumentParser, mode: str) -> None:
+    """What predict.py and export.py share."""
+    add = parser.add_argument
+    add("--run", type=Path, required=True, help="a run folder: the one that holds model.pth")
+    add("--mode", help=f"any one mode of tta.py (default: {mode})")
+    add("--site", type=Path, metavar="FILE", help="what predict.py --save-site kept; each image is then answered alone")
+    add("--seed", type=natural, default=0, help="of the images' order, and of the sample")
+    add_exclude(parser)
+    add_intensity(parser, "(default: the run's, else as the images show it)")
 
 
 def add_model(parser: ArgumentParser, script: str) -> Any:
@@ -112,7 +126,10 @@ def recipe_changes(args: Namespace) -> Settings:
 
 def add_search(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--per-fold", action="store_true", help="choose for each fold from its own sources alone")
+    add("--per-fold", action="store_true", default=True, help="choose for each fold from its own sources (default)")
+    add(
+        "--pooled", action="store_false", dest="per_fold", help="as the thesis: one choice, in which targets have a say"
+    )
     add("--trials", type=positive, help="per fold (default: the preset's budget)")
     add("--trial-epochs", type=positive, help="(default: the preset's budget, at most --epochs)")
 
@@ -140,28 +157,24 @@ def has_gpu(args: Namespace) -> bool:
     return torch.cuda.is_available() or torch.backends.mps.is_available()
 
 
-def open_experiment(args: Namespace, remark: bool = True) -> Experiment:
-    """Also says which preset applies, as the stage's first line."""
+def open_experiment(args: Namespace, trained: bool = False) -> Experiment:
+    """Also says which preset applies. A stage that needs `trained` runs takes the preset that has them."""
     known = catalog.lookup(args.dataset)
     place = Path(os.path.abspath(args.dataset))  # noqa: PTH100 (a link keeps its name)
-    name = known.name if known else place.stem if place.is_file() else place.name
-    if args.preset:
-        preset = args.preset
-    elif known and name == "demo":
-        preset = "demo"
-    else:
-        preset = "thesis" if has_gpu(args) else "cpu"
-    note = ""
-    if preset == "cpu":
-        note = "" if args.preset else " (no GPU in use)"
-        note += " - not the papers' recipe; for that pass --preset thesis, inper18 or inper50 on a GPU"
-    elif preset == "thesis" and not args.preset:
-        note = " (a GPU is in use) - ResNet-50 for 50 epochs, days on a laptop; --preset probe or cpu takes far less"
-    print(f"Preset {preset}{note * remark}", flush=True)
+    name, note = known.name if known else place.stem if place.is_file() else place.name, ""
+    if not (preset := args.preset):
+        preset = "probe" if not known else "demo" if name == "demo" else "thesis" if has_gpu(args) else "cpu"
+        present = sorted({path.parts[-5] for path in (args.out / name).glob("*/*/*/seed*/train.json") if trained})
+        if len(present) > 1 and preset not in present:
+            raise UserError(f"{args.out / name} has runs of several presets. Pass --preset {' or '.join(present)}.")
+        preset = present[0] if len(present) == 1 else preset
+        note = " (no GPU in use) - not the papers' recipe" if preset == "cpu" and not present else ""
+    print(f"Preset {preset}{note}", flush=True)
     selecting = ["--dataset", args.dataset, "--preset", preset]
     selecting += ["--data-root", str(args.data_root)] if args.data_root else []
     selecting += ["--out", str(args.out)] if args.out != Path("runs") else []
     selecting += ["--exclude", *args.exclude] if vars(args).get("exclude") else []
+    selecting += ["--columns", *args.columns] if args.columns else []
     return Experiment(args.out, name, preset, tuple(selecting))
 
 
@@ -210,7 +223,9 @@ def data_folder(args: Namespace, experiment: Experiment) -> Path:
 
 
 def scan(args: Namespace, experiment: Experiment) -> Dataset:
-    return datasets.scan(data_folder(args, experiment), catalog.lookup(args.dataset), args.exclude or ())
+    return datasets.scan(
+        data_folder(args, experiment), catalog.lookup(args.dataset), args.exclude or (), args.columns or ()
+    )
 
 
 def open_data(args: Namespace, experiment: Experiment) -> ImageCache:
@@ -221,8 +236,9 @@ def open_data(args: Namespace, experiment: Experiment) -> ImageCache:
 def open_trained_data(args: Namespace, experiment: Experiment) -> ImageCache:
     """For the stages after training, which leave out what it left out."""
     trained = [run for run in experiment.trained() if run.method in method_names(args)]
-    if trained and not args.exclude:
-        args.exclude = trained[0].record()["exclude"]
+    if trained:
+        record = trained[0].record()
+        args.exclude, args.columns = args.exclude or record["exclude"], args.columns or record["columns"]
     return open_data(args, experiment)
 
 
@@ -251,12 +267,12 @@ def test_domains(args: Namespace, domains: Sequence[str], known: catalog.Known |
     return targets
 
 
-def held_out(args: Namespace, dataset: Dataset, split: str) -> list[str]:
+def held_out(args: Namespace, dataset: Dataset) -> list[str]:
     """The held-out domains to train for. One site has none, unless its own split has a test part."""
     domains = list(dataset.domains)
     if args.test_domain or args.source_domain:
         return test_domains(args, domains, dataset.known)
-    if dataset.domains_are_parts and dataset.honours_parts(split):
+    if dataset.domains_are_parts:
         return [name for name in domains if PARTS[name.lower()] == "test"] or [NO_DOMAIN]
     if len(domains) > 1:
         return domains
@@ -266,16 +282,6 @@ def held_out(args: Namespace, dataset: Dataset, split: str) -> list[str]:
             "To train on this one alone, pass --test-domain none."
         )
     return [NO_DOMAIN]
-
-
-def review_parts(dataset: Dataset, split: str) -> None:
-    if dataset.domains_are_parts and not dataset.honours_parts(split):
-        warn(
-            f"{', '.join(dataset.domains)} are read as domains, and each is held out in turn; "
-            "if they are one site's own split, pass --set split=given"
-        )
-    elif dataset.parts and not dataset.honours_parts(split) and not dataset.known:
-        warn("the train, val and test folders of each site are pooled and split anew; --set split=given honours them")
 
 
 def method_names(args: Namespace) -> list[str]:
@@ -312,8 +318,9 @@ def trained_runs(args: Namespace, experiment: Experiment, dataset: Dataset) -> l
 
 def sources_of(run: Run, cache: ImageCache) -> SourceData:
     """The data that a run was trained on. They must still be the same."""
-    trained = run.record()["settings"]
-    data = cache.sources(run.test_domain, size_of(trained), trained["split"], Reading.of(trained), run.sources)
+    trained = (record := run.record())["settings"]
+    stored = dict.fromkeys(record["train_files"], "train") | dict.fromkeys(record["val_files"], "val")
+    data = cache.sources(run.test_domain, size_of(trained), trained["split"], Reading.of(trained), run.sources, stored)
     now = data.fingerprint()
     if changed := runs.differences({name: trained[name] for name in now}, now):
         raise UserError(

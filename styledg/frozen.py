@@ -1,6 +1,6 @@
 """What frozen stages give for each image, computed once and kept on disk for every fold, seed, method and stage.
 
-An output is known by the weights below it, the input's preparation, the precision and the image's content. Each has a
+An output is known by the weights below it, the input's preparation, the precision and the image's pixels. Each has a
 folder of shards: a file of raw rows, then a JSON file that lists their images and marks the shard whole.
 """
 
@@ -21,7 +21,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from styledg import banks, devices, files, hooks
-from styledg.batches import Batches, augment, inference_batch_size, to_device
+from styledg.batches import Batches, augment, inference_batch_size, to_device, varied
 from styledg.cache import CachedImage, PixelReader
 from styledg.errors import UserError
 from styledg.hooks import STEM
@@ -35,10 +35,14 @@ MAP_SHARE = 0.5  # of the free disk space that maps may take, unless $STYLEDG_MA
 class Output(NamedTuple):
     kind: str  # map: the stage's whole output; style: its mu and sigma; embedding
     stage: int
-    flipped: bool = False  # of the mirrored image
+    view: str = ""  # of the image, as batches.varied takes it
 
 
 EMBEDDING = Output("embedding", LAST_STAGE)
+
+
+def embedding_of(view: str) -> Output:
+    return EMBEDDING._replace(view=view)
 
 
 def shared_outputs(model: Backbone, last: int) -> list[Output]:
@@ -62,11 +66,11 @@ def starting_maps(model: Backbone, last: int | None, method: hooks.Method, flip:
             return []
     elif type(method) is not hooks.Method and not isinstance(method, hooks.EmbeddingMethod):  # it may hook on anywhere
         return []
-    return [Output("map", last, flipped) for flipped in ([False, True] if flip else [False])]
+    return [Output("map", last, view) for view in (["", "flipped"] if flip else [""])]
 
 
 class Shelf:
-    """One output's rows, by image content."""
+    """One output's rows, by the digest of the pixels."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -85,13 +89,13 @@ class Shelf:
                     self.places.update((content, (rows, row)) for row, content in enumerate(shard["contents"]))
 
     def holds(self, images: Iterable[CachedImage]) -> bool:
-        return all(image.content in self.places for image in images)
+        return all(image.picture in self.places for image in images)
 
     def read(self, images: Sequence[CachedImage]) -> Tensor:
         found = np.empty((len(images), self.row_bytes), np.uint8)
         by_shard = defaultdict(list)
         for position, image in enumerate(images):
-            shard, row = self.places[image.content]
+            shard, row = self.places[image.picture]
             by_shard[shard].append((position, row))
         for shard, pairs in by_shard.items():
             positions, rows = map(list, zip(*pairs))
@@ -119,7 +123,7 @@ class StageCache:
 
     def shelf(self, output: Output) -> Shelf:
         if output not in self._shelves:
-            name = f"{output.kind}{output.stage}{'-flipped' if output.flipped else ''}-{self.keys[output.stage]}"
+            name = f"{output.kind}{output.stage}{output.view and '-' + output.view}-{self.keys[output.stage]}"
             self._shelves[output] = Shelf(self.folder / name)
         return self._shelves[output]
 
@@ -139,16 +143,16 @@ class StageCache:
             training = self.model.training
             self.model.eval()
             try:
-                distinct = list({image.content: image for image in images}.values())
+                distinct = list({image.picture: image for image in images}.values())
                 outputs = self._with_room(outputs, distinct)
-                for flipped in (False, True):
-                    self._fill([output for output in outputs if output.flipped == flipped], distinct)
+                for view in {output.view for output in outputs}:
+                    self._fill([output for output in outputs if output.view == view], distinct)
             finally:
                 self.model.train(training)
         return list(outputs)
 
     def _with_room(self, outputs: Sequence[Output], images: Sequence[CachedImage]) -> list[Output]:
-        counts = {output: sum(image.content not in self.shelf(output).places for image in images) for output in outputs}
+        counts = {output: sum(image.picture not in self.shelf(output).places for image in images) for output in outputs}
         if not any(counts.values()):
             return list(outputs)
         blank = self.model.normalise(torch.zeros((1, *sides(self.size), 3), dtype=torch.uint8, device=self.device))
@@ -182,7 +186,7 @@ class StageCache:
     def _fill(self, outputs: list[Output], images: Sequence[CachedImage]) -> None:
         lacking = defaultdict(list)
         for image in images:
-            if missing := tuple(output for output in outputs if image.content not in self.shelf(output).places):
+            if missing := tuple(output for output in outputs if image.picture not in self.shelf(output).places):
                 lacking[missing].append(image)
         with tqdm(desc="frozen stages", total=sum(map(len, lacking.values())), leave=False, disable=None) as bar:
             for missing, own in lacking.items():
@@ -192,8 +196,8 @@ class StageCache:
             self.shelf(output).refresh()
 
     def _write_shard(self, outputs: Sequence[Output], images: Sequence[CachedImage], bar: tqdm) -> None:
-        name, flipped = uuid.uuid4().hex, outputs[0].flipped
-        earlier = (Output("map", stage, flipped) for stage in range(min(o.stage for o in outputs), STEM - 1, -1))
+        name, view = uuid.uuid4().hex, outputs[0].view
+        earlier = (Output("map", stage, view) for stage in range(min(o.stage for o in outputs), STEM - 1, -1))
         start = next((output for output in earlier if self.shelf(output).holds(images)), None)
         step = inference_batch_size(self.size, self.device, self.precision)
         with ExitStack() as stack:
@@ -202,19 +206,19 @@ class StageCache:
                 batch = images[first : first + step]
                 # PyTorch has another convolution for one image, whose last bits differ.
                 padded = batch if len(batch) > 1 else [*batch, *batch]
-                x = self.read(start, padded) if start else self._inputs(padded, flipped)
+                x = self.read(start, padded) if start else self._inputs(padded, view)
                 rows = self._compute(outputs, x, start.stage + 1 if start else STEM)
                 for output, values in rows.items():
                     opened[output].write(values[: len(batch)].cpu().contiguous().view(torch.uint8).numpy().data)
                 bar.update(len(batch))
         for output, values in rows.items():
             layout = {"dtype": str(values.dtype).removeprefix("torch."), "shape": values.shape[1:]}
-            shard = {**layout, "row_bytes": values[0].nbytes, "contents": [image.content for image in images]}
+            shard = {**layout, "row_bytes": values[0].nbytes, "contents": [image.picture for image in images]}
             files.write_json(self.shelf(output).folder / f"{name}.json", shard)
 
-    def _inputs(self, images: Sequence[CachedImage], flipped: bool) -> Tensor:
+    def _inputs(self, images: Sequence[CachedImage], view: str) -> Tensor:
         pixels = to_device(torch.from_numpy(PixelReader(images, self.size)(range(len(images)))), self.device)
-        return self.model.normalise(pixels.flip(2) if flipped else pixels)
+        return self.model.normalise(varied(pixels, view))
 
     def _compute(self, outputs: Sequence[Output], x: Tensor, first: int) -> dict[Output, Tensor]:
         """`x` is what stage `first` takes."""
@@ -265,6 +269,6 @@ class Labelled:
             images = [self.images[index] for index in indices.tolist()]
             x = self.cache.read(Output("map", model.given), images)
             if flip:
-                mirrored = self.cache.read(Output("map", model.given, flipped=True), images)
+                mirrored = self.cache.read(Output("map", model.given, "flipped"), images)
                 x = torch.where(torch.rand(len(x), *[1] * (x.ndim - 1), device=x.device) < flip, mirrored, x)
             yield x, self.labels[to_device(indices, x.device)]

@@ -1,33 +1,56 @@
 """Image files: finding them, and decoding them as a viewer shows them."""
 
+import io
 import math
 import os
 import re
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeAlias
 
 import numpy as np
-from PIL import Image, ImageOps, ImageSequence
+from PIL import Image, ImageCms, ImageOps
+from torch import Tensor
 
 from styledg import deep
-from styledg.deep import Depth
+from styledg.deep import Deep
 from styledg.errors import first_line, some
 
 # Those that need an extra count as images without it, so that they are reported as unreadable, with the fix.
-DICOM_SUFFIXES, HEIF_SUFFIXES = {"dcm", "dicom"}, {"heic", "heif"}
+DICOM_SUFFIXES, HEIF_SUFFIXES = {"dcm", "dicom", "ima"}, {"heic", "heif"}
 SUFFIXES = {"jpg", "jpeg", "jfif", "png", "bmp", "gif", "tif", "tiff", "webp", "ppm", "pgm", "avif"}
 SUFFIXES |= DICOM_SUFFIXES | HEIF_SUFFIXES
-NOTES = {"txt", "md", "csv", "tsv", "json", "xml", "yaml", "yml", "ini", "db", "log", "html", "xlsx", "py", "ipynb"}
+NOTES = {
+    "txt",
+    "md",
+    "csv",
+    "tsv",
+    "json",
+    "xml",
+    "yaml",
+    "yml",
+    "ini",
+    "db",
+    "log",
+    "html",
+    "xlsx",
+    "py",
+    "ipynb",
+    "jsonl",
+}
 PAD_COLOUR = (128, 128, 128)
+MASK_WORD = r"(masks?|seg|segmentations?|labels?|gt|ground.?truth|annotations?)"
+IMAGE_FOLDERS = ("images", "image", "imgs", "img")
+MASK_COLOURS = 8  # a picture with no more is a mask, if it is named after an image beside it
 LFS_POINTER = b"version https://git-lfs"
 
+Given: TypeAlias = str | os.PathLike[str] | Image.Image | np.ndarray | Tensor
 Size = int | tuple[int, int]  # of the network's input: a square's side, or height and width
 
 
@@ -72,7 +95,7 @@ def _files_in(folder: Path) -> list[Path]:
     return sorted(Path(entry) for entry in os.scandir(folder) if visible(entry.name) and not entry.is_dir())
 
 
-def _folders_below(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
+def _folders_below(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
     """Links are followed, but not in circles."""
     if folder.resolve() not in above:
         yield folder
@@ -80,26 +103,53 @@ def _folders_below(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
             yield from _folders_below(child, above | {folder.resolve()})
 
 
+def _stem_without_mask(stem: str) -> str:
+    return re.sub(rf"[-_. ]{MASK_WORD}([-_ ]?\d+)?$", "", stem, flags=re.IGNORECASE)
+
+
+def _is_mask(path: Path, stems: set[str]) -> bool:
+    """x_mask.png beside x.png, or x_anything.png if it has as few colours."""
+    if (bare := _stem_without_mask(path.stem)) != path.stem:
+        return bare in stems
+    if (named := re.fullmatch(r"(.+)[-_. ][a-zA-Z]+\d*", path.stem)) and named[1] in stems:
+        with suppress(UnreadableImage), open_image(path) as file:
+            return file.mode in ("1", "L", "P", "RGB", "RGBA") and file.getcolors(MASK_COLOURS) is not None
+    return False
+
+
+def holds_masks(folder: Path) -> bool:
+    """A folder such as masks/, whose files are named after the images beside it, or in an images/ beside it."""
+    if not re.fullmatch(MASK_WORD, folder.name, re.IGNORECASE):
+        return False
+    beside = [folder.parent, *(other for other in subfolders(folder.parent) if other.name.lower() in IMAGE_FOLDERS)]
+    stems = {path.stem for other in beside for path in _files_in(other)}
+    own = [_stem_without_mask(path.stem) in stems for path in _files_in(folder)]
+    return 2 * sum(own) > len(own)
+
+
 def images_in(folder: Path) -> list[Path]:
-    """A DICOM file gives way to a picture of its name beside it, which is its export."""
-    images = [path for path in _files_in(folder) if is_image(path.name)]
-    exports = {path.stem for path in images if suffix_of(path.name) not in DICOM_SUFFIXES}
-    return [
-        path for path in images if suffix_of(path.name) not in DICOM_SUFFIXES or not {path.stem, path.name} & exports
-    ]
+    """Without masks. A DICOM file gives way to a picture of its name beside it, which is its export."""
+    named = {path: suffix_of(path.name) for path in _files_in(folder) if path.name != "DICOMDIR"}
+    pictures = {path for path, suffix in named.items() if suffix in SUFFIXES - DICOM_SUFFIXES}
+    exports, found = {path.stem for path in pictures}, []
+    for path, suffix in named.items():
+        scan = suffix in DICOM_SUFFIXES or (path not in pictures and suffix not in NOTES and _is_dicom(path))
+        found += [path] if path in pictures or (scan and not {path.stem, path.name} & exports) else []
+    stems = {path.stem for path in found}
+    return [path for path in found if not _is_mask(path, stems)]
 
 
-def images_below(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+def images_below(folder: Path) -> Iterator[Path]:
     """Every image at any depth."""
-    for below in _folders_below(folder, above):
-        yield from images_in(below)
+    for below in _folders_below(folder):
+        yield from images_in(below) if below == folder or not holds_masks(below) else ()
 
 
 def others_below(folder: Path) -> Iterator[Path]:
     """The files that are passed over, but for notes and tables, which nobody takes for images."""
-    for below in _folders_below(folder, frozenset()):
-        images = set(images_in(below))
-        yield from (path for path in _files_in(below) if path not in images and suffix_of(path.name) not in NOTES)
+    images = set(images_below(folder))
+    every = (path for below in _folders_below(folder) for path in _files_in(below))
+    return (path for path in every if path not in images and suffix_of(path.name) not in NOTES)
 
 
 @cache
@@ -133,19 +183,26 @@ def _why_unknown(path: Path) -> str:
 
 
 @contextmanager
-def open_image(path: Path) -> Iterator[Image.Image]:
-    extras()
+def reasons(path: Path) -> Iterator[None]:
     try:
-        with Image.open(path) as file:
-            if file.width * file.height > (Image.MAX_IMAGE_PIXELS or math.inf):  # Pillow only warns up to twice that
-                raise Image.DecompressionBombError
-            yield file
+        yield
     except Image.DecompressionBombError:
         raise UnreadableImage(f"refused: over Pillow's limit of {Image.MAX_IMAGE_PIXELS} pixels; shrink it") from None
     except Image.UnidentifiedImageError:
         raise UnreadableImage(f"unreadable: {_why_unknown(path)}") from None
-    except (OSError, ValueError, SyntaxError) as error:
+    except (UnreadableImage, MemoryError):
+        raise
+    except Exception as error:  # four libraries and their plug-ins raise many kinds
         raise UnreadableImage(f"unreadable: {first_line(error)}") from None
+
+
+@contextmanager
+def open_image(path: Path) -> Iterator[Image.Image]:
+    extras()
+    with reasons(path), Image.open(path) as file:
+        if file.width * file.height > (Image.MAX_IMAGE_PIXELS or math.inf):  # Pillow only warns up to twice that
+            raise Image.DecompressionBombError
+        yield file
 
 
 def pixel_count(path: Path) -> int:
@@ -154,60 +211,68 @@ def pixel_count(path: Path) -> int:
     return 0
 
 
-def _refuse_stack(file: Any) -> None:
-    """A TIFF's smaller pages are previews. The frames of a GIF or of a phone's JPEG are no stack either."""
-    if file.format == "TIFF" and file.n_frames > 1:
-        sizes = [page.size for page in ImageSequence.Iterator(file)]
-        file.seek(0)
-        if sum(width * height >= file.width * file.height for width, height in sizes) > 1:
-            raise UnreadableImage(f"refused: a stack of {len(sizes)} pages; save each page, or a projection, as a file")
+def _deep_tiff(path: Path) -> Deep | None:
+    """Smaller pages are previews."""
+    import tifffile
+
+    with tifffile.TiffFile(path) as file:
+        first: Any = file.pages[0]
+        if (pages := sum(page.size >= first.size for page in file.pages)) > 1:
+            raise UnreadableImage(f"refused: a stack of {pages} pages; save each page, or a projection, as a file")
+        if first.imagewidth * first.imagelength > (Image.MAX_IMAGE_PIXELS or math.inf):
+            raise Image.DecompressionBombError
+        return deep.from_tiff(first) if np.max(first.bitspersample) > 8 else None
 
 
-def _deep_layout(file: Any) -> str | None:
-    """Pillow's name for the bytes of 16-bit colour, if the file has that."""
-    arguments = file.tile[0][3] if file.format in ("PNG", "TIFF") and file.tile else ""
-    raw = arguments if isinstance(arguments, str) else arguments[0]
-    return raw if re.fullmatch(r"RGB;16[BLN]", raw) else None
+def _from_array(array: np.ndarray | Tensor) -> Image.Image | Deep:
+    values = array.detach().cpu().numpy() if isinstance(array, Tensor) else array
+    if values.ndim == 3 and values.shape[0] in (1, 3, 4) and values.shape[2] > 4:
+        values = np.moveaxis(values, 0, 2)
+    if values.ndim not in (2, 3) or not values.size or values.shape[2:] > (4,):
+        raise UnreadableImage(f"of shape {tuple(array.shape)}; pass (H, W), (H, W, C) or (C, H, W)")
+    if values.dtype.kind == "f" and values.shape[2:] == (3,) and values.min() < 0:
+        raise UnreadableImage("normalised already; pass its values from 0 to 1, or from 0 to 255")
+    found = deep.from_channels(values.astype(np.uint8) * 255 if values.dtype == bool else values)
+    return found.shown("0,255") if found.values.dtype == np.uint8 else found
 
 
-def _deep_colour(path: Path, file: Any) -> np.ndarray | None:
-    """Of 16-bit colour Pillow keeps the high bytes. Told the other byte order, it gives the low ones."""
-    if not (raw := _deep_layout(file)):
-        return None
-    arguments = file.tile[0][3]
-    other = "RGB;16L" if raw.endswith("B") else "RGB;16B"
-    with open_image(path) as again:
-        swapped: Any = other if isinstance(arguments, str) else (other, *arguments[1:])
-        tiles = [(tile, (*tile[:3], swapped)) for tile in file.tile]  # named tuples from Pillow 11 on
-        setattr(again, "tile", [getattr(tile, "_make", tuple)(cells) for tile, cells in tiles])  # noqa: B010
-        high, low = (np.asarray(ImageOps.exif_transpose(image), np.uint16) for image in (file, again))
-    return high << 8 | low
+def load(given: Given, windowed: bool = True, only_deep: bool = False) -> Image.Image | Deep:
+    """Upright. With `only_deep`, an ordinary file is not decoded, and gives a blank."""
+    if isinstance(given, np.ndarray | Tensor):
+        return _from_array(given)
+    if isinstance(given, Image.Image):
+        upright: Any = ImageOps.exif_transpose(given)
+        return Deep(np.asarray(upright)) if given.mode.startswith(("I", "F")) else upright
+    with reasons(path := Path(given)):
+        if (start := _start_of(path))[128:] == b"DICM" or suffix_of(path.name) in DICOM_SUFFIXES:
+            if "pydicom" not in extras():
+                raise UnreadableImage("unreadable: DICOM needs an extra; run: pip install pydicom 'pylibjpeg[libjpeg]'")
+            return deep.from_dicom(path, windowed)
+        if start[:4] in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+") and (found := _deep_tiff(path)):
+            return found
+        with open_image(path) as file:
+            if file.format == "PNG" and start[24] == 16 and start[25]:  # Pillow cuts all but grey to 8 bits
+                import imagecodecs
+
+                return deep.from_channels(imagecodecs.png_decode(path.read_bytes()))
+            return Image.new("L", (1, 1)) if only_deep and not file.mode.startswith(("I", "F")) else load(file)
 
 
-def decode(path: Path, intensity: str | None = None) -> tuple[Image.Image, Depth | None]:
-    """The image in RGB, and its range if it has deep pixels and nothing says how to show them."""
-    if _is_dicom(path):
-        if "pydicom" not in extras():
-            raise UnreadableImage("unreadable: DICOM needs an extra; run: pip install pydicom")
-        try:
-            return deep.decode_dicom(path, intensity)
-        except Exception as error:  # pydicom and its plug-ins raise many kinds
-            raise UnreadableImage(f"unreadable: {first_line(error)}") from None
-    with open_image(path) as file:
-        _refuse_stack(file)
-        if (colour := _deep_colour(path, file)) is not None:
-            return deep.shown(colour, intensity)
-        return as_shown(file, intensity)
-
-
-def as_shown(image: Image.Image, intensity: str | None) -> tuple[Image.Image, Depth | None]:
-    """`decode` for an open image, which it turns upright in place."""
-    ImageOps.exif_transpose(image, in_place=True)
-    if image.mode.startswith(("I", "F")):
-        return deep.shown(np.asarray(image), intensity)
+def decode(given: Given, intensity: str | None = None, found: str | None = None) -> Image.Image:
+    """In sRGB, over white."""
+    image = own.shown(intensity or found) if isinstance(own := load(given, intensity is None), Deep) else own
+    profile = image.info.get("icc_profile")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB"), None
+    with suppress(ImageCms.PyCMSError):  # viewers pass over a profile that is broken, or for other channels
+        tagged = image if image.mode in ("L", "CMYK") else image.convert("RGB")
+        image = (profile and ImageCms.applyTransform(tagged, _to_srgb(profile, tagged.mode))) or image
+    return image.convert("RGB")
+
+
+@lru_cache(maxsize=16)
+def _to_srgb(profile: bytes, mode: str) -> Any:
+    return ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
 
 
 def sides(size: Size) -> tuple[int, int]:
@@ -224,10 +289,24 @@ class Reading:
 
     intensity: str | None = None  # for deep pixels: image, or LOW,HIGH
     resize: str = "stretch"  # or pad, or crop
+    found: str | None = None  # LOW,HIGH as the data show it, for deep pixels that nothing else settles
 
     @staticmethod
     def of(settings: Mapping[str, Any]) -> "Reading":
         return Reading(**{name: settings[name] for name in ("intensity", "resize") if name in settings})
+
+    def for_images(self, images: Sequence[Given], where: str) -> "Reading":
+        """With the range of their deep pixels, if that is still open."""
+
+        def deep_ones() -> Iterator[Deep]:
+            for image in images:
+                with suppress(UnreadableImage):
+                    yield from [own] if isinstance(own := load(image, only_deep=True), Deep) else []
+
+        return self if self.intensity or self.found else replace(self, found=deep.common_range(deep_ones(), where))
+
+    def picture(self, given: Given) -> Image.Image:
+        return decode(given, self.intensity, self.found)
 
     def square(self, image: Image.Image, size: Size) -> np.ndarray:
         """(height, width, 3) uint8: the one preprocessing that training, evaluation and prediction share."""

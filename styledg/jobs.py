@@ -42,6 +42,7 @@ class Job:
     name: str
     work: Callable[..., None]  # a `partial` of a top-level function, so that it pickles
     log: Path
+    trains: bool = False  # in the folder of its log
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,11 @@ def train_and_score(planned: Sequence[TrainAndScore], args: Namespace, log: str)
         for job in planned
         if runs.untrained(job.folder, job.settings, args.overwrite) or job.unscored(args.overwrite)
     ]
-    run([Job(job.name, partial(job, args), job.folder / log) for job in todo], args, len(planned) - len(todo))
+    run(
+        [Job(job.name, partial(job, args), job.folder / log, trains=True) for job in todo],
+        args,
+        len(planned) - len(todo),
+    )
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -144,6 +149,9 @@ def run(jobs: Sequence[Job], args: Namespace, finished: int = 0) -> None:
     print(f"Jobs: {len(jobs)} to run, {finished} already finished", flush=True)
     if not jobs:
         return
+    for job in jobs if args.overwrite else ():  # here and once, so that a requeued job still goes on
+        if job.trains:
+            job.log.with_name(runs.RESUME).unlink(missing_ok=True)
     if args.device is None and (args.gpus is not None or (args.slurm and wants_slurm_gpu(args))):
         args.device = "cuda"  # the jobs hold these flags: one whose GPU is unusable fails, and does not take the CPU
     if args.slurm:

@@ -13,7 +13,15 @@ from typing import NamedTuple
 from styledg import catalog
 from styledg.catalog import Known, plain_name
 from styledg.errors import UserError, some, warn
-from styledg.images import describe_suffixes, images_below, images_in, others_below, subfolders
+from styledg.images import (
+    IMAGE_FOLDERS,
+    describe_suffixes,
+    holds_masks,
+    images_below,
+    images_in,
+    others_below,
+    subfolders,
+)
 
 NO_DOMAIN = "none"  # as a test domain: train on every domain
 LAYOUT = "<domain>/<class>/<image>"
@@ -38,7 +46,6 @@ class Dataset:
     groups: dict[str, str] = field(default_factory=dict)  # by path: the patient, slide or video
     parts: dict[str, str] = field(default_factory=dict)  # by path: train, val or test, in the user's own split
     manifest: Path | None = None
-    groups_bind: bool = True  # False where released versions split these folders image by image
 
     @property
     def domains_are_parts(self) -> bool:
@@ -46,7 +53,7 @@ class Dataset:
         return bool(self.parts) and all(name.lower() in PARTS for name in self.domains)
 
     def honours_parts(self, split: str) -> bool:
-        return split == "given" or bool(self.manifest and self.parts)
+        return split == "given" or self.domains_are_parts or bool(self.manifest and self.parts)
 
     def sources(self, test_domain: str) -> list[str]:
         sources = [name for name in self.domains if name != test_domain]
@@ -95,7 +102,7 @@ def check_classes(domains: dict[str, list[Sample]]) -> None:
             )
 
 
-UNKNOWN_FIX = "Convert them to PNG or TIFF, list them in a manifest if they are DICOM, or pass --exclude."
+UNKNOWN_FIX = "Convert them to PNG or TIFF, or pass --exclude."
 
 
 def read_folders(folder: Path, known: Known | None, exclude: Sequence[str] = (), quiet: bool = False) -> Dataset:
@@ -134,7 +141,7 @@ class _Reader:
         self.warn = (lambda message: None) if quiet else warn
         self.groups: dict[str, str] = {}
         self.parts: dict[str, str] = {}
-        self.groups_bind = False
+        self.nested = False  # some class has no image of its own
         self.class_parents: list[Path] = []
 
     def relative(self, path: Path) -> str:
@@ -144,10 +151,12 @@ class _Reader:
         return not excluded(self.relative(path), self.exclude)
 
     def children(self, folder: Path) -> list[Path]:
-        return [child for child in subfolders(folder) if any(map(self.wanted, images_below(child)))]
+        """Without a folder of masks, and without an images/ that is all that a class holds."""
+        found = [own for own in subfolders(folder) if not holds_masks(own) and any(map(self.wanted, images_below(own)))]
+        return [] if len(found) == 1 and found[0].name.lower() in IMAGE_FOLDERS and images_in(found[0]) else found
 
     def direct(self, folder: Path) -> list[Path]:
-        return list(filter(self.wanted, images_in(folder)))
+        return list(filter(self.wanted, images_in(folder) if self.children(folder) else images_below(folder)))
 
     def dataset(self, given: Path) -> Dataset:
         folders = self.children(self.root)
@@ -166,7 +175,6 @@ class _Reader:
         if all(map(self.direct, folders)) and not all(map(self.children, folders)):  # <class>/<image>
             name = Path(os.path.abspath(given)).name  # noqa: PTH100 (a link keeps its name)
             domains["site" if plain_name(name) == NO_DOMAIN else name] = self.domain(self.root)
-            self.groups_bind = True
             if len(folders) < 2 or any(child.name.lower() in PARTS for child in folders):
                 raise UserError(
                     f"the images in {some([str(f) for f in folders])} are in no class folders. "
@@ -181,15 +189,13 @@ class _Reader:
                         f"the name of {child} is taken by another domain or by '{NO_DOMAIN}'. Rename the folder."
                     )
                 domains[name] = self.domain(child)
-            if len(folders) == 1 and self.groups_bind:
+            if len(folders) == 1 and self.nested:
                 self.refuse_if_too_high(folders[0])
         if not self.parts and all(name.lower() in PARTS for name in domains):
             self.parts = {sample.path: PARTS[name.lower()] for name, own in domains.items() for sample in own}
         check_classes(domains)
         self.review_others(folders, {sample.label for own in domains.values() for sample in own})
-        return Dataset(
-            self.root, dict(sorted(domains.items())), self.known, self.groups, self.parts, None, self.groups_bind
-        )
+        return Dataset(self.root, dict(sorted(domains.items())), self.known, self.groups, self.parts)
 
     def refuse_if_too_high(self, only: Path) -> None:
         """One site with folders below its classes, or a data set one level down? The latter, if that reads."""
@@ -220,7 +226,7 @@ class _Reader:
             parents = [part for part in classes if part.name.lower() not in repeated]
             classes = [child for part in parents for child in self.children(part)]
         self.class_parents += parents
-        self.groups_bind |= not any(map(self.direct, classes))
+        self.nested |= not any(map(self.direct, classes))
         numbered = {str(index): name for index, name in enumerate(self.known.numbered_classes)} if self.known else {}
         if not {child.name for child in classes} <= set(numbered):
             numbered = {}
@@ -229,8 +235,9 @@ class _Reader:
             label = numbered.get(child.name, unicodedata.normalize("NFC", child.name))
             for path in filter(self.wanted, images_below(child)):
                 samples.append(sample := Sample(self.relative(path), label))
-                if len(path.parts) > len(child.parts) + 1:  # one name under two classes is one group
-                    self.groups[sample.path] = f"{self.relative(folder)}/{path.parts[len(child.parts)]}"
+                below = [name for name in path.parts[len(child.parts) : -1] if name.lower() not in IMAGE_FOLDERS]
+                if below:  # one name under two classes is one group
+                    self.groups[sample.path] = f"{self.relative(folder)}/{below[0]}"
                 if child.parent != folder:
                     self.parts[sample.path] = PARTS[child.parent.name.lower()]
         return in_order(samples)

@@ -1,23 +1,35 @@
-"""Listing a data set from a table of `path` and `label`, and optionally `domain`, `group` and `split`."""
+"""Tables that list images: a data set with its labels, new images with their groups, and labels for those."""
 
 import os
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from styledg import catalog, sheets
 from styledg.catalog import plain_name
 from styledg.errors import UserError, some, warn
-from styledg.images import is_image
-from styledg.layouts import NO_DOMAIN, PARTS, Dataset, Sample, check_classes, excluded, in_order
+from styledg.images import describe_suffixes, holds_masks, images_below, images_in, is_image, others_below, subfolders
+from styledg.layouts import NO_DOMAIN, PARTS, UNKNOWN_FIX, Dataset, Sample, check_classes, excluded, in_order
+from styledg.sheets import spelling, tidy
 
-MAX_BYTES = 500_000_000
-OPTIONAL = ("domain", "group", "split")
-NO_LABEL = {"", "n/a", "#n/a", "nan", "null", "-", "?"}
-TOO_WIDE = "Put quotes around a name that holds the separator."
+# The usual headings of each role. Of several that a table has, the first here is taken.
+HEADINGS = {
+    "path": "path file_path image_path img_path file_name file image_file image_name image image_id img".split(),
+    "label": "label labels class class_name category diagnosis dx target".split(),
+    "domain": "domain site site_id hospital centre center lab institution".split(),
+    "group": [
+        "group",
+        "group_id",
+        *(f"{n}{end}" for n in "patient subject case study slide video lesion".split() for end in ("_id", "")),
+    ],
+    "split": "split subset partition".split(),
+}
+SHIPPED = ("metadata.csv", "metadata.jsonl", "_classes.csv")  # Hugging Face's and Roboflow's, beside the images
+NO_LABEL = {"", "n/a", "#n/a", "nan", "null", "?"}
 
 Rows = dict[str, tuple[int, dict[str, str]]]  # by the file's path: the line, and the other cells
 
@@ -31,6 +43,7 @@ class Finder:
 
     def __init__(self, root: Path) -> None:
         self.root = Path(os.path.abspath(root))  # noqa: PTH100 (a link keeps its place)
+        self.below = [folder for folder in subfolders(self.root) if not holds_masks(folder)]
         self._listings: dict[str, dict[str, list[str]]] = {}
 
     def _listing(self, folder: str) -> dict[str, list[str]]:
@@ -54,70 +67,68 @@ class Finder:
         return found
 
     def __call__(self, text: str) -> list[str]:
-        """Every file that fits, relative to the root if it lies below."""
-        path = os.path.normpath(self.root / text.replace("\\", "/"))
-        files = filter(os.path.isfile, self._fitting(path))
-        return [file.removeprefix(os.path.join(self.root, "")) for file in files]  # noqa: PTH118
+        """Every file that fits, relative to the root if it lies below. A bare id may lie one folder down."""
+        found: list[str] = []
+        for folders in ([self.root], self.below if "/" not in text else []):
+            paths = (os.path.normpath(folder / text.replace("\\", "/")) for folder in folders)
+            found = found or [file for path in paths for file in self._fitting(path) if os.path.isfile(file)]  # noqa: PTH113
+        return [file.removeprefix(os.path.join(self.root, "")) for file in found]  # noqa: PTH118
 
 
-def labelled_files(table: Path, root: Path, optional: Sequence[str], exclude: Sequence[str] = ()) -> Rows:
-    """Each file's row. A file that is missing, or has rows that disagree, is refused with its line."""
-    if table.stat().st_size > MAX_BYTES:
-        raise UserError(f"{table} is over {MAX_BYTES // 10**6} MB. Keep only the columns that are read, or split it.")
-    find, missing, repeated = Finder(root), [], []
+def _one_hot(table: Path, sheet: sheets.Sheet) -> None:
+    """Gives each row the label of its column with a 1."""
+    marks = {name: [spelling(tidy(cells.get(name, "")) or "0") for _, cells in sheet.rows] for name in sheet.others}
+    classes = [name for name, own in marks.items() if set(own) <= {"0", "1"}]
+    if len(classes) < 2:
+        raise UserError(f"{table} has no column of labels among {some(sheet.others, 12)}. Pass --columns label=NAME.")
+    for row, (line, cells) in enumerate(sheet.rows):
+        if len(marked := [name for name in classes if marks[name][row] == "1"]) != 1:
+            raise UserError(
+                f"{table}, line {line} marks {len(marked)} classes, and an image has one. Correct or remove the row."
+            )
+        cells["label"] = marked[0]
+    sheet.used["label"], sheet.others[:] = some(classes), [name for name in sheet.others if name not in classes]
+
+
+def listed_files(
+    table: Path, sheet: sheets.Sheet, root: Path, exclude: Sequence[str] = (), names: Sequence[str] = ()
+) -> Rows:
+    """Each file's row. `names` are found as we write them, however odd. A wrong row is refused with its line."""
+    find, missing = Finder(root), []
+    ours = {name.encode(errors="backslashreplace").decode(): name for name in names}
     rows: Rows = {}
-    for line, record in sheets.read(table, ("path", "label"), optional, TOO_WIDE).rows:
-        text = sheets.as_typed(record["path"])
+    for line, record in sheet.rows:
+        exact, text = re.sub(r"^'(?=\s*[=+@-]|[\t\r])", "", record["path"]), record["path"].strip()
         if not text:
             raise UserError(f"{table}, line {line} has no path. Fill it in, and remove totals and notes.")
         if excluded(text.replace("\\", "/"), exclude):
             continue
-        fitting = find(text)
-        found = [path for path in fitting if not excluded(path, exclude)]
-        if len(found) > 1:
+        fitting = [ours[exact]] if exact in ours else find(text) or find(tidy(text))
+        if len(found := [path for path in fitting if not excluded(path, exclude)]) > 1:
             raise UserError(f"{table}, line {line}: '{text}' fits {some(found)}. Write the whole name.")
-        if not fitting:
-            missing.append(f"line {line} ({text})")
-        cells = {
-            name: unicodedata.normalize("NFC", " ".join(sheets.as_typed(record[name]).split()))
-            for name in ("label", *optional)
-            if name in record
-        }
+        missing += [] if fitting else [f"line {line} ({text})"]
+        cells = {role: tidy(record[role]) for role in sheet.used if role != "path"}
         for path in found:
             first, earlier = rows.setdefault(path, (line, cells))
-            if differing := [name for name in cells if cells[name] != earlier[name]]:
+            if differing := [role for role in cells if cells[role] != earlier[role]]:
                 raise UserError(
                     f"{table}, lines {first} and {line} give {path} two values of {differing[0]}. Keep one."
                 )
-            if first != line:
-                repeated.append(str(line))
     if missing:
         raise UserError(
             f"{table} names {len(missing)} files that are not there: {some(missing)}.\n"
             f"Correct or remove those rows. Paths are absolute, or relative to {find.root}."
         )
-    if repeated:
-        warn(f"{table} repeats earlier rows on lines {some(repeated)}; each file counts once")
     return rows
-
-
-def spelling(name: str) -> str:
-    """What two spellings of one name share. A spreadsheet may write 1 as 1.0 or 01."""
-    name = re.sub(r"\x1b\[[\d;]*m|[\x00-\x1f]", "", unicodedata.normalize("NFKC", name))
-    number = re.fullmatch(r"0*(\d+)(\.0+)?", name)
-    return number[1] if number else name.casefold().replace("_", " ").rstrip(".")
 
 
 def _check_cells(table: Path, rows: Rows) -> None:
     first: dict[tuple[str, str], tuple[str, int]] = {}
     for line, cells in rows.values():
         for name, value in cells.items():
-            if not value and name != "group":
-                raise UserError(f"{table}, line {line} has no {name}. Fill it in, or remove the row.")
-            if name == "label" and value.casefold() in NO_LABEL:
+            if (not value and name != "group") or (name == "label" and value.casefold() in NO_LABEL):
                 raise UserError(
-                    f"{table}, line {line} has the label '{value}', which says that there is none. "
-                    "Remove the row, or rename the class."
+                    f"{table}, line {line} has no {name}{value and f' but {value}'}. Fill it in, or remove the row."
                 )
             if name == "split" and value.lower() not in PARTS:
                 raise UserError(f"{table}, line {line} has the split '{value}'. Write train, val or test.")
@@ -126,20 +137,57 @@ def _check_cells(table: Path, rows: Rows) -> None:
             other, where = first.setdefault((name, spelling(value)), (value, line))
             if other != value and name != "split":
                 raise UserError(
-                    f"{table} has the {name} '{other}' (line {where}) and also '{value}' (line {line}). "
-                    "Spell it one way."
+                    f"{table} has the {name} '{other}' (line {where}) and '{value}' (line {line}). Spell it one way."
                 )
+    labels = {key: own for (name, key), own in first.items() if name == "label"}
+    words = {key: frozenset(re.findall(r"[^\s,;|\[\]'\"]+", key)) for key in labels}
+    shuffled = Counter(words.values())
+    for key, (value, line) in labels.items():
+        tags = [tag.strip() for tag in re.split("[,;|]", key)]
+        listed = len(tags) > 1 and ("|" in key or set(tags) <= set(labels))
+        if listed or (len(words[key]) > 1 and (words[key] <= set(labels) or shuffled[words[key]] > 1 or key[0] == "[")):
+            raise UserError(
+                f"{table}, line {line} has several labels, '{value}'. Keep one, or join them with a hyphen."
+            )
 
 
-def read(table: Path, exclude: Sequence[str] = ()) -> Dataset:
-    rows = labelled_files(table, table.parent, OPTIONAL, exclude)
+def shipped_with(folder: Path) -> list[Path]:
+    """The tables that lie among a folder's images, or among those of each part of its split."""
+    parts = [child for child in subfolders(folder) if child.name.lower() in PARTS] or [folder]
+    found = [
+        next((part / name for name in SHIPPED if (part / name).is_file() and images_in(part)), None) for part in parts
+    ]
+    return [table for table in found if table] if all(found) else []
+
+
+def read(tables: Sequence[Path], origin: Path, exclude: Sequence[str], columns: Sequence[str]) -> Dataset:
+    """`origin` is the one table, or the folder of several. `columns` are ROLE=HEADING; no heading drops a role."""
+    chosen = {role.lower(): [heading] * bool(heading) for role, _, heading in (text.partition("=") for text in columns)}
+    if wrong := chosen.keys() - HEADINGS.keys():
+        raise UserError(f"--columns has no role '{min(wrong)}'. Write ROLE=HEADING for {', '.join(HEADINGS)}.")
+    taken = {sheets.column(heading) for own in chosen.values() for heading in own}
+    roles = {
+        role: [name for name in own if sheets.column(name) not in taken] for role, own in HEADINGS.items()
+    } | chosen
+    root, rows = origin if origin.is_dir() else origin.parent, Rows()
+    for table in tables:
+        required = list(dict.fromkeys(["path", *filter(chosen.get, chosen)]))
+        sheet = sheets.read(table, roles, required, ", or pass --columns path=NAME label=NAME")
+        rivals = [name for name in sheet.others if sheets.column(name) in map(sheets.column, roles["label"])]
+        if "label" not in sheet.used:
+            _one_hot(table, sheet)
+        elif rivals and sheets.column(sheet.used["label"]) != "label":
+            raise UserError(f"{table} has both {sheet.used['label']} and {rivals[0]}. Pass --columns label=NAME.")
+        used = ", ".join(f"{role}: {name}" for role, name in sheet.used.items())
+        print(f"Columns of {table}: {used}" + f"; not used: {some(sheet.others, 20)}" * bool(sheet.others), flush=True)
+        _check_cells(table, own := listed_files(table, sheet, table.parent, exclude))
+        part = {} if table.parent == root else {"split": table.parent.name}
+        rows |= {
+            (table.parent.relative_to(root) / path).as_posix(): (line, part | cells)
+            for path, (line, cells) in own.items()
+        }
     if not rows:
-        raise UserError(f"{table} has a header but no images. Add a row for each.")
-    _check_cells(table, rows)
-    # An empty group, however it is written, is an image on its own.
-    groups = {
-        path: cells["group"] for path, (_, cells) in rows.items() if cells.get("group", "").casefold() not in NO_LABEL
-    }
+        raise UserError(f"{tables[0]} has a header but no images. Add a row for each.")
     parts = {path: PARTS[cells["split"].lower()] for path, (_, cells) in rows.items() if "split" in cells}
     listed = defaultdict(list)
     for path, (_, cells) in rows.items():
@@ -147,4 +195,62 @@ def read(table: Path, exclude: Sequence[str] = ()) -> Dataset:
     known = catalog.recognise(list(listed))
     domains = {(known and known.domain(name)) or name: in_order(own) for name, own in listed.items()}
     check_classes(domains)
-    return Dataset(table.parent, dict(sorted(domains.items())), known, groups, parts, table)
+    return Dataset(root, dict(sorted(domains.items())), known, _groups(rows), parts, origin)
+
+
+def _groups(rows: Rows) -> dict[str, str]:
+    """An empty group, however it is written, is an image on its own."""
+    named = {path: cells.get("group", "") for path, (_, cells) in rows.items()}
+    return {path: group for path, group in named.items() if group.casefold() not in (*NO_LABEL, "-")}
+
+
+class NewImages(NamedTuple):
+    root: Path
+    names: list[str]
+    groups: dict[str, str]
+    passed_over: list[str]
+
+
+def new_images(given: Path, exclude: Sequence[str]) -> NewImages:
+    """What --images names: a folder, one image, or a table of paths and groups."""
+    if given.is_file() and given.suffix.lower() not in sheets.SUFFIXES:
+        return NewImages(given.parent, [given.name], {}, [])
+    if given.is_file():
+        sheet = sheets.read(given, {role: HEADINGS[role] for role in ("path", "group")}, ["path"])
+        _check_cells(given, rows := listed_files(given, sheet, given.parent, exclude))
+        return NewImages(given.parent, sorted(rows), _groups(rows), [])
+    if not given.is_dir():
+        raise UserError(f"{given} is not a folder. Point --images at the folder that holds the images.")
+    listed = ([path.relative_to(given).as_posix() for path in find(given)] for find in (images_below, others_below))
+    names, passed_over = (sorted(name for name in own if not excluded(name, exclude)) for own in listed)
+    others = describe_suffixes(map(Path, passed_over))
+    if not names:
+        fix = f"It has {others}. {UNKNOWN_FIX}" if others else "Point --images at a folder of images."
+        raise UserError(f"there are no images in {given} or below it. {fix}")
+    if others:
+        warn(f"passed over {others}, such as {passed_over[0]}")
+    return NewImages(given, names, {}, passed_over)
+
+
+def site_labels(table: Path, images: NewImages, classes: Sequence[str]) -> tuple[dict[str, str], bool]:
+    """Labels by image, spelt as in `classes` where they fit one; and whether they were given without predictions."""
+    sheet = sheets.read(
+        table, {"path": HEADINGS["path"], "label": [*HEADINGS["label"], "prediction"]}, ["path", "label"]
+    )
+    rows, present = listed_files(table, sheet, images.root, names=images.names), set(images.names)
+    if outside := [f"line {line} ({path})" for path, (line, _) in rows.items() if path not in present]:
+        raise UserError(f"{table} names files that are not among the images to predict: {some(outside)}. Remove them.")
+    spelt = {spelling(name): name for name in classes} | {name: name for name in classes}
+    texts = {path: cells["label"] for path, (_, cells) in rows.items()}
+    found = {
+        path: spelt.get(text) or spelt.get(spelling(text), text)
+        for path, text in texts.items()
+        if text in spelt or text.casefold() not in NO_LABEL
+    }
+    if not set(found.values()) & set(classes):
+        raise UserError(f"{table} has no label that the model knows. Take them from: {some(list(classes), 40)}.")
+    if unknown := {name: rows[path][0] for path, name in found.items() if name not in classes}:
+        warn(f"the model lacks {some([f'{k!r} (line {line})' for k, line in unknown.items()])}, which count as errors")
+    if not (blind := sheets.column(sheet.used["label"]) != "prediction"):
+        print(f"Every prediction in {table} is taken as checked. To pass only some, add a column `label`.")
+    return found, blind

@@ -1,5 +1,6 @@
 """What earlier releases wrote, as this one would have written it. In memory only: results are bound to file digests."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -22,9 +23,18 @@ CLASSIFIER = {
     "triplet": 0.0,
     "running_bank": False,
     "width": None,
+    "views": False,
 }
 SEGMENTER = {"accumulate": 1}
 BANK = {"mixed_source": False}
+
+# Where presets have changed since, as (then, now).
+MOVED: dict[str, set[tuple[Any, Any]]] = {
+    "balance": {("off", "on"), ("auto", "on")},
+    "checkpoint": {("best", "balanced")},
+    "views": {(False, True)},
+    "split": {("stratified", "grouped")},
+}
 
 
 def settings(saved: Record) -> Record:
@@ -35,10 +45,17 @@ def settings(saved: Record) -> Record:
     return saved
 
 
+def moved_defaults(saved: Record, wanted: Record, asked: Collection[str]) -> Record:
+    """What a release chose otherwise for the same command and images."""
+    moved = [name for name, pairs in MOVED.items() if name not in asked and (saved[name], wanted[name]) in pairs]
+    return {name: saved[name] for name in moved}
+
+
 def train_record(record: Record) -> Record:
     lacking: Record = {
         "exclude": [],
         "leaks": [],
+        "columns": [],
         "val_by_class": {},
         "data_folder": "",
         "train_files": [],
@@ -49,6 +66,15 @@ def train_record(record: Record) -> Record:
 
 def summary(record: Record) -> Record:
     return {"by_class": {}} | record
+
+
+def profile(content: Record) -> Record:
+    """The two restylings of `blend` were once kept apart."""
+    seen = content["validation"]
+    if "single_0" not in seen:
+        return content
+    blend = {"blend": (seen["plain"] + seen["single_0"] + seen["single_1"]) / 3}
+    return content | {"validation": seen | blend | {"varied": (seen["embedding"] + 2 * seen["restyled_embedding"]) / 3}}
 
 
 def saved_states(states: Record) -> Record:
@@ -62,4 +88,5 @@ def saved_states(states: Record) -> Record:
 def mode_name(name: str, saved: Record) -> str:
     """Earlier rules of `auto` are known by their settings, and are never reported as today's."""
     base, at, changes = name.partition("@")
-    return f"auto_v1{at}{changes}" if base == "auto" and "probe" in saved else name
+    rule = "auto_v1" if "probe" in saved else "auto_v2"
+    return f"{rule}{at}{changes}" if base == "auto" and "code" not in saved else name

@@ -9,7 +9,7 @@ from typing import Any
 from styledg import adapt, auto, models  # noqa: F401 (auto adds its modes)
 from styledg.adapt import MODES
 from styledg.errors import UserError
-from styledg.settings import Count, Settings, checked, positive, resolve, split_variant, variant_name
+from styledg.settings import Count, Settings, checked, code_digest, positive, resolve, split_variant, variant_name
 from styledg.views import Restyling
 
 # The thesis's, in the order of its Table 1.
@@ -22,7 +22,6 @@ CONSTANT_NOTE = (
     "Restyling stage 3 and pooling returns the source's mean for every image, "
     "so each source predicts one class whatever the image."
 )
-ONE_SOURCE_NOTE = "with one source domain the variance has no meaning: uncertainty is one minus the top probability"
 
 
 def choices() -> str:
@@ -38,6 +37,10 @@ class Mode:
     kind: type[adapt.Method]
     style: str | None  # single_1, average, ...
     settings: Settings
+
+    @property
+    def recorded(self) -> Settings:
+        return self.settings | {"code": code_digest(self.kind)}
 
     def method(self, model: models.Backbone) -> adapt.Method:
         """A fresh one, if it suits the model."""

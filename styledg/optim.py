@@ -18,7 +18,6 @@ from styledg.models import Backbone, within
 from styledg.runs import Record
 from styledg.settings import Settings
 
-RESUME = "resume.pth"
 CHECK_EVERY = 20  # steps between looks at the loss, each of which waits for the GPU
 
 
@@ -84,20 +83,14 @@ class Learner:
         """The random state needs no entry: each stretch between two saves seeds itself from its number."""
         states = {name: part.state_dict() for name, part in self.parts.items()}
         content = {"format": files.FORMAT, "settings": dict(settings), "states": states, "progress": dict(progress)}
-        files.write_pth(folder / RESUME, content)
+        files.write_pth(folder / runs.RESUME, content)
 
-    def resume(self, folder: Path, settings: Mapping[str, Any], overwrite: bool) -> dict[str, Any] | None:
-        """The progress that was saved, if any. `overwrite` gives up a state that is damaged or of other settings."""
-        path = folder / RESUME
-        if not path.exists():
+    def resume(self, folder: Path, settings: Mapping[str, Any]) -> dict[str, Any] | None:
+        """The progress that was saved, if any."""
+        if not (path := folder / runs.RESUME).exists():
             return None
-        try:
-            saved = files.read_pth(path, ["settings", "states", "progress"], "Pass --overwrite to start afresh.")
-            runs.refuse_changes(path, saved["settings"], settings)
-        except UserError:
-            if overwrite:
-                return None
-            raise
+        saved = files.read_pth(path, ["settings", "states", "progress"], "Pass --overwrite to start afresh.")
+        runs.refuse_changes(path, saved["settings"], settings)
         for name, state in migrate.saved_states(saved["states"]).items():
             if state and name in self.parts:  # a scaler has no state where the run began without fp16
                 self.parts[name].load_state_dict(state)
@@ -246,5 +239,5 @@ def save_run(
     files.write_pth(folder / "model.pth", {"format": files.FORMAT, **content, "config": settings})
     made = {"checkpoint": files.file_digest(folder / "model.pth"), "precision": precision, **devices.provenance(device)}
     files.write_json(folder / "train.json", record := {"format": files.FORMAT, "settings": settings, **made, **notes})
-    (folder / RESUME).unlink(missing_ok=True)
+    (folder / runs.RESUME).unlink(missing_ok=True)
     return record

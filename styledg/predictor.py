@@ -1,139 +1,145 @@
-"""A run folder put to work on new images, for predict.py and export.py."""
+"""A run folder put to work on new images: for Python, predict.py and export.py."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image
 from torch import Tensor
-from tqdm import tqdm
 
-from styledg import adapt, banks, deep, devices, evidence, images, models, modes, runs
+from styledg import adapt, auto, banks, devices, evidence, files, models, modes, runs, sites
+from styledg.auto import Affine, Rule
 from styledg.cache import Stream
 from styledg.errors import UserError, warn
 from styledg.evidence import Evidence
-from styledg.modes import Mode
-from styledg.runs import Record
+from styledg.images import Given, Intensity, Reading
 from styledg.settings import checked
-from styledg.views import Engine
-
-
-@dataclass(frozen=True)
-class Survey:
-    """A site's readable images in the order of their stream."""
-
-    evidence: Evidence
-    probs: np.ndarray
-    uncertainty: np.ndarray
-    notes: Record
-
-
-class Deployment:
-    def __init__(self, run: Path, mode: Mode, device: str | None, precision: str, intensity: str | None = None) -> None:
-        runs.need_model(run)
-        self.run, self.mode, self.extract = run, mode, runs.extract_command(run)
-        place = devices.pick(device)
-        checkpoint = models.load_checkpoint(run / "model.pth", place)
-        self.method = mode.method(checkpoint.model)
-
-        def optional(load: Callable[[], Any]) -> Any:
-            """The verdict reads the bank and the profile in any mode."""
-            try:
-                return load()
-            except UserError as error:
-                if mode.kind.needs_bank or mode.kind.needs_profile:
-                    raise
-                warn(f"{mode.name} can do without it, but {error}")
-
-        banked = mode.kind.needs_bank or (run / "bank.pth").exists()
-        bank = optional(lambda: banks.load(run, place, self.extract)) if banked else None
-        profile = optional(lambda: banks.load_profile(run, self.extract))
-        if mode.kind is adapt.StyleTTA and bank and len(bank.domains) == 1:
-            warn(modes.ONE_SOURCE_NOTE)
-        if mode.is_constant(checkpoint.model):
-            warn(modes.CONSTANT_NOTE)
-        self.engine = Engine(checkpoint, bank, precision, profile)
-        self.reading = replace(checkpoint.reading, intensity=intensity or checkpoint.reading.intensity)
-        self.method.start(self.engine)
-
-    def stream(self, folder: Path, seed: int, exclude: Sequence[str] = ()) -> Stream:
-        return Stream(folder, self.engine.image_size, seed, self.reading, exclude)
-
-    def batch_size(self, asked: int | None = None) -> int:
-        return self.mode.settings.get("batch_size") or asked or self.engine.batch_size
-
-    def survey_folder(self, stream: Stream, batch_size: int | None = None) -> Survey:
-        size = self.batch_size(batch_size)
-        if next(stream.batches(1, self.engine.device), None) is None:
-            stream.review()
-        found = self.survey(
-            lambda: (pixels for _, pixels in stream.batches(size, self.engine.device)), len(stream.names)
-        )
-        stream.review()
-        return found
-
-    def survey(self, batches: Callable[[], Iterable[Tensor]], count: int) -> Survey:
-        """Adapts afresh."""
-        methods = {self.mode.name: self.method, "evidence": evidence.Look()}
-        bar = tqdm(batches(), total=-(-count // self.batch_size()), leave=False, disable=None)
-        found, seen = adapt.drive(self.engine, methods, ((pixels, {}) for pixels in bar)).values()
-        return Survey(
-            getattr(self.method, "seen", evidence.as_tensors(seen)),
-            found["probs"],
-            found["uncertainty"],
-            self.method.notes,
-        )
-
-    def survey_pixels(self, pixels: Callable[[int], np.ndarray], count: int) -> Survey:
-        """`pixels` gives one image by its number. They are shuffled, since lists are often sorted by class."""
-        if not count:
-            raise UserError("there are no images. Pass a list of paths or PIL images.")
-        order = torch.randperm(count, generator=torch.Generator().manual_seed(0))
-        chunks = order.split(self.batch_size())
-
-        def batches() -> Iterable[Tensor]:
-            stacks = (np.stack([pixels(index) for index in chunk.tolist()]) for chunk in chunks)
-            return (torch.from_numpy(stack).to(self.engine.device) for stack in stacks)
-
-        found, back = self.survey(batches, count), order.argsort()
-        at = back.numpy()
-        return Survey(evidence.rows(found.evidence, back), found.probs[at], found.uncertainty[at], found.notes)
+from styledg.sites import Fit, Site
+from styledg.views import Engine, Views
 
 
 class Predictor:
-    """A run folder for use from Python: `Predictor(run)(["a.jpg", pil_image])` gives (images, classes) probabilities.
+    """`Predictor(run)(images)` gives probabilities, with a row for each image and a column for each of `classes`.
 
-    A mode that adapts, such as auto, starts afresh at each call and takes its images as one site.
+    Images are paths, PIL images, arrays or tensors. A mode that adapts, such as auto, takes each call's images as one
+    site. After `fit`, or with a `site` file, every image is answered on its own.
     """
 
     def __init__(
-        self, run: str | Path, mode: str = "plain", device: str | None = None, intensity: str | None = None
+        self,
+        run: str | Path,
+        mode: str | modes.Mode = "plain",
+        device: str | None = None,
+        intensity: str | None = None,
+        site: str | Path | None = None,
+        precision: str = "auto",
     ) -> None:
+        runs.need_model(run := Path(run))
+        self.run, place, extract = run, devices.pick(device), runs.extract_command(run)
+        self.site: Site | None
+        self.site, about = sites.load(Path(site), run) if site else (None, {})
+        self.chosen = mode != "plain"
+        mode = about.get("mode", mode)
+        self.mode = modes.parse(mode) if isinstance(mode, str) else mode
+        checkpoint = models.load_checkpoint(run / "model.pth", place)
+        self.method = self.mode.method(checkpoint.model)
+        if self.mode.is_constant(checkpoint.model):
+            raise UserError(f"{self.mode.name} is for tta.py's table alone. {modes.CONSTANT_NOTE} Try single_1.")
+        bank, profile = None, None
+        try:  # the verdict reads both in any mode
+            profile = banks.load_profile(run, extract)
+            bank = banks.load(run, place, extract) if self.method.needs_bank or (run / "bank.pth").exists() else None
+        except UserError as error:
+            if self.method.needs_bank or self.method.needs_profile:
+                raise
+            warn(f"{self.mode.name} can do without it, but {error}")
+        self.engine, self.classes = Engine(checkpoint, bank, precision, profile), checkpoint.classes
+        intensity = checked("intensity", intensity, Intensity, "the images")
+        self.reading = Reading(**about["reading"]) if site else checkpoint.reading
+        self.reading = replace(self.reading, intensity=intensity or self.reading.intensity)
+        self.method.start(self.engine)
 
-        checked("intensity", intensity, images.Intensity, "the images")
-        self._deployment = Deployment(Path(run), modes.parse(mode), device, "auto", intensity)
-        self.classes = self._deployment.engine.classes
+    def stream(self, images: Sequence[Given], names: Sequence[str] = (), seed: int = 0) -> Stream:
+        return Stream(images, names, self.engine.image_size, self.reading, seed)
 
-    def __call__(self, given: Iterable[str | Path | Image.Image] | str | Path | Image.Image) -> np.ndarray:
-        listed = [given] if isinstance(given, str | os.PathLike | Image.Image) else list(given)
-        reading, size, depths = self._deployment.reading, self._deployment.engine.image_size, {}
+    def survey(self, stream: Stream, batch_size: int | None = None) -> tuple[Evidence, Rule, np.ndarray]:
+        """In the stream's order: the evidence, the rule that gives calibrated probabilities, the mode's uncertainty."""
+        whole_site = isinstance(self.method, auto.SiteMethod)
+        methods = {self.mode.name: self.method} | ({} if whole_site else {"evidence": evidence.Look()})
+        if self.site and whole_site:  # nothing is fitted again
+            methods[self.mode.name] = evidence.WholeLook() if self.site.rule.start != "plain" else evidence.Look()
+        size = self.mode.settings.get("batch_size") or batch_size or self.engine.batch_size
+        found, *more = adapt.drive(self.engine, methods, ((pixels, {}) for pixels in stream.batches(size))).values()
+        if self.site:
+            seen = evidence.as_tensors(found if whole_site else more[0] | {self.site.rule.start: found["probs"]})
+            return seen, self.site.rule, found.get("uncertainty", sites.doubt(self.site.rule(seen)).numpy())
+        if isinstance(self.method, auto.SiteMethod):
+            return self.method.seen, self.method.unshared, found["uncertainty"]
+        seen, rule = evidence.as_tensors(more[0] | {self.mode.name: found["probs"]}), self.calibrated()
+        if self.method.adapts:  # source validation cannot show what its probabilities are worth at this site
+            plain = rule.steps["calibration"](seen["plain"], seen["embedding"])
+            rule = rule.then("calibration", auto.as_sure_as(plain, seen[self.mode.name]))
+        return seen, rule, found["uncertainty"]
 
-        def pixels(index: int) -> np.ndarray:
-            one = listed[index]
-            name = f"image {index}" if isinstance(one, Image.Image) else str(one)
-            try:
-                read: Any = images.as_shown if isinstance(one, Image.Image) else images.decode
-                image, depth = read(one.copy() if isinstance(one, Image.Image) else Path(one), reading.intensity)
-            except images.UnreadableImage as reason:
-                raise UserError(f"{name} is {reason}") from None
-            if depth:
-                depths[name] = depth
-            return reading.square(image, size)
+    def calibrated(self) -> Rule:
+        """For a mode that has seen no site."""
+        if isinstance(self.method, auto.SiteMethod):
+            return self.method.calibrated(self.method.begins_with())
+        return Rule(self.mode.name, {"calibration": Affine(self.engine.profile.power if self.engine.profile else 1.0)})
 
-        probs = self._deployment.survey_pixels(pixels, len(listed)).probs
-        deep.review(depths, "this call")
-        return probs
+    def answers(self, site: Site, views: Views) -> dict[str, Tensor]:
+        """By torch alone, for export."""
+        if isinstance(self.method, auto.SiteMethod):
+            seen = evidence.look(self.engine, views, site.rule.start)
+        else:
+            seen = evidence.look(self.engine, views) | {site.rule.start: self.method.frozen(views)}
+        z, profile = seen["embedding"], self.engine.profile
+        return site.answers(site.rule.at_once(seen), evidence.likeness_at_once(z, profile) if profile else 0 * z[:, 0])
+
+    @property
+    def shares(self) -> Tensor | None:
+        return self.method.shares if isinstance(self.method, auto.SiteMethod) else None
+
+    def _surveyed(self, images: Any) -> tuple[Stream, Evidence, Rule]:
+        one = isinstance(images, str | os.PathLike | Image.Image) or getattr(images, "ndim", 4) < 4
+        stream = self.stream([images] if one else list(images))
+        seen, rule, _ = self.survey(stream)
+        for index, reason in stream.problems.items():
+            raise UserError(f"{stream.names[index]} is {reason}")
+        return stream, seen, rule
+
+    def __call__(self, images: Given | Iterable[Given]) -> np.ndarray:
+        stream, seen, rule = self._surveyed(images)
+        return (rule if self.site else rule.with_shares(seen, self.shares))(seen).numpy()[np.argsort(stream.order)]
+
+    def fit(self, images: Iterable[Given], labels: Sequence[str | None] | None = None) -> "Predictor":
+        """Adapt to a site once, with auto unless a mode was named. `labels` has a class or None for each image."""
+        if not self.chosen and not self.site:
+            vars(self).update(vars(Predictor(self.run, "auto", str(self.engine.device), self.reading.intensity)))
+        self.need_fixed_form()
+        self.site, self.reading = None, replace(self.reading, found=None)
+        stream, seen, rule = self._surveyed(images)
+        given = [None] * len(stream.names) if labels is None else list(labels)
+        if len(given) != len(stream.names) or not set(given) <= {None, *self.classes}:
+            raise UserError(
+                f"labels needs an entry for each of the {len(stream.names)} images: None, or one of `classes`."
+            )
+        known = {row: self.classes.index(name) for row, index in enumerate(stream.order) if (name := given[index])}
+        self.site, self.reading = Fit(self.engine, seen, rule, sites.Wishes(self.shares), known).site(), stream.reading
+        return self
+
+    def need_fixed_form(self) -> None:
+        if self.method.adapts and not isinstance(self.method, auto.SiteMethod):
+            raise UserError(f"{self.mode.name} changes with every image, so a site cannot keep it. Use the mode auto.")
+
+    def save(self, path: str | Path) -> None:
+        if self.site is None:
+            raise UserError("nothing has been fitted. Call fit first.")
+        mode = (
+            self.mode.name.partition("@")[0] if self.method.adapts else self.mode.name
+        )  # its settings are in the rule
+        about = {"mode": mode, "checkpoint": files.file_digest(self.run / "model.pth"), "reading": vars(self.reading)}
+        self.site.save(Path(path), about)

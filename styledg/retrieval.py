@@ -1,10 +1,8 @@
 """Instance retrieval: who trains and who is searched for, features kept on disk, and ranking them in chunks."""
 
-import hashlib
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any, NamedTuple
@@ -13,17 +11,15 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from tqdm import tqdm
 
-from styledg import adapt, banks, datasets, deep
-from styledg.cache import SourceData, Stream, decode_files
+from styledg import adapt, banks, datasets
+from styledg.cache import SourceData, Stream, digest_of
 from styledg.catalog import Known
 from styledg.datasets import Dataset, Sample
 from styledg.errors import UserError, some, warn
 from styledg.images import Reading, images_in, subfolders
 from styledg.layouts import excluded
 from styledg.modes import Mode
-from styledg.predictor import Deployment
 from styledg.runs import Record
 from styledg.views import Engine, Restyling, Views
 
@@ -207,21 +203,17 @@ def embed(
     shape, pictures = (len(shots), engine.trained.channels), list[int]()
     with TemporaryFile(dir=scratch) as file:  # the maps outlive it
         stores = np.memmap(file, np.float32, "w+", shape=(len(wanted), *shape))
-    depths: dict[str, deep.Depth] = {}
-    decoded = zip(shots, decode_files([root / shot.path for shot in shots], engine.image_size, reading))
-    stream = iter(tqdm(decoded, "embedding", len(shots), leave=False, disable=None))
-    while batch := list(islice(stream, engine.batch_size)):
-        for shot, (pixels, depth) in batch:
-            if isinstance(pixels, str):  # leaving it out would change the protocol
-                raise UserError(f"{root / shot.path} is {pixels}. Restore it, or leave it out with --exclude.")
-            pictures.append(int(hashlib.sha256(pixels.tobytes()).hexdigest()[:15], 16))
-            depths |= {shot.path: depth} if depth else {}
-        stacked = torch.from_numpy(np.stack([pixels for _, (pixels, _) in batch])).to(engine.device)
-        (found,) = engine.apply([lambda views: [adapt.host(features(views, mode)) for mode in wanted]], stacked)
-        for store, mode, rows in zip(stores, wanted, found):
-            adapt.check_finite(rows, mode.name)
-            store[len(pictures) - len(rows) : len(pictures)] = rows
-    deep.review(depths, str(root))
+    stream = Stream([root / shot.path for shot in shots], (), engine.image_size, reading, 0)
+    stream.order = list(range(len(shots)))
+    for pixels in stream.batches(engine.batch_size):
+        (found,) = engine.apply(
+            [lambda views: np.stack([adapt.host(features(views, mode)) for mode in wanted])], pixels
+        )
+        adapt.check_finite(found, "the network")
+        stores[:, len(pictures) : len(pictures) + len(pixels)] = found
+        pictures += [int(digest_of(own)[:15], 16) for own in pixels.numpy()]
+    for index, reason in stream.problems.items():  # leaving it out would change the protocol
+        raise UserError(f"{stream.names[index]} is {reason}. Restore it, or leave it out with --exclude.")
     ids = np.array([shot.identity for shot in shots])
     cameras = np.array([picture if shot.camera is None else shot.camera for shot, picture in zip(shots, pictures)])
     return [Side(store, ids, cameras) for store in stores]
@@ -239,24 +231,18 @@ def examples(query: Side, gallery: Side, queries: Sequence[Shot], shots: Sequenc
     ]
 
 
-def search(deployment: Deployment, query: Path, stream: Stream) -> list[tuple[float, str]]:
-    """The stream's images by their cosine to the query, the nearest first."""
-    engine = deployment.engine
-    found: list[tuple[float, str]] = []
-
-    def look(pixels: Tensor) -> np.ndarray:
-        return adapt.host(engine.apply([lambda views: features(views, deployment.mode)], pixels)[0])
-
-    ((pixels, depth),) = decode_files([query], engine.image_size, deployment.reading)
-    if isinstance(pixels, str):
-        raise UserError(f"{query} is {pixels}. Pass an image as --query.")
-    deep.review({str(query): depth} if depth else {}, "--query")
-    (wanted,) = look(torch.tensor(pixels[None], device=engine.device))
-    for rows, batch in stream.batches(engine.batch_size, engine.device):
-        found += zip((look(batch) @ wanted).tolist(), (stream.names[row] for row in rows))
-    stream.review()
+def search(engine: Engine, mode: Mode, stream: Stream) -> list[tuple[float, str]]:
+    """The stream's images by their cosine to its first, the nearest first."""
+    batches = stream.batches(engine.batch_size)
+    found = np.concatenate([adapt.host(engine.apply([lambda views: features(views, mode)], own)[0]) for own in batches])
+    if 0 in stream.problems:
+        raise UserError(f"{stream.names[0]} is {stream.problems[0]}. Pass an image as --query.")
     if stream.problems:
         warn(
             f"skipped {len(stream.problems)} unreadable images: {some([stream.names[row] for row in stream.problems])}"
         )
-    return sorted(found, key=lambda pair: (-pair[0], pair[1]))
+    cosines = (found @ found[stream.readable.index(0)]).tolist()
+    return sorted(
+        ((own, stream.names[row]) for own, row in zip(cosines, stream.readable) if row),
+        key=lambda pair: (-pair[0], pair[1]),
+    )

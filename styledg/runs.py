@@ -19,8 +19,9 @@ from styledg.settings import Settings
 
 HERE = Path(hooks.__file__).resolve().parent  # holds the scripts
 
+RESUME = "resume.pth"
 PROFILE = "profile.pth"
-TUNED = {"tuned": "best.json", "tuned-per-fold": "best_per_fold.json"}  # in tune/, by the word of --config
+TUNED = {"tuned-per-fold": "best_per_fold.json", "tuned-pooled": "best.json"}  # in tune/, by the word of --config
 FROM = "@from="  # in the name of a fold with chosen sources
 
 Record = dict[str, Any]  # a part of a JSON file; docs/formats.md describes them
@@ -39,6 +40,7 @@ class TrainRecord(TypedDict):
     val_by_class: dict[str, Record]
     data_folder: str
     exclude: list[str]
+    columns: list[str]
     counts: dict[str, int]  # images per domain
     sources: list[str]
     train_files: list[str]
@@ -181,7 +183,9 @@ def command(stage: str, *flags: str) -> str:
 
 def differences(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
     saved, wanted = json.loads(json.dumps([migrate.settings(dict(saved)), wanted]))
-    names = [name for name in wanted | saved if saved.get(name) != wanted.get(name)]
+    names = [
+        name for name in wanted | saved if saved.get(name) != wanted.get(name) and (name != "code" or name in saved)
+    ]
     return [f"{name}: {saved.get(name)} -> {wanted.get(name)}" for name in names]
 
 

@@ -126,7 +126,7 @@ def read_label(path: Path, classes: Classes, size: Sequence[int] | None = None) 
 
 def read_image(path: Path, size: Sequence[int]) -> np.ndarray:
     try:
-        return np.array(decode(path)[0].resize((size[0], size[1]), Image.Resampling.BILINEAR))
+        return np.array(decode(path).resize((size[0], size[1]), Image.Resampling.BILINEAR))
     except UnreadableImage as reason:
         raise UserError(f"{path} is {reason}. Replace it, or remove it with its label.") from None
 

@@ -3,7 +3,11 @@
 A field's type is its check. `Annotated[type, test, words]` adds a rule, as in `hooks.Share`.
 """
 
+import ast
+import inspect
+import linecache
 import re
+import sys
 from argparse import ArgumentTypeError
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, is_dataclass
@@ -121,6 +125,31 @@ def make_method(name: str, changes: Mapping[str, Settings]) -> hooks.Method:
     return hooks.METHODS[base](**resolve(hooks.METHODS[base], changes.get(base, {}) | own, base))
 
 
+@cache
+def _definitions(source: str) -> dict[str, ast.stmt]:
+    """By name, the classes, functions and constants at the top of a module, without their docstrings."""
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node) is not None:
+            node.body = node.body[1:] or [ast.Pass()]
+    constants = {ast.unparse(node.targets[0]): node for node in tree.body if isinstance(node, ast.Assign)}
+    return constants | {node.name: node for node in tree.body if isinstance(node, ast.ClassDef | ast.FunctionDef)}
+
+
+def code_digest(kind: type) -> str:
+    """Of a class, its bases, and what they use from their own files. Comments and layout have no say."""
+    found: dict[str, str] = {}
+    for base in kind.__mro__[:-1]:
+        own = (value.__code__.co_filename for value in vars(base).values() if inspect.isfunction(value))
+        path = getattr(sys.modules.get(base.__module__), "__file__", None) or next(own, "")
+        defined, names = _definitions("".join(linecache.getlines(path))), [base.__name__]
+        while names:
+            if (name := names.pop()) in defined and name not in found:
+                found[name] = ast.unparse(defined[name])
+                names += [node.id for node in ast.walk(defined[name]) if isinstance(node, ast.Name)]
+    return files.digest(found)
+
+
 def of_method(method: hooks.Method) -> Settings:
     """What a run records of one that is not attached, under names that cannot clash with a recipe's."""
-    return {f"method.{name}": value for name, value in vars(method).items()}
+    return {f"method.{name}": value for name, value in vars(method).items()} | {"code": code_digest(type(method))}

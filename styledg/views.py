@@ -12,9 +12,9 @@ from tqdm import tqdm
 
 from styledg import devices, hooks, models, onednn
 from styledg.banks import Bank, Profile, style_vector
-from styledg.batches import Batches, inference_batch_size
+from styledg.batches import Batches, inference_batch_size, varied
 from styledg.cache import CachedImage
-from styledg.frozen import EMBEDDING, Output, StageCache, shared_outputs
+from styledg.frozen import EMBEDDING, Output, StageCache, embedding_of, shared_outputs
 from styledg.models import LAST_STAGE, Classifier
 
 Stored = Mapping[Any, Callable[[], Tensor]]  # by frozen.Output
@@ -81,6 +81,12 @@ class Views:
 
     def features(self) -> Tensor:
         return self._once(EMBEDDING, lambda: self.model.embed(self.output(LAST_STAGE)))
+
+    def varied_features(self, view: str) -> Tensor:
+        model = self.model
+        return self._once(
+            embedding_of(view), lambda: model.embed(model.stages(model.normalise(varied(self.pixels, view))))
+        )
 
     def probs(self, features: Tensor | None = None) -> Tensor:
         return self.model.head(self.features() if features is None else features).softmax(-1)
@@ -151,18 +157,20 @@ class Engine:
             return [look(views) for look in looks]
 
     def stream(
-        self, images: Sequence[CachedImage], batch_size: int | None = None, name: str = ""
+        self, images: Sequence[CachedImage], batch_size: int | None = None, varied: bool = False
     ) -> Iterator[tuple[Tensor, Stored]]:
-        """Batches of cached images, with what their frozen stages gave if the model shares a cache of that."""
-        ready, size = [], batch_size or self.batch_size
+        """Batches of cached images, with what their frozen stages gave, if asked also in the views to average."""
+        ready, size, views = [], batch_size or self.batch_size, self.checkpoint.averaged_views * varied
         if (last := self.checkpoint.cached_up_to) is not None:
             cache = StageCache(self.trained, images[0], self.image_size, self.precision)
-            ready = cache.fill(shared_outputs(self.trained, last), images)
+            ready = cache.fill([*shared_outputs(self.trained, last), *map(embedding_of, views)], images)
         batches = Batches(images, self.image_size, self.device)(torch.arange(len(images)), size)
-        for start, (pixels, _) in zip(tqdm(range(0, len(images), size), name, leave=False, disable=None), batches):
+        for start, (pixels, _) in zip(
+            tqdm(range(0, len(images), size), unit="batch", leave=False, disable=None), batches
+        ):
             yield pixels, {output: partial(cache.read, output, images[start : start + size]) for output in ready}
 
     def styles(self, images: Sequence[CachedImage], batch_size: int | None = None) -> Iterator[list[Tensor]]:
         """For each batch, the style vectors at the four stages."""
-        for batch in self.stream(images, batch_size, "styles"):
+        for batch in self.stream(images, batch_size):
             yield self.apply([lambda views: [views.style(stage).cpu() for stage in range(4)]], *batch)[0]

@@ -13,15 +13,15 @@ from styledg.errors import some
 from styledg.runs import Record, Run, TrainRecord
 from styledg.settings import Settings
 
-OFFICE_31 = {"amazon", "dslr", "webcam"}
-OWN_SETTINGS = "method", "seed", "precision"  # prefixes of those in which comparable runs may differ
+DEVELOPMENT_SETS = {"amazon", "dslr", "webcam"}, {"barcelona", "bccd"}, {"cairo", "poland"}
+OWN_SETTINGS = "method", "seed", "precision", "code"  # prefixes of those in which comparable runs may differ
 ABLATED = ("patch_ratio", "batch_size")
 POOLED_NOTE = (
     "Hyperparameters were tuned on source validation and pooled over folds, so each target domain had a say "
-    "as a source of the other folds. tune.py --per-fold is the strict alternative."
+    "as a source of the other folds. Without --pooled, tune.py gives them none."
 )
 AUTO_NOTE = (
-    "The rule of auto was developed on Office-31, the demo set and PACS without sketch. "
+    "The rule of auto was developed on Office-31, BloodCells, BreastUltrasound and PACS without sketch. "
     "Of their domains only sketch is an untouched test of it."
 )
 INPER_NOTE = (
@@ -201,7 +201,7 @@ def _caveats(frame: pd.DataFrame, trained: dict[Run, TrainRecord]) -> list[str]:
         unequal += _disagreements(evaluated, lambda name: name == "target images")
     for _, rows in frame.groupby("pipeline"):
         own = [trained[run]["settings"] for run in rows["run"]]
-        unequal += _disagreements(own, lambda name: name.startswith("method."))
+        unequal += _disagreements(own, lambda name: name.startswith(("method.", "code")))
         evaluated = [summary.get("settings", {}) for summary in rows["summary"]]
         unequal += _disagreements(
             evaluated, lambda name: name not in ("checkpoint", "bank", "profile", "target images", "precision")
@@ -216,15 +216,15 @@ def _caveats(frame: pd.DataFrame, trained: dict[Run, TrainRecord]) -> list[str]:
             caveats.append(f"{len(summary['skipped'])} unreadable images of {domain} were not scored.")
         if copies := summary["copies_of_source_files"]:
             caveats.append(f"{len(copies)} files of {domain} are also in its source domains.")
+        if left_out := summary.get("left_out"):
+            caveats.append(f"{len(left_out)} images of {domain} have a copy or their group in the sources: not scored.")
         if shared := summary.get("in_source_groups"):
             caveats.append(f"{shared} images of {domain} belong to groups that are also in its source domains.")
-    caveats += dict.fromkeys(
-        f"{run.fold} held out: {leak}." for run in trained for leak in trained[run].get("leaks", [])
-    )
+    caveats += dict.fromkeys(f"{run.fold} held out: {leak}." for run in trained for leak in trained[run]["leaks"])
     known = catalog.recognise(list(records[0]["counts"]))
     if known and records[0]["counts"] != known.counts:
         caveats.append(f"The image counts are not those published for {known.name}.")
-    developed_on = (known and known.name == "PACS") or set(records[0]["counts"]) == OFFICE_31
+    developed_on = (known and known.name == "PACS") or set(records[0]["counts"]) in DEVELOPMENT_SETS
     if developed_on and frame["mode"].str.startswith("auto").any():
         caveats.append(AUTO_NOTE)
     if frame["mode"].str.contains("class_shares").any():

@@ -8,6 +8,7 @@ import pandas as pd
 from styledg import files, metrics
 from styledg.batches import in_turns
 from styledg.errors import some
+from styledg.images import Reading
 from styledg.report.collect import Results
 from styledg.report.render import Cell, Number, Picture, Table, picture
 
@@ -83,7 +84,7 @@ def _pictures(results: Results, answers: pd.DataFrame, caption: str) -> list[Pic
     for answer in in_turns(ranked, lambda answer: answer["fold"])[:GALLERY]:
         record = results.trained[answer["run"]]
         root = data.parent if (data := Path(record["data_folder"])).is_file() else data
-        pictures.append(picture(root, answer["path"], caption.format_map(answer), record["settings"]["intensity"]))
+        pictures.append(picture(root, answer["path"], caption.format_map(answer), Reading.of(record["settings"])))
     return pictures
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from styledg import files
-from styledg.images import UnreadableImage, decode
+from styledg.images import Reading, UnreadableImage
 
 LATEX_SPECIALS = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
@@ -152,9 +152,9 @@ def _address(content: bytes, kind: str) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 
 
-def picture(root: Path, path: str, caption: str, intensity: str | None) -> Picture:
+def picture(root: Path, path: str, caption: str, reading: Reading) -> Picture:
     try:
-        image = decode(root / path, intensity)[0]
+        image = reading.picture(root / path)
     except UnreadableImage:
         return Picture(path, caption, None)
     image.thumbnail((128, 128))

@@ -218,16 +218,20 @@ NOT_RUN = {"", "na", "n/a", "#n/a", "nan", "null", "-"}
 
 def read_table(path: Path) -> tuple[pd.DataFrame, list[str]]:
     """The table with accuracies as fractions, and notes on how it was read. A `method` column joins the mode."""
-    header, records = _records(path)
-    unit_is_percent = any("%" in name or "percent" in name for name in header if sheets.column(name) == "accuracy")
+    if path.stat().st_size > MAX_BYTES:
+        raise UserError(f"{path} is over {MAX_BYTES // 10**6} MB. --table takes one row per run, up to {MAX_ROWS}.")
+    sheet = sheets.read(path, {name: [name] for name in [*COLUMNS, "method"]}, COLUMNS)
+    if len(sheet.rows) > MAX_ROWS:
+        raise UserError(f"{path} has {len(sheet.rows)} rows, and the limit is {MAX_ROWS}. Split it by experiment.")
+    unit_is_percent = bool(re.search("%|percent", sheet.used["accuracy"], re.IGNORECASE))
     rows, notes = [], []
     seen: dict[tuple[str, str, str], int] = {}
-    for line, record in records:
-        where = f"{path}, line {line}"
+    for line, cells in sheet.rows:
+        where, record = f"{path}, line {line}", {name: sheets.tidy(cells[name]) for name in sheet.used}
         if missing := [name for name in ("domain", "mode", "seed") if not record[name]]:
             raise UserError(f"{where} has no {missing[0]}. Fill in every cell, and remove totals and notes.")
         mode = f"{record['method']}/{record['mode']}" if record.get("method") else record["mode"]
-        key = (record["domain"], mode, re.sub(r"^0*(\d+)([.,]0*)?$", r"\1", record["seed"]))
+        key = (record["domain"], mode, sheets.spelling(record["seed"]))
         if key in seen:
             raise UserError(f"{where} repeats the domain, mode and seed of line {seen[key]}. Keep one of them.")
         seen[key] = line
@@ -243,15 +247,6 @@ def read_table(path: Path) -> tuple[pd.DataFrame, list[str]]:
     return _as_fractions(table, path)[COLUMNS], notes
 
 
-def _records(path: Path) -> sheets.Sheet:
-    if path.stat().st_size > MAX_BYTES:
-        raise UserError(f"{path} is over {MAX_BYTES // 10**6} MB. --table takes one row per run, up to {MAX_ROWS}.")
-    sheet = sheets.read(path, COLUMNS, ["method"], "Quote a decimal comma, or use a point.")
-    if len(sheet.rows) > MAX_ROWS:
-        raise UserError(f"{path} has {len(sheet.rows)} rows, and the limit is {MAX_ROWS}. Split it by experiment.")
-    return sheet
-
-
 def _number(text: str, where: str) -> tuple[float, bool]:
     """An accuracy has no thousands, so a comma is a decimal comma."""
     match = re.fullmatch(r"\+?((?:\d+[.,]?\d*|[.,]\d+)(?:e[-+]?\d+)?)\s*(%?)", text, re.IGNORECASE)
@@ -262,8 +257,7 @@ def _number(text: str, where: str) -> tuple[float, bool]:
 
 def _check_spellings(table: pd.DataFrame, path: Path) -> None:
     for column in ("domain", "mode"):
-        alike = table[column].str.normalize("NFC").str.casefold().str.replace(r"\.+(/|$)", r"\1", regex=True)
-        for _, names in table[column].groupby(alike):
+        for _, names in table[column].groupby(table[column].map(sheets.spelling)):
             if len(spellings := names.unique()) > 1:
                 raise UserError(
                     f"{path} has the {column} '{spellings[0]}' and also '{spellings[1]}'. Spell it one way."

@@ -13,7 +13,7 @@ import pandas as pd
 from styledg import files, metrics, modes
 from styledg.metrics import THESIS_SCORE
 from styledg.report import render
-from styledg.report.collect import AUTO_NOTE, INPER_NOTE, POOLED_NOTE, Results, figure, measure
+from styledg.report.collect import AUTO_NOTE, INPER_NOTE, Results, figure, measure
 from styledg.report.render import Cell, Number, Table
 from styledg.report.significance import CELL, THESIS_THREE, Effect, over_runs, t_interval
 from styledg.settings import Settings
@@ -168,7 +168,7 @@ def accuracy(results: Results) -> Table:
     notes = [
         "A pipeline is training method/test-time mode; a style mode's final prediction includes the plain one.",
         "Oracle: the best mode of each domain, chosen by its target accuracy, which no user has.",
-        *(caveat for caveat in results.caveats if caveat in (POOLED_NOTE, AUTO_NOTE, INPER_NOTE)),
+        *(caveat for caveat in results.caveats if caveat in (AUTO_NOTE, INPER_NOTE)),
     ]
     return _group_table("accuracy", "Accuracy by held-out domain", pd.concat(parts), "pipeline", notes)
 
@@ -357,7 +357,7 @@ def ablation(results: Results, setting: str) -> Table:
 
 
 def auto_choices(results: Results) -> Table:
-    chosen = results.frame[results.frame["mode"].isin(["auto", "auto_v1"])]
+    chosen = results.frame[results.frame["mode"].str.fullmatch(r"auto(_v\d)?")]
     rows: list[list[Cell]] = [
         [run.name, mode, summary["auto"]["choice"], summary["auto"]["reason"]]
         for run, mode, summary in zip(chosen["run"], chosen["mode"], chosen["summary"])

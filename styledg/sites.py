@@ -1,0 +1,205 @@
+"""All that is fitted to a site, with or without labels, and the file that keeps it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from styledg import auto, evidence, files, labels
+from styledg.auto import Affine, Rule, Spread
+from styledg.banks import Profile
+from styledg.errors import UserError, some
+from styledg.evidence import Evidence
+from styledg.labels import UNKNOWN
+from styledg.runs import Record
+from styledg.views import Engine
+
+FOLDS = 10  # of the labels, so that each is predicted without itself
+NEVER = 2.0  # no uncertainty is above it
+
+
+def doubt(probs: Tensor) -> Tensor:
+    """One minus the top probability, as the sum of the others, which still ranks images whose top rounds to 1."""
+    return probs.topk(probs.shape[1], dim=1).values[:, 1:].sum(1)
+
+
+@dataclass(frozen=True)
+class Site:
+    """Answers for one image at a time."""
+
+    rule: Rule
+    unfamiliar_below: float = -1.0  # in likeness
+    review_above: float = NEVER  # in doubt
+    favoured: tuple[int, float] | None = None  # a class, and the probability from which it is named
+
+    def decide(self, probs: Tensor) -> Tensor:
+        if self.favoured is None:
+            return probs.argmax(1)
+        own = torch.arange(probs.shape[1]) == self.favoured[0]
+        return torch.where(own, torch.where(probs >= self.favoured[1], 2.0, -1.0), probs).argmax(1)
+
+    def answers(self, probs: Tensor, likeness: Tensor) -> dict[str, Tensor]:
+        unfamiliar = likeness < self.unfamiliar_below
+        review = unfamiliar | (doubt(probs) > self.review_above)
+        return {"probs": probs, "prediction": self.decide(probs), "unfamiliar": unfamiliar, "review": review}
+
+    def save(self, path: Path, about: Record) -> None:
+        steps = {name: vars(step) for name, step in self.rule.steps.items()}
+        files.write_pth(
+            path, {"format": files.FORMAT, **about, "site": vars(self) | {"rule": (self.rule.start, steps)}}
+        )
+
+
+def load(path: Path, run: Path) -> tuple[Site, Record]:
+    content = files.read_pth(path, ["site", "mode", "checkpoint"], "Pass a file that predict.py --save-site wrote.")
+    if content["checkpoint"] != files.file_digest(run / "model.pth"):
+        raise UserError(f"{path} was fitted with another run than {run}. Pass that run, or fit again with --save-site.")
+    start, saved = content["site"]["rule"]
+    steps = {name: Spread(**own) if "anchors" in own else Affine(**own) for name, own in saved.items()}
+    return Site(**content["site"] | {"rule": Rule(start, steps)}), content
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """What a user asks of a site's fit."""
+
+    shares: Tensor | None = None
+    max_error: float | None = None
+    confidence: float = 0.95
+    sensitivity: tuple[str, float] | None = None
+
+
+@dataclass
+class Fit:
+    """`rule` is what a mode made of the evidence. `known` are labels by row; `sample` are the rows drawn at random."""
+
+    engine: Engine
+    seen: Evidence
+    rule: Rule
+    wishes: Wishes = Wishes()
+    known: Mapping[int, int] = field(default_factory=dict)
+    sample: Sequence[int] = ()
+    groups: Tensor | None = None  # each row's unit: the first row of its group, which is drawn and judged as one
+
+    def __post_init__(self) -> None:
+        self.familiarity = evidence.familiarity(self.seen, self.engine.profile)
+        self.probs, self.z = self.rule(self.seen), self.rule.directions(self.seen)
+        self.units = torch.arange(len(self.z)) if self.groups is None else self.groups
+        own = self.familiarity.likeness  # a group is as unfamiliar as its least familiar image
+        self.unit_likeness = own.scatter_reduce(0, self.units, own, "amin")[self.units]
+        self.found: Record = {}
+
+    def by_group(self, values: Tensor) -> Tensor:
+        """Each row gets its group's mean."""
+        if self.groups is None:
+            return values
+        return (
+            torch.zeros_like(values).index_add_(0, self.units, values)[self.units]
+            / self.units.bincount()[self.units, None]
+        )
+
+    def taught(self, rows: Sequence[int]) -> tuple[Rule, Tensor]:
+        """The rule after these rows' labels and the given shares, and its probabilities."""
+        rule, probs = self.rule, self.probs
+        if rows := [row for row in rows if self.known[row] != UNKNOWN]:
+            step = auto.correction(probs, self.z, rows, torch.tensor([self.known[row] for row in rows]))
+            rule, probs = rule.then("labels", step), step(probs, self.z)
+        if self.wishes.shares is not None:
+            step = auto.to_shares(probs, self.wishes.shares)
+            rule, probs = rule.then("shares", step), step(probs, self.z)
+        return rule, probs
+
+    def cross_validated(self) -> Tensor:
+        """Probabilities in which no labelled image has had its own label, or its group's."""
+        probs, units = self.probs.clone(), sorted({int(self.units[row]) for row in self.known})
+        for fold in range(min(FOLDS, len(units))):
+            left = torch.isin(self.units, torch.tensor(units[fold::FOLDS]))
+            probs[left] = self.taught([row for row in self.known if not left[row]])[1][left]
+        return self.by_group(probs)
+
+    def operating_point(self, unseen: Tensor, profile: Profile | None) -> tuple[int, float] | None:
+        """The threshold that a new image of the class passes that often: an order statistic of known ones."""
+        if self.wishes.sensitivity is None:
+            return None
+        name, wanted = self.wishes.sensitivity
+        if name not in self.engine.classes:
+            raise UserError(
+                f"--sensitivity names {name}, which the model lacks. Choose from: {some(self.engine.classes, 40)}."
+            )
+        k, needed = self.engine.classes.index(name), math.ceil(wanted / (1 - wanted) - 1e-9)
+        own = {int(self.units[row]): float(unseen[row, k]) for row, label in self.known.items() if label == k}
+        scores, basis = torch.tensor(list(own.values())), "labels"
+        if len(scores) < needed and profile and self.rule.start in profile.validation:
+            validation = self.taught(list(self.known))[0](profile.validation)
+            scores, basis = validation[profile.labels == k, k], "source validation"
+        if len(scores) < needed:
+            raise UserError(
+                f"a sensitivity of {wanted:g} needs {needed} images of {name} to rest on. Add them to --labels."
+            )
+        threshold = float(scores.sort().values[math.floor((1 - wanted) * (len(scores) + 1) + 1e-9) - 1])
+        self.found["operating_point"] = {
+            "class": name,
+            "sensitivity": wanted,
+            "threshold": threshold,
+            "rests_on": basis,
+            "n": len(scores),
+        }
+        return k, threshold
+
+    def certified(self, site: Site, max_error: float) -> Site:
+        """The look that spares most review. If none does, `site` stays, with every label correcting, for review."""
+        best, accepted, used = replace(site, review_above=-1.0), 0, 0
+        for size, fitted, risk in labels.looks(max_error, self.wishes.confidence):
+            if size > len(self.sample):
+                break
+            first = torch.isin(self.units, torch.tensor(self.sample[:fitted], dtype=torch.long))
+            rule, probs = self.taught([row for row in self.known if first[row]])
+            open_to_test = (
+                ~first & (self.units == torch.arange(len(probs))) & (self.unit_likeness >= site.unfamiliar_below)
+            )
+            uncertainty, predicted = doubt(self.by_group(probs)), site.decide(self.by_group(probs)).tolist()
+            ranked = uncertainty.argsort(stable=True)
+            rank = {row: place for place, row in enumerate(ranked[open_to_test[ranked]].tolist())}
+            tested = [row for row in self.sample[fitted:size] if row in rank]
+            wrong = np.array([predicted[row] != self.known.get(row) for row in tested], bool)  # an empty row is wrong
+            if (
+                count := labels.certify(np.array([rank[row] for row in tested]), wrong, len(rank), max_error, risk)
+            ) > accepted:
+                limit = NEVER if count == len(rank) else float(uncertainty[list(rank)[count - 1 : count + 1]].mean())
+                best, accepted, used = replace(site, rule=rule, review_above=limit), count, fitted
+        self.found["certificate"] = {"max_error": max_error, "confidence": self.wishes.confidence, "accepted": accepted}
+        self.found["certificate"] |= {
+            "labels": len(self.sample),
+            "fitted": used,
+            "more_labels": size - len(self.sample),
+        }
+        return best
+
+    def site(self) -> Site:
+        """Also fills `found` with what was measured and promised."""
+        wishes, rule, unseen = self.wishes, self.taught(list(self.known))[0], self.cross_validated()
+        site = Site(rule, self.familiarity.unfamiliar_below, favoured=self.operating_point(unseen, self.engine.profile))
+        judged = [row for row in self.sample if row in self.known]
+        if wishes.max_error:
+            site = self.certified(site, wishes.max_error)
+        if self.found.get("certificate", {}).get("accepted"):  # its rule has seen only the first labels
+            unseen = self.by_group(site.rule(self.seen))
+            judged = [row for row in self.sample[self.found["certificate"]["fitted"] :] if row in self.known]
+        if judged:
+            truth, empty = (
+                np.array([self.known[row] for row in judged]),
+                sum(row not in self.known for row in self.sample),
+            )
+            counts = self.engine.profile.class_counts if self.engine.profile else torch.tensor([1, 0])
+            positive = (
+                site.favoured[0] if site.favoured else len(counts) - 1 - int(counts.flip(0).argmin())
+            )  # the rarer
+            answers = unseen[judged].numpy(), site.decide(unseen[judged]).numpy()
+            self.found["measured"] = labels.measure(
+                *answers, truth, self.engine.classes, positive, empty, wishes.confidence
+            )
+        return site
