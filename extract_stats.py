@@ -84,7 +84,7 @@ def make_bank(engine: Engine, data: SourceData, run: Run, args: Namespace, seen:
 
 
 def make_profile(
-    engine: Engine, data: SourceData, references: list[CachedImage], seen: dict[str, Tensor]
+    engine: Engine, data: SourceData, references: list[CachedImage], seen: dict[str, Tensor], unseen: bool
 ) -> banks.Profile:
     def look(images: Sequence[CachedImage], whole: bool) -> evidence.Evidence:
         method = evidence.WholeLook() if whole else evidence.Look()
@@ -101,7 +101,8 @@ def make_profile(
         torch.stack([seen[image.path] for image in references]).bfloat16(),
         held := look(validation, True),
         labels(validation),
-        auto.calibrating_power(held["plain"], labels(validation)),
+        auto.calibrating_power(held["plain"], labels(validation)) if unseen else 1.0,
+        unseen,
     )
 
 
@@ -121,9 +122,10 @@ def extract_job(run: Run, data: SourceData, args: Namespace) -> None:
             print(f"  no style bank: {reason}")
         bank = banks.Bank([], [], [], torch.empty(0)) if reason else make_bank(engine, data, run, args, seen)
         engine.bank = None if reason else bank.to(device)
-        profile = make_profile(engine, data, references, seen)
         (run.folder / "bank.json").unlink(missing_ok=True)  # it marks both files done
-        files.write_pth(run.folder / runs.PROFILE, {"format": files.FORMAT, "settings": settings, **vars(profile)})
+        if not (record := run.record())["unlabelled"]:
+            profile = make_profile(engine, data, references, seen, "adopted" not in record["settings"])
+            files.write_pth(run.folder / runs.PROFILE, {"format": files.FORMAT, "settings": settings, **vars(profile)})
         banks.save(bank, run.folder, settings, {"precision": engine.precision, **devices.provenance(device)})
 
 

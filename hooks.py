@@ -4,7 +4,9 @@ This file needs only torch. To use a method with any torchvision ResNet:
 
     hooks.EnIn().attach(model)
 
-For another model, pass `attach` its `Sites`.
+For another model, pass `attach` its `Sites`. To restyle any trained model at test time:
+
+    hooks.Restyled(model, [model.layer2], source_loader)
 
 Maps are (B, C, H, W). In a ResNet, stages 0-3 are the outputs of `layer1`-`layer4`, and stage -1 is the stem's.
 "Thesis" is Ahlers (2025), "InPer" is Tang et al. (2024). Statistics are float32 under any autocast.
@@ -12,7 +14,8 @@ Maps are (B, C, H, W). In a ResNet, stages 0-3 are the outputs of `layer1`-`laye
 
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Annotated, Any, ClassVar
@@ -406,6 +409,55 @@ def mask_pass(model: nn.Module, *inputs: Any, where: Sites | None = None) -> Ten
         handle.remove()
         for module, training in flags:
             module.training = training
+
+
+class Restyled(nn.Module):
+    """Thesis section 3.6 around any model: the mean of its probabilities, plain and restyled toward each source.
+
+    `stages` are its modules whose outputs are restyled. Each loader gives batches of one source's inputs, alone or
+    first in a tuple. `where` says how to read outputs that are no maps.
+    """
+
+    def __init__(
+        self, model: nn.Module, stages: Sequence[nn.Module], *sources: Iterable[Any], where: Sites | None = None
+    ) -> None:
+        super().__init__()
+        if not sources or not stages or not set(stages) <= set(model.modules()):
+            raise ValueError("pass modules of the model, such as [model.layer2], and then a loader for each source")
+        self.model, self.stages, self.where = model.eval(), list(stages), where or Sites()
+        banks = [self._mean_styles(loader) for loader in sources]
+        for number, own in enumerate(zip(*banks)):
+            self.register_buffer(f"bank{number}", torch.stack(own))  # (sources, 2, C)
+
+    def _run(self, x: Tensor, change: Callable[[int, Tensor], Tensor]) -> Tensor:
+        def hook(number: int, stage: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+            if (own := self.where.to_map(output)).ndim != 4:
+                raise ValueError(f"stage {number} gives {tuple(own.shape)}; pass where=Sites(to_map=..., from_map=...)")
+            return self.where.from_map(change(number, own), output)
+
+        with ExitStack() as attached:
+            for number, stage in enumerate(self.stages):
+                attached.enter_context(stage.register_forward_hook(partial(hook, number)))
+            return self.model(x)
+
+    @torch.no_grad()
+    def _mean_styles(self, loader: Iterable[Any]) -> list[Tensor]:
+        styles: list[list[Tensor]] = [[] for _ in self.stages]
+
+        def note(number: int, x: Tensor) -> Tensor:
+            styles[number].append(torch.stack(style(x), 1).flatten(2))
+            return x
+
+        for batch in loader:
+            self._run((batch if isinstance(batch, Tensor) else batch[0]).to(next(self.model.parameters()).device), note)
+        return [torch.cat(own).mean(0) for own in styles]
+
+    def forward(self, x: Tensor) -> Tensor:
+        def toward(source: int, number: int, own: Tensor) -> Tensor:
+            return restyle(own, *self.get_buffer(f"bank{number}")[source])
+
+        restyled = [self._run(x, partial(toward, source)) for source in range(len(self.get_buffer("bank0")))]
+        return torch.stack([self.model(x), *restyled]).softmax(2).mean(0)
 
 
 # By the name that --method takes, in the order of the report. The fields of a class are its settings.

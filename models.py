@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from styledg import devices, files, hooks, migrate
+from styledg import backbones, devices, files, hooks, migrate
 from styledg.backbones import FAMILIES, Family
 from styledg.batches import normalise
 from styledg.errors import UserError, warn
@@ -26,12 +27,15 @@ BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d)
 class Backbone(nn.Module):
     """A stage's output has whatever shape its family likes. `to_map` and `from_map` show it as (B, C, H, W)."""
 
-    def __init__(self, name: str, image_size: Size | None = None) -> None:
-        """`name` is one of our ResNets or one of timm's. A transformer is built for one size, by default its own."""
+    def __init__(self, name: str, image_size: Size | None = None, arguments: Sequence[str] = ()) -> None:
+        """`name` is one of our ResNets or one of timm's. A transformer is built for one size, by default its own.
+
+        `arguments` are NAME=VALUE, for timm.
+        """
         super().__init__()
-        self.name = name
-        if name in FAMILIES:
-            self.family: Family = FAMILIES[name](self, name, image_size)
+        self.name, self.arguments = name, list(arguments)
+        if known := FAMILIES.get("".join(name.partition(":")[:2])):
+            self.family: Family = known(self, name, image_size)
         else:
             from styledg import timm_families  # timm is slow to import
 
@@ -43,6 +47,9 @@ class Backbone(nn.Module):
     def normalise(self, pixels: Tensor) -> Tensor:
         """(B, H, W, 3) uint8 to the network's input."""
         return normalise(pixels, self.family.mean, self.family.std)
+
+    def normalise_by(self, mean: Sequence[float] | None = None, std: Sequence[float] | None = None) -> None:
+        self.family.mean, self.family.std = tuple(mean or self.family.mean), tuple(std or self.family.std)
 
     def stages(self, x: Tensor, first: int = STEM, last: int = LAST_STAGE) -> Tensor:
         """Run stages `first` to `last` on what `first` takes: images for the stem, else the stage before's output."""
@@ -97,9 +104,15 @@ class Backbone(nn.Module):
             if isinstance(norm, BATCH_NORMS):
                 norm.running_mean = norm.running_var = None
 
-    def initialise(self, weights: str) -> None:
-        """Load pretrained weights, strictly, or start afresh for `none`."""
-        self.family.load(self, weights)
+    def initialise(self, weights: str) -> dict[str, Tensor]:
+        """Load pretrained weights, strictly and with their normalisation, or start afresh. Returns their own head's."""
+        head = self.family.load(self, weights)
+        self.normalise_by(*backbones.normalisation(weights) or ())
+        return head
+
+    def described(self) -> dict[str, Any]:
+        """All that builds and feeds it again, offline."""
+        return {"name": self.name, "arguments": self.arguments, "mean": self.family.mean, "std": self.family.std}
 
     def freeze(self, last: int | None, batch_norm: bool = False) -> None:
         """Fix the stem and stages up to `last`, running statistics included, and if asked every batch-norm."""
@@ -121,8 +134,15 @@ class Backbone(nn.Module):
 
 
 class Classifier(Backbone):
-    def __init__(self, name: str, classes: int, dropout: float = 0.0, image_size: Size | None = None) -> None:
-        super().__init__(name, image_size)
+    def __init__(
+        self,
+        name: str,
+        classes: int,
+        dropout: float = 0.0,
+        image_size: Size | None = None,
+        arguments: Sequence[str] = (),
+    ) -> None:
+        super().__init__(name, image_size, arguments)
         self.token_drop = 0.0  # the share of patch tokens that the last stage trains without
         self.given: int | None = None  # the stage whose cached output `forward` gets in place of images
         self.dropout = nn.Dropout(dropout)
@@ -197,7 +217,9 @@ def load_checkpoint(path: Path, device: torch.device, as_validated: bool = False
     content = files.read_pth(path, ["model", "classes", "config"], fix)
     try:
         config = migrate.settings(content["config"])
-        model = Classifier(config["backbone"], len(content["classes"]), image_size=size_of(config))
+        network = content.get("network", {"name": config["backbone"], "arguments": []})
+        model = Classifier(network["name"], len(content["classes"]), 0.0, size_of(config), network["arguments"])
+        model.normalise_by(network.get("mean"), network.get("std"))
         model.load_state_dict(content["model"])
         if as_validated and "validated_head" in content:
             model.fc.load_state_dict(content["validated_head"])

@@ -88,7 +88,7 @@ class Job(jobs.TrainAndScore):
             return
         torch.manual_seed(self.settings["seed"])
         model = train.make_model(self.recipe, len(self.data.classes), device := torch.device("cpu"))
-        content = {"model": optim.weights_on_host(model), "classes": self.data.classes, "sources": self.data.domains}
+        content = {"model": optim.weights_on_host(model), "classes": self.data.classes, "network": model.described()}
         optim.save_run(self.folder, content, self.settings, "fp32", device, {"history": []})
 
     def score(self, names: list[str], args: Namespace) -> None:

@@ -2,6 +2,7 @@
 
     python segment.py --source GTA5 --target Cityscapes --classes cityscapes --method baseline enin --seed 0
     python segment.py --source CamVid/day --target CamVid/dusk --classes camvid --mode plain single_0
+    python segment.py --source CamVid/day --classes camvid --images new_site --masks masks --mode single_0
 
 A folder holds Cityscapes' leftImg8bit/ and gtFine/, or images/ and labels/ with matching names, as GTA5 does.
 """
@@ -11,6 +12,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -81,15 +83,18 @@ SAVES, SAVE_EVERY = 20, 500  # a run saves its state so many times, and at least
 def get_parser() -> ArgumentParser:
     parser = flags.Parser(__doc__)
     add = parser.add_argument
-    add("--source", type=Path, required=True, metavar="DIR", help="to train on (Cityscapes: its train split)")
-    add("--target", type=Path, required=True, metavar="DIR", help="to score on (Cityscapes: its val split)")
-    add("--classes", required=True, help="cityscapes (raw ids, GTA5's too), camvid, or a file with a class per line")
+    add("--source", type=Path, metavar="DIR", help="to train on (Cityscapes: its train split)")
+    add("--target", type=Path, metavar="DIR", help="to score on (Cityscapes: its val split)")
+    add("--classes", help="cityscapes (raw ids, GTA5's too), camvid, or a file with a class per line")
     add("--method", nargs="+", metavar="NAME", help="those of train.py that act on maps or pixels (default: baseline)")
     add("--mode", nargs="+", choices=MODES, default=[], help="scored beside plain: restyle stage K toward the source")
     add("--seed", nargs="+", type=natural, default=SEEDS, help=f"(default: {SEEDS[0]})")
     add("--preset", choices=PRESETS, help="(default: inper with a GPU, else cpu)")
     add("--out", type=Path, default=Path("runs"), help="where runs go (default: runs)")
     add("--iterations", type=int, help="the schedule is scaled to it (default: the preset's)")
+    add("--images", type=Path, metavar="DIR", help="images without labels, for which masks are written")
+    add("--masks", type=Path, metavar="DIR", help="where they go; a --mode restyles")
+    add("--run", type=Path, help="the run folder that writes them (default: the one trained from --source)")
     flags.add_model(parser, "segment.py")
     flags.add_device(parser)
     jobs.add_flags(parser)
@@ -152,7 +157,10 @@ class Job(jobs.TrainAndScore):
                 learner.save(self.folder, self.settings, {"history": history})
                 total, start, done = torch.zeros_like(total), time.perf_counter(), iteration
         content = {"model": optim.weights_on_host(learner.model), "classes": self.classes.names}
-        optim.save_run(self.folder, content, self.settings, learner.precision, device, {"history": history})
+        made = optim.save_run(self.folder, content, self.settings, learner.precision, device, {"history": history})
+        with torch.no_grad():  # so that the folder can restyle without its source
+            bank = segmentation.source_bank(segmentation.load(self.folder, device), self.source, device)
+        banks.save(bank, self.folder, {"checkpoint": made["checkpoint"]}, {"precision": "fp32"})
 
     def score(self, modes: list[str], args: Namespace) -> None:
         device = devices.pick(args.device)
@@ -165,7 +173,7 @@ class Job(jobs.TrainAndScore):
         with torch.no_grad(), devices.autocast(device, precision):
             if modes != ["plain"]:
                 extract = partial(segmentation.source_bank, model, self.source, device)
-                bank = banks.kept(self.folder, extract, args.overwrite, device, made)
+                bank = banks.kept(self.folder, extract, False, device, made)
             results = segmentation.evaluate(model, self.target, [MODES[mode] for mode in modes], bank, device)
         for mode, (confusion, examples) in zip(modes, results):
             scores = metrics.segmentation_scores(confusion, self.classes.names)
@@ -214,7 +222,7 @@ def write_summary(folder: Path, shared: Settings, target: Frames, caveats: list[
     drawing.save(drawing.segmentations(images, maps, names), folder, "predictions")
 
 
-def main(args: Namespace) -> None:
+def experiment(args: Namespace) -> list[Job]:
     preset = args.preset or ("inper" if flags.has_gpu(args) else "cpu")
     print(f"Preset {preset}" + " - not the paper's recipe; for that pass --preset inper on a GPU" * (preset == "cpu"))
     start, classes = PRESETS[preset], segmentation.read_classes(args.classes)
@@ -229,44 +237,53 @@ def main(args: Namespace) -> None:
     # A wrong network is refused before any image is read, and nodes may be offline.
     tried = recipe if jobs.elsewhere(args) else replace(recipe, weights="none")
     make_learner(tried, hooks.Method(), classes, torch.device("cpu"))
-    for data in (args.source, args.target):
+    for data in filter(None, [args.source, args.target]):
         flags.refuse_output_in(data, args.out, "--out")
-    source, target = (
-        segmentation.check(pairs, classes, cache_folder(args.out))
-        for pairs in [segmentation.find_pairs(args.source, "train"), segmentation.find_pairs(args.target, "val")]
-    )
-    print(f"{len(source.pairs)} source and {len(target.pairs)} target pairs, {len(classes.names)} classes")
-    notes, seen = [], set(source.contents)
-    if copies := sum(content in seen for content in target.contents):
-        notes.append(f"{copies} target images are also source images, and are not scored.")
-        pairs = [pair for pair, content in zip(target.pairs, target.contents) if content not in seen]
-        if not pairs:
-            raise UserError(f"every image of {args.target} is a source image too. Pass another --target.")
-        target = segmentation.check(pairs, classes, cache_folder(args.out))
-    folder = args.out / "segment" / f"{args.source.resolve().name}_to_{args.target.resolve().name}" / preset
+    source = segmentation.check(segmentation.find_pairs(args.source, "train"), classes, cache_folder(args.out))
+    absent = [name for k, name in enumerate(classes.names) if k not in source.present]
+    if absent and Path(args.classes).is_file():
+        fix = f"Number it as the masks do, with lines such as `255 {absent[0]}`, or remove it."
+        raise UserError(f"no label of {args.source} shows {some(absent)}, of {args.classes}. {fix}")
+    pairs = segmentation.find_pairs(args.target, "val") if args.target else []
+    seen = set(source.contents)
+    unseen = [pair for pair in pairs if files.file_digest(pair.image) not in seen]
+    if pairs and not unseen:
+        raise UserError(f"every image of {args.target} is a source image too. Pass another --target.")
+    notes = [f"{len(pairs) - len(unseen)} target images are source images too, and are not scored."] * (pairs != unseen)
+    target = segmentation.check(unseen, classes, cache_folder(args.out)) if pairs else source
+    print(f"{len(source.pairs)} source and {len(unseen)} target pairs, {len(classes.names)} classes")
+    name = f"{args.source.resolve().name}_to_{args.target.resolve().name if pairs else 'none'}"
     shared = asdict(recipe) | {"weights": backbones.weights_identity(recipe.weights), "source": source.fingerprint}
-    shared["classes"] = files.digest([classes.names, classes.index_of])
-    modes = dict.fromkeys(["plain", *args.mode], {"target": target.fingerprint})
-    frames = (
-        Frames(source.pairs, classes, recipe.train_size, recipe.train_size),
-        Frames(target.pairs, classes, recipe.test_size, None),
-    )
-    planned = [
-        Job(
-            folder,
-            f"{name}/seed{seed}",
-            shared | of_method(method) | {"method": name, "seed": seed},
-            modes,
-            recipe,
-            classes,
-            *frames,
-        )
-        for name, method in methods.items()
-        for seed in dict.fromkeys(args.seed)
-    ]
+    shared["classes"] = files.digest([classes.names, source.classes.index_of])
+    modes = dict.fromkeys(["plain", *args.mode] if pairs else [], {"target": target.fingerprint})
+    trained_on = Frames(source.pairs, source.classes, recipe.train_size, recipe.train_size)
+    scored_on, folder = Frames(unseen, target.classes, recipe.test_size, None), args.out / "segment" / name / preset
+    planned = []
+    for (name, method), seed in product(methods.items(), dict.fromkeys(args.seed)):
+        settings = shared | of_method(method) | {"method": name, "seed": seed}
+        planned.append(Job(folder, f"{name}/seed{seed}", settings, modes, recipe, classes, trained_on, scored_on))
     jobs.train_and_score(planned, args, "segment.log")
-    with files.locked(folder):
-        write_summary(folder, shared | modes["plain"], frames[1], notes)
+    if pairs:
+        with files.locked(folder):
+            write_summary(folder, shared | modes["plain"], scored_on, notes)
+    return planned
+
+
+def main(args: Namespace) -> None:
+    if not (args.run and args.images) and not (args.source and args.classes and (args.target or args.images)):
+        raise UserError(
+            "pass --source, --classes and --target to score, or --images and --masks with --run or --source."
+        )
+    if args.images or args.masks:
+        if not (args.images and args.masks) or max(len(args.mode), len(args.seed), len(args.method or ())) > 1:
+            raise UserError("masks need --images and --masks, and come from one --method, --seed and --mode.")
+        flags.refuse_output_in(args.images, args.masks, "--masks")
+    run = args.run or experiment(args)[0].folder
+    if args.images:
+        runs.need_model(run)
+        with torch.no_grad():
+            stage = MODES[next(iter(args.mode), "plain")]
+            segmentation.write_masks(run, args.images, args.masks, stage, devices.pick(args.device), args.overwrite)
 
 
 if __name__ == "__main__":

@@ -3,10 +3,12 @@
     python train.py --dataset PACS --method baseline mixstyle enin
     python train.py --dataset PACS --test-domain sketch --method enin@patch_ratio=0.5
     python train.py --dataset my/folder --test-domain none
+    python train.py --dataset my/folder --adopt my_model.pth --backbone resnet18
 
 Edit the settings at the top of train.py, or pass flags: a flag beats --config, which beats the preset.
 """
 
+import re
 import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
@@ -22,6 +24,7 @@ from torch.optim import lr_scheduler
 from tqdm import tqdm
 
 from styledg import (
+    adopt,
     backbones,
     catalog,
     datasets,
@@ -31,6 +34,7 @@ from styledg import (
     frozen,
     hooks,
     jobs,
+    manifest,
     metrics,
     migrate,
     models,
@@ -43,12 +47,13 @@ from styledg.cache import SourceData
 from styledg.errors import UserError, first_line, some, warn
 from styledg.frozen import EMBEDDING, Labelled
 from styledg.hooks import NotNegative, Positive, Share
-from styledg.images import Intensity, Reading, Size, sides, size_of
+from styledg.images import Intensity, Reading, Size, images_below, sides, size_of
 from styledg.runs import Experiment, Record, Run
 from styledg.settings import BelowOne, Count, Natural, Precision, Settings, changed, make_method, of_method
 
 Side = Annotated[int, lambda pixels: 8 <= pixels <= 4096, "a whole number from 8 to 4096"]
 Width = Annotated[int | None, lambda pixels: pixels is None or 8 <= pixels <= 4096, "none, or 8 to 4096"]
+Channels = Annotated[Sequence[float] | None, lambda own: own is None or len(own) == 3, "none, or three numbers"]
 Penalty = Annotated[float | None, lambda value: value is None or value > 0, "none, or a number above 0"]
 
 
@@ -57,8 +62,11 @@ class Recipe:
     """What every preset starts from."""
 
     # model
-    backbone: str = "resnet50"  # resnet18, resnet34, resnet50, resnet101, tiny, or a timm name
+    backbone: str = "resnet50"  # resnet18, resnet34, resnet50, resnet101, tiny, a timm name, or hf-hub:OWNER/NAME
+    backbone_args: Sequence[str] = ()  # for timm, such as init_values=1e-5
     weights: str = "IMAGENET1K_V1"  # a torchvision name, a Hugging Face repository, a file, pretrained, or none
+    mean: Channels = None  # of the pixels, from 0 to 1; None: what comes with the weights
+    std: Channels = None
     image_size: Side = 224
     width: Width = None  # None: square images; else image_size is their height
     freeze: Literal[None, -1, 0, 1, 2, 3] = None  # fix the stem and the stages up to this one; 3: all but the head
@@ -179,6 +187,7 @@ PRESETS = {
         schedule="onecycle",
     ),
     "probe": PROBE,
+    "adopted": Recipe(),  # of --adopt, which trains nothing
     # Ours: the probe, then its last three blocks fine-tuned.
     "dino": replace(
         PROBE,
@@ -239,6 +248,8 @@ History = list[Record]  # an entry for each epoch
 def get_parser() -> ArgumentParser:
     parser = flags.Parser(__doc__)
     flags.add_selection(parser, f"baseline; also {', '.join(list(hooks.METHODS)[1:])}", "the preset's")
+    parser.add_argument("--adopt", metavar="FILE", help="with --backbone: take this trained classifier as it is")
+    parser.add_argument("--classes", nargs="+", metavar="NAME", help="its outputs, or a file of them (default: sorted)")
     flags.add_config(parser)
     flags.add_exclude(parser)
     flags.add_recipe(parser, "train.py")
@@ -273,8 +284,17 @@ def job_settings(recipe: Recipe, method: str, seed: int, data: SourceData) -> Se
 
 
 def make_model(recipe: Recipe, classes: int, device: torch.device) -> models.Classifier:
-    model = models.Classifier(recipe.backbone, classes, recipe.dropout, recipe.size)
-    model.initialise(recipe.weights)
+    name, arguments, weights = recipe.backbone, list[str](), recipe.weights
+    if hub := re.fullmatch(r"hf[-_]hub:(.+)", name):
+        from styledg import timm_families
+
+        (name, arguments), weights = (
+            timm_families.from_hub(hub[1]),
+            hub[1] if weights == backbones.OWN_WEIGHTS else weights,
+        )
+    model = models.Classifier(name, classes, recipe.dropout, recipe.size, [*arguments, *recipe.backbone_args])
+    model.initialise(weights)
+    model.normalise_by(recipe.mean, recipe.std)
     model.freeze(recipe.freeze)
     model.token_drop = recipe.token_drop
     return models.place(model, device)
@@ -365,7 +385,9 @@ def fit(
         kept, fold = kept_epoch(history, recipe.checkpoint), {"classes": data.classes, "sources": data.domains}
         found = {"kept_epoch": kept["epoch"], "history": history, "probe": head, **fold, **(notes or {})}
         found |= {name: value for name, value in kept.items() if name.startswith("val_")}
-        return optim.save_run(folder, {"model": weights, **fold, **more}, settings, precision, device, found)
+        return optim.save_run(
+            folder, {"model": weights, "network": model.described(), **fold, **more}, settings, precision, device, found
+        )
 
     start, head = time.perf_counter(), None
     if recipe.linear_probe and train.cache:
@@ -444,6 +466,30 @@ def fit(
     return save(progress["best"] or optim.weights_on_host(learner.kept), history, learner.precision, **styles)
 
 
+@torch.no_grad()
+def take_over(
+    recipe: Recipe, settings: Settings, data: SourceData, folder: Path, args: Namespace, notes: Record
+) -> None:
+    """In place of `fit`, for --adopt."""
+    device, model = (
+        devices.pick(args.device),
+        adopt.load(args.adopt, recipe.backbone, recipe.backbone_args, recipe.size, data.classes),
+    )
+    models.place(model, device).normalise_by(recipe.mean, recipe.std)
+    scores: Record = {"val_accuracy": None}
+    if not args.unlabelled:
+        images = sorted(data.train + data.val, key=lambda image: image.content)[: adopt.CHECKED]
+        seen = Labelled(images, data.classes, recipe.size, device, balanced=False)
+
+        def logits() -> Tensor:
+            return torch.cat([model(x) for x, _ in seen.inputs(model, torch.arange(len(images)), VALIDATION_BATCH)])
+
+        scores = validation_scores(adopt.check(model, logits, seen.labels.cpu().numpy(), data.classes), seen)
+    fold = {"classes": data.classes, "sources": data.domains}
+    content = {"model": optim.weights_on_host(model), "network": model.described(), **fold}
+    optim.save_run(folder, content, settings, "fp32", device, {"history": [], **scores, **fold, **notes})
+
+
 def train_job(
     run: Run, recipe: Recipe, settings: Settings, data: SourceData, notes: Record, args: Namespace, queued: int = 0
 ) -> None:
@@ -464,7 +510,9 @@ def train_job(
 
     with files.locked(run.folder):
         if runs.untrained(run.folder, settings, args.overwrite):  # another process may have done it meanwhile
-            fit(recipe, settings, data, run.folder, args, log, notes)
+            (take_over if args.adopt else partial(fit, after_epoch=log))(
+                recipe, settings, data, run.folder, args, notes=notes
+            )
 
 
 def check_model(recipe: Recipe, methods: Sequence[str], weights: bool) -> models.Classifier:
@@ -510,7 +558,7 @@ def review_fold(
         print("The sources' train, val and test folders are pooled and split anew; --set split=given keeps them")
     if recipe.split == "official" and data.split != "official":
         warn(f"no official lists lie beside the data, so the fold {test_domain} uses an 80/20 split")
-    if unseen := sorted({sample.label for sample in dataset.domains.get(test_domain, [])} - set(data.classes)):
+    if unseen := sorted({sample.label for sample in dataset.domains.get(test_domain, [])} - {"", *data.classes}):
         warn(f"only {test_domain} has the classes {', '.join(unseen)}: they are not learnt, and will count as errors")
     if recipe.weights.lower() == "none" and recipe.freeze is not None:
         warn(f"stages up to {recipe.freeze} are frozen at random weights; pass --set freeze=none to train them")
@@ -556,11 +604,26 @@ def as_released(
     return then
 
 
+def prepare_adoption(args: Namespace) -> list[str]:
+    """Sets the flags that --adopt implies, and returns the names of --classes."""
+    args.unlabelled, named = False, adopt.class_names(args.classes) if args.classes else []
+    if args.adopt or named or args.preset == "adopted":
+        if not (args.adopt and args.backbone) or args.weights or args.method or args.epochs or args.config:
+            raise UserError("adopting takes --adopt FILE and --backbone NAME, and trains nothing. Correct the flags.")
+        args.preset, args.weights, args.test_domain = "adopted", args.adopt, args.test_domain or [datasets.NO_DOMAIN]
+        folder = Path(args.dataset)
+        if named and folder.is_dir() and not manifest.shipped_with(folder):  # no folder is named after a class
+            args.unlabelled = not any(set(named) & set(path.relative_to(folder).parts) for path in images_below(folder))
+    return named
+
+
 def main(args: Namespace) -> None:
+    named = prepare_adoption(args)
     experiment = flags.open_experiment(args)
     changes, methods = flags.recipe_changes(args), flags.method_names(args)
     recipe = resolve_recipe(args, experiment.preset, None, changes)
-    check_model(recipe, methods, weights=jobs.elsewhere(args))  # before any image is read; nodes may be offline
+    if not args.adopt:
+        check_model(recipe, methods, weights=jobs.elsewhere(args))  # before any image is read; nodes may be offline
     of_loop = list(asdict(recipe))[list(asdict(recipe)).index("checkpoint") :]
     if not recipe.epochs and (idle := [name for name in changes if name in of_loop]):
         warn(f"{some(idle)}: no effect with 0 epochs, where the head is fitted to convergence; pass --epochs to use")
@@ -573,6 +636,15 @@ def main(args: Namespace) -> None:
         config, tuning, then = read_config(args.config, experiment, runs.fold_name(test_domain, sources))
         recipe = resolve_recipe(args, experiment.preset, dataset.known, config | changes)
         data = cache.sources(test_domain, recipe.size, recipe.split, recipe.reading, sources)
+        if (
+            args.adopt
+            and not args.unlabelled
+            and (lacking := [name for name in data.classes if named and name not in named])
+        ):
+            raise UserError(
+                f"the sources have {some(lacking)}, which --classes lacks. Spell them alike, or --exclude them."
+            )
+        data = replace(data, classes=named or sorted(data.classes)) if args.adopt else data  # as ImageFolder sorts
         review_fold(test_domain, recipe, methods, data, dataset)
         for note in data.notes:
             warn(f"fold {test_domain}: {note}")
@@ -583,6 +655,7 @@ def main(args: Namespace) -> None:
             "data_folder": str((dataset.manifest or dataset.root).absolute()),
             "exclude": args.exclude or [],
             "columns": args.columns or [],
+            "unlabelled": args.unlabelled,
             "counts": dataset.counts(),
             "tuning": tuning,
             "tuned": [name for name in config if tuning and name not in changes],
@@ -597,7 +670,7 @@ def main(args: Namespace) -> None:
         for method in methods:
             for seed in dict.fromkeys(args.seed or SEEDS.get(experiment.preset, [SEED])):
                 planned.append(run := Run(experiment, method, test_domain, seed, sources))
-                settings = job_settings(recipe, method, seed, data)
+                settings = job_settings(recipe, method, seed, data) | ({"adopted": data.classes} if args.adopt else {})
                 kept = partial(as_released, run.folder / "train.json", settings, notes["changed"])
                 if args.overwrite or runs.untrained(run.folder, kept(partial(flags.sources_of, run, cache)), False):
                     work = partial(train_job, run, recipe, settings, data, notes, args)
@@ -607,7 +680,11 @@ def main(args: Namespace) -> None:
     jobs.run(todo, args, len(planned) - len(todo))
     for run in planned:
         record = run.record()
-        print(f"{run.folder}: source validation {record['val_accuracy']:.1%}", flush=True)
+        seen = "on source images, which it may know," if args.adopt else "source validation"
+        print(
+            f"{run.folder}: "
+            + ("not scored" if record["val_accuracy"] is None else f"{seen} {record['val_accuracy']:.1%}")
+        )
         if scores := record["val_by_class"]:
             print(f"  {metrics.recall_line(scores)}", flush=True)
             for problem in metrics.problems(scores):

@@ -65,9 +65,11 @@ def get_parser() -> ArgumentParser:
 
 
 def open_fold(run: Run, cache: ImageCache) -> Fold:
-    if run.test_domain not in cache.dataset.domains:
+    if run.test_domain not in cache.dataset.domains or run.record()["unlabelled"]:
         predict = runs.command("predict", "--run", str(run.folder), "--images", "FOLDER", "--csv", "FILE")
-        raise UserError(f"{run.name} has no held-out domain in this data set to score. For new images run: {predict}")
+        raise UserError(
+            f"{run.name} has no labelled held-out domain in this data set to score. For new images run: {predict}"
+        )
     sources, trained = flags.sources_of(run, cache), run.record()["settings"]
     target, skipped = cache.domain(run.test_domain, size_of(trained), Reading.of(trained))
     seen, left_out = sources.train + sources.val, []

@@ -250,7 +250,7 @@ class SiteMethod(evidence.Look):
         return rule
 
     def calibrated(self, start: str) -> Rule:
-        if (profile := self.engine.profile) is None or start not in profile.validation:
+        if (profile := self.engine.profile) is None or not profile.unseen or start not in profile.validation:
             return Rule(start)
         return Rule(start, {"calibration": Affine(calibrating_power(profile.validation[start], profile.labels))})
 

@@ -1,6 +1,7 @@
 """What models.Backbone has to be told of a kind of network, our ResNets, and pretrained weights."""
 
 import argparse
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -55,14 +56,15 @@ class Family:
 
     def embed_positions(self, net: nn.Module, x: Tensor) -> Tensor:
         """(B, width, h, w): the embedding that each position of the last map would have alone."""
-        return x
+        alone = x.permute(0, 2, 3, 1).flatten(0, 2)[..., None, None]
+        return self.embed(net, alone).unflatten(0, (-1, *x.shape[2:])).permute(0, 3, 1, 2)
 
     def thinned(self, x: Tensor, share: float) -> Tensor:
         """A stage's output without a random `share` of each image's patch tokens."""
         raise UserError(f"{self.name} is no ViT, so it cannot train on some of its tokens. Pass --set token_drop=0.")
 
-    def load(self, net: nn.Module, weights: str) -> None:
-        """Pretrained weights, strictly, or a fresh start for `none`."""
+    def load(self, net: nn.Module, weights: str) -> dict[str, Tensor]:
+        """Pretrained weights, strictly, or a fresh start for `none`. Returns those of their own head."""
         raise NotImplementedError
 
     def dilate(self, net: nn.Module, stage: int, dilation: int) -> None:
@@ -77,6 +79,7 @@ RESNETS = {
     "resnet101": ((3, 4, 23, 3), 64, True),
     "tiny": ((1, 1, 1, 1), 16, False),  # for the demo; no pretrained weights exist
 }
+OWN_POOLING = "own_pooling=true"  # among a network's arguments: the embedding is what its own head takes
 OWN_WEIGHTS = "pretrained"  # as --weights: those that come with the backbone's name
 
 
@@ -102,6 +105,39 @@ def with_weights(changes: Mapping[str, Any], backbone: str, weights: str) -> dic
     return {**changes, "weights": chosen.replace("{backbone}", str(backbone))}
 
 
+def refuse_transformers(name: str) -> None:
+    if match := re.search(r"dinov2-(with-registers-)?(small|base|large|giant)$", name):
+        twin = f"vit_{match[2]}_patch14_{'reg4_' * bool(match[1])}dinov2.lvd142m"
+        raise UserError(
+            f"that is transformers' DINOv2. For the same weights from timm, pass --backbone {twin} --weights pretrained"
+        )
+
+
+def why_unavailable(error: Exception, name: str) -> str:
+    if getattr(getattr(error, "response", None), "status_code", None) in (401, 403):
+        return f"it is gated, private or misspelt: ask for access at huggingface.co/{name}, then run `hf auth login`"
+    return first_line(error)
+
+
+def normalisation(weights: str) -> Any:
+    """The mean and deviation that come with a repository's weights, or with a file that has timm's config beside it."""
+    path = split_prefix(weights)[0]
+    if not path.is_file() and "/" not in weights:
+        return None
+    if path.is_file():
+        config = path.with_name("config.json")
+    else:
+        from huggingface_hub import errors, hf_hub_download
+
+        try:
+            config = Path(hf_hub_download(weights, "config.json"))
+        except errors.EntryNotFoundError:
+            return None
+    found = files.read_json(config, "Correct or remove it.") if config.is_file() else {}
+    found = found.get("pretrained_cfg", found)
+    return (tuple(found["mean"]), tuple(found["std"])) if "mean" in found else None
+
+
 def fetch_weights(backbone: str, weights: str, wanted: Collection[str] = ("conv1.weight",)) -> dict[str, Tensor]:
     """A state dict from a file, a Hugging Face repository (`owner/name`) or a torchvision weights name.
 
@@ -123,14 +159,14 @@ def fetch_weights(backbone: str, weights: str, wanted: Collection[str] = ("conv1
         if path.suffix in (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".pkl"):
             content = load_file(path)
         elif "/" in weights:
-            from huggingface_hub import hf_hub_download
+            from timm.models import load_state_dict_from_hf
 
-            content = load_file(hf_hub_download(weights, "model.safetensors"))
+            content = load_state_dict_from_hf(weights, weights_only=True)
         else:
             content = get_model_weights(backbone)[weights].get_state_dict(check_hash=True, weights_only=True)
     except Exception as error:  # three libraries, each with its own errors for a missing file or network
         raise UserError(
-            f"cannot get the weights {weights} for {backbone} ({first_line(error)}).\n{alternatives}"
+            f"cannot get the weights {weights} for {backbone} ({why_unavailable(error, weights)}).\n{alternatives}"
         ) from None
     return unwrap(content, wanted, path, prefix)
 
@@ -179,8 +215,12 @@ def unwrap(content: Mapping[Any, Any], wanted: Collection[str], path: Path, chos
 
 def load_strictly(
     net: nn.Module, loaded: Mapping[str, Tensor], head: tuple[str, ...], backbone: str, weights: str
-) -> None:
-    """Everything but the keys that start with one of `head` has to fit."""
+) -> dict[str, Tensor]:
+    """Everything has to fit but the keys that start with one of `head`, which are returned."""
+    if "embeddings.cls_token" in loaded and "embeddings.mask_token" in loaded:
+        size = {384: "small", 768: "base", 1024: "large"}.get(loaded["embeddings.cls_token"].shape[-1], "giant")
+        refuse_transformers(f"dinov2-{'with-registers-' * ('embeddings.register_tokens' in loaded)}{size}")
+    rest = {key: value for key, value in loaded.items() if key.startswith(head)}
     own = {key: value for key, value in net.state_dict().items() if not key.startswith(head)}
     loaded = {key: value for key, value in loaded.items() if not key.startswith(head)}
     wrong = [
@@ -195,6 +235,7 @@ def load_strictly(
             "shape. Pass a matching --backbone and --weights."
         )
     net.load_state_dict(net.state_dict() | loaded)
+    return rest
 
 
 def _block(inputs: int, width: int, stride: int, kind: Any) -> nn.Module:
@@ -228,13 +269,16 @@ class ResNet(Family):
     def run(self, net: Any, stage: int, x: Tensor) -> Tensor:
         return net.maxpool(net.bn1(net.conv1(x)).relu_()) if stage == STEM else super().run(net, stage, x)
 
-    def load(self, net: nn.Module, weights: str) -> None:
+    def embed_positions(self, net: nn.Module, x: Tensor) -> Tensor:
+        return x
+
+    def load(self, net: nn.Module, weights: str) -> dict[str, Tensor]:
         if weights.lower() != "none":
-            load_strictly(net, fetch_weights(self.name, weights, net.state_dict()), ("fc.",), self.name, weights)
-            return
+            return load_strictly(net, fetch_weights(self.name, weights, net.state_dict()), ("fc.",), self.name, weights)
         for key, value in net.state_dict().items():
             if value.ndim == 4 and not key.startswith("fc."):
                 nn.init.kaiming_normal_(value, mode="fan_out", nonlinearity="relu")
+        return {}
 
     def dilate(self, net: nn.Module, stage: int, dilation: int) -> None:
         for conv in net.get_submodule(STAGE_MODULES[stage]).modules():
@@ -244,5 +288,44 @@ class ResNet(Family):
                     conv.dilation = conv.padding = (dilation, dilation)
 
 
-# By the name that --backbone takes. Any other name goes to timm_families.
-FAMILIES: dict[str, Callable[[nn.Module, str, Size | None], Family]] = dict.fromkeys(RESNETS, ResNet)
+def torchvision_names() -> list[str]:
+    from torchvision import models
+
+    return [name for name in models.list_models(models) if name.startswith(Sequentials.KINDS)]
+
+
+class Sequentials(Family):
+    """torchvision's networks of `features` and a `classifier`. A stage ends before the map shrinks."""
+
+    KINDS = "convnext", "densenet", "efficientnet", "mobilenet", "vgg"
+
+    def __init__(self, net: Any, name: str, size: Size | None) -> None:
+        from torchvision.models import get_model
+
+        net.body = body = get_model(name.partition(":")[2]).eval()
+        self.name, self.pools_first, self.pooling = name, "vgg" not in name, ["body.classifier"]
+        self.head, linear = [pair for pair in body.named_modules() if isinstance(pair[1], nn.Linear)][-1]
+        body.set_submodule(self.head, nn.Identity())
+        self.width, self.parts, x = (
+            linear.in_features,
+            {stage: [] for stage in range(STEM, 4)},
+            torch.zeros(1, 3, 64, 64),
+        )
+        for part, module in body.features.named_children():
+            x = module(x)
+            self.parts[{16: 0, 8: 1, 4: 2, 2: 3}.get(x.shape[-1], STEM)].append(f"body.features.{part}")
+        body.features.forward = nn.Identity().forward  # the body then gives the embedding of a last map
+
+    def embed(self, net: Any, x: Tensor) -> Tensor:
+        return net.body(x.float().clone())
+
+    def load(self, net: Any, weights: str) -> dict[str, Tensor]:
+        loaded = fetch_weights(self.name, weights, net.body.state_dict())
+        return load_strictly(net.body, loaded, (f"{self.head}.",), self.name, weights)
+
+
+# By the name that --backbone takes, or its start up to a colon. Any other name goes to timm_families.
+FAMILIES: dict[str, Callable[[nn.Module, str, Size | None], Family]] = {
+    **dict.fromkeys(RESNETS, ResNet),
+    "torchvision:": Sequentials,
+}

@@ -134,6 +134,7 @@ class Profile:
     validation: dict[str, Tensor]  # as evidence.Look gives it
     labels: Tensor  # of the validation images
     power: float = 1.0  # to which the head's probabilities are raised, which calibrates them there
+    unseen: bool = True  # the model has not learnt from the validation images; of an adopted one, nobody knows
 
     @cached_property
     def directions(self) -> Tensor:

@@ -159,7 +159,7 @@ class ImageCache:
         train, val = ([image for image in readable if parts[image.path] == part] for part in ("train", "val"))
         names = list(dict.fromkeys(image.domain for image in train))
         classes = datasets.class_list(image.label for image in train + val)
-        if len(classes) < 2 or len(train) < 2 or not val:
+        if (len(classes) < 2 and classes != [""]) or len(train) < 2 or not val:
             unit = "groups or distinct images" if split == "grouped" else "images"
             raise UserError(
                 f"the source domains ({', '.join(names)}) give {len(classes)} classes, {len(train)} training and "

@@ -6,6 +6,7 @@ import re
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
@@ -223,6 +224,8 @@ def data_folder(args: Namespace, experiment: Experiment) -> Path:
 
 
 def scan(args: Namespace, experiment: Experiment) -> Dataset:
+    if vars(args).get("unlabelled"):
+        return layouts.read_unlabelled(data_folder(args, experiment), args.exclude or ())
     return datasets.scan(
         data_folder(args, experiment), catalog.lookup(args.dataset), args.exclude or (), args.columns or ()
     )
@@ -239,13 +242,14 @@ def open_trained_data(args: Namespace, experiment: Experiment) -> ImageCache:
     if trained:
         record = trained[0].record()
         args.exclude, args.columns = args.exclude or record["exclude"], args.columns or record["columns"]
+        args.unlabelled = record["unlabelled"]
     return open_data(args, experiment)
 
 
 def report_counts(name: str, dataset: Dataset) -> None:
     print(f"{name}: " + ", ".join(f"{domain} {count}" for domain, count in dataset.counts().items()), flush=True)
     classes = datasets.class_list(sample.label for own in dataset.domains.values() for sample in own)
-    print(f"{len(classes)} classes: {some(classes, 10)}", flush=True)
+    print(f"{len(classes)} classes: {some(classes, 10)}" if any(classes) else "No labels", flush=True)
     if dataset.known and (mismatch := dataset.count_mismatch(dataset.known)):
         warn(f"this is not the published {dataset.known.name}, so its results are not comparable: {mismatch}")
 
@@ -327,4 +331,4 @@ def sources_of(run: Run, cache: ImageCache) -> SourceData:
             f"the source images have changed since {run.folder} was trained ({'; '.join(changed)}).\n"
             f"Restore them, or run: {run.command('train', '--overwrite')}"
         )
-    return data
+    return replace(data, classes=record["classes"])

@@ -109,6 +109,15 @@ def read_folders(folder: Path, known: Known | None, exclude: Sequence[str] = (),
     return _Reader(_unwrap(folder, known), known, exclude, quiet).dataset(folder)
 
 
+def read_unlabelled(folder: Path, exclude: Sequence[str]) -> Dataset:
+    """Each folder in it is a domain, unless it holds images itself."""
+    own = {"site": folder} if images_in(folder) else {child.name: child for child in _with_images(folder)}
+    listed = {name: [path.relative_to(folder).as_posix() for path in images_below(own[name])] for name in own}
+    return Dataset(
+        folder, {name: [Sample(path, "") for path in listed[name] if not excluded(path, exclude)] for name in own}, None
+    )
+
+
 def wider_data_set(dataset: Dataset) -> Path | None:
     """The folder above, if this single site is one of its domains."""
     site = Path(os.path.abspath(dataset.root))  # noqa: PTH100 (a link keeps its place)

@@ -8,7 +8,7 @@ import torch
 Record = dict[str, Any]
 
 # Settings that a release lacked, or left out while they had these values.
-CLASSIFIER = {
+CLASSIFIER: Record = {
     "linear_probe": False,
     "probe_penalty": None,
     "average": 0.0,
@@ -24,6 +24,9 @@ CLASSIFIER = {
     "running_bank": False,
     "width": None,
     "views": False,
+    "backbone_args": [],
+    "mean": None,
+    "std": None,
 }
 SEGMENTER = {"accumulate": 1}
 BANK = {"mixed_source": False}
@@ -56,6 +59,7 @@ def train_record(record: Record) -> Record:
         "exclude": [],
         "leaks": [],
         "columns": [],
+        "unlabelled": False,
         "val_by_class": {},
         "data_folder": "",
         "train_files": [],

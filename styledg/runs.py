@@ -36,13 +36,15 @@ class TrainRecord(TypedDict):
     precision: str
     git_revision: str | None
     history: list[Record]
-    val_accuracy: float
+    val_accuracy: float | None
     val_by_class: dict[str, Record]
     data_folder: str
     exclude: list[str]
     columns: list[str]
     counts: dict[str, int]  # images per domain
     sources: list[str]
+    classes: list[str]
+    unlabelled: bool  # the sources of an adopted model may be
     train_files: list[str]
     val_files: list[str]
     leaks: list[str]  # warnings about the split

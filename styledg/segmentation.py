@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 from tqdm import tqdm
 
-from styledg import banks, files, hooks, metrics, models
+from styledg import banks, files, hooks, manifest, metrics, models
 from styledg.batches import normalise
 from styledg.errors import UserError, some, warn
-from styledg.images import UnreadableImage, decode, images_below, open_image
+from styledg.images import Reading, UnreadableImage, decode, images_below, open_image
 from styledg.models import Backbone
 
 IGNORE = 255
@@ -110,6 +110,8 @@ def read_ids(path: Path) -> np.ndarray:
             ids = np.asarray(file)
     except UnreadableImage as reason:
         raise UserError(f"the label {path} is {reason}. Replace it.") from None
+    if ids.ndim == 3 and (ids[..., 1:3] == ids[..., :1]).all():
+        ids = ids[..., 0]
     if ids.ndim != 2:
         raise UserError(f"the label {path} holds colours, not ids. Save it as a grey or palette PNG of ids.")
     return ids.astype(np.int32)
@@ -136,6 +138,8 @@ class Checked:
     pairs: list[Pair]
     contents: list[str]  # digests of the images
     fingerprint: str
+    classes: Classes  # as these labels number them
+    present: set[int]
 
 
 def check(pairs: list[Pair], classes: Classes, cache: Path) -> Checked:
@@ -158,6 +162,8 @@ def check(pairs: list[Pair], classes: Classes, cache: Path) -> Checked:
             )
     used = {raw for _, _, ids in found for raw in ids}
     where = pairs[0].label.parent
+    if used <= {0, IGNORE} and classes.index_of == {0: 0, 1: 1, IGNORE: IGNORE}:  # black and white
+        classes = Classes(classes.names, {0: 0, IGNORE: 1})
     if classes == read_classes("cityscapes") and {0, IGNORE} <= used <= {*range(len(classes.names)), IGNORE}:
         raise UserError(
             f"the labels in {where} look like train ids (0-18 and 255), but --classes cityscapes reads raw ids. "
@@ -165,7 +171,8 @@ def check(pairs: list[Pair], classes: Classes, cache: Path) -> Checked:
         )
     if all(classes.index_of[raw] == IGNORE for raw in used):
         raise UserError(f"every pixel in {where} is of an ignored id. Check --classes.")
-    return Checked(pairs, [image for image, _, _ in found], f"{len(pairs)} pairs, {files.digest(found)}")
+    contents, present = [image for image, _, _ in found], {classes.index_of[raw] for raw in used}
+    return Checked(pairs, contents, f"{len(pairs)} pairs, {files.digest(found)}", classes, present)
 
 
 DILATIONS = {8: {2: 2, 3: 4}, 16: {3: 2}, 32: {}}  # output stride: {stage: dilation in place of its stride}
@@ -287,3 +294,38 @@ def evaluate(
             if index in np.linspace(0, count - 1, EXAMPLES).astype(int):
                 examples[str(index)] = class_map
     return results
+
+
+def write_masks(run: Path, folder: Path, masks: Path, stage: int | None, device: torch.device, overwrite: bool) -> None:
+    """For each image a palette PNG of class numbers at its own size, and an overlay."""
+    from matplotlib import colormaps
+
+    saved = files.read_pth(run / "model.pth", ["classes", "config"], "Pass a run folder of segment.py.")
+    if "test_size" not in saved["config"]:
+        raise UserError(f"{run} holds a classifier. Pass a run folder of segment.py, or use predict.py.")
+    model, listed = load(run, device), manifest.new_images(folder, ())
+    bank = None if stage is None else banks.load(run, device, f"segment.py as in training, with --mode single_{stage}")
+    targets = {Path(name).with_suffix(".png"): listed.root / name for name in listed.names}
+    if len(targets) < len(listed.names):
+        raise UserError(
+            f"images in {folder} differ only in their suffix, so their masks would have one name. Rename them."
+        )
+    if not overwrite and masks.exists() and any(masks.iterdir()):
+        raise UserError(f"{masks} is not empty, and may hold corrected masks. Pass another --masks, or --overwrite.")
+    palette = np.resize(colormaps["tab20"](range(20), bytes=True)[:, :3], (256, 3))
+    reading = Reading().for_images(list(targets.values()), str(folder))
+    for name, path in tqdm(targets.items(), "masks", leave=False, disable=None):
+        try:
+            image = reading.picture(path)
+        except UnreadableImage as reason:
+            warn(f"skipped {path}, which is {reason}")
+            continue
+        x = normalise(torch.tensor(reading.square(image, saved["config"]["test_size"][::-1])[None], device=device))
+        (ids,) = predict(model, x, torch.empty(0, *image.size[::-1]), [stage], bank)
+        (mask := Image.fromarray(ids.byte().cpu().numpy())).putpalette(palette.tobytes())
+        overlay = Image.blend(image, mask.convert("RGB"), 0.5)
+        for target, picture in {masks / name: mask, masks / "overlays" / name.with_suffix(".jpg"): overlay}.items():
+            with files.atomic(target) as file:
+                picture.save(file, "PNG" if picture is mask else "JPEG")
+    files.write_text(masks / "classes.txt", "".join(f"{k} {name}\n" for k, name in enumerate(saved["classes"])))
+    print(f"Wrote masks, their classes.txt and overlays/ to {masks}")

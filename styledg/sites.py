@@ -133,7 +133,7 @@ class Fit:
         k, needed = self.engine.classes.index(name), math.ceil(wanted / (1 - wanted) - 1e-9)
         own = {int(self.units[row]): float(unseen[row, k]) for row, label in self.known.items() if label == k}
         scores, basis = torch.tensor(list(own.values())), "labels"
-        if len(scores) < needed and profile and self.rule.start in profile.validation:
+        if len(scores) < needed and profile and profile.unseen and self.rule.start in profile.validation:
             validation = self.taught(list(self.known))[0](profile.validation)
             scores, basis = validation[profile.labels == k, k], "source validation"
         if len(scores) < needed:

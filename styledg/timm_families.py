@@ -4,7 +4,7 @@ import contextlib
 import difflib
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -14,28 +14,50 @@ import torch.nn.functional as F
 from timm.models import ConvNeXt, MlpMixer, RegNet, ResNet, SwinTransformer, VisionTransformer
 from torch import Tensor, nn
 
-from styledg.backbones import OWN_WEIGHTS, RESNETS, Family, fetch_weights, load_strictly
+from styledg.backbones import (
+    OWN_POOLING,
+    OWN_WEIGHTS,
+    RESNETS,
+    Family,
+    fetch_weights,
+    load_strictly,
+    refuse_transformers,
+    why_unavailable,
+)
 from styledg.errors import UserError, first_line
 from styledg.hooks import STEM
 from styledg.images import Size, sides
 from styledg.onednn import use_onednn
+from styledg.settings import assignments, spell
 
 
-def _create(name: str, size: Size | None, pretrained: bool = False) -> Any:
-    described = timm.get_pretrained_cfg(name)
-    sized: Any = {"img_size": size} if size and described and described.fixed_input_size else {}
-    return timm.create_model(name, pretrained=pretrained, num_classes=0, **sized)
+def from_hub(name: str) -> tuple[str, list[str]]:
+    """The architecture and the arguments that a repository's config gives."""
+    refuse_transformers(name)
+    try:
+        _, architecture, arguments = timm.models.load_model_config_from_hf(name)
+    except Exception as error:  # timm and the hub, each with its own errors for a missing file or network
+        raise UserError(
+            f"cannot get a timm model from {name} ({why_unavailable(error, name)}). Check --backbone."
+        ) from None
+    return architecture, [f"{key}={spell(value)}" for key, value in arguments.items()]
+
+
+def _create(name: str, size: Size | None, arguments: Sequence[str], pretrained: bool = False) -> Any:
+    described, own = timm.get_pretrained_cfg(name), assignments([text for text in arguments if text != OWN_POOLING])
+    own |= {"num_classes": 0}
+    own |= {"img_size": size} if size and described and described.fixed_input_size else {}
+    own |= {key: getattr(timm.layers, value, value) for key, value in own.items() if key == "mlp_layer"}
+    return timm.create_model(name, pretrained=pretrained, **own)
 
 
 @lru_cache(maxsize=1)  # one job after another asks for the same
-def _own_weights(name: str, size: Size | None) -> Mapping[str, Tensor]:
+def _own_weights(name: str, size: Size | None, arguments: tuple[str, ...]) -> Mapping[str, Tensor]:
     try:
-        return _create(name, size, pretrained=True).state_dict()
-    except Exception as error:  # timm and the hub, each with its own errors for a missing file or network
-        raise UserError(
-            f"cannot get the weights of {name} ({first_line(error)}).\n"
-            "Check the network and --image-size, or pass --weights a file, or none for random weights."
-        ) from None
+        return _create(name, size, arguments, pretrained=True).state_dict()
+    except Exception as error:
+        fix = "Check the network and --image-size, or pass --weights a file, or none for random weights."
+        raise UserError(f"cannot get the weights of {name} ({why_unavailable(error, name)}).\n{fix}") from None
 
 
 def _quarters(names: list[str]) -> dict[int, list[str]]:
@@ -65,13 +87,9 @@ class Timm(Family):
     def embed(self, net: Any, x: Tensor) -> Tensor:
         return net.body.forward_head(x.float(), pre_logits=True).float()
 
-    def embed_positions(self, net: Any, x: Tensor) -> Tensor:
-        alone = x.permute(0, 2, 3, 1).flatten(0, 2)[..., None, None]
-        return self.embed(net, alone).unflatten(0, (-1, *x.shape[2:])).permute(0, 3, 1, 2)
-
-    def load(self, net: Any, weights: str) -> None:
+    def load(self, net: Any, weights: str) -> dict[str, Tensor]:
         if weights == OWN_WEIGHTS:
-            net.body.load_state_dict(_own_weights(self.name, self.size))
+            net.body.load_state_dict(_own_weights(self.name, self.size, tuple(net.arguments)))
         elif weights.lower() != "none":
             loaded = fetch_weights(self.name, weights, net.body.state_dict())
             # timm's own conversion of older key names, and of position embeddings to this size.
@@ -80,7 +98,8 @@ class Timm(Family):
                     loaded = convert(loaded, net.body)
             heads = net.body.pretrained_cfg["classifier"]
             heads = tuple(f"{head}." for head in ([heads] if isinstance(heads, str) else heads))
-            load_strictly(net.body, loaded, heads, self.name, weights)
+            return load_strictly(net.body, loaded, heads, self.name, weights)
+        return {}
 
 
 class Uncut(Timm):
@@ -100,9 +119,6 @@ class Uncut(Timm):
 
     def embed(self, net: Any, x: Tensor) -> Tensor:
         return x.float()
-
-    def embed_positions(self, net: Any, x: Tensor) -> Tensor:
-        return self.to_map(x)
 
 
 class ConvNeXts(Timm):
@@ -177,9 +193,12 @@ class Mlps(Patched):
 class Vits(Mlps):
     """Under a class token, the embedding is that token beside the mean patch token, each at one fixed length."""
 
-    def __init__(self, net: nn.Module, name: str, size: Size | None, body: Any) -> None:
+    def __init__(self, net: Any, name: str, size: Size | None, body: Any) -> None:
         super().__init__(net, name, size, body)
-        self.prefix, self.class_token = body.num_prefix_tokens, body.global_pool == "token"
+        self.prefix, self.class_token = (
+            body.num_prefix_tokens,
+            body.global_pool == "token" and OWN_POOLING not in net.arguments,
+        )
         self.width *= 2 if self.class_token else 1
 
     def cut(self, body: Any) -> dict[int, list[str]]:
@@ -225,14 +244,15 @@ FAMILIES: dict[Any, type[Timm]] = {
 }
 
 
-def build(net: nn.Module, name: str, size: Size | None) -> Family:
+def build(net: Any, name: str, size: Size | None) -> Family:
     """From timm's code alone, without the network."""
     if ":" in name or not timm.is_model(name):
+        refuse_transformers(name)
         close = difflib.get_close_matches(name, [*RESNETS, *timm.list_models()], 3)
         hint = f" Close to it: {', '.join(close)}." if close else ""
         raise UserError(f"there is no backbone '{name}'. Choose from {', '.join(RESNETS)}, or timm's names.{hint}")
     try:
-        body = _create(name, size)
+        body = _create(name, size, net.arguments)
     except (RuntimeError, AssertionError, AttributeError, TypeError, ValueError) as error:
         raise UserError(f"timm cannot build {name} ({first_line(error)}). Check --backbone and --image-size.") from None
     use_onednn(body)

@@ -41,7 +41,7 @@ def estimate(fit: Fit, predicted: Tensor, unlike: Tensor) -> tuple[float, list[f
     or all right. Beside that come the errors of two samples: this one, and source validation.
     """
     profile, share = fit.engine.profile, float(unlike.float().mean())
-    if profile is None:
+    if profile is None or not profile.unseen:
         return None, None
     start = fit.rule.start if fit.rule.start in profile.validation else "plain"
     power = auto.Affine(auto.calibrating_power(profile.validation[start], profile.labels))
@@ -108,11 +108,9 @@ def lines(found: Record, marked: int, unit: str = "images") -> Iterator[str]:
         low, high = found["accuracy_interval"]
         yield f"Estimated accuracy: {low:.0%} to {high:.0%}, without labels. To measure it, label a --sample."
     elif found["unfamiliar"] is None:
-        yield "No estimate and no unfamiliar images: the run has no profile. extract_stats.py --overwrite adds one."
+        yield "The accuracy is unknown, and no image is called unfamiliar: the run has no profile of labelled sources."
     else:
-        cause = (
-            "few classes are predicted" if found["collapsed"] else "the images are too few, or too unlike the sources'"
-        )
+        cause = "few classes are predicted" if found["collapsed"] else "the sources cannot speak for these images"
         yield f"The accuracy is unknown: {cause}. Label a --sample before you rely on these predictions."
     if promise := found.get("certificate"):
         aim = f"{100 * promise['max_error']:g}% errors at {100 * promise['confidence']:g}% confidence"

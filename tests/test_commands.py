@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -80,3 +81,14 @@ def test_the_installed_command_runs_the_chain_beside_another_datasets_package(pr
     code = "import styledg.datasets; from styledg import Predictor as P; print(styledg.__file__, P('%s').classes)"
     imported = shell(sys.executable, "-c", code % (project.folder / RUN), cwd=tmp_path, PYTHONPATH=str(site))
     assert imported.stdout == f"{site}/styledg/__init__.py ['bar', 'dot', 'pole']\n", imported.stderr
+
+
+def test_an_old_python_is_named_before_anything_is_built(tmp_path):
+    for name in ("run_all.sh", "environment.sh", "requirements.txt"):
+        shutil.copy(REPO / name, tmp_path)
+    (old := tmp_path / "python3.9").write_text(
+        f'#!/bin/sh\n[ "$1" = -c ] && exec {sys.executable} -c "import sys; sys.version_info = (3, 9); $2"\nexit 1'
+    )
+    old.chmod(0o755)
+    assert "Python 3.10" in shell("bash", "run_all.sh", "demo", cwd=tmp_path, PYTHON=str(old)).stderr
+    assert not (tmp_path / ".venv").exists()

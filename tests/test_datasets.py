@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from support import CLASSES, QUICK, Project, listing, make_dataset
 
-import styledg.cache
+import styledg.images
 from styledg import catalog, datasets, files
 from styledg.cache import ImageCache, PixelReader, cache_folder
 from styledg.datasets import Sample
@@ -171,8 +171,8 @@ def test_outputs_never_go_into_the_data_folder(project):
 
 
 def test_the_cache_decodes_once_and_follows_every_change(project, tmp_path, monkeypatch):
-    decoded, decode = [], styledg.cache.decode
-    monkeypatch.setattr(styledg.cache, "decode", lambda path, *how: decoded.append(path) or decode(path, *how))
+    decoded, decode = [], styledg.images.decode
+    monkeypatch.setattr(styledg.images, "decode", lambda path, *how: decoded.append(path) or decode(path, *how))
 
     def check():
         images, _ = ImageCache(datasets.scan(project.data), tmp_path / "cache").domain("fog", 24, Reading())

@@ -21,7 +21,7 @@ from styledg.probe import Examples, choose_penalty, fit_path
 @pytest.fixture
 def vit(tmp_path):
     torch.save(timm.create_model("test_vit", img_size=48).state_dict(), tmp_path / "vit.pth")
-    return "--backbone", "test_vit", "--weights", tmp_path / "vit.pth", "--image-size", "48"
+    return "--backbone", "test_vit", "--weights", tmp_path / "vit.pth", "--image-size", "48", "--set", "views=false"
 
 
 @pytest.fixture
@@ -123,7 +123,9 @@ def test_a_full_disk_is_named_before_anything_is_written(probe, vit, monkeypatch
 def clusters(count, seed=0):
     generator = torch.Generator().manual_seed(seed)
     labels = torch.arange(count) % 3
-    return Examples(torch.randn(count, 5, generator=generator) + torch.eye(5)[labels] + 2, labels, torch.ones(count))
+    return Examples(
+        torch.randn(count, 5, generator=generator) + torch.eye(5)[labels] + 2, labels, torch.ones(count), 0 * labels
+    )
 
 
 @pytest.mark.parametrize("count", [9, 3000])
@@ -146,9 +148,9 @@ def test_the_penalty_is_chosen_on_a_source_that_the_fit_has_not_seen():
     labels, sources = torch.arange(400) % 2, torch.arange(400) // 200
     side = 2.0 * labels - 1
     x = torch.stack([side + 0.7 * torch.randn(400), 0.03 * side * (2 * sources - 1)], 1)
-    examples = Examples(x, labels, torch.ones(400))
-    across, _ = choose_penalty(examples, sources, examples, 2)
-    within, _ = choose_penalty(examples[sources == 0], sources[:200], examples[sources == 0], 2)
+    examples = Examples(x, labels, torch.ones(400), sources)
+    across, _ = choose_penalty(examples, examples, 2)
+    within, _ = choose_penalty(examples[sources == 0], examples[sources == 0], 2)
     assert across >= 0.3 and within <= 0.03
 
 
@@ -173,7 +175,7 @@ def test_dino_starts_from_the_probe_and_trains_the_last_stage_alone(probe, vit, 
     start, end = probe.weights(), dino.weights()
     changed = {key for key in start if not torch.equal(start[key], end[key])}
     assert {".".join(key.split(".")[:3]) for key in changed if "blocks" in key} == {"body.blocks.4", "body.blocks.5"}
-    assert_close(end["fc.weight"], start["fc.weight"], atol=1e-3, rtol=0)
+    assert_close(end["fc.weight"], probe.pth()["validated_head"]["weight"], atol=1e-3, rtol=0)
     assert not any("embed" in key or "token" in key for key in changed)
 
 

@@ -4,10 +4,12 @@ import csv
 import shutil
 from collections import Counter
 
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from support import CLASSES, DOMAINS, QUICK, RUN, Project, make_dataset, run
 
 from styledg import datasets, metrics
@@ -61,11 +63,9 @@ def test_one_site_trains_on_everything(project):
     assert site.json("train", "baseline/none/seed42")["classes"] == list(CLASSES)
 
 
-def test_a_users_own_split_is_offered_and_honoured(project):
+def test_a_users_own_split_is_honoured(project):
     top = rearranged(project, "top", "{part}/{label}/{file}")
-    assert "split=given" in top.run("train", *QUICK, "--test-domain", "val").err
-    shutil.rmtree(top.folder)
-    top.run("train", *QUICK, "--set", "split=given")
+    top.run("train", *QUICK)
     top.run("tta", "--mode", "plain")
     (only,) = top.folder.glob("*/*/*/train.json")
     record = top.json("train", only.parent)
@@ -89,14 +89,14 @@ def test_files_that_are_passed_over_are_counted_and_may_not_empty_a_domain(proje
     assert "noon" not in datasets.scan(project.data, exclude=["noon"]).domains
 
 
-def test_masks_are_excluded_in_every_stage(project, tmp_path):
+def test_files_are_excluded_in_every_stage(project, tmp_path):
     for path in list(project.data.rglob("*.png")):
-        shutil.copy(path, path.with_name(f"{path.stem}_mask.png"))
-    project.train("--exclude", "*_mask.png")
+        shutil.copy(path, path.with_name(f"outline{path.name}"))
+    project.train("--exclude", "outline*")
     project.run("tta", "--mode", "plain")
     assert project.json("tta/plain")["n"] == 24 and len(project.json("train")["train_files"]) == 54
     flags = ("--run", project.folder / RUN, "--images", project.data / "snow", "--csv", tmp_path / "p.csv")
-    assert "Wrote 24 " in run("predict", *flags, "--mode", "plain", "--exclude", "*_mask.png").out
+    assert "Wrote 24 " in run("predict", *flags, "--mode", "plain", "--exclude", "outline*").out
 
 
 def manifest(project, spell=str, header=("path", "label", "domain"), more=(), **style):
@@ -129,6 +129,8 @@ def test_a_manifest_trains_the_same_model_as_its_folders(trained):
         (("extra.png", "Bar", "fog"), "Spell it one way"),
         (("extra.png", "\uff42ar", "fog"), "Spell it one way"),
         (("extra.png", "bar", "../fog"), "cannot name a run's folder"),
+        (("extra.png", "#REF!", "fog"), "line 98 has the spreadsheet error"),
+        *((("extra.png", tags, "fog"), "line 98 has several labels") for tags in ("bar dot", "bar|cat", "dot, bar")),
         (("extra", "bar", "fog"), "fits extra.jpg, extra.png"),
     ],
 )
@@ -139,14 +141,15 @@ def test_a_wrong_row_is_named_with_its_line(project, row, words):
         datasets.scan(manifest(project, more=[row]))
 
 
-def test_a_manifests_groups_stay_whole_and_one_in_the_target_too_is_reported(project):
+def test_a_manifests_groups_stay_whole_and_one_in_the_target_too_is_not_scored(project):
     rows = [(p.relative_to(project.data), p.parts[-2], p.parts[-3], p.stem[2:]) for p in project.data.glob("*/*/*")]
     with (table := project.data / "shapes.csv").open("w", newline="") as file:
         csv.writer(file).writerows([("path", "label", "domain", "group"), *rows])
     Project(table, project.out).train()
     train, val = ({path[-5] for path in project.json("train")[key]} for key in ("train_files", "val_files"))
     assert val and not train & val
-    assert "24 images of snow belong to groups" in Project(table, project.out).run("tta", "--mode", "plain").err
+    outcome = Project(table, project.out).attempt("tta", "--mode", "plain")
+    assert "24 images of snow have a copy or their group" in outcome.err and "no image is left" in outcome.error
 
 
 @given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 9), st.integers(0, 40)), min_size=1, max_size=60))
@@ -157,16 +160,6 @@ def test_the_grouped_split_keeps_ties_together_and_every_class_in_training(image
         assert not {ties[path] for path in chosen} & {ties[path] for path in ties.keys() - chosen}
     assert {strata[path] for path in strata.keys() - chosen} == set(strata.values())
     assert datasets.grouped_validation(strata, []) == datasets.stratified_validation(map(Sample._make, strata.items()))
-
-
-def test_copies_are_reported_and_kept_together(project, tmp_path):
-    for path in list(project.data.glob("*/*/*")):
-        shutil.copy(path, path.with_name(f"copy_{path.name}"))
-    shutil.copy(project.data / "fog/bar/0_0.png", project.data / "fog/dot/wrong.png")
-    warnings = project.train().err
-    assert "have a copy in training" in warnings and "split=grouped" in warnings and "fog/dot/wrong.png" in warnings
-    data = ImageCache(datasets.scan(project.data), tmp_path / "cache").sources("snow", 24, "grouped", Reading())
-    assert data.val and not {image.content for image in data.train} & {image.content for image in data.val}
 
 
 def test_class_weights_equal_repeating_the_rare_class(project, tmp_path):
@@ -191,11 +184,11 @@ def test_a_rare_class_that_is_never_found_is_reported_and_weights_find_it(tmp_pa
     data = make_dataset(tmp_path / "rare", DOMAINS, ["bar", "dot"], count=5)
     project = Project(make_dataset(data, DOMAINS, ["bar"], count=60), tmp_path / "runs")
     head = ("--epochs", "0", "--image-size", "24", "--set", "linear_probe=true", "freeze=3", "probe_penalty=3")
-    outcome = project.train(*head)
+    outcome = project.train(*head, "balance=off")
     assert "recall: bar 100%, dot 0%" in outcome.out
     assert "never predicts dot" in outcome.err and "commonest class" in outcome.err
     assert "never predicts dot" in project.run("tta", "--mode", "plain").err
-    assert "never predicts" not in project.train(*head, "balance=auto", "--overwrite").err
+    assert "never predicts" not in project.train(*head, "--overwrite").err
 
 
 @pytest.mark.parametrize(
@@ -205,3 +198,80 @@ def test_a_rare_class_that_is_never_found_is_reported_and_weights_find_it(tmp_pa
 def test_a_model_that_learnt_nothing(images, recalls, nothing):
     scores = {str(k): {"images": n, "predicted": 1, "recall": r} for k, (n, r) in enumerate(zip(images, recalls))}
     assert metrics.learnt_nothing(scores) == nothing
+
+
+@pytest.mark.parametrize("mask", ["{}_mask.png", "{}_tumor.png", "masks/{}.png"])
+@pytest.mark.parametrize("below", ["{label}", "{label}/images"])
+@pytest.mark.parametrize("top", ["", "{site}/"])
+def test_masks_are_no_images(project, mask, below, top):
+    moved = rearranged(project, "moved", f"{top}{below}/{{file}}")
+    clean = datasets.scan(moved.data)
+    for path in list(moved.data.rglob("*.png")):
+        target = path.parents[below.count("/") * ("/" in mask)] / mask.format(path.stem)
+        target.parent.mkdir(exist_ok=True)
+        Image.open(path).convert("L").point(lambda value: 255 * (value > 120)).save(target)
+    found = datasets.scan(moved.data)
+    assert found.domains == clean.domains and not found.groups
+    assert {tuple(own) for own in counts(found).values()} == {CLASSES}
+
+
+def test_a_class_called_mask_stays(tmp_path):
+    assert list(counts(datasets.scan(make_dataset(tmp_path, ["fog"], ["mask", "no_mask"]) / "fog"))["fog"]) == [
+        "mask",
+        "no_mask",
+    ]
+
+
+@pytest.fixture
+def flat(project, tmp_path):
+    """Images in one folder, and their labels by name."""
+    (folder := tmp_path / "flat").mkdir()
+    paths = sorted(project.data.glob("fog/*/*"))
+    return folder, {shutil.copy(path, folder / f"é{path.name}").name: path.parent.name for path in paths}
+
+
+def listed(dataset):
+    return {sample.path.rpartition("/")[2]: sample.label for own in dataset.domains.values() for sample in own}
+
+
+SAVE = {
+    "metadata.csv": lambda frame, path: frame.to_csv(path, index=False),
+    "metadata.jsonl": lambda frame, path: frame.to_json(path, orient="records", lines=True),
+    "excel.xlsx": lambda frame, path: frame.to_excel(path, index=False, startrow=2),
+    "unicode.txt": lambda frame, path: frame.to_csv(path, index=False, sep="\t", encoding="utf-16"),
+    "windows.csv": lambda frame, path: frame.to_csv(path, index=False, sep=";", encoding="cp1252"),
+    "_classes.csv": lambda frame, path: pd.get_dummies(
+        frame[["file_name", "label"]], "", "", columns=["label"], dtype=float
+    ).to_csv(path, index=False),
+}
+
+
+@pytest.mark.parametrize("name", SAVE)
+def test_tables_as_they_are_shipped(flat, name, capsys):
+    folder, labels = flat
+    labels = {path: {"bar": "-", "dot": "+"}.get(label, label) for path, label in labels.items()}
+    SAVE[name](pd.DataFrame({"file_name": list(labels), "label": list(labels.values()), "label2": "x"}), folder / name)
+    assert listed(datasets.scan(folder / name)) == labels and "path: file_name" in capsys.readouterr().out
+    assert name[0] not in "m_" or listed(datasets.scan(folder)) == labels
+
+
+def test_roboflows_folders_are_one_sites_split(flat):
+    folder, labels = flat
+    for number, part in enumerate(("train", "valid", "test")):
+        (folder / part).mkdir()
+        own = [shutil.move(folder / name, folder / part / name).name for name in list(labels)[number::3]]
+        SAVE["_classes.csv"](
+            pd.DataFrame({"file_name": own, "label": [labels[name] for name in own]}), folder / part / "_classes.csv"
+        )
+    dataset = datasets.scan(folder)
+    assert listed(dataset) == labels and Counter(dataset.parts.values()) == {"train": 8, "val": 8, "test": 8}
+
+
+def test_bare_ids_under_other_headings_need_columns_once(flat, tmp_path):
+    _, labels = flat
+    table = Project(tmp_path / "train.csv", tmp_path / "runs")
+    table.data.write_text("\n".join(["id_code,grade", *(f"{name[:-4]},{label}" for name, label in labels.items())]))
+    assert all(word in table.attempt("train").error for word in ("id_code", "grade", "--columns"))
+    table.run("train", *QUICK, "--columns", "path=id_code", "label=grade")
+    table.run("extract_stats")
+    assert listed(datasets.scan(table.data, columns=["path=id_code", "label=grade"])) == labels

@@ -4,11 +4,12 @@ import shutil
 import struct
 import threading
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
-from support import RUN, attempt, run
+from support import RUN, run
 from test_images import SHOWN
 
 from styledg import cache, datasets, images
@@ -23,7 +24,7 @@ DEEP = {
 
 
 def grey(path, intensity=None):
-    return np.asarray(decode(path, intensity)[0])[..., 0]
+    return np.asarray(decode(path, intensity))[..., 0]
 
 
 @pytest.mark.parametrize("name", DEEP)
@@ -31,7 +32,7 @@ def test_deep_pixels_read_as_their_clean_twin(tmp_path, name):
     values, ends = DEEP[name]
     Image.fromarray(values).save(path := tmp_path / name)
     assert np.array_equal(grey(path, ends), SHOWN) and np.array_equal(grey(path, "image"), SHOWN)
-    assert not decode(path)[1].fits
+    np.testing.assert_allclose(grey(path).astype(int), SHOWN, atol=1)
 
 
 def test_twelve_bits_of_colour_keep_their_low_bytes(tmp_path):
@@ -43,17 +44,17 @@ def test_twelve_bits_of_colour_keep_their_low_bytes(tmp_path):
     head = chunk(b"IHDR", struct.pack(">IIBBBBB", 24, 16, 16, 2, 0, 0, 0))
     path = tmp_path / "colour.png"
     path.write_bytes(b"\x89PNG\r\n\x1a\n" + head + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b""))
-    assert np.array_equal(decode(path, "0,4080")[0], colour) and not decode(path)[1].fits
+    assert np.array_equal(decode(path, "0,4080"), colour)
 
 
-def test_an_ambiguous_range_stops_until_it_is_given_and_then_travels_with_the_model(project, tmp_path):
+def test_a_given_range_travels_with_the_model(project, tmp_path):
     for path in project.data.rglob("*.png"):
         Image.open(path).convert("L").save(path)
     clean = shutil.copytree(project.data, tmp_path / "clean")
     for path in list(project.data.rglob("*.png")):
         Image.fromarray(np.asarray(Image.open(path), np.int32) * 16 - 1024).save(path.with_suffix(".tif"))
         path.unlink()
-    assert "--intensity" in project.attempt("train").error
+    assert "read as with --intensity -" in project.attempt("train", "--test-domain", "fog", "--epochs", "1").out
     assert "LOW below HIGH" in project.attempt("train", "--intensity", "9,1").error
     project.train("--intensity", "-1024,3056")
     project.run("tta", "--mode", "plain")
@@ -69,12 +70,32 @@ def test_an_ambiguous_range_stops_until_it_is_given_and_then_travels_with_the_mo
     assert not np.array_equal(predicted(project.data / "snow", "--intensity", "0,9000"), predicted(clean / "snow"))
 
 
-def test_predict_stops_at_deep_pixels_that_the_model_has_no_rule_for(trained, tmp_path):
-    (tmp_path / "deep").mkdir()
-    Image.fromarray(DEEP["twelve.png"][0]).save(tmp_path / "deep/a.png")
-    flags = ("--run", trained.folder / RUN, "--images", tmp_path / "deep", "--csv", tmp_path / "p.csv")
-    assert "--intensity" in attempt("predict", *flags).error and not (tmp_path / "p.csv").exists()
-    run("predict", *flags, "--intensity", "image")
+@pytest.mark.parametrize("bits", [10, 12, 13, 16])
+def test_a_site_takes_one_range_from_its_data_whatever_a_hot_pixel_says(trained, tmp_path, bits):
+    for number, path in enumerate(sorted(trained.data.glob("snow/*/*"))):
+        values = np.array(Image.open(path).convert("L")) // (1 + number % 3)  # dim images stay dim
+        values[0, 0] = 255
+        deep = (values * ((2**bits - 1) / 255)).round().astype(np.uint16)
+        deep[0, 0] = 65535
+        for name, own in {"eight": values, "deep": deep}.items():
+            (tmp_path / name).mkdir(exist_ok=True)
+            Image.fromarray(own).save(tmp_path / name / path.name)
+    for name in ("eight", "deep"):
+        out = run(
+            "predict",
+            "--run",
+            trained.folder / RUN,
+            "--images",
+            tmp_path / name,
+            "--csv",
+            tmp_path / f"{name}.csv",
+            "--mode",
+            "plain",
+        ).out
+    assert f"--intensity 0,{2**bits - 1}" in out and f'"0,{2**bits - 1}"' in (tmp_path / "deep.csv.json").read_text()
+    np.testing.assert_allclose(
+        *(np.loadtxt(tmp_path / f"{n}.csv", delimiter=",", skiprows=1, usecols=4) for n in ("eight", "deep")), atol=1e-4
+    )
 
 
 def test_a_stack_is_refused_but_a_phones_jpeg_and_a_gif_give_their_first_frame(tmp_path):
@@ -104,7 +125,7 @@ def test_dicom_is_rescaled_windowed_and_inverted(tmp_path):
     scan = sample("CT_small.dcm")
     scan.save_as(path := tmp_path / "ct.dcm")
     hounsfield = scan.pixel_array * float(scan.RescaleSlope) + float(scan.RescaleIntercept)
-    assert not decode(path)[1].fits
+    assert (grey(path).min(), grey(path).max()) == (0, 255)
     np.testing.assert_allclose(grey(path, "-160,240"), np.clip((hounsfield + 160) / 400, 0, 1) * 255, atol=0.51)
     scan.WindowCenter, scan.WindowWidth = 40, 400
     scan.save_as(path)
@@ -118,7 +139,7 @@ def test_dicom_is_rescaled_windowed_and_inverted(tmp_path):
 
 def test_dicom_in_colour_and_as_a_stack(tmp_path):
     (colour := sample("SC_rgb_small_odd.dcm")).save_as(tmp_path / "colour.dcm")
-    assert np.array_equal(decode(tmp_path / "colour.dcm")[0], colour.pixel_array)
+    assert np.array_equal(decode(tmp_path / "colour.dcm"), colour.pixel_array)
     sample("rtdose.dcm").save_as(tmp_path / "dose.dcm")
     with pytest.raises(UnreadableImage, match="stack of 15 frames"):
         decode(tmp_path / "dose.dcm")
@@ -153,6 +174,56 @@ def test_pad_and_crop_keep_the_aspect_ratio_and_have_their_own_cache(tmp_path):
 def test_large_images_are_decoded_one_at_a_time(project, monkeypatch):
     threads = set()
     monkeypatch.setattr(cache, "LARGE_IMAGE", 500)
-    monkeypatch.setattr(cache, "decode", lambda *given: threads.add(threading.get_ident()) or decode(*given))
+    monkeypatch.setattr(images, "decode", lambda *given: threads.add(threading.get_ident()) or decode(*given))
     assert len(list(cache.decode_files(sorted(project.data.rglob("*.png")), 8, Reading()))) == 96
     assert threads == {threading.get_ident()}
+
+
+def test_enhanced_dicom_keeps_its_rescale_and_window_in_groups(tmp_path):
+    scan, make = sample("CT_small.dcm"), pytest.importorskip("pydicom").Dataset
+    scan.WindowCenter, scan.WindowWidth = 40, 400
+    scan.save_as(tmp_path / "classic.dcm")
+    group, moved = (
+        make(),
+        {
+            "PixelValueTransformationSequence": ("RescaleSlope", "RescaleIntercept"),
+            "FrameVOILUTSequence": ("WindowCenter", "WindowWidth"),
+        },
+    )
+    for sequence, names in moved.items():
+        setattr(group, sequence, [item := make()])
+        for name in names:
+            item[name] = scan.pop(name)
+    scan.SharedFunctionalGroupsSequence = [group]
+    scan.save_as(tmp_path / "enhanced.dcm")
+    for intensity in (None, "-160,240"):
+        assert np.array_equal(grey(tmp_path / "enhanced.dcm", intensity), grey(tmp_path / "classic.dcm", intensity))
+
+
+def test_dicom_is_found_by_its_content(tmp_path):
+    names = ["1.2.840.113619.2", "IM000001", "scan.IMA"]
+    for name in [*names, "DICOMDIR"]:
+        sample("CT_small.dcm").save_as(tmp_path / name)
+    (tmp_path / "README").write_text("no scan")
+    assert [path.name for path in images.images_in(tmp_path)] == names
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_pydicoms_own_images_decode_as_it_shows_them():
+    pydicom, decoded = pytest.importorskip("pydicom"), []
+    for path in sorted((Path(pydicom.__file__).parent / "data/test_files").glob("*.dcm")):
+        try:
+            values = (scan := pydicom.dcmread(path)).pixel_array
+        except Exception:  # no image, or one that is broken on purpose
+            continue
+        if int(scan.get("NumberOfFrames") or 1) > 1:
+            continue
+        if scan.PhotometricInterpretation == "PALETTE COLOR":
+            values = pydicom.pixels.apply_color_lut(values, scan)
+        elif values.ndim == 2:
+            values = pydicom.pixels.apply_voi_lut(pydicom.pixels.apply_modality_lut(values, scan), scan)
+            values = np.dstack([-values if scan.PhotometricInterpretation == "MONOCHROME1" else values] * 3)
+        ours = np.asarray(decode(path)).ravel()
+        assert np.ptp(values) == 0 or np.corrcoef(ours, values.ravel())[0, 1] > 0.99, path.name
+        decoded.append(path.name)
+    assert {"JPGExtended.dcm", "MR_small_jpeg_ls_lossless.dcm", "SC_rgb_jpeg_gdcm.dcm"} <= set(decoded)

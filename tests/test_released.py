@@ -1,6 +1,7 @@
 """What each release wrote. tests/released/record.py made the recordings."""
 
 import csv
+import re
 import shutil
 import tarfile
 
@@ -61,7 +62,8 @@ def test_its_probe_retrieval_and_segmentation_are_finished_too(tmp_path):
 def test_a_new_mode_is_evaluated_and_analysed_beside_its_own(released):
     accuracies = released.folder / "analysis/accuracies.csv"
     before = {row["mode"]: row["accuracy"] for row in rows(accuracies)}
-    before = before if "auto_v1" in before else {k.replace("auto", "auto_v1"): v for k, v in before.items()}
+    rule = "auto_v2" if "auto_v1" in before else "auto_v1"
+    before = {re.sub(r"^auto\b", rule, mode): accuracy for mode, accuracy in before.items()}
     shutil.rmtree(accuracies.parent)
     released.run("tta", *FOLD, "--mode", "single_0")
     assert_allclose(released.npz("single_0", RUN)["plain_probs"], released.npz("plain", RUN)["probs"], atol=1e-5)
@@ -84,6 +86,7 @@ def test_todays_auto_runs_on_it(released, tmp_path):
     flags = ("--run", released.folder / RUN, "--images", released.data / "snow", "--csv", tmp_path / "now.csv")
     run("predict", *flags)
     assert len(rows(tmp_path / "now.csv")) == 24
+    assert "earlier rule" in released.attempt("tta", *FOLD, "--mode", "auto").error
 
 
 def test_an_unfinished_moving_average_goes_on():

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from sklearn.metrics import jaccard_score
-from support import attempt, finish, same_weights, start, wait_until
+from support import attempt, finish, run, same_weights, start, wait_until
 from torchvision.datasets import Cityscapes
 
 from styledg import hooks, segment, segmentation
@@ -93,7 +93,7 @@ def test_a_classes_file_with_a_doubled_id_is_refused(tmp_path):
 def test_bad_pairs_are_named_before_training(street):
     Image.new("L", (60, 40), 77).save(street.dusk / "labels/1.png")
     assert "1.png holds the unknown ids 77" in attempt("segment", *street.flags()).error
-    Image.new("RGB", (60, 40)).save(street.dusk / "labels/1.png")
+    Image.new("RGB", (60, 40), "red").save(street.dusk / "labels/1.png")
     assert "colours, not ids" in attempt("segment", *street.flags()).error
     (street.dusk / "labels/1.png").unlink()
     assert "images/1.jpg" in attempt("segment", *street.flags()).error and not street.folder.exists()
@@ -184,3 +184,40 @@ def test_parts_of_a_batch_add_up_to_its_loss():
         learner.step(batch, segmentation.pixel_loss)
         gradients.append(model.weight.grad)
     torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize(
+    "paint", [lambda ids: Image.fromarray(ids * 255), lambda ids: Image.fromarray(ids).convert("RGB")]
+)
+def test_white_and_three_channel_masks_score_as_their_clean_twins(street, tmp_path, paint):
+    (names := tmp_path / "names.txt").write_text("background\nroad\n")
+    paths, scores = [*street.day.glob("labels/*"), *street.dusk.glob("labels/*")], []
+    roads = [(np.asarray(Image.open(path)) == 3).astype(np.uint8) for path in paths]
+    for draw in (Image.fromarray, paint):
+        for path, road in zip(paths, roads):
+            draw(road).save(path)
+        street.run("--classes", names, "--iterations", "2", "--overwrite")
+        scores.append(json.loads((street.folder / "baseline/seed42/segment.json").read_text())["confusion"])
+    assert scores[0] == scores[1] and min(map(sum, scores[0])) > 0
+    names.write_text("background\nroad\nriver\n")
+    assert "river" in attempt("segment", *street.flags("--classes", names)).error
+
+
+def test_masks_for_new_images_are_the_ones_that_are_scored(street, tmp_path):
+    street.run("--mode", "single_0")
+    shutil.rmtree(street.day)
+    truth = np.stack([Image.open(path) for path in sorted(street.dusk.glob("labels/*"))])
+    for mode, name in {"plain": "segment.json", "single_0": "single_0/segment.json"}.items():
+        flags = (
+            "--run",
+            street.folder / "baseline/seed42",
+            "--images",
+            street.dusk / "images",
+            "--masks",
+            tmp_path / mode,
+        )
+        run("segment", *flags, "--mode", mode)
+        masks = np.stack([Image.open(path) for path in sorted(tmp_path.glob(f"{mode}/*.png"))])
+        iou = jaccard_score(truth[truth < 11], masks[truth < 11], labels=[0, 1, 3], average="macro")
+        assert iou == pytest.approx(json.loads((flags[1] / name).read_text())["miou"])
+    assert len(list(tmp_path.glob("plain/overlays/*.jpg"))) == 3 and "--overwrite" in attempt("segment", *flags).error

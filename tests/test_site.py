@@ -1,4 +1,4 @@
-"""auto's steps, the verdict on a site, and what a few labels add."""
+"""auto's steps, the verdict on a site, what a few labels add, and the site file."""
 
 import csv
 import shutil
@@ -7,16 +7,18 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from PIL import Image
 from scipy import stats
-from support import make_dataset
+from sklearn.metrics import precision_score, recall_score, roc_auc_score
+from support import RUN, make_dataset, run
 from test_predict import Site
 
-from styledg import Predictor, auto, evidence
+from styledg import Predictor, auto, evidence, labels, verdict
 from styledg.banks import Profile
-from styledg.labels import certify, interval
-from styledg.verdict import collapsed
+from styledg.errors import UserError
 
 
 @pytest.fixture
@@ -35,34 +37,43 @@ def clusters(sizes, noise=0.25):
 def test_smoothing_is_label_spreading(monkeypatch):
     monkeypatch.setattr(auto, "ROUNDS", 100)
     monkeypatch.setattr(auto, "CHUNK", 7)
-    labels, z, probs = clusters([20, 20, 20])
+    truth, z, probs = clusters([20, 20, 20])
     cosines = (z @ z.T).numpy()
     weights = np.maximum(cosines - np.sort(cosines)[:, -7, None], 0)
     expected = 0.2 * np.linalg.solve(np.eye(60) - 0.8 * weights / weights.sum(1, keepdims=True), probs.numpy())
-    assert_allclose(auto.Spread.fit(probs, z, 6, 0.8)(probs, z), expected, atol=1e-4)
-    assert (expected.argmax(1) == labels.numpy()).sum() > (probs.argmax(1) == labels).sum()
+    assert_allclose(auto.spreading(probs, z, 5, 0.8)(probs, z), expected, atol=1e-4)
+    assert (expected.argmax(1) == truth.numpy()).sum() > (probs.argmax(1) == truth).sum()
 
 
-def test_known_shares_undo_a_bias_and_exclude_absent_classes():
-    _, z, probs = clusters([700, 300, 0])
-    biased = F.normalize(probs * torch.tensor([1, 9, 3]), p=1)
-    shifted = auto.Shift.fit(biased, torch.tensor([0.7, 0.3, 0]))(biased, z)
-    assert_allclose(shifted.mean(0), [0.7, 0.3, 0], atol=0.01)
-    assert not shifted[:, 2].any()
+@given(st.lists(st.integers(0, 60), min_size=2, max_size=6).filter(any), st.floats(0, 8))
+def test_given_shares_are_the_ones_that_come_out(sizes, bias):
+    torch.manual_seed(0)
+    _, z, probs = clusters(sizes)
+    biased = (probs.log() + bias * torch.randn(len(sizes))).softmax(1)
+    step = auto.to_shares(biased, torch.tensor(sizes) / sum(sizes))
+    assert_allclose(step(biased, z).argmax(1).bincount(minlength=len(sizes)), sizes, atol=1)
 
 
 def test_the_temperature_is_found_again():
     logits = 2 * torch.randn(5000, 4)
-    labels = torch.distributions.Categorical(logits=logits).sample()
-    assert auto.Temper.fit((3 * logits).softmax(1), labels).power == pytest.approx(1 / 3, rel=0.1)
+    truth = torch.distributions.Categorical(logits=logits).sample()
+    assert auto.calibrating_power((3 * logits).softmax(1), truth) == pytest.approx(1 / 3, rel=0.1)
 
 
 def test_a_new_style_is_not_unfamiliar_but_new_content_is():
-    labels, z, _ = clusters([200, 200], 0.1)
-    profile = Profile(labels.bincount(), z[::2], {"embedding": z[1::2]}, labels[1::2])
+    truth, z, _ = clusters([200, 200], 0.1)
+    profile = Profile(truth.bincount(), z[::2], {"embedding": z[1::2]}, truth[1::2])
     restyled = clusters([100, 100], 0.1)[1] + F.one_hot(torch.tensor(9), 16)
-    marked = evidence.unfamiliar({"embedding": torch.cat([restyled, torch.eye(16)[4:14]])}, profile)
+    marked = evidence.familiarity({"embedding": torch.cat([restyled, torch.eye(16)[4:14]])}, profile).unfamiliar
     assert marked[200:].all() and marked[:200].float().mean() < 0.1
+
+
+def test_auto_does_not_drain_a_small_class_that_lies_inside_a_large_one(trained):
+    truth = torch.tensor([0] * 300 + [1] * 300 + [2] * 20)
+    z = F.normalize(F.one_hot(truth % 2, 128) + 0.05 * torch.randn(620, 128), dim=1)
+    probs, method = (3.0 * F.one_hot(truth)).softmax(1), Predictor(trained.folder / RUN, "auto").method
+    rule = method.fit(auto.Rule(), seen := {"embedding": z, "plain": probs})
+    assert "smooth" in rule.name and (rule(seen).argmax(1) == 2).sum() >= 16
 
 
 @pytest.mark.parametrize(
@@ -73,46 +84,51 @@ def test_a_new_style_is_not_unfamiliar_but_new_content_is():
         ([94, 6], [95, 5], False),
         ([3, 0], [50, 50], False),
         ([60, 40, 0, 0], [25] * 4, True),
+        ([150, 150, 100, 0], [25] * 4, True),
         ([1] * 20 + [0] * 80, [10] * 100, False),
     ],
 )
 def test_collapse(here, there, expected):
-    assert collapsed({"class_counts": dict(enumerate(here)), "source_class_counts": dict(enumerate(there))}) == expected
+    assert verdict.collapsed(dict(enumerate(here)), dict(enumerate(there))) == expected
 
 
-def test_intervals_are_clopper_and_pearsons():
-    for right in (0, 31, 40):
-        assert interval(right, 40, 0.9) == pytest.approx(tuple(stats.binomtest(right, 40).proportion_ci(0.9)))
-
-
-@pytest.mark.parametrize("worst", [0.11, 0.25, 0.6])
-def test_a_promise_holds_as_often_as_it_says(worst):
-    rng = np.random.default_rng(0)
-    wrong = rng.random(800) < np.linspace(0, worst, 800) * np.linspace(0, 2, 800)
-    held, accepted = [], []
-    for _ in range(200):
-        ranks = rng.permutation(800)[:300]
-        accepted.append(certify(ranks, wrong[ranks], 800, 0.1, 0.9)["accepted"])
-        rest = np.setdiff1d(np.arange(accepted[-1]), ranks)
-        held.append(wrong[rest].sum() <= 0.1 * len(rest))
-    assert np.mean(held) >= 0.9 and max(accepted) > 0
-
-
-def test_too_few_labels_get_a_number_and_a_poor_model_gets_none():
-    def advice(count, wrong):
-        return certify(np.arange(count) * (1000 // count), np.resize(wrong, count), 1000, 0.05, 0.95)
-
-    more = advice(40, [False])["more_labels"]
-    assert 19 <= more <= 30 and advice(40 + more, [False])["accepted"] == 1000  # 0.95 ** 59 is just under 0.05
-    assert (advice(200, [True, False])["accepted"], advice(200, [True, False])["more_labels"]) == (0, None)
-
-
-def test_blend_is_the_mean_of_plain_and_two_restylings(trained):
-    trained.run("tta", "--mode", "blend", "single_0", "single_1")
-    restyled = [trained.npz(f"single_{stage}")["source_probs"].mean(0) for stage in (0, 1)]
-    assert_allclose(
-        trained.npz("blend")["probs"], np.mean([trained.npz("blend")["plain_probs"], *restyled], 0), atol=1e-6
+def test_measured_figures_are_scikit_learns_with_exact_intervals():
+    truth, _, probs = (values.numpy() for values in clusters([45, 15]))
+    found = labels.measure(probs, predicted := probs.argmax(1), truth, "ab", 1, 0, 0.9)
+    assert (found["low"], found["high"]) == pytest.approx(
+        tuple(stats.binomtest(sum(predicted == truth), 60).proportion_ci(0.9))
     )
+    assert [found[key]["value"] for key in ("specificity", "sensitivity")] == pytest.approx(
+        recall_score(truth, predicted, average=None)
+    )
+    assert found["by_class"]["b"]["precision"]["value"] == pytest.approx(precision_score(truth, predicted))
+    assert found["auc"]["low"] < found["auc"]["value"] == roc_auc_score(truth, probs[:, 1]) <= found["auc"]["high"]
+
+
+def test_the_intervals_of_the_auc_and_the_balanced_accuracy_cover():
+    rng, truth, covered = np.random.default_rng(0), np.arange(40) % 4 // 3, []
+    for _ in range(60):
+        score = stats.norm.cdf(rng.normal(1.5 * truth - 0.75))
+        found = labels.measure(np.c_[1 - score, score], (score > 0.5) * 1, truth, "ab", 1, 0, 0.95)
+        true = {"auc": stats.norm.cdf(1.5 / 2**0.5), "balanced_accuracy": stats.norm.cdf(0.75)}
+        covered.append([found[key]["low"] <= value <= found[key]["high"] for key, value in true.items()])
+    assert (np.mean(covered, 0) >= 0.9).all()
+
+
+@pytest.mark.parametrize("worst", [0.16, 0.3, 0.6])
+def test_a_bound_holds_though_labels_are_added_until_it_is_met(worst):
+    rng, held, accepted = np.random.default_rng(0), [], []
+    wrong = rng.random(800) < np.linspace(0, worst, 800) * np.linspace(0, 2, 800)
+    for _ in range(100):
+        order = rng.permutation(800)
+        for (size, _, risk), _ in zip(labels.looks(0.1, 0.9), range(4)):
+            if count := labels.certify(order[:size], wrong[order[:size]], 800, 0.1, risk):
+                break
+        rest = np.setdiff1d(np.arange(count), order[:size])
+        held.append(wrong[rest].sum() <= 0.1 * len(rest))
+        accepted.append(count)
+    assert np.mean(held) >= 0.9 and max(accepted) > 0
+    assert sum(risk for *_, risk in labels.looks(0.1, 0.9)) <= 0.1
 
 
 def test_no_target_label_reaches_a_prediction(trained):
@@ -130,6 +146,14 @@ def test_no_target_label_reaches_a_prediction(trained):
         assert first == second
 
 
+def test_blend_is_the_mean_of_plain_and_two_restylings(trained):
+    trained.run("tta", "--mode", "blend", "single_0", "single_1")
+    restyled = [trained.npz(f"single_{stage}")["source_probs"].mean(0) for stage in (0, 1)]
+    mean, found = np.mean([trained.npz("blend")["plain_probs"], *restyled], 0), trained.npz("blend")["probs"]
+    slopes = np.log(found[:, 0] / found[:, 1]) / np.log(mean[:, 0] / mean[:, 1])
+    assert_allclose(slopes, np.median(slopes), rtol=1e-2)  # up to its calibration
+
+
 def test_the_verdict_and_its_page(site):
     for number in range(4):
         noise = np.random.default_rng(number).integers(0, 2, (24, 24, 3), np.uint8) * 255
@@ -140,15 +164,22 @@ def test_the_verdict_and_its_page(site):
     assert [row for row in rows if row["review"] == "1"] == marked and record["auto"]["probed"] == 124 - len(marked)
     assert record["class_counts"] == {k: sum(row["prediction"] == k for row in rows) for k in ("bar", "dot", "pole")}
     assert record["source_class_counts"] == {"bar": 18, "dot": 18, "pole": 18}
-    assert record["estimated_accuracy"] == pytest.approx(
-        np.mean([float(r["confidence"]) for r in rows if r not in marked])
-    )
     page = site.csv.with_name("out.csv.html").read_text()
-    assert (
-        "Estimated accuracy" in page
-        and "&lt;b&gt;noise0" in page
-        and page.count('src="data:') == 24 + min(24, len(marked))
-    )
+    assert "&lt;b&gt;noise0" in page and page.count('src="data:') == 24 + min(24, len(marked))
+
+
+def test_a_site_like_the_sources_gets_an_interval_and_a_far_one_no_figure(project, tmp_path):
+    make_dataset(project.data, count=30)
+    project.train("--image-size", "24", "--epochs", "4")
+    project.run("extract_stats")
+    site = Site(project, tmp_path / "site")
+    rows = site.predict("--images", make_dataset(tmp_path / "near", ["dusk"], count=90) / "dusk")
+    low, high = site.record()["accuracy_interval"]
+    assert low <= np.mean([row["path"].startswith(row["prediction"]) for row in rows]) <= high and high - low < 0.5
+    for path in site.images.glob("*/*"):
+        Image.effect_noise((24, 24), 200).save(path)
+    assert "accuracy is unknown" in site.attempt().out
+    assert site.record()["accuracy_interval"] is site.record()["estimated_accuracy"] is None
 
 
 def test_one_image_and_one_class(site):
@@ -166,6 +197,11 @@ def test_one_image_and_one_class(site):
         (["--class-shares", "bar=-1"], "dog=0.9"),
         (["--class-shares", "balanced", "--mode", "plain"], "no effect"),
         (["--max-error", "0.1"], "needs --labels"),
+        (["--sensitivity", "cat=0.9"], "names cat"),
+        (["--sensitivity", "bar=0.99"], "needs 99 images"),
+        (["--mode", "single_3"], "Try single_1"),
+        (["--mode", "average"], "Try single_1"),
+        (["--mode", "t3a", "--save-site", "nowhere.pth"], "cannot keep"),
     ],
 )
 def test_wrong_flags(site, flags, words):
@@ -181,22 +217,30 @@ def labelled(site, count, label=lambda path: path.split("/")[0]):
     return table, paths
 
 
-@pytest.mark.parametrize("mode", ["auto", "t3a"])
-def test_labels_teach_what_the_site_calls_things(site, mode):
-    def label(path):  # another mapping than the model's, so that only the labels can explain a gain
-        return {"bar": "dot", "dot": "dot", "pole": "pole"}[path.split("/")[0]]
+def accuracy(rows, label, without=()):
+    return np.mean([row["prediction"] == label(row["path"]) for row in rows if row["path"] not in without])
 
-    table, paths = labelled(site, 40, label)
+
+def swapped(path):
+    """Another mapping than the model's, so that only the labels can explain a gain."""
+    return {"bar": "dot", "dot": "bar", "pole": "pole"}[path.split("/")[0]]
+
+
+@pytest.mark.parametrize("mode", ["auto", "t3a"])
+def test_labels_teach_what_the_site_calls_things_also_when_they_cannot_certify(site, mode):
+    table, paths = labelled(site, 40, swapped)
     before, after = (site.predict("--mode", mode, *flags) for flags in ((), ("--labels", table)))
-    unfamiliar = {row["path"] for row in after if row["unfamiliar"] == "1"}  # the sample does not stand for them
-    assert ("says nothing of them" in site.record()["verdict"]) == bool(unfamiliar)
-    first, second = (
-        np.mean([r["prediction"] == label(r["path"]) for r in rows if r["path"] not in {*paths, *unfamiliar}])
-        for rows in (before, after)
+    first, second, measured = (
+        accuracy(before, swapped, paths),
+        accuracy(after, swapped, paths),
+        site.record()["measured"],
     )
-    measured = site.record()["measured"]
     assert second > first + 0.1 and measured["low"] <= second <= measured["high"] and measured["labels"] == 40
     assert {row["path"] for row in after if row["labelled"] == "1"} == set(paths)
+    bounded = site.predict("--mode", mode, "--labels", table, "--max-error", "0.1")
+    assert [row["prediction"] for row in bounded] == [row["prediction"] for row in after]
+    assert {row["review"] for row in bounded if row["path"] not in paths} == {"1"}
+    assert site.record()["certificate"]["more_labels"] == 40
     assert "may hold labels" in site.attempt("--sample", table, "--overwrite").error
 
 
@@ -206,36 +250,130 @@ def test_the_measured_accuracy_is_not_that_of_labels_learnt_by_heart(site):
     assert site.record()["measured"]["accuracy"] < 0.55
 
 
-def test_labels_that_certify_fit_nothing(site):
-    table, paths = labelled(site, 40)
-    first = site.predict("--labels", table, "--max-error", "0.5")
-    record = site.record()
-    fitted = record["measured"]["fitted"]
-    assert fitted > 0 and record["certificate"]["labels"] == 40 - fitted and record["certificate"]["accepted"]
-    table.write_text(
-        "\n".join(["path,label", *(f"{p},{p.split('/')[0] if k < fitted else 'bar'}" for k, p in enumerate(paths))])
+def test_labels_that_were_not_drawn_correct_but_measure_and_certify_nothing(site):
+    rows = site.predict()
+    table = site.csv.with_name("first.csv")
+    table.write_text("\n".join(["path,label", *(f"{row['path']},{row['prediction']}" for row in rows[:45])]))
+    assert sum(row["labelled"] == "1" for row in site.predict("--labels", table, "--max-error", "0.3")) == 45
+    assert "measured" not in site.record() and not site.record()["certificate"]["accepted"]
+
+
+@pytest.mark.parametrize("written", ["zebra", ""])
+def test_a_class_that_the_model_lacks_counts_against_the_bound(site, written):
+    said = {row["path"]: row["prediction"] for row in site.predict()}
+    table, _ = labelled(site, 80, said.get)
+    site.predict("--labels", table, "--max-error", "0.1")
+    assert site.record()["certificate"]["accepted"]
+    table.unlink()
+    table, _ = labelled(site, 80, lambda path: written if path.endswith(("0.png", "5.png")) else said[path])
+    site.predict("--labels", table, "--max-error", "0.1")
+    assert not site.record()["certificate"]["accepted"] and site.record()["measured"]["low"] < 0.8
+
+
+def test_shares_hold_after_labels_and_a_sensitivity_is_met(site):
+    table, paths = labelled(site, 60)
+    site.predict("--labels", table, "--class-shares", "bar=0.5", "dot=0.4")
+    assert list(site.record()["class_counts"].values()) == [60, 48, 12]
+    rows = site.predict("--labels", table, "--sensitivity", "dot=0.9")
+    point, rest = site.record()["operating_point"], [row for row in rows if row["path"] not in paths]
+    assert all((row["prediction"] == "dot") == (float(row["p_dot"]) >= point["threshold"]) for row in rest)
+    assert point["rests_on"] == "labels" and site.record()["measured"]["by_class"]["dot"]["recall"]["value"] >= 0.9
+
+
+@pytest.mark.parametrize("mode", ["hoper", "t3a", "tent"])
+def test_every_mode_is_as_sure_as_the_calibrated_model(site, trained, mode):
+    plain, own = (np.mean([float(row["confidence"]) for row in site.predict("--mode", m)]) for m in ("plain", mode))
+    assert own == pytest.approx(plain, abs=0.02)
+
+
+def test_plain_is_calibrated_on_source_validation(site, trained):
+    trained.run("tta", "--mode", "plain")
+    raw, profile = trained.npz("plain")["probs"].astype(float), trained.pth("profile")
+    powers = np.geomspace(0.05, 50, 400)
+    logits, doubt = profile["validation"]["plain"].log(), 1 / (len(profile["labels"]) + 2)
+    best = powers[np.argmin([F.cross_entropy(p * logits, profile["labels"], label_smoothing=doubt) for p in powers])]
+    found = {f"snow/{row['path']}": float(row["p_bar"]) for row in site.predict("--mode", "plain")}
+    assert_allclose(
+        [found[p] for p in trained.npz("plain")["paths"]], raw[:, 0] ** best / (raw**best).sum(1), atol=0.02
     )
-    second = site.predict("--labels", table, "--max-error", "0.5")
-    assert [r["p_bar"] for r in first if r["path"] not in paths] == [
-        r["p_bar"] for r in second if r["path"] not in paths
-    ]
-    assert "not achievable" in site.attempt("--labels", table, "--max-error", "0.01").out
-    assert {
-        row["review"] for row in site.predict("--labels", table, "--max-error", "0.01") if row["path"] not in paths
-    } == {"1"}
+
+
+def test_odd_names_come_back_from_a_sample_and_a_corrected_table_serves(site):
+    for name in (" lead.png", "lead.png", "back\\slash.png", "caf\udce9.png", "=x.png"):
+        shutil.copy(site.images / "bar/0_0.png", site.images / name)
+    site.predict("--sample", table := site.csv.with_name("all.csv"), "--sample-size", 999)
+    table.write_text(table.read_text().replace(",\n", ",dot\n"))
+    assert {row["prediction"] for row in site.predict("--labels", table)} == {"dot"}
+    table.write_text(site.csv.read_text().replace(",dot,", ",pole,"))
+    assert {row["prediction"] for row in site.predict("--labels", table)} == {"pole"}
+    assert "measured" not in site.record()
 
 
 @pytest.mark.parametrize(
-    ("row", "words"), [("bar/none.png,bar", "line 2 (bar/none.png)"), ("bar/0_0.png,cat", "'cat' (line 2)")]
+    ("row", "words"), [("bar/none.png,bar", "line 2 (bar/none.png)"), ("bar/0_0.png,cat", "bar, dot, pole")]
 )
 def test_unknown_paths_and_classes_are_named(site, row, words):
     (table := site.csv.with_name("labels.csv")).write_text(f"path,label\n{row}\n")
     assert words in site.attempt("--labels", table).error
 
 
-@pytest.mark.parametrize("mode", ["plain", "auto"])
-def test_the_predictor_takes_paths_and_images(site, mode):
-    rows = site.predict("--mode", mode)
-    paths, predictor = [site.images / row["path"] for row in rows], Predictor(site.run, mode)
+@pytest.mark.parametrize("mode", ["auto", "smooth", "single_1"])
+def test_with_a_site_file_one_image_gets_what_it_got_in_the_folder(site, trained, mode):
+    table, paths = labelled(site, 40, swapped)
+    kept = site.csv.with_name("site.pth")
+    rows = [
+        r
+        for r in site.predict("--mode", mode, "--labels", table, "--reject", "0.3", "--save-site", kept)
+        if r["path"] not in paths
+    ]
+    columns = ["prediction", "unfamiliar", "review"]
+    for row in [next(r for r in rows if r["review"] == mark) for mark in "01"]:
+        (alone,) = site.predict("--images", site.images / row["path"], "--site", kept)
+        assert [alone[name] for name in columns] == [row[name] for name in columns]
+        assert float(alone["p_dot"]) == pytest.approx(float(row["p_dot"]), abs=1e-3)
+    run("export", "--run", site.run, "--site", kept, "--pt2", exported := kept.with_suffix(".pt2"))
+    probs, unfamiliar, review, _ = torch.export.load(exported).module()(
+        trained.pixels(site.images / row["path"] for row in rows)
+    )
+    assert_allclose(probs[:, 1], [float(row["p_dot"]) for row in rows], atol=1e-3)
+    assert [[int(row[name]) for row in rows] for name in columns[1:]] == [unfamiliar.tolist(), review.tolist()]
+    torch.save(torch.load(site.run / "model.pth") | {"other": 1}, site.run / "model.pth")
+    assert "another run" in site.attempt("--site", kept).error
+
+
+def test_the_predictor_takes_paths_images_arrays_and_tensors(site):
+    rows = site.predict()
+    paths, predictor = [site.images / row["path"] for row in rows], Predictor(site.run)
+    arrays = [np.asarray(Image.open(path)) for path in paths]
+    mixed = [paths[0], Image.open(paths[1]), arrays[2], torch.tensor(arrays[3]).permute(2, 0, 1), arrays[4] / 255]
+    assert_allclose(predictor(mixed), predictor(paths[:5]), atol=1e-5)
+    assert_allclose(predictor(np.stack(arrays[:2]))[:1], predictor(arrays[0]), atol=1e-5)
+    with pytest.raises(UserError, match="normalised"):
+        predictor(torch.randn(3, 24, 24))
     expected = [[float(row[f"p_{name}"]) for name in predictor.classes] for row in rows]
-    assert_allclose(predictor([*paths[:5], *map(Image.open, paths[5:])]), expected, atol=1e-3)
+    assert_allclose(Predictor(site.run, "auto")(paths), expected, atol=1e-3)
+    predictor.fit(arrays).save(kept := site.csv.with_name("site.pth"))
+    assert_allclose(Predictor(site.run, site=kept)(paths[7]), expected[7:8], atol=1e-3)
+    predictor.fit(paths, [swapped(row["path"]) if k % 2 else None for k, row in enumerate(rows)])
+    taught = [
+        {"path": row["path"], "prediction": predictor.classes[p.argmax()]} for row, p in zip(rows, predictor(paths))
+    ]
+    assert accuracy(taught[::2], swapped) > accuracy(rows[::2], swapped) + 0.1
+
+
+def test_groups_get_one_answer_and_are_sampled_and_measured_whole(site):
+    paths = sorted(path.relative_to(site.images.parent) for path in site.images.glob("*/*"))
+    table, sample = site.csv.with_name("patients.csv"), site.csv.with_name("sample.csv")
+    table.write_text("\n".join(["File name,Patient ID", *(f"{path},p{k // 4}" for k, path in enumerate(paths))]))
+    rows = site.predict("--images", table, "--sample", sample, "--sample-size", 12)
+    groups = {
+        row["group"]: row for row in csv.DictReader(site.csv.with_name("out.csv.groups.csv").read_text().splitlines())
+    }
+    assert len(groups) == 30 and groups["p1"]["images"] == "4"
+    assert float(groups["p1"]["p_bar"]) == pytest.approx(np.mean([float(row["p_bar"]) for row in rows[4:8]]), abs=1e-5)
+    drawn = sample.read_text().splitlines()[1:]
+    sample.write_text(
+        "\n".join(["path,label", *(line + line.split("/")[1] * (k % 4 == 0) for k, line in enumerate(drawn))])
+    )
+    rows = site.predict("--images", table, "--labels", sample)
+    assert len(drawn) == sum(row["labelled"] == "1" for row in rows) == 48 and site.record()["measured"]["labels"] == 12

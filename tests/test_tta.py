@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from PIL import Image
 from support import RUN, Project, make_dataset
 
 from styledg import adapt, banks, files, hooks, models, modes
@@ -222,8 +223,9 @@ def test_tent_leaves_the_next_runs_model_untouched(trained):
 
 
 def test_nearest_restyles_far_images_only(trained):
-    shutil.copy(trained.data / trained.json("train")["train_files"][0], trained.data / "snow/bar/near.png")
-    assert "also in the source domains" in trained.run("tta", "--mode", "nearest@quantile=1").err
+    near = Image.open(trained.data / trained.json("train")["train_files"][0]).rotate(90)
+    near.save(trained.data / "snow/bar/near.png")
+    trained.run("tta", "--mode", "nearest@quantile=1")
     saved, bank, model = trained.npz("nearest@quantile=1"), trained.pth("bank"), trained.model()
 
     def distances(paths):
@@ -273,12 +275,12 @@ def test_classes_that_only_the_target_has_count_as_errors(trained):
     assert (summary["n"], summary["unseen_classes"], summary["accuracy"]) == (30, ["arc"], np.mean(hits))
 
 
-def test_one_source_works_and_says_what_has_no_meaning(project):
+def test_with_one_source_the_uncertainty_is_one_minus_the_top(project):
     for domain in ("dusk", "fog"):
         shutil.rmtree(project.data / domain)
     project.train()
     project.run("extract_stats")
-    assert "no meaning" in project.run("tta", "--mode", "single_1", "auto").err
+    project.run("tta", "--mode", "single_1", "auto")
     saved = project.npz("single_1")
     assert_allclose(saved["uncertainty"], 1 - saved["probs"].max(1), atol=1e-6)
 

@@ -44,7 +44,7 @@ def test_the_choice_was_really_trained_and_reaches_train(project, monkeypatch):
     # A preset that learns next to nothing, so that searched recipes reach the final.
     monkeypatch.setitem(train.PRESETS, "demo", replace(train.PRESETS["demo"], eps=1e6))
     folds = ("--test-domain", "fog", "snow")
-    project.run("tune", *folds, *SMALL, "--trial-epochs", "1", "--lr", "0.01")
+    project.run("tune", "--pooled", *folds, *SMALL, "--trial-epochs", "1", "--lr", "0.01")
     best, search = read(project, "best.json"), read(project, "snow/search.json")
     assert len(search["trials"]) == 3 and search["trials"][0]["recipe"]["schedule"] == "onecycle"
     assert {trial["recipe"]["lr"] for trial in search["trials"]} == {0.01}
@@ -52,10 +52,16 @@ def test_the_choice_was_really_trained_and_reaches_train(project, monkeypatch):
     project.run("train", *folds, *SMALL, "--config", "tuned")
     record = project.json("train")
     assert best["recipe"] == winner["recipe"] and record["settings"] | best["recipe"] == record["settings"]
-    assert record["val_accuracy"] == winner["by_fold"]["snow"]
+    assert record["val_balanced_accuracy"] == winner["by_fold"]["snow"]
     project.run("tta", "--mode", "plain")
-    assert "each target domain had a say" in project.run("analyze", "--no-figures").out
-    assert "0 to run, 2 already" in project.run("tune", *folds, *SMALL, "--trial-epochs", "1", "--lr", "0.01").out
+    assert "each target had a say" in project.run("analyze", "--no-figures").out
+    assert all(
+        "each target domain had a say" in path.read_text() for path in project.folder.glob("analysis/tables/*.tex")
+    )
+    assert (
+        "0 to run, 2 already"
+        in project.run("tune", "--pooled", *folds, *SMALL, "--trial-epochs", "1", "--lr", "0.01").out
+    )
     assert "budget.epochs" in project.attempt("tune", *folds, *SMALL, "--lr", "0.01").error
 
 
@@ -73,13 +79,17 @@ def test_a_folds_search_never_sees_its_target(project):
 def test_a_fast_starter_does_not_replace_a_better_preset(project, script):
     script(lambda recipe, sources, epoch: 0.2 * epoch if recipe.schedule == "onecycle" else 0.6)
     project.run("tune")
-    assert read(project, "snow/search.json")["kept"][0] != 0 and read(project, "best.json")["is_preset"]
+    assert read(project, "snow/search.json")["kept"][0] != 0
+    assert (
+        read(project, "best_per_fold.json")["folds"]["snow"]["is_preset"]
+        and not (project.folder / "tune/best.json").exists()
+    )
 
 
 def test_pooling_takes_the_best_mean_and_per_fold_each_folds_own(project, script):
     script(lambda recipe, sources, epoch: 0.5 + recipe.dropout * (1 if "snow" in sources else -0.1))
+    project.run("tune", "--pooled")
     project.run("tune")
-    project.run("tune", "--per-fold")
     pooled, own = read(project, "best.json"), read(project, "best_per_fold.json")["folds"]
     assert pooled["recipe"]["dropout"] == max(fold["recipe"]["dropout"] for fold in own.values()) > 0
     assert own["snow"]["is_preset"] and not own["fog"]["is_preset"]
@@ -89,10 +99,13 @@ def test_pooling_takes_the_best_mean_and_per_fold_each_folds_own(project, script
 def test_folds_tuned_by_separate_commands_never_get_each_others_recipe(project, script):
     script(lambda recipe, sources, epoch: 0.5)
     for fold in ("fog", "snow"):
-        project.run("tune", "--test-domain", fold)
+        project.run("tune", "--test-domain", fold, "--pooled")
         project.run("tune", "--test-domain", fold, "--per-fold")
     assert list(read(project, "best_per_fold.json")["folds"]) == ["fog", "snow"]
-    assert "tuned for snow, not for fog" in project.attempt("train", "--test-domain", "fog", "--config", "tuned").error
+    assert (
+        "tuned for snow, not for fog"
+        in project.attempt("train", "--test-domain", "fog", "--config", "tuned-pooled").error
+    )
 
 
 def test_the_thesis_budget_stops_prunes_keeps_five_and_stays_in_the_space(project, script, monkeypatch):
@@ -141,7 +154,7 @@ def test_a_diverging_trial_fails_alone_and_an_interrupted_search_goes_on(project
 def test_a_recipe_tuned_for_another_model_gets_a_warning(project, script):
     script(lambda recipe, sources, epoch: 0.5)
     project.run("tune", "--test-domain", "snow")
-    assert read(project, "best.json")["tuned_on"]["snow"]["backbone"] == "tiny"
+    assert read(project, "best_per_fold.json")["tuned_on"]["snow"]["backbone"] == "tiny"
     flags = ("--test-domain", "snow", "--config", "tuned", "--epochs", "1")
     assert "tuned on another" not in project.attempt("train", *flags).err
     assert "(image_size)" in project.attempt("train", *flags, "--image-size", "96").err

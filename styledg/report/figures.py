@@ -43,7 +43,8 @@ def _overview(results: Results) -> Drawn:
         for run, record in results.trained.items()
         for entry in record["history"]
     ]
-    yield "learning_curves", "Training, on the source domains only.", drawing.learning_curves(pd.DataFrame(history))
+    if history:
+        yield "learning_curves", "Training, on the source domains only.", drawing.learning_curves(pd.DataFrame(history))
     for setting in ABLATED:
         if len(varied := tables.ablation_rows(results, setting)):
             words = setting.replace("_", " ")
