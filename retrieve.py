@@ -11,6 +11,7 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 import torch
@@ -38,10 +39,22 @@ from styledg.images import Reading, decode
 from styledg.modes import Mode
 from styledg.predictor import Predictor
 from styledg.retrieval import Collection, Parts
+from styledg.runs import Record
 from styledg.settings import positive
 from styledg.train import Recipe
 from styledg.views import Engine
 
+
+@dataclass(frozen=True)
+class RetrievalRecipe(Recipe):
+    # Of the way from the starting weights to the trained ones (Wortsman et al., 2022). None: all of it.
+    learnt_share: Annotated[float | None, lambda share: share is None or 0 < share <= 1, "none, or above 0 up to 1"] = (
+        None
+    )
+
+
+# A few classes teach a pretrained network to forget all others. People are new to it, and keep the whole way.
+LEARNT_OF_CLASSES = 0.2
 # train.py explains the settings, and holds the changes to the training methods.
 PRESETS = {
     # After MixStyle's re-identification. For batch-hard triplets too: triplet=1.0, batches="classes".
@@ -75,7 +88,7 @@ def get_parser() -> ArgumentParser:
 
 @dataclass(frozen=True)
 class Job(jobs.TrainAndScore):
-    recipe: Recipe
+    recipe: RetrievalRecipe
     data: SourceData
     root: Path
     target: Parts
@@ -83,13 +96,19 @@ class Job(jobs.TrainAndScore):
     outputs = "retrieval.json", "retrieval.npz"
 
     def train(self, args: Namespace) -> None:
-        if self.settings["method"] != UNTRAINED:
-            train.fit(self.recipe, self.settings, self.data, self.folder, args)
-            return
         torch.manual_seed(self.settings["seed"])
         model = train.make_model(self.recipe, len(self.data.classes), device := torch.device("cpu"))
-        content = {"model": optim.weights_on_host(model), "classes": self.data.classes, "network": model.described()}
-        optim.save_run(self.folder, content, self.settings, "fp32", device, {"history": []})
+        start, share = optim.weights_on_host(model), self.recipe.learnt_share or 1
+
+        def part_way(weights: Record) -> Record:
+            moved = [key for key, value in start.items() if value.is_floating_point() and not key.startswith("fc.")]
+            return weights | {key: start[key].lerp(weights[key], share) for key in moved}
+
+        if self.settings["method"] == UNTRAINED:
+            content = {"model": start, "classes": self.data.classes, "network": model.described()}
+            optim.save_run(self.folder, content, self.settings, "fp32", device, {"history": []})
+        else:
+            train.fit(self.recipe, self.settings, self.data, self.folder, args, final=part_way)
 
     def score(self, names: list[str], args: Namespace) -> None:
         device, wanted = devices.pick(args.device), list(map(modes.parse, names))
@@ -129,9 +148,12 @@ def target_digest(collection: Collection, name: str, data: SourceData) -> str:
     return files.digest([parts.query, parts.gallery, contents])
 
 
-def plan(args: Namespace, experiment: runs.Experiment, recipe: Recipe, wanted: list[Mode]) -> list[Job]:
+def plan(args: Namespace, experiment: runs.Experiment, recipe: RetrievalRecipe, wanted: list[Mode]) -> list[Job]:
     exclude = args.exclude or ()
     collection = retrieval.read(flags.data_folder(args, experiment), catalog.lookup(args.dataset), exclude)
+    of_classes = all(parts.query is parts.gallery for parts in collection.domains.values())
+    if of_classes and recipe.weights != "none" and "learnt_share" not in flags.recipe_changes(args):
+        recipe = replace(recipe, learnt_share=LEARNT_OF_CLASSES)
     names, planned = list(collection.domains), []
     cache = ImageCache(collection.training_set(), cache_folder(args.out) / "retrieval", exclude)
     sources = flags.source_domains(args, names, collection.known)
@@ -208,7 +230,7 @@ def main(args: Namespace) -> None:
             f"retrieval has no preset '{args.preset}'. Choose from {', '.join(PRESETS)}, and add --backbone."
         )
     experiment = replace(flags.open_experiment(args), out=args.out / "retrieve")
-    recipe = PRESETS[args.preset].changed(EVERY_PRESET | flags.recipe_changes(args))
+    recipe = RetrievalRecipe(**vars(PRESETS[args.preset])).changed(EVERY_PRESET | flags.recipe_changes(args))
     model = train.check_model(
         recipe, [name for name in flags.method_names(args) if name != UNTRAINED], jobs.elsewhere(args)
     )

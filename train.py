@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -54,6 +54,7 @@ from styledg.settings import BelowOne, Count, Natural, Precision, Settings, chan
 Side = Annotated[int, lambda pixels: 8 <= pixels <= 4096, "a whole number from 8 to 4096"]
 Width = Annotated[int | None, lambda pixels: pixels is None or 8 <= pixels <= 4096, "none, or 8 to 4096"]
 Channels = Annotated[Sequence[float] | None, lambda own: own is None or len(own) == 3, "none, or three numbers"]
+AnyRecipe = TypeVar("AnyRecipe", bound="Recipe")
 Penalty = Annotated[float | None, lambda value: value is None or value > 0, "none, or a number above 0"]
 
 
@@ -86,9 +87,7 @@ class Recipe:
     # loop
     batch_size: Annotated[int, lambda size: size >= 2, "2 or more, for batch statistics"] = 64
     epochs: Natural = 50
-    checkpoint: Literal["best", "balanced", "last"] = (
-        "balanced"  # best: by source validation's accuracy; its mean recall
-    )
+    checkpoint: Literal["best", "balanced", "last"] = "balanced"  # by source validation's accuracy, or its mean recall
     batches: Literal["shuffled", "domains", "classes"] = "shuffled"  # even parts of each source; four of each class
     dropout: BelowOne = 0.0
     token_drop: BelowOne = 0.0  # a ViT's last stage trains without this share of the patch tokens, which is quicker
@@ -123,7 +122,7 @@ class Recipe:
     def reading(self) -> Reading:
         return Reading(self.intensity, self.resize)
 
-    def changed(self, changes: Settings) -> "Recipe":
+    def changed(self: AnyRecipe, changes: Settings) -> AnyRecipe:
         new = changed(self, backbones.with_weights(changes, self.backbone, self.weights))
         if not new.epochs and not (new.linear_probe and new.freeze == 3 and not new.running_bank):
             raise UserError("0 epochs are for the head alone, with linear_probe and freeze=3. Pass --epochs from 1 up.")
@@ -370,6 +369,7 @@ def fit(
     args: Namespace,
     after_epoch: Callable[[History], bool] = lambda history: False,
     notes: Record | None = None,
+    final: Callable[[Record], Record] = dict,
 ) -> Record:
     """Train on the sources, going on from the state in `folder`, and save there. `after_epoch` returns True to stop."""
     device, method, seed = devices.pick(args.device), method_for(recipe, settings["method"]), settings["seed"]
@@ -386,7 +386,12 @@ def fit(
         found = {"kept_epoch": kept["epoch"], "history": history, "probe": head, **fold, **(notes or {})}
         found |= {name: value for name, value in kept.items() if name.startswith("val_")}
         return optim.save_run(
-            folder, {"model": weights, "network": model.described(), **fold, **more}, settings, precision, device, found
+            folder,
+            {"model": final(weights), "network": model.described(), **fold, **more},
+            settings,
+            precision,
+            device,
+            found,
         )
 
     start, head = time.perf_counter(), None

@@ -182,6 +182,9 @@ def _flatten(content: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str
 def unwrap(content: Mapping[Any, Any], wanted: Collection[str], path: Path, chosen: str | None) -> dict[str, Tensor]:
     """The tensors under the prefix that most of the wanted keys have. Nested dictionaries count as prefixes."""
     flat = dict(_flatten(content))
+    if "embeddings.cls_token" in flat and "embeddings.mask_token" in flat:
+        size = {384: "small", 768: "base", 1024: "large"}.get(flat["embeddings.cls_token"].shape[-1], "giant")
+        refuse_transformers(f"dinov2-{'with-registers-' * ('embeddings.register_tokens' in flat)}{size}")
     votes: Counter[str] = Counter()
     for key in flat:
         parts = key.split(".")
@@ -217,9 +220,6 @@ def load_strictly(
     net: nn.Module, loaded: Mapping[str, Tensor], head: tuple[str, ...], backbone: str, weights: str
 ) -> dict[str, Tensor]:
     """Everything has to fit but the keys that start with one of `head`, which are returned."""
-    if "embeddings.cls_token" in loaded and "embeddings.mask_token" in loaded:
-        size = {384: "small", 768: "base", 1024: "large"}.get(loaded["embeddings.cls_token"].shape[-1], "giant")
-        refuse_transformers(f"dinov2-{'with-registers-' * ('embeddings.register_tokens' in loaded)}{size}")
     rest = {key: value for key, value in loaded.items() if key.startswith(head)}
     own = {key: value for key, value in net.state_dict().items() if not key.startswith(head)}
     loaded = {key: value for key, value in loaded.items() if not key.startswith(head)}

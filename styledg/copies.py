@@ -5,6 +5,7 @@ only if its fine detail agrees as well, after the best small shift.
 """
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 
 import numpy as np
 import torch
@@ -17,7 +18,9 @@ LAYOUT_GAP = 0.4  # between twins, as a share of their layouts' contrast
 CANDIDATES = 4  # for each image; a longer clip is joined link by link
 COLOUR_GAP = 12.0  # of 255, in any channel's mean
 SHIFT = 2  # pixels of the small copy, each way
-DETAIL = 0.55  # the correlation from which two images are twins
+DETAIL = 0.55  # the correlation from which two images are twins,
+CELLS, IN_CELLS = 6, 0.25  # if three in four of their cells, so many to a side, reach this one too
+FLAT = 0.02  # a cell's energy of detail, below which it has no say
 
 Reader = Callable[[Sequence[int]], np.ndarray]  # gives small copies (B, S, S, 3) by their numbers
 
@@ -36,14 +39,16 @@ def _detail(x: Tensor) -> Tensor:
     return fine / (around(fine.square()).sqrt() + 2)
 
 
-def agreement(first: Tensor, second: Tensor) -> Tensor:
-    """Of pairs of images (B, 3, S, S): the correlation of their detail; 1 for equal ones, 0 for other colours."""
+def are_twins(first: Tensor, second: Tensor) -> Tensor:
+    """Of pairs of images (B, 3, S, S). A shared outline alone agrees in few cells."""
     own, other, side = _detail(first)[..., SHIFT:-SHIFT, SHIFT:-SHIFT], _detail(second), first.shape[-1] - 2 * SHIFT
-    shifted = (other[..., y : y + side, x : x + side] for y in range(2 * SHIFT + 1) for x in range(2 * SHIFT + 1))
-    own = F.normalize(own.flatten(1))
-    best = torch.stack([(own * F.normalize(part.flatten(1))).sum(1) for part in shifted]).amax(0)
+    shifted = [other[..., y : y + side, x : x + side] for y in range(2 * SHIFT + 1) for x in range(2 * SHIFT + 1)]
+    best, which = torch.stack([F.cosine_similarity(own.flatten(1), part.flatten(1)) for part in shifted]).max(0)
+    other = torch.stack([shifted[shift][pair] for pair, shift in enumerate(which)])
+    shared, energy = (F.adaptive_avg_pool2d(x, CELLS).flatten(1) for x in (own * other, (own**2 + other**2) / 2))
+    throughout = torch.where(energy > FLAT, shared / energy, torch.nan).nanquantile(0.25, dim=1) >= IN_CELLS
     alike = (first.mean((2, 3)) - second.mean((2, 3))).abs().amax(1) <= COLOUR_GAP
-    return torch.where((first == second).flatten(1).all(1), 1, best * alike)
+    return (first == second).flatten(1).all(1) | (alike & throughout & (best >= DETAIL))
 
 
 def likely_pairs(layouts: Tensor) -> np.ndarray:
@@ -69,7 +74,6 @@ def families(read: Reader, count: int) -> list[int]:
         pairs = sorted({(a, b) for a, b in leaders[likely_pairs(layouts[leaders])].tolist()} - tried)
         tried.update(pairs)
         for chunk in (pairs[start : start + CHUNK] for start in range(0, len(pairs), CHUNK)):
-            for pair, score in zip(chunk, agreement(*(_images(read, rows) for rows in zip(*chunk)))):
-                if score >= DETAIL:
-                    found.merge(*pair)
+            for pair in compress(chunk, are_twins(*(_images(read, rows) for rows in zip(*chunk)))):
+                found.merge(*pair)
     return [found[row] for row in range(count)]

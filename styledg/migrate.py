@@ -37,6 +37,7 @@ MOVED: dict[str, set[tuple[Any, Any]]] = {
     "checkpoint": {("best", "balanced")},
     "views": {(False, True)},
     "split": {("stratified", "grouped")},
+    "learnt_share": {(None, 0.2)},
 }
 
 
@@ -50,8 +51,10 @@ def settings(saved: Record) -> Record:
 
 def moved_defaults(saved: Record, wanted: Record, asked: Collection[str]) -> Record:
     """What a release chose otherwise for the same command and images."""
-    moved = [name for name, pairs in MOVED.items() if name not in asked and (saved[name], wanted[name]) in pairs]
-    return {name: saved[name] for name in moved}
+    moved = [
+        name for name, pairs in MOVED.items() if name not in asked and (saved.get(name), wanted.get(name)) in pairs
+    ]
+    return {name: saved.get(name) for name in moved}
 
 
 def train_record(record: Record) -> Record:

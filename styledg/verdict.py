@@ -49,7 +49,8 @@ def estimate(fit: Fit, predicted: Tensor, unlike: Tensor) -> tuple[float, list[f
     count, excess = 1 / (1 / len(predicted) + 1 / len(profile.labels)), max(0, share - evidence.TAIL)
     sampled = labels.share(round(mean * math.ceil(count)), math.ceil(count), fit.wishes.confidence) or {}
     low, high = max(0, min(mean, sampled["low"]) - excess), min(1, max(mean, sampled["high"]) + excess * (1 - mean))
-    return (mean, [low, high]) if high - low <= WIDEST else (None, None)
+    whole = [math.floor(100 * low) / 100, math.ceil(100 * high) / 100]
+    return (mean, whole) if high - low <= WIDEST else (None, None)
 
 
 def figures(fit: Fit, predicted: Tensor) -> Record:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageFilter
-from support import QUICK, Project, attempt, run, same_weights
+from support import QUICK, Project, attempt, draw, run, same_weights
 
 from styledg import copies, datasets, files, optim, probe, train
 from styledg.cache import ImageCache
@@ -49,10 +49,16 @@ def test_twins_stay_on_one_side_and_look_alikes_stay_apart(tmp_path, kind, split
     assert (len(trained), len(held), trained & held) == (16, 4, set())
 
 
+def test_one_outline_over_other_noise_is_no_twin():
+    rng = np.random.default_rng(0)
+    small = np.stack([draw(rng, 0, index).resize((64, 64), Image.Resampling.BILINEAR) for index in range(90)])
+    assert len(set(copies.families(lambda rows: small[list(rows)], 90))) == 90
+
+
 def test_the_search_for_twins_compares_few_pairs_in_little_memory(monkeypatch):
     small = np.stack([scene(seed % 1000, 32).convert("RGB") for seed in range(1200)])
-    compared, agreement = [], copies.agreement
-    monkeypatch.setattr(copies, "agreement", lambda a, b: compared.append(len(a)) or agreement(a, b))
+    compared, are_twins = [], copies.are_twins
+    monkeypatch.setattr(copies, "are_twins", lambda a, b: compared.append(len(a)) or are_twins(a, b))
     copies.families(lambda rows: small[list(rows)], 9)  # imports
     tracemalloc.start()
     families = copies.families(lambda rows: small[list(rows)], 1200)
@@ -148,7 +154,7 @@ def test_auto_averages_the_views_and_few_images_get_them(project, monkeypatch):
     monkeypatch.setattr(probe, "VIEWED", 20)
     monkeypatch.setattr(probe, "VIEW_COST", 9)
     project.preset, fold = "probe", ("--source-domain", "fog", "--test-domain", "snow")
-    printed = project.run("train", *fold, "--backbone", "test_vit", "--weights", "none", "--image-size", "40").out
+    printed = project.run("train", *fold, "--backbone", "test_vit", "--weights", "none", "--image-size", "48").out
     assert "frozen stages for 16 images" in printed
     project.run("extract_stats")
     project.run("tta", "--mode", "auto@neighbours=1@smoothing=0")
@@ -156,12 +162,12 @@ def test_auto_averages_the_views_and_few_images_get_them(project, monkeypatch):
         project.npz("auto@neighbours=1@smoothing=0", name := "baseline/snow@from=fog/seed42"),
         project.model(name),
     )
-    x = project.pixels(saved["paths"], 40).permute(0, 3, 1, 2).float()
+    x = project.pixels(saved["paths"], 48).permute(0, 3, 1, 2).float()
     grey = (mean := x.mean(1, keepdim=True)) - mean.mean((2, 3), keepdim=True)
     grey = (127.5 + 56 * grey / (grey.std((2, 3), correction=0, keepdim=True) + 0.25)).clamp(0, 255).expand_as(x)
     resized = [
-        torch.nn.functional.interpolate(own, 40, mode="bilinear")
-        for own in (x[..., 7:33, 7:33], torch.nn.AvgPool2d(4)(x))
+        torch.nn.functional.interpolate(own, 48, mode="bilinear")
+        for own in (x[..., 8:40, 8:40], torch.nn.AvgPool2d(4)(x))
     ]
     logits = torch.stack([model(model.normalise(own.permute(0, 2, 3, 1))) for own in (x, grey, *resized)]).mean(0)
     ours, theirs = np.log(saved["probs"][:, 0] / saved["probs"][:, 1]), (logits[:, 0] - logits[:, 1]).detach().numpy()

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import DOMAINS, Project, attempt, draw, make_dataset, run, same_weights
 
-from styledg import optim, retrieval
+from styledg import models, optim, retrieval
 from styledg.batches import by_class
 from styledg.retrieval import Side
 
@@ -99,6 +99,18 @@ def test_class_folders_are_tested_on_classes_that_were_not_trained(tmp_path):
     search = ("--run", folder / "enin/snow/seed42", "--images", project.data, "--query", project.data / "fog/d/3_1.png")
     lines = run("retrieve", *search, "--top", "3").out.splitlines()
     assert len(lines) == 4 and lines[1] == "1.0000\tfog/d/3_1.png"
+
+
+def test_a_few_classes_move_a_pretrained_network_only_part_of_the_way(tmp_path):
+    project = Project(make_dataset(tmp_path / "data", DOMAINS[1:], "abcde", count=4), tmp_path / "runs")
+    torch.save(start := models.Classifier("tiny", 3).state_dict(), tmp_path / "start.pth")
+    flags, kept = ("--test-domain", "snow", *QUICK, "--weights", tmp_path / "start.pth", "--overwrite"), []
+    for more in ((), ("--set", "learnt_share=1")):
+        project.run("retrieve", *flags, *more)
+        kept.append(torch.load(project.out / "retrieve/data/demo/baseline/snow/seed42/model.pth")["model"])
+    for key in ("layer4.0.conv1.weight", "layer4.0.bn1.running_mean"):
+        assert not torch.allclose(kept[1][key], start[key])
+        torch.testing.assert_close(kept[0][key], 0.8 * start[key] + 0.2 * kept[1][key])
 
 
 @pytest.fixture

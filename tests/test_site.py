@@ -262,11 +262,11 @@ def test_labels_that_were_not_drawn_correct_but_measure_and_certify_nothing(site
 def test_a_class_that_the_model_lacks_counts_against_the_bound(site, written):
     said = {row["path"]: row["prediction"] for row in site.predict()}
     table, _ = labelled(site, 80, said.get)
-    site.predict("--labels", table, "--max-error", "0.1")
+    site.predict("--labels", table, "--max-error", "0.15")
     assert site.record()["certificate"]["accepted"]
     table.unlink()
     table, _ = labelled(site, 80, lambda path: written if path.endswith(("0.png", "5.png")) else said[path])
-    site.predict("--labels", table, "--max-error", "0.1")
+    site.predict("--labels", table, "--max-error", "0.15")
     assert not site.record()["certificate"]["accepted"] and site.record()["measured"]["low"] < 0.8
 
 
