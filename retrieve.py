@@ -101,8 +101,9 @@ class Job(jobs.TrainAndScore):
         start, share = optim.weights_on_host(model), self.recipe.learnt_share or 1
 
         def part_way(weights: Record) -> Record:
-            moved = [key for key, value in start.items() if value.is_floating_point() and not key.startswith("fc.")]
-            return weights | {key: start[key].lerp(weights[key], share) for key in moved}
+            """With the starting network's norm statistics."""
+            moved = {key: start[key].lerp(weights[key], share) for key, _ in model.named_parameters()}
+            return weights if share == 1 else start | moved
 
         if self.settings["method"] == UNTRAINED:
             content = {"model": start, "classes": self.data.classes, "network": model.described()}

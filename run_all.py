@@ -17,9 +17,7 @@ from styledg.datasets import NO_DOMAIN
 from styledg.errors import UserError, some
 
 METHODS = ["baseline", "mixstyle", "enin"]  # rivals: dsu padain mixup
-MODES = (
-    "plain single_0 single_1 selective_0_1 hoper hoper_unfiltered t3a single_1+hoper auto".split()
-)  # tent bn nearest
+MODES = "plain single_0 single_1 selective_0_1 hoper hoper_unfiltered t3a single_1+hoper auto".split()
 BASELINE_MODES = ["all"]  # the thesis's eleven, for the baseline only
 # Over a probe, whose frozen stages are cached: restyling would run them again for every source.
 PROBE_METHODS = ["baseline"]

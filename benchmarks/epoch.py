@@ -1,4 +1,4 @@
-"""A training epoch against plain.py's, with the same recipe and images. The image cache is already filled.
+"""An epoch of train.py, with its validation, against plain.py's with the same recipe. The first of each warms up.
 
 python benchmarks/epoch.py --preset cpu --images 320
 python benchmarks/epoch.py --preset thesis --images 32
@@ -6,50 +6,36 @@ python benchmarks/epoch.py --preset thesis --images 32
 
 import argparse
 import tempfile
-from functools import partial
+import timeit
 from pathlib import Path
+from statistics import median
 
 import plain
-import torch
-from common import SOURCES, precisions, print_hardware, sample, side_by_side
-from tqdm import tqdm
+from common import SOURCES, precisions, print_hardware, process, sample
 
-from styledg import datasets, devices, hooks, train
-from styledg.cache import ImageCache
-from styledg.optim import compile_stages
+from styledg import files, train
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--preset", choices=("cpu", "thesis", "inper18"), default="cpu")
     parser.add_argument("--images", type=int, default=320, help="per source domain")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--epochs", type=int, default=4)
     parser.add_argument("--compile", action="store_true")
-    parser.add_argument("--profile", action="store_true", help="also list the operators that take the most time")
     args = parser.parse_args()
     print_hardware()
-    device = devices.pick(None)
-    recipe = train.resolve_recipe(args.preset, None, {"weights": "none", "schedule": "step", "lr": 1e-5})
     with tempfile.TemporaryDirectory() as scratch:
         folders = [sample(domain, args.images, Path(scratch, "data")) for domain in SOURCES]
-        cache = ImageCache(datasets.scan(Path(scratch, "data")), Path(scratch, "cache"))
-        data = cache.sources(datasets.NO_DOMAIN, recipe.image_size, recipe.split)
-        images = train.Labelled(data.train + data.val, data.classes, recipe.image_size, device)
-        work = {"plain": plain.trainer(folders, recipe)}
+        seconds = timeit.repeat(plain.trainer(folders, train.PRESETS[args.preset]), number=1, repeat=args.epochs)
+        usual = len(SOURCES) * args.images / median(seconds[1:])
+        print(f"{args.preset}, plain: {usual:.1f} images/s", flush=True)
+        flags = ["--dataset", Path(scratch, "data"), "--preset", args.preset, "--test-domain", "none", "--seed", 1]
+        flags += ["--weights", "none", "--lr", 1e-5, "--epochs", args.epochs, *["--compile"] * args.compile]
         for precision in precisions():
-            learner = train.make_learner(recipe.changed({"precision": precision}), hooks.Method(), data, device)
-            if args.compile:
-                compile_stages(learner.model, device)
-            work[precision] = partial(train.train_one_epoch, learner, images, recipe, tqdm(disable=True))
-        seconds = side_by_side(work, args.rounds)
-        if args.profile:
-            for name, epoch in work.items():
-                with torch.profiler.profile() as profile:
-                    epoch()
-                order = f"self_{'cpu' if device.type == 'cpu' else 'device'}_time_total"
-                print(name, profile.key_averages().table(sort_by=order, row_limit=8), sep="\n")
-    for name, value in seconds.items():
-        print(f"{args.preset}, {name}: {len(images.images) / value:.1f} images/s, {seconds['plain'] / value:.2f}x")
+            process("train.py", *flags, "--out", out := Path(scratch, precision), "--set", f"precision={precision}")
+            record = files.read_json(out / "data" / args.preset / "baseline/none/seed1/train.json")
+            ours = len(record["train_files"]) / median(epoch["seconds"] for epoch in record["history"][1:])
+            print(f"{args.preset}, {precision}: {ours:.1f} images/s, {ours / usual:.2f}x", flush=True)
 
 
 if __name__ == "__main__":

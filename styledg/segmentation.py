@@ -82,7 +82,8 @@ def find_pairs(folder: Path, split: str) -> list[Pair]:
         images, labels, endings = folder / "images", folder / "labels", ("", "")
     if not images.is_dir() or not labels.is_dir():
         raise UserError(
-            f"{folder} lacks {images} or {labels}. It needs images/ and labels/, or leftImg8bit/ and gtFine/."
+            f"{folder} lacks {images} or {labels}. It needs images/ and labels/, or leftImg8bit/ and gtFine/.\n"
+            "For a site without labels, pass it as --images, with --masks DIR."
         )
 
     def by_key(root: Path, ending: str) -> dict[str, Path]:

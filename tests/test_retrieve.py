@@ -108,9 +108,9 @@ def test_a_few_classes_move_a_pretrained_network_only_part_of_the_way(tmp_path):
     for more in ((), ("--set", "learnt_share=1")):
         project.run("retrieve", *flags, *more)
         kept.append(torch.load(project.out / "retrieve/data/demo/baseline/snow/seed42/model.pth")["model"])
-    for key in ("layer4.0.conv1.weight", "layer4.0.bn1.running_mean"):
+    for key, share in {"layer4.0.conv1.weight": 0.2, "layer4.0.bn1.running_mean": 0}.items():
         assert not torch.allclose(kept[1][key], start[key])
-        torch.testing.assert_close(kept[0][key], 0.8 * start[key] + 0.2 * kept[1][key])
+        torch.testing.assert_close(kept[0][key], (1 - share) * start[key] + share * kept[1][key])
 
 
 @pytest.fixture
