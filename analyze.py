@@ -55,7 +55,6 @@ def publish(
     unlisted: Sequence[Table] = (),
 ) -> None:
     """Write the report, then summary.json, which marks it done. `unlisted` tables get their files and are not shown."""
-
     from styledg.report import render
 
     shown = [table for own in sections.values() for table in own]
@@ -75,14 +74,12 @@ def publish(
 
 
 def show(shown: list[Table]) -> None:
-
     from styledg.report import render
 
     print("".join(f"\n{render.terminal(table)}\n" for table in shown if table.rows))
 
 
 def analyse_table(args: Namespace) -> None:
-
     from styledg.report import figures, significance, tables
 
     if args.method or args.seed or args.test_domain or args.source_domain or args.preset:
@@ -110,7 +107,6 @@ def analyse_table(args: Namespace) -> None:
 
 
 def load_results(args: Namespace, experiment: runs.Experiment) -> Results:
-
     from styledg.report import collect
 
     selected = experiment.trained()
@@ -158,7 +154,6 @@ def describe_runs(results: Results) -> list[str]:
 
 def thesis_statistics(results: Results, reference: str | None) -> Record | None:
     """The thesis's fits, unless no style mode ran or the reference is not one of its plain models."""
-
     from styledg.report import significance, tables
 
     if not results.style_method():
@@ -183,7 +178,6 @@ def best_adaptation(effects: list[Record], reference: str) -> str | None:
 
 
 def paper_sections(results: Results, analysis: Record) -> dict[str, list[Table]]:
-
     from styledg.report import tables
 
     sections = {"Claims": [tables.claims(results)], "Latent style TTA": []}

@@ -125,12 +125,10 @@ def main(args: Namespace) -> None:
     predictor = Predictor(args.run, mode, "cpu", args.intensity, args.site, "fp32")
     if predictor.method.adapts and not (args.images or args.site):
         raise UserError(f"{mode.name} adapts to a site. Add --images FOLDER, or pass --mode plain or single_1.")
-    site, reading, size, count = (
-        predictor.site or Site(predictor.calibrated()),
-        predictor.reading,
-        predictor.engine.image_size,
-        0,
-    )
+    site = predictor.site or Site(predictor.calibrated())
+    reading = predictor.reading
+    size = predictor.engine.image_size
+    count = 0
     samples = [torch.randint(256, (CHECKED_IMAGES, *sides(size), 3), generator=torch.Generator().manual_seed(0)).byte()]
     if args.images:
         listed = manifest.new_images(args.images, args.exclude or ())

@@ -113,12 +113,10 @@ def columns(
     predicted = answers["prediction"]
     confidence = probs.gather(1, predicted[:, None])[:, 0]
     for row, name in given.items():
-        probs[row], confidence[row], uncertainty[row], review[row] = (
-            torch.tensor([name == k for k in classes]),
-            1,
-            0,
-            False,
-        )
+        probs[row] = torch.tensor([name == k for k in classes])
+        confidence[row] = 1
+        uncertainty[row] = 0
+        review[row] = False
     numbers = {"confidence": confidence, "uncertainty": uncertainty, **{f"p_{k}": p for k, p in zip(classes, probs.T)}}
     return {
         "prediction": [given.get(row, classes[k]) for row, k in enumerate(predicted.tolist())],

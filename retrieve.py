@@ -165,10 +165,8 @@ def plan(args: Namespace, experiment: runs.Experiment, recipe: RetrievalRecipe, 
         data, parts = cache.sources(name, recipe.size, recipe.split, recipe.reading, only), collection.domains[name]
         print(f"{name}: {len(parts.query)} queries, {len(parts.gallery)} in the gallery")
         target = {"target": target_digest(collection, name, data)}
-        scored, seeds = (
-            {mode.name: mode.recorded | target for mode in wanted},
-            list(dict.fromkeys(args.seed or [train.SEED])),
-        )
+        scored = {mode.name: mode.recorded | target for mode in wanted}
+        seeds = list(dict.fromkeys(args.seed or [train.SEED]))
         for method in flags.method_names(args):
             for seed in seeds[:1] if method == UNTRAINED and recipe.weights != "none" else seeds:
                 settings = train.job_settings(recipe, "baseline" if method == UNTRAINED else method, seed, data)
@@ -205,10 +203,8 @@ def write_summary(planned: list[Job]) -> None:
 def search(args: Namespace, wanted: list[Mode]) -> None:
     if not (args.run and args.query and args.images) or len(wanted) > 2:
         raise UserError("a search needs all of --run, --query and --images, and takes one --mode. Correct the flags.")
-    predictor, listed = (
-        Predictor(args.run, wanted[-1], args.device, args.intensity),
-        manifest.new_images(args.images, args.exclude or ()),
-    )
+    predictor = Predictor(args.run, wanted[-1], args.device, args.intensity)
+    listed = manifest.new_images(args.images, args.exclude or ())
     stream = predictor.stream(
         [args.query, *(listed.root / name for name in listed.names)], [str(args.query), *listed.names]
     )

@@ -127,12 +127,10 @@ class Job(jobs.TrainAndScore):
         return self.settings | super().scoring_settings(mode)
 
     def train(self, args: Namespace) -> None:
-        device, recipe, seed, count = (
-            devices.pick(args.device),
-            self.recipe,
-            self.settings["seed"],
-            len(self.source.pairs),
-        )
+        device = devices.pick(args.device)
+        recipe = self.recipe
+        seed = self.settings["seed"]
+        count = len(self.source.pairs)
         torch.manual_seed(seed)
         learner = make_learner(recipe, make_method(self.settings["method"], METHOD_CHANGES), self.classes, device)
         history = (learner.resume(self.folder, self.settings) or {"history": []})["history"]
@@ -165,11 +163,9 @@ class Job(jobs.TrainAndScore):
     def score(self, modes: list[str], args: Namespace) -> None:
         device = devices.pick(args.device)
         precision = devices.precision(self.recipe.precision, device, training=False)
-        made, model, bank = (
-            {"precision": precision, **devices.provenance(device)},
-            segmentation.load(self.folder, device),
-            None,
-        )
+        made = {"precision": precision, **devices.provenance(device)}
+        model = segmentation.load(self.folder, device)
+        bank = None
         with torch.no_grad(), devices.autocast(device, precision):
             if modes != ["plain"]:
                 extract = partial(segmentation.source_bank, model, self.source, device)

@@ -287,10 +287,8 @@ def make_model(recipe: Recipe, classes: int, device: torch.device) -> models.Cla
     if hub := re.fullmatch(r"hf[-_]hub:(.+)", name):
         from styledg import timm_families
 
-        (name, arguments), weights = (
-            timm_families.from_hub(hub[1]),
-            hub[1] if weights == backbones.OWN_WEIGHTS else weights,
-        )
+        (name, arguments) = timm_families.from_hub(hub[1])
+        weights = hub[1] if weights == backbones.OWN_WEIGHTS else weights
     model = models.Classifier(name, classes, recipe.dropout, recipe.size, [*arguments, *recipe.backbone_args])
     model.initialise(weights)
     model.normalise_by(recipe.mean, recipe.std)
@@ -476,10 +474,8 @@ def take_over(
     recipe: Recipe, settings: Settings, data: SourceData, folder: Path, args: Namespace, notes: Record
 ) -> None:
     """In place of `fit`, for --adopt."""
-    device, model = (
-        devices.pick(args.device),
-        adopt.load(args.adopt, recipe.backbone, recipe.backbone_args, recipe.size, data.classes),
-    )
+    device = devices.pick(args.device)
+    model = adopt.load(args.adopt, recipe.backbone, recipe.backbone_args, recipe.size, data.classes)
     models.place(model, device).normalise_by(recipe.mean, recipe.std)
     scores: Record = {"val_accuracy": None}
     if not args.unlabelled:
@@ -581,10 +577,8 @@ def read_config(name: str | None, experiment: Experiment, fold: str) -> tuple[Se
         return {}, None, {}
     tuned = {word: experiment.folder / "tune" / file for word, file in runs.TUNED.items()}
     tuned["tuned"] = next((path for path in tuned.values() if path.exists()), tuned["tuned-per-fold"])
-    path, tune = (
-        tuned.get(name, Path(name)),
-        runs.command("tune", *experiment.flags, *["--pooled"] * ("pooled" in name)),
-    )
+    path = tuned.get(name, Path(name))
+    tune = runs.command("tune", *experiment.flags, *["--pooled"] * ("pooled" in name))
     if not path.is_file():
         raise UserError(f"there is no configuration {path}. Check --config, or run: {tune}")
     config = files.read_json(path, "Correct it, or drop --config.")

@@ -199,11 +199,9 @@ def figure_arrays(engine: Engine, fold: Fold) -> Outputs:
 
 def tta_job(run: Run, fold: Fold, wanted: list[Mode], figures: bool, args: Namespace) -> None:
     with files.locked(run.folder):
-        todo, device, extract = (
-            outstanding(run, fold, wanted, args),
-            devices.pick(args.device),
-            run.command("extract_stats"),
-        )
+        todo = outstanding(run, fold, wanted, args)
+        device = devices.pick(args.device)
+        extract = run.command("extract_stats")
         checkpoint = models.load_checkpoint(run.folder / "model.pth", device)
         evaluated = [modes.parse("plain"), *(mode for mode, _ in todo)]
         methods = {mode.name: mode.method(checkpoint.model) for mode in evaluated}

@@ -5,9 +5,7 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping
 from pathlib import Path
-from statistics import median
 from typing import Any, NamedTuple
 
 REPO = Path(__file__).resolve().parent.parent
@@ -41,8 +39,6 @@ def process(script: str, *flags: Any, quiet: bool = True) -> Cost:
     if status:
         sys.exit(f"error: {script} failed")
     return Cost(time.perf_counter() - start, usage.ru_maxrss / 1024, usage.ru_utime + usage.ru_stime)
-
-
 
 
 def precisions() -> list[str]:

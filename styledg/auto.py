@@ -111,10 +111,8 @@ def correction(probs: Tensor, z: Tensor, rows: list[int], labels: Tensor) -> Aff
     counts = labels.bincount(minlength=classes)
     lacking = (FILLED * min(10, count / classes) - counts).relu()
     short = lacking.nonzero()[:, 0]
-    examples, labels = (
-        torch.cat([torch.tensor(rows), surest[:, short].flatten()]),
-        torch.cat([labels, short.repeat(len(surest))]),
-    )
+    examples = torch.cat([torch.tensor(rows), surest[:, short].flatten()])
+    labels = torch.cat([labels, short.repeat(len(surest))])
     weights = torch.cat([torch.ones(count), lacking[labels[count:]] / len(surest)])
     weights = (weights * count / (classes * (counts + lacking)[labels]))[:, None]
     centre = z.mean(0)

@@ -306,11 +306,9 @@ class Sequentials(Family):
         self.name, self.pools_first, self.pooling = name, "vgg" not in name, ["body.classifier"]
         self.head, linear = [pair for pair in body.named_modules() if isinstance(pair[1], nn.Linear)][-1]
         body.set_submodule(self.head, nn.Identity())
-        self.width, self.parts, x = (
-            linear.in_features,
-            {stage: [] for stage in range(STEM, 4)},
-            torch.zeros(1, 3, 64, 64),
-        )
+        self.width = linear.in_features
+        self.parts = {stage: [] for stage in range(STEM, 4)}
+        x = torch.zeros(1, 3, 64, 64)
         for part, module in body.features.named_children():
             x = module(x)
             self.parts[{16: 0, 8: 1, 4: 2, 2: 3}.get(x.shape[-1], STEM)].append(f"body.features.{part}")

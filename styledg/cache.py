@@ -147,15 +147,13 @@ class ImageCache:
         if stored is None:
             split, parts, notes = datasets.divide(self.dataset, readable, split, partial(self.twins, readable))
         else:
-            parts, notes = (
-                {
-                    one.path: stored.get(
-                        one.path, "test" if self.dataset.parts.get(one.path, "train") != "train" else "train"
-                    )
-                    for one in readable
-                },
-                [],
-            )
+            parts = {
+                one.path: stored.get(
+                    one.path, "test" if self.dataset.parts.get(one.path, "train") != "train" else "train"
+                )
+                for one in readable
+            }
+            notes = []
         train, val = ([image for image in readable if parts[image.path] == part] for part in ("train", "val"))
         names = list(dict.fromkeys(image.domain for image in train))
         classes = datasets.class_list(image.label for image in train + val)

@@ -177,10 +177,8 @@ class RunningBank:
             return
         found = banks.style_vector(self.model.to_map(x.detach())).cpu()
         for source in self.domains.unique().tolist():
-            kept, own = (
-                BANK_MOMENTUM * min(1.0, self.updates.get(source, 0) / WARM_UP),
-                self.styles.setdefault(source, {}),
-            )
+            kept = BANK_MOMENTUM * min(1.0, self.updates.get(source, 0) / WARM_UP)
+            own = self.styles.setdefault(source, {})
             own[stage] = kept * own.get(stage, torch.zeros(())) + (1 - kept) * found[self.domains == source].mean(0)
             if stage == banks.STAGES[-1]:
                 self.updates[source] = self.updates.get(source, 0) + 1

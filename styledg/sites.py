@@ -190,10 +190,8 @@ class Fit:
             unseen = self.by_group(site.rule(self.seen))
             judged = [row for row in self.sample[self.found["certificate"]["fitted"] :] if row in self.known]
         if judged:
-            truth, empty = (
-                np.array([self.known[row] for row in judged]),
-                sum(row not in self.known for row in self.sample),
-            )
+            truth = np.array([self.known[row] for row in judged])
+            empty = sum(row not in self.known for row in self.sample)
             counts = self.engine.profile.class_counts if self.engine.profile else torch.tensor([1, 0])
             positive = (
                 site.favoured[0] if site.favoured else len(counts) - 1 - int(counts.flip(0).argmin())

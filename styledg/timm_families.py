@@ -195,10 +195,8 @@ class Vits(Mlps):
 
     def __init__(self, net: Any, name: str, size: Size | None, body: Any) -> None:
         super().__init__(net, name, size, body)
-        self.prefix, self.class_token = (
-            body.num_prefix_tokens,
-            body.global_pool == "token" and OWN_POOLING not in net.arguments,
-        )
+        self.prefix = body.num_prefix_tokens
+        self.class_token = body.global_pool == "token" and OWN_POOLING not in net.arguments
         self.width *= 2 if self.class_token else 1
 
     def cut(self, body: Any) -> dict[int, list[str]]:

@@ -298,7 +298,7 @@ def quality(results: Results) -> Table:
         "balanced": ("balanced_accuracy",),
         "calibration error": ("calibration_error",),
     }
-    note = "The prototype modes' probabilities are a softmax of cosines, nearly flat, and so badly calibrated."
+    note = "The prototype modes are scored as their papers define them, by a flat softmax; predict.py calibrates it."
     return _measures("quality", "The three accuracies, balance and calibration", results, results.main, columns, note)
 
 
