@@ -230,13 +230,16 @@ def analyse_runs(args: Namespace) -> None:
 
     folder = experiment.folder / "analysis"
     columns = ["method", "mode", "domain", "seed", "accuracy"]
+    judged = collect.measure(rivals, "balanced_accuracy") if results.led_by_balance else rivals
+    finding = significance.finding(judged, significance.paired(judged, reference, False), reference, wrong.warning)
+    finding["text"] = "In balanced accuracy, as the classes are uneven: " * results.led_by_balance + finding["text"]
+    finding["text"] += " Tuning was pooled over folds, so each target had a say." * bool(pooled)
     summary: Record = {
         "title": f"{experiment.name}, preset {experiment.preset}",
-        "finding": significance.finding(rivals, effects, reference, wrong.warning),
+        "finding": finding,
         "caveats": caveats,
         "comparisons": effects,
     }
-    summary["finding"]["text"] += " Tuning was pooled over folds, so each target had a say." * bool(pooled)
     with files.locked(folder):
         captions = {}
         if not args.no_figures:

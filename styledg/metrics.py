@@ -1,7 +1,7 @@
 """Scores of saved predictions: accuracy, calibration, uncertainty and its drop curves, IoU."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -30,6 +30,12 @@ def by_class(predicted: np.ndarray, labels: np.ndarray, classes: Sequence[str]) 
         name: {"images": images[k], "predicted": given[k], "recall": right[k] / images[k] if images[k] else None}
         for k, name in enumerate(classes)
     }
+
+
+def uneven(counts: Iterable[int]) -> bool:
+    """Whether accuracy says more about the commonest class than about the others."""
+    present = [count for count in counts if count] or [1]
+    return max(present) >= 1.5 * min(present)
 
 
 def calibration_error(probs: np.ndarray, labels: np.ndarray) -> float:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from styledg import auto, evidence, labels
+from styledg import auto, evidence, labels, metrics
 from styledg.report.render import Cell, Table
 from styledg.runs import Record
 from styledg.sites import Fit
@@ -17,7 +17,6 @@ EXPECTED_IMAGES = 3  # in a class, by the sources' shares, before its absence sa
 LISTED = 6  # classes in a line
 NEAR, FAR = 0.25, 0.75  # shares of the images that lie beyond 95% of source validation
 WIDEST = 0.5  # a wider interval says nothing
-UNEVEN = 1.5  # the commonest class has so many times the images of the rarest
 
 
 def _shares(counts: Mapping[str, int]) -> dict[str, float]:
@@ -83,8 +82,7 @@ def _measured(found: Record, unit: str) -> Iterator[str]:
         f"accuracy {_spelt(found | {'value': found['accuracy']})}",
         f"balanced accuracy {_spelt(found['balanced_accuracy'])}",
     ]
-    sizes = [recall["n"] for recall in recalls.values()] or [1]
-    first, second = both[::-1] if max(sizes) >= UNEVEN * min(sizes) else both
+    first, second = both[::-1] if metrics.uneven(recall["n"] for recall in recalls.values()) else both
     how = f"{found['labels']} random {unit}, each predicted without its label"
     yield f"Measured {first}, and {second}, on {how}. In brackets: {100 * found['confidence']:g}% intervals."
     if found.get("auc"):

@@ -224,6 +224,8 @@ def test_a_users_report_shows_what_went_wrong_and_not_the_papers(trained, tmp_pa
     page = (trained.folder / "analysis/report.html").read_text()
     finding = trained.json("summary", "analysis")["finding"]["text"]
     assert "never predicts" in finding and "<arc>" in finding and len(re.findall(r"\.( |$)", finding)) == 2
+    balanced = (balanced_accuracy_score(truth, own["classes"][own["probs"].argmax(1)]) for own in (saved, adapted))
+    assert finding.startswith("In balanced accuracy") and f"{max(balanced):.1%}" in finding
     assert "Thesis" not in page and "InPer" not in page and "<arc>" not in page
     assert (trained.folder / "analysis/tables/thesis_1.csv").exists() and "would fill" in page
     assert table(trained, "overview").loc["baseline/plain", "balanced accuracy"] == pytest.approx(

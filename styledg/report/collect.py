@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from styledg import catalog, files, hooks, migrate, modes, runs
+from styledg import catalog, files, hooks, metrics, migrate, modes, runs
 from styledg.errors import some
 from styledg.runs import Record, Run, TrainRecord
 from styledg.settings import Settings
@@ -55,6 +55,13 @@ class Results:
     @property
     def every_fold(self) -> bool:
         return self.known is not None and not self.chosen_sources and len(self.domains) == len(self.known.counts)
+
+    @property
+    def led_by_balance(self) -> bool:
+        """Where a target's classes are uneven; but the papers' data sets keep the papers' measure."""
+        scored = [summary["by_class"].values() for summary in self.frame["summary"] if summary.get("by_class")]
+        uneven = any(metrics.uneven(one["images"] for one in own) for own in scored)
+        return uneven and len(scored) == len(self.frame) and not (self.known and self.known.sources)
 
     @property
     def chosen_sources(self) -> bool:

@@ -188,13 +188,15 @@ def source_by_target(results: Results) -> Table:
 
 
 def overview(results: Results) -> Table:
-    rows: list[list[Cell]] = []
-    for pipeline, own in results.main[~results.main["constant"]].groupby("pipeline", sort=False):
-        balanced = measure(own, "balanced_accuracy")
-        rows.append([str(pipeline), over_domains(own, results.domains), over_domains(balanced, results.domains)])
+    columns = [("accuracy", "accuracy"), ("balanced accuracy", "balanced_accuracy")]
+    names, keys = zip(*(columns[::-1] if results.led_by_balance else columns))
+    rows: list[list[Cell]] = [
+        [str(pipeline), *(over_domains(measure(own, key), results.domains) for key in keys)]
+        for pipeline, own in results.main[~results.main["constant"]].groupby("pipeline", sort=False)
+    ]
     notes = ["Means over the held-out domains. Balanced accuracy is the mean of the classes' recalls.", SPREAD_NOTE]
-    header, needs = ["pipeline", "accuracy", "balanced accuracy"], "The mode plain, on every held-out domain,"
-    return Table("overview", "Accuracy and balanced accuracy", header, rows, notes, ranked=True, needs=needs)
+    title, needs = " and ".join(names).capitalize(), "The mode plain, on every held-out domain,"
+    return Table("overview", title, ["pipeline", *names], rows, notes, ranked=True, needs=needs)
 
 
 def thesis_rows(results: Results) -> pd.DataFrame:
