@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Protocol
 
@@ -49,7 +50,8 @@ def scan(folder: Path, known: Known | None = None, exclude: Sequence[str] = (), 
         return manifest.read(tables, folder, exclude, columns)
     if columns:
         raise UserError(f"--columns is for a table, and {folder} is a folder. Pass the table as --dataset.")
-    return layouts.read_folders(folder, known, exclude)
+    dataset = layouts.read_folders(folder, known, exclude)
+    return replace(dataset, groups=dataset.groups | manifest.groups_beside(dataset))
 
 
 def _quota(count: int) -> int:

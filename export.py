@@ -120,15 +120,14 @@ def main(args: Namespace) -> None:
             raise UserError(f"{path} exists. Pass another --{kind}, or --overwrite if it is a file to replace.")
         if args.images:
             flags.refuse_output_in(args.images, path, f"--{kind}")
-    if mode.kind is not adapt.Method and mode.kind.frozen is adapt.Method.frozen:
-        raise UserError(f"{mode.name} has no fixed form to export. Pass --mode plain, or --mode auto with --images.")
     predictor = Predictor(args.run, mode, "cpu", args.intensity, args.site, "fp32")
+    if (mode := predictor.mode).kind is not adapt.Method and mode.kind.frozen is adapt.Method.frozen:
+        raise UserError(f"{mode.name} has no fixed form to export. Pass --mode plain, or --mode auto with --images.")
     if predictor.method.adapts and not (args.images or args.site):
         raise UserError(f"{mode.name} adapts to a site. Add --images FOLDER, or pass --mode plain or single_1.")
     site = predictor.site or Site(predictor.calibrated())
-    reading = predictor.reading
-    size = predictor.engine.image_size
-    count = 0
+    site.need_single_images()
+    reading, size, count = predictor.reading, predictor.engine.image_size, 0
     samples = [torch.randint(256, (CHECKED_IMAGES, *sides(size), 3), generator=torch.Generator().manual_seed(0)).byte()]
     if args.images:
         listed = manifest.new_images(args.images, args.exclude or ())

@@ -161,7 +161,9 @@ def answer(
         ends = torch.cat([torch.tensor([2.0]), ranked.values, torch.tensor([-2.0])])
         site = replace(site, review_above=float(ends[count : count + 2].mean()))
     of_groups = site.answers(fit.by_group(probs), fit.unit_likeness)
-    if args.max_error:  # the bound is on groups, where there are any
+    if args.max_error:  # a drawn image that was left empty was too hard to label
+        of_groups["review"] |= torch.isin(fit.units, torch.tensor(fit.sample, dtype=torch.long))
+    if args.max_error or site.of_groups:  # the bound is on groups, where there are any
         answers["review"] = of_groups["review"]
     return (
         site,
@@ -171,16 +173,21 @@ def answer(
 
 
 def write_tables(
-    args: Namespace, stream: Stream, table: Columns, of_groups: Columns, groups: list[str] | None
+    args: Namespace, stream: Stream, table: Columns, of_groups: Columns, groups: Mapping[str, str]
 ) -> runs.Record:
     """Returns the files' digests."""
     rows = dict(zip(stream.readable, zip(*table.values())))
     for index, reason in stream.problems.items():
         rows[index] = tuple({"error": reason, "review": 1}.get(name, "") for name in table)
     files.write_csv(args.csv, [["path", *table], *([name, *rows[index]] for index, name in enumerate(stream.names))])
-    if groups is None:
+    if not groups:
         return {"csv_digest": files.file_digest(args.csv)}
-    sizes, by_group = Counter(groups), dict(zip(groups, zip(*of_groups.values())))
+    members = [groups.get(name, name) for name in stream.names]
+    sizes, by_group = Counter(members), dict(zip((members[row] for row in stream.readable), zip(*of_groups.values())))
+    for index in stream.problems:
+        problem = {"error": f"{stream.names[index]} is {stream.problems[index]}", "review": 1}
+        cells = by_group.get(members[index], rows[index])
+        by_group[members[index]] = tuple(problem.get(name, cell) for name, cell in zip(of_groups, cells))
     listed = ([group, sizes[group], *by_group[group]] for group in sorted(sizes))
     files.write_csv(path := beside(args.csv, ".groups.csv"), [["group", "images", *of_groups], *listed])
     print(f"Wrote one answer for each of {len(sizes)} groups to {path}")
@@ -206,6 +213,9 @@ def main(args: Namespace) -> None:
         predictor.need_fixed_form()
     classes, listed = predictor.classes, manifest.new_images(args.images, args.exclude or ())
     written, blind = manifest.site_labels(args.labels, listed, classes) if args.labels else ({}, True)
+    wishes = sites.Wishes(predictor.shares, args.max_error, args.confidence, args.sensitivity)
+    if predictor.site and not listed.groups:
+        predictor.site.need_single_images()
     stream = predictor.stream([listed.root / name for name in listed.names], listed.names, args.seed)
     if stream.reading.found:
         print(f"Deep pixels are read as with --intensity {stream.reading.found}", flush=True)
@@ -225,7 +235,6 @@ def main(args: Namespace) -> None:
     given = {row: of_group[group] for row, group in enumerate(groups) if group in of_group}
     known = {row: classes.index(name) if name in classes else labels.UNKNOWN for row, name in given.items()}
     order = [first[group] for group in labels.sample_order(first, args.seed)]
-    wishes = sites.Wishes(predictor.shares, args.max_error, args.confidence, args.sensitivity)
     sample = labels.drawn(order, known) if blind else []
     fit = Fit(predictor.engine, seen, rule, wishes, known, sample, units if listed.groups else None)
     if predictor.site:
@@ -236,7 +245,7 @@ def main(args: Namespace) -> None:
     predictor.reading = stream.reading
 
     record = {"format": files.FORMAT, "mode": predictor.mode.name, "n": len(names), **predictor.method.notes}
-    record |= write_tables(args, stream, table, of_groups, groups if listed.groups else None)
+    record |= write_tables(args, stream, table, of_groups, listed.groups)
     record |= verdict.figures(fit, predictor.site.decide(predictor.site.rule(seen)))
     record["verdict"] = "\n".join(verdict.lines(record, sum(table["review"]), "groups" if listed.groups else "images"))
     inputs = {

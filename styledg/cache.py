@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,6 +28,7 @@ from styledg.images import (
     pixel_count,
     sides,
 )
+from styledg.layouts import PARTS
 
 DECODE_CHUNK = 64  # images in memory at once
 SMALL = 64  # the side of the copies by which twins are found
@@ -147,13 +148,8 @@ class ImageCache:
         if stored is None:
             split, parts, notes = datasets.divide(self.dataset, readable, split, partial(self.twins, readable))
         else:
-            parts = {
-                one.path: stored.get(
-                    one.path, "test" if self.dataset.parts.get(one.path, "train") != "train" else "train"
-                )
-                for one in readable
-            }
-            notes = []
+            unused = {path: "test" for path, part in self.dataset.parts.items() if part != "train"}
+            parts, notes = dict.fromkeys((one.path for one in readable), "train") | unused | dict(stored), []
         train, val = ([image for image in readable if parts[image.path] == part] for part in ("train", "val"))
         names = list(dict.fromkeys(image.domain for image in train))
         classes = datasets.class_list(image.label for image in train + val)
@@ -175,6 +171,10 @@ class ImageCache:
         return self._twins[key]
 
     def _load(self, name: str, size: Size, reading: Reading) -> tuple[list[CachedImage], dict[str, str]]:
+        first = next((part for part in self.dataset.domains if PARTS.get(part.lower()) == "train"), name)
+        if self.dataset.domains_are_parts and name != first:  # one site has one range
+            self.domain(first, size, reading)
+            reading = replace(reading, found=self.ranges.get(first, reading.found))
         samples = self.dataset.domains[name]
         paths = [self.dataset.root / sample.path for sample in samples]
         preparation = f"{size}px" if isinstance(size, int) else f"{size[0]}x{size[1]}px"

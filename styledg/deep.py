@@ -12,6 +12,7 @@ from styledg.errors import UserError
 
 OUTLIERS = 0.001  # of an image's pixels at either end, which have no say in a range
 ODD_IMAGES = 0.02  # of a site's, likewise
+NARROW = 8  # values that span no such part of their bits lie on an offset, as temperatures do
 DARK = 16  # if half of the images reach no such part of the range, the files are of two kinds
 
 
@@ -52,16 +53,21 @@ def common_range(images: Iterable[Deep], where: str) -> str | None:
         return None
     lows, highs, floats = found.T
     low, high = np.quantile(lows, ODD_IMAGES, method="lower"), np.quantile(highs, 1 - ODD_IMAGES, method="higher")
-    if (highs - low < (high - low) / DARK).mean() >= 0.5 and (highs - lows > 0).all():
+    if (highs - low < (high - low) / DARK)[highs > lows].sum() >= max(1, (highs > lows).sum() / 2):
         raise UserError(
             f"the images in {where} do not share one range: half reach {np.median(highs):g}, and some {high:g}.\n"
-            "Pass --intensity image (each image's own range), or --intensity LOW,HIGH (black and white)."
+            f"If that is so, pass --intensity {min(low, 0):g},{high:g}; if they are of two kinds, --intensity image."
         )
     fulls = (
         [full for full in (1, 255) if full / 4 < high <= full] if floats.any() else [2 ** int(high).bit_length() - 1]
     )
-    low, high = (0, fulls[0]) if low >= 0 and fulls else (low, high)
+    low, high = (0, fulls[0]) if low >= 0 and fulls and high - low > fulls[0] / NARROW else (low, high)
     return f"{low:.10g},{high if high > low else low + 1:.10g}"
+
+
+def holds(outer: str, inner: str) -> bool:
+    (low, high), (own_low, own_high) = (map(float, text.split(",")) for text in (outer, inner))
+    return low <= own_low and own_high <= high
 
 
 def from_channels(values: np.ndarray, inverted: bool = False, alpha: bool = True) -> Deep:

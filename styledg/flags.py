@@ -278,6 +278,11 @@ def held_out(args: Namespace, dataset: Dataset) -> list[str]:
         return test_domains(args, domains, dataset.known)
     if dataset.domains_are_parts:
         return [name for name in domains if PARTS[name.lower()] == "test"] or [NO_DOMAIN]
+    if layouts.name_a_split(domains):
+        raise UserError(
+            f"{some(domains)} look like one site's split, and each would be trained on in turn. Name the folders "
+            "train, val and test alone, or pass --source-domain and --test-domain."
+        )
     if len(domains) > 1:
         return domains
     if not dataset.manifest and (wider := layouts.wider_data_set(dataset)):

@@ -5,7 +5,7 @@ import math
 import os
 import re
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ import numpy as np
 from PIL import Image, ImageCms, ImageOps
 from torch import Tensor
 
-from styledg import deep
+from styledg import deep, migrate
 from styledg.deep import Deep
 from styledg.errors import first_line, some
 
@@ -26,24 +26,7 @@ from styledg.errors import first_line, some
 DICOM_SUFFIXES, HEIF_SUFFIXES = {"dcm", "dicom", "ima"}, {"heic", "heif"}
 SUFFIXES = {"jpg", "jpeg", "jfif", "png", "bmp", "gif", "tif", "tiff", "webp", "ppm", "pgm", "avif"}
 SUFFIXES |= DICOM_SUFFIXES | HEIF_SUFFIXES
-NOTES = {
-    "txt",
-    "md",
-    "csv",
-    "tsv",
-    "json",
-    "xml",
-    "yaml",
-    "yml",
-    "ini",
-    "db",
-    "log",
-    "html",
-    "xlsx",
-    "py",
-    "ipynb",
-    "jsonl",
-}
+NOTES = set("txt md csv tsv json jsonl xml yaml yml ini db log html xlsx py ipynb".split())
 PAD_COLOUR = (128, 128, 128)
 MASK_WORD = r"(masks?|seg|segmentations?|labels?|gt|ground.?truth|annotations?)"
 IMAGE_FOLDERS = ("images", "image", "imgs", "img")
@@ -107,22 +90,38 @@ def _stem_without_mask(stem: str) -> str:
     return re.sub(rf"[-_. ]{MASK_WORD}([-_ ]?\d+)?$", "", stem, flags=re.IGNORECASE)
 
 
-def _is_mask(path: Path, stems: set[str]) -> bool:
-    """x_mask.png beside x.png, or x_anything.png if it has as few colours."""
-    if (bare := _stem_without_mask(path.stem)) != path.stem:
-        return bare in stems
-    if (named := re.fullmatch(r"(.+)[-_. ][a-zA-Z]+\d*", path.stem)) and named[1] in stems:
-        with suppress(UnreadableImage), open_image(path) as file:
-            return file.mode in ("1", "L", "P", "RGB", "RGBA") and file.getcolors(MASK_COLOURS) is not None
+def _names_masks(name: str) -> bool:
+    return re.search(rf"(?<![a-z]){MASK_WORD}(?![a-z])", name.lower()) is not None
+
+
+def _few_colours(path: Path) -> bool:
+    with suppress(UnreadableImage), open_image(path) as file:
+        return file.mode in ("1", "L", "P", "RGB", "RGBA") and file.getcolors(MASK_COLOURS) is not None
     return False
 
 
+def _masks_among(paths: Sequence[Path]) -> Iterator[Path]:
+    """x_mask.png beside x.png. With as few colours also x_anything.png, x.png beside x.jpg, and mask_1 beside img_1."""
+    by_stem = defaultdict(list)
+    for path in paths:
+        by_stem[path.stem].append(path)
+    mixed = not all(map(_names_masks, by_stem))
+    for path in paths:
+        if (bare := _stem_without_mask(path.stem)) != path.stem and bare in by_stem:
+            yield path
+            continue
+        longer = (named := re.fullmatch(r"(.+)[-_. ][a-zA-Z]+\d*", path.stem)) and named[1] in by_stem
+        twin = any(not _few_colours(other) for other in by_stem[path.stem] if other != path)
+        yield from [path] if (longer or twin or (mixed and _names_masks(path.stem))) and _few_colours(path) else []
+
+
 def holds_masks(folder: Path) -> bool:
-    """A folder such as masks/, whose files are named after the images beside it, or in an images/ beside it."""
-    if not re.fullmatch(MASK_WORD, folder.name, re.IGNORECASE):
+    """A folder such as masks/, whose files are named after the images beside it, or which lies beside images/."""
+    if not _names_masks(folder.name):
         return False
-    beside = [folder.parent, *(other for other in subfolders(folder.parent) if other.name.lower() in IMAGE_FOLDERS)]
-    stems = {path.stem for other in beside for path in _files_in(other)}
+    if any(other.name.lower() in IMAGE_FOLDERS and _files_in(other) for other in subfolders(folder.parent)):
+        return True
+    stems = {path.stem for path in _files_in(folder.parent)}
     own = [_stem_without_mask(path.stem) in stems for path in _files_in(folder)]
     return 2 * sum(own) > len(own)
 
@@ -131,12 +130,11 @@ def images_in(folder: Path) -> list[Path]:
     """Without masks. A DICOM file gives way to a picture of its name beside it, which is its export."""
     named = {path: suffix_of(path.name) for path in _files_in(folder) if path.name != "DICOMDIR"}
     pictures = {path for path, suffix in named.items() if suffix in SUFFIXES - DICOM_SUFFIXES}
-    exports, found = {path.stem for path in pictures}, []
-    for path, suffix in named.items():
-        scan = suffix in DICOM_SUFFIXES or (path not in pictures and suffix not in NOTES and _is_dicom(path))
-        found += [path] if path in pictures or (scan and not {path.stem, path.name} & exports) else []
-    stems = {path.stem for path in found}
-    return [path for path in found if not _is_mask(path, stems)]
+    others = (path for path, suffix in named.items() if path not in pictures and suffix not in NOTES)
+    scans = {path for path in others if named[path] in DICOM_SUFFIXES or _is_dicom(path)}
+    masks = set(_masks_among(found := sorted(pictures | scans)))
+    exports = {path.stem for path in pictures - masks}
+    return [path for path in found if path not in masks and not (path in scans and {path.stem, path.name} & exports)]
 
 
 def images_below(folder: Path) -> Iterator[Path]:
@@ -294,7 +292,9 @@ class Reading:
 
     @staticmethod
     def of(settings: Mapping[str, Any]) -> "Reading":
-        return Reading(**{name: settings[name] for name in ("intensity", "resize") if name in settings})
+        return Reading(
+            settings.get("intensity"), settings.get("resize", "stretch"), migrate.found_range(dict(settings))
+        )
 
     def for_images(self, images: Sequence[Given], where: str) -> "Reading":
         """With the range of their deep pixels, if that is still open."""
@@ -304,10 +304,14 @@ class Reading:
                 with suppress(UnreadableImage):
                     yield from [own] if isinstance(own := load(image, only_deep=True), Deep) else []
 
-        return self if self.intensity or self.found else replace(self, found=deep.common_range(deep_ones(), where))
+        if self.intensity or self.found not in (None, migrate.WHOLE_RANGE):
+            return self
+        found = deep.common_range(deep_ones(), where)
+        whole = self.found and found and deep.holds("0,65535", found) and not deep.holds("0,4095", found)
+        return replace(self, found="0,65535" if whole else found)
 
     def picture(self, given: Given) -> Image.Image:
-        return decode(given, self.intensity, self.found)
+        return decode(given, self.intensity, None if self.found == migrate.WHOLE_RANGE else self.found)
 
     def square(self, image: Image.Image, size: Size) -> np.ndarray:
         """(height, width, 3) uint8: the one preprocessing that training, evaluation and prediction share."""

@@ -11,6 +11,7 @@ from styledg.runs import Record
 UNKNOWN = -1  # the label of a class that the model lacks
 FEWEST = 10  # labels from which a figure is given
 FILLED = 0.75  # of a sample's rows have to be labelled for it to count as drawn
+CHANCE = 1e-3  # and labels as dense as the others must fill it no more often than this
 SAMPLE_SIZE = 40
 STEPS = 20  # the most certain 5%, 10% ... of the images are candidates for going without review
 
@@ -22,9 +23,14 @@ def sample_order(names: Iterable[str], seed: int) -> list[str]:
 
 def drawn(order: Sequence[int], labels: Mapping[int, int]) -> list[int]:
     """The longest start of `order` that is mostly labelled, with the rows in it that were left empty."""
+    from scipy.stats import binom
+
     filled = np.array([row in labels for row in order])
     ends = np.flatnonzero(filled & (filled.cumsum() >= FILLED * np.arange(1, len(order) + 1))) + 1
-    return list(order[: ends[-1]]) if len(ends) and ends[-1] >= min(FEWEST, len(order)) else []
+    if not len(ends) or (end := ends[-1]) < min(FEWEST, len(order)):
+        return []
+    by_chance = binom.sf(filled[:end].sum() - 1, end, filled[end:].sum() / max(1, len(order) - end))
+    return list(order[:end]) if by_chance < CHANCE else []
 
 
 def share(hits: int, count: int, confidence: float, unknown: int = 0) -> Record | None:
@@ -37,11 +43,13 @@ def share(hits: int, count: int, confidence: float, unknown: int = 0) -> Record 
     return {"value": hits / count, "low": float(low.low), "high": float(high.high), "n": count}
 
 
-def _mean_of(shares: Sequence[Record]) -> Record:
-    """The interval comes from those of the terms (Zou and Donner, 2008)."""
+def _mean_of(shares: Sequence[Record], missing: int) -> Record:
+    """The interval comes from those of the terms (Zou and Donner, 2008). The `missing` ones may be anything."""
     value = float(np.mean([one["value"] for one in shares]))
     below, above = (math.hypot(*(one[end] - one["value"] for one in shares)) / len(shares) for end in ("low", "high"))
-    return {"value": value, "low": value - below, "high": value + above, "n": sum(one["n"] for one in shares)}
+    known = len(shares) / (len(shares) + missing)
+    low, high = known * (value - below), known * (value + above) + 1 - known
+    return {"value": value, "low": low, "high": high, "n": sum(one["n"] for one in shares)}
 
 
 def _auc(scores: np.ndarray, positive: np.ndarray, confidence: float) -> Record | None:
@@ -70,7 +78,7 @@ def measure(
     right = predicted == truth
 
     def among(chosen: np.ndarray) -> Record | None:
-        return share(int(right[chosen].sum()), int(chosen.sum()), confidence)
+        return share(int(right[chosen].sum()), int(chosen.sum()), confidence, empty)
 
     by_class = {
         name: {"recall": among(truth == k), "precision": among(predicted == k)} for k, name in enumerate(classes)
@@ -79,13 +87,12 @@ def measure(
     overall = share(int(right.sum()), len(right), confidence, empty) or {}
     found = {"accuracy": overall["value"], "low": overall["low"], "high": overall["high"], "confidence": confidence}
     found |= {"labels": len(truth), "unlabelled": empty, "unknown_class": int((truth == UNKNOWN).sum())}
-    found |= {"balanced_accuracy": _mean_of(recalls), "by_class": by_class}
+    missing = [name for name, own in by_class.items() if not own["recall"]]
+    found |= {"balanced_accuracy": _mean_of(recalls, len(missing)), "by_class": by_class, "missing_classes": missing}
     if len(classes) == 2:
         known = truth != UNKNOWN
-        found |= {
-            "positive": classes[positive],
-            "auc": _auc(probs[known, positive], truth[known] == positive, confidence),
-        }
+        auc = None if empty else _auc(probs[known, positive], truth[known] == positive, confidence)
+        found |= {"positive": classes[positive], "auc": auc}
         found |= {"sensitivity": among(truth == positive), "specificity": among(truth == 1 - positive)}
     return found
 

@@ -1,9 +1,10 @@
 """A data set as it is listed, and listing a folder of images in the layouts that labs and archives use."""
 
 import os
+import re
 import shlex
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -26,11 +27,22 @@ from styledg.images import (
 NO_DOMAIN = "none"  # as a test domain: train on every domain
 LAYOUT = "<domain>/<class>/<image>"
 # The names of a user's own split, and the part that each means. Dassl's `full` is its `train` and `crossval`.
-PARTS = {
+PART_WORDS = {
     **dict.fromkeys(("train", "training", "full"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "crossval", "dev"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
+    **dict.fromkeys(("val", "valid", "validation", "crossval", "dev", "eval", "evaluation"), "val"),
+    **dict.fromkeys(("test", "testing", "holdout"), "test"),
 }
+PART_ENDINGS = (
+    "",
+    *(gap + word for gap in ("", "_", "-", " ") for word in ("set", "data", "dataset", "images", "split")),
+)
+PARTS = {word + ending: part for word, part in PART_WORDS.items() for ending in PART_ENDINGS}
+
+
+def name_a_split(names: Iterable[str]) -> bool:
+    """Whether a training part and another stand among them, as in seg_train and seg_test."""
+    found = {PART_WORDS.get(word) for name in names for word in re.findall("[a-z]+", name.lower()) if word != "full"}
+    return "train" in found and bool(found & {"val", "test"})
 
 
 class Sample(NamedTuple):
@@ -184,7 +196,7 @@ class _Reader:
         if all(map(self.direct, folders)) and not all(map(self.children, folders)):  # <class>/<image>
             name = Path(os.path.abspath(given)).name  # noqa: PTH100 (a link keeps its name)
             domains["site" if plain_name(name) == NO_DOMAIN else name] = self.domain(self.root)
-            if len(folders) < 2 or any(child.name.lower() in PARTS for child in folders):
+            if len(folders) < 2 or name_a_split(child.name for child in folders):
                 raise UserError(
                     f"the images in {some([str(f) for f in folders])} are in no class folders. "
                     f"Sort them into {LAYOUT}, or list them in a manifest."
@@ -200,10 +212,14 @@ class _Reader:
                 domains[name] = self.domain(child)
             if len(folders) == 1 and self.nested:
                 self.refuse_if_too_high(folders[0])
+        labels = {sample.label for own in domains.values() for sample in own}
+        if name_a_split(labels) and all(label.lower() in PARTS for label in labels):
+            raise UserError(f"{given} has its split below the classes. Arrange it as <part>/<class>/<image>.")
         if not self.parts and all(name.lower() in PARTS for name in domains):
+            self.groups = {path: group.partition("/")[2] for path, group in self.groups.items()}  # one site's patients
             self.parts = {sample.path: PARTS[name.lower()] for name, own in domains.items() for sample in own}
         check_classes(domains)
-        self.review_others(folders, {sample.label for own in domains.values() for sample in own})
+        self.review_others(folders, labels)
         return Dataset(self.root, dict(sorted(domains.items())), self.known, self.groups, self.parts)
 
     def refuse_if_too_high(self, only: Path) -> None:

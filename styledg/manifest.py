@@ -12,24 +12,35 @@ from typing import NamedTuple
 from styledg import catalog, sheets
 from styledg.catalog import plain_name
 from styledg.errors import UserError, some, warn
-from styledg.images import describe_suffixes, holds_masks, images_below, images_in, is_image, others_below, subfolders
+from styledg.images import (
+    IMAGE_FOLDERS,
+    describe_suffixes,
+    holds_masks,
+    images_below,
+    images_in,
+    is_image,
+    others_below,
+    subfolders,
+)
 from styledg.layouts import NO_DOMAIN, PARTS, UNKNOWN_FIX, Dataset, Sample, check_classes, excluded, in_order
 from styledg.sheets import spelling, tidy
 
+
+def _named(nouns: str) -> list[str]:
+    return [noun + ending for noun in nouns.split() for ending in ("", "_id", "_no", "_number", "_name", "_code")]
+
+
+PERSONS = [*_named("patient subject participant person"), "pid"]
 # The usual headings of each role. Of several that a table has, the first here is taken.
 HEADINGS = {
     "path": "path file_path image_path img_path file_name file image_file image_name image image_id img".split(),
     "label": "label labels class class_name category diagnosis dx target".split(),
-    "domain": "domain site site_id hospital centre center lab institution".split(),
-    "group": [
-        "group",
-        "group_id",
-        *(f"{n}{end}" for n in "patient subject case study slide video lesion".split() for end in ("_id", "")),
-    ],
+    "domain": _named("domain site hospital centre center clinic lab institution"),
+    "group": [*_named("group"), *PERSONS, *_named("case study slide video clip lesion")],
     "split": "split subset partition".split(),
 }
 SHIPPED = ("metadata.csv", "metadata.jsonl", "_classes.csv")  # Hugging Face's and Roboflow's, beside the images
-NO_LABEL = {"", "n/a", "#n/a", "nan", "null", "?"}
+NO_LABEL = {"", "na", "n/a", "#n/a", "#nv", "nan", "null", "?"}
 
 Rows = dict[str, tuple[int, dict[str, str]]]  # by the file's path: the line, and the other cells
 
@@ -78,11 +89,11 @@ class Finder:
 def _one_hot(table: Path, sheet: sheets.Sheet) -> None:
     """Gives each row the label of its column with a 1."""
     marks = {name: [spelling(tidy(cells.get(name, "")) or "0") for _, cells in sheet.rows] for name in sheet.others}
-    classes = [name for name, own in marks.items() if set(own) <= {"0", "1"}]
+    classes = [name for name, own in marks.items() if set(own) <= {"0", "1", "false", "true"}]
     if len(classes) < 2:
         raise UserError(f"{table} has no column of labels among {some(sheet.others, 12)}. Pass --columns label=NAME.")
     for row, (line, cells) in enumerate(sheet.rows):
-        if len(marked := [name for name in classes if marks[name][row] == "1"]) != 1:
+        if len(marked := [name for name in classes if marks[name][row] in ("1", "true")]) != 1:
             raise UserError(
                 f"{table}, line {line} marks {len(marked)} classes, and an image has one. Correct or remove the row."
             )
@@ -140,22 +151,41 @@ def _check_cells(table: Path, rows: Rows) -> None:
                     f"{table} has the {name} '{other}' (line {where}) and '{value}' (line {line}). Spell it one way."
                 )
     labels = {key: own for (name, key), own in first.items() if name == "label"}
-    words = {key: frozenset(re.findall(r"[^\s,;|\[\]'\"]+", key)) for key in labels}
+    words = {key: frozenset(map(spelling, re.findall(r"[^\s,;|\[\]'\"]+", own))) for key, (own, _) in labels.items()}
     shuffled = Counter(words.values())
     for key, (value, line) in labels.items():
-        tags = [tag.strip() for tag in re.split("[,;|]", key)]
-        listed = len(tags) > 1 and ("|" in key or set(tags) <= set(labels))
+        tags = [tag.strip() for tag in re.split("[,;|/+&]| and ", key)]
+        listed = len(tags) > 1 and (re.search("[|;]", key) or set(tags) <= set(labels))
         if listed or (len(words[key]) > 1 and (words[key] <= set(labels) or shuffled[words[key]] > 1 or key[0] == "[")):
             raise UserError(
                 f"{table}, line {line} has several labels, '{value}'. Keep one, or join them with a hyphen."
             )
 
 
+def groups_beside(dataset: Dataset) -> dict[str, str]:
+    """Of class folders: the groups that a table among them knows."""
+    groups: dict[str, str] = {}
+    for table in (path for name in SHIPPED for own in ("", "*/") for path in sorted(dataset.root.glob(own + name))):
+        try:
+            sheet = sheets.read(table, {role: HEADINGS[role] for role in ("path", "group")}, ["path", "group"])
+        except UserError as error:
+            print(f"The folders give the classes, and no groups come from a table: {error}")
+            continue
+        print(f"Columns of {table}: path: {sheet.used['path']}, group: {sheet.used['group']}", flush=True)
+        listed = _groups(listed_files(table, sheet, table.parent))
+        groups |= {(table.parent.relative_to(dataset.root) / path).as_posix(): own for path, own in listed.items()}
+    return groups
+
+
+def _is_flat(folder: Path) -> bool:
+    return bool(images_in(folder)) or {child.name.lower() for child in subfolders(folder)} <= {*IMAGE_FOLDERS, "data"}
+
+
 def shipped_with(folder: Path) -> list[Path]:
     """The tables that lie among a folder's images, or among those of each part of its split."""
     parts = [child for child in subfolders(folder) if child.name.lower() in PARTS] or [folder]
     found = [
-        next((part / name for name in SHIPPED if (part / name).is_file() and images_in(part)), None) for part in parts
+        next((part / name for name in SHIPPED if (part / name).is_file() and _is_flat(part)), None) for part in parts
     ]
     return [table for table in found if table] if all(found) else []
 
@@ -178,6 +208,12 @@ def read(tables: Sequence[Path], origin: Path, exclude: Sequence[str], columns: 
             _one_hot(table, sheet)
         elif rivals and sheets.column(sheet.used["label"]) != "label":
             raise UserError(f"{table} has both {sheet.used['label']} and {rivals[0]}. Pass --columns label=NAME.")
+        for person in (name for name in sheet.others if sheets.column(name) in map(sheets.column, PERSONS)):
+            pairs = {(cells[person], cells.get("group")) for _, cells in sheet.rows if cells[person].strip()}
+            if "group" not in chosen and len(pairs) > len(dict(pairs)):
+                raise UserError(
+                    f"{table} has one {person} in several of {sheet.used['group']}. Pass --columns group=NAME."
+                )
         used = ", ".join(f"{role}: {name}" for role, name in sheet.used.items())
         print(f"Columns of {table}: {used}" + f"; not used: {some(sheet.others, 20)}" * bool(sheet.others), flush=True)
         _check_cells(table, own := listed_files(table, sheet, table.parent, exclude))

@@ -29,6 +29,7 @@ CLASSIFIER: Record = {
     "std": None,
 }
 SEGMENTER = {"accumulate": 1}
+WHOLE_RANGE = "whole"  # as Reading.found: data of over 12 bits were read from 0 to 65,535
 BANK = {"mixed_source": False}
 
 # Where presets have changed since, as (then, now).
@@ -55,6 +56,10 @@ def moved_defaults(saved: Record, wanted: Record, asked: Collection[str]) -> Rec
         name for name, pairs in MOVED.items() if name not in asked and (saved.get(name), wanted.get(name)) in pairs
     ]
     return {name: saved.get(name) for name in moved}
+
+
+def found_range(saved: Record) -> str | None:
+    return None if "code" in saved or saved.get("intensity") else WHOLE_RANGE
 
 
 def train_record(record: Record) -> Record:

@@ -10,15 +10,17 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from styledg import adapt, auto, banks, devices, evidence, files, models, modes, runs, sites
+from styledg import adapt, auto, banks, deep, devices, evidence, files, models, modes, runs, sites
 from styledg.auto import Affine, Rule
 from styledg.cache import Stream
-from styledg.errors import UserError, warn
+from styledg.errors import UserError, some, warn
 from styledg.evidence import Evidence
 from styledg.images import Given, Intensity, Reading
 from styledg.settings import checked
 from styledg.sites import Fit, Site
 from styledg.views import Engine, Views
+
+FEW = 20  # images
 
 
 class Predictor:
@@ -31,7 +33,7 @@ class Predictor:
     def __init__(
         self,
         run: str | Path,
-        mode: str | modes.Mode = "plain",
+        mode: str | modes.Mode | None = None,
         device: str | None = None,
         intensity: str | None = None,
         site: str | Path | None = None,
@@ -41,8 +43,7 @@ class Predictor:
         self.run, place, extract = run, devices.pick(device), runs.extract_command(run)
         self.site: Site | None
         self.site, about = sites.load(Path(site), run) if site else (None, {})
-        self.chosen = mode != "plain"
-        mode = about.get("mode", mode)
+        self.chosen, mode = mode is not None, about.get("mode", mode or "plain")
         self.mode = modes.parse(mode) if isinstance(mode, str) else mode
         checkpoint = models.load_checkpoint(run / "model.pth", place)
         self.method = self.mode.method(checkpoint.model)
@@ -63,7 +64,13 @@ class Predictor:
         self.method.start(self.engine)
 
     def stream(self, images: Sequence[Given], names: Sequence[str] = (), seed: int = 0) -> Stream:
-        return Stream(images, names, self.engine.image_size, self.reading, seed)
+        """A few images cannot show their site's range of deep pixels, so they get the sources' if that holds them."""
+        stream = Stream(images, names, self.engine.image_size, self.reading, seed)
+        if stream.reading.found and not self.reading.found and len(images) < FEW and (self.run / "train.json").exists():
+            ranges = set(files.read_json(self.run / "train.json").get("intensity_by_domain", {}).values())
+            if len(ranges) == 1 and deep.holds(usual := ranges.pop(), stream.reading.found):
+                stream.reading = replace(stream.reading, found=usual)
+        return stream
 
     def survey(self, stream: Stream, batch_size: int | None = None) -> tuple[Evidence, Rule, np.ndarray]:
         """In the stream's order: the evidence, the rule that gives calibrated probabilities, the mode's uncertainty."""
@@ -115,19 +122,31 @@ class Predictor:
         stream, seen, rule = self._surveyed(images)
         return (rule if self.site else rule.with_shares(seen, self.shares))(seen).numpy()[np.argsort(stream.order)]
 
+    def classify(self, images: Given | Iterable[Given]) -> list[runs.Record]:
+        """Each image's `prediction`, `unfamiliar` and `review` as predict.py gives them, by the site's thresholds."""
+        stream, seen, rule = self._surveyed(images)
+        own = evidence.familiarity(seen, self.engine.profile)
+        site = self.site or Site(rule.with_shares(seen, self.shares), own.unfamiliar_below)
+        site.need_single_images()
+        answers = {key: found.tolist() for key, found in site.answers(site.rule(seen), own.likeness).items()}
+        answers["prediction"] = [self.classes[k] for k in answers["prediction"]]
+        return [{key: found[row] for key, found in answers.items()} for row in np.argsort(stream.order)]
+
     def fit(self, images: Iterable[Given], labels: Sequence[str | None] | None = None) -> "Predictor":
         """Adapt to a site once, with auto unless a mode was named. `labels` has a class or None for each image."""
         if not self.chosen and not self.site:
-            vars(self).update(vars(Predictor(self.run, "auto", str(self.engine.device), self.reading.intensity)))
+            device, precision = str(self.engine.device), self.engine.precision
+            vars(self).update(vars(Predictor(self.run, "auto", device, self.reading.intensity, precision=precision)))
         self.need_fixed_form()
-        self.site, self.reading = None, replace(self.reading, found=None)
+        self.site, self.reading = None, replace(self.reading, found=self.engine.checkpoint.reading.found)
         stream, seen, rule = self._surveyed(images)
         given = [None] * len(stream.names) if labels is None else list(labels)
-        if len(given) != len(stream.names) or not set(given) <= {None, *self.classes}:
-            raise UserError(
-                f"labels needs an entry for each of the {len(stream.names)} images: None, or one of `classes`."
-            )
-        known = {row: self.classes.index(name) for row, index in enumerate(stream.order) if (name := given[index])}
+        if len(given) != len(stream.names) or (any(given) and not set(given) & set(self.classes)):
+            raise UserError(f"labels needs an entry for each of the {len(stream.names)} images: None, or a class.")
+        if unknown := sorted(map(str, set(given) - {None, *self.classes})):
+            warn(f"the model lacks {some(unknown)}, whose images cannot correct it")
+        named = (given[index] for index in stream.order)
+        known = {row: self.classes.index(name) for row, name in enumerate(named) if name in self.classes}
         self.site, self.reading = Fit(self.engine, seen, rule, sites.Wishes(self.shares), known).site(), stream.reading
         return self
 
@@ -138,8 +157,6 @@ class Predictor:
     def save(self, path: str | Path) -> None:
         if self.site is None:
             raise UserError("nothing has been fitted. Call fit first.")
-        mode = (
-            self.mode.name.partition("@")[0] if self.method.adapts else self.mode.name
-        )  # its settings are in the rule
-        about = {"mode": mode, "checkpoint": files.file_digest(self.run / "model.pth"), "reading": vars(self.reading)}
+        mode = self.mode.name.partition("@")[0] if self.method.adapts else self.mode.name  # the rule has its settings
+        about = {"mode": mode, "run": sites.digests(self.run), "reading": vars(self.reading)}
         self.site.save(Path(path), about)

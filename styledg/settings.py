@@ -132,7 +132,10 @@ def _definitions(source: str) -> dict[str, ast.stmt]:
     for node in ast.walk(tree):
         if isinstance(node, ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node) is not None:
             node.body = node.body[1:] or [ast.Pass()]
-    constants = {ast.unparse(node.targets[0]): node for node in tree.body if isinstance(node, ast.Assign)}
+    constants: dict[str, ast.stmt] = {
+        ast.unparse(node.targets[0]): node for node in tree.body if isinstance(node, ast.Assign)
+    }
+    constants |= {ast.unparse(node.target): node for node in tree.body if isinstance(node, ast.AnnAssign)}
     return constants | {node.name: node for node in tree.body if isinstance(node, ast.ClassDef | ast.FunctionDef)}
 
 

@@ -8,7 +8,7 @@ import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from styledg.errors import UserError, first_line, some
 
@@ -16,7 +16,7 @@ SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".jsonl")
 DELIMITERS = ",;\t|"
 TITLE_LINES = 1000  # the header is looked for among so many
 MAX_BYTES = 500_000_000
-SPREADSHEET_ERROR = re.compile(r"#(REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!|SPILL!|CALC!|ERROR!|##+)|Err:\d+")
+SPREADSHEET_ERROR = re.compile(r"#[\w/¡¿]+[!?]|###+|Err:\d+")
 
 Rows = Iterator[tuple[int, list[str]]]  # each with its line
 
@@ -44,23 +44,34 @@ def spelling(name: str) -> str:
     return number[1] if number else re.sub(r"\.+(/|$)", r"\1", name.casefold().replace("_", " "))
 
 
+def _grids(path: Path) -> list[list[list[Any]]]:
+    """Of each sheet. A merged cell's value stands in all of its rows."""
+    if path.suffix.lower() == ".jsonl":
+        import pandas as pd
+
+        frame = pd.read_json(path, lines=True, dtype=False, convert_dates=False).astype(object).fillna("")
+        return [[list(frame), *frame.to_numpy().tolist()]]
+    import openpyxl
+
+    grids = []
+    for sheet in openpyxl.load_workbook(path, data_only=True).worksheets:
+        grids.append(grid := [["" if cell is None else cell for cell in row] for row in sheet.values])
+        for merged in sheet.merged_cells.ranges:
+            for row in grid[merged.min_row : merged.max_row]:
+                row[merged.min_col - 1] = grid[merged.min_row - 1][merged.min_col - 1]
+    firsts = [tuple(filter(None, next(filter(any, grid)))) for grid in grids if any(map(any, grid))]
+    if len(set(firsts)) < len(firsts):
+        raise UserError(f"{path} has several sheets that start alike. Put all rows on one, or keep one.")
+    return grids
+
+
 def _beginnings(path: Path) -> Iterator[Rows]:
     """The table from each line that might be its header, under each separator."""
     if path.suffix.lower() in (".xlsx", ".jsonl"):
-        import pandas as pd
-
-        if path.suffix.lower() == ".xlsx":
-            frames = pd.read_excel(path, sheet_name=None, header=None, dtype=object, na_filter=False).values()
-            grids = [frame.to_numpy().tolist() for frame in frames]
-        else:
-            frame = pd.read_json(path, lines=True, dtype=False, convert_dates=False).astype(object).fillna("")
-            grids = [[list(frame), *frame.to_numpy().tolist()]]
-        for grid in grids:
+        for grid in _grids(path):
             for start in range(min(len(grid), TITLE_LINES)):
-                yield (
-                    (line, list(map(str, row)))
-                    for line, row in islice(enumerate(grid, path.suffix != ".jsonl"), start, None)
-                )
+                numbered = islice(enumerate(grid, path.suffix != ".jsonl"), start, None)
+                yield ((line, list(map(str, row))) for line, row in numbered)
         return
     from bs4 import UnicodeDammit
 
@@ -84,7 +95,7 @@ def read(path: Path, roles: Mapping[str, Sequence[str]], required: Sequence[str]
             names = list(map(column, header))
             fitting = {role: [column(name) for name in own if column(name) in names] for role, own in roles.items()}
             used = {role: names.index(own[0]) for role, own in fitting.items() if own}
-            if set(required) <= set(used):
+            if set(required) <= set(used) and not (len(used) == 1 and header[0].endswith(":")):  # as in "File: ..."
                 if doubled := [header[index] for index in used.values() if names.count(names[index]) > 1]:
                     raise UserError(f"{path} has two columns called {doubled[0]}. Keep one.")
                 return _under_header(path, header, used, rows)

@@ -19,6 +19,7 @@ from styledg.runs import Record
 from styledg.views import Engine
 
 FOLDS = 10  # of the labels, so that each is predicted without itself
+RUN_FILES = "model.pth", "bank.pth", "profile.pth"
 NEVER = 2.0  # no uncertainty is above it
 
 
@@ -35,6 +36,7 @@ class Site:
     unfamiliar_below: float = -1.0  # in likeness
     review_above: float = NEVER  # in doubt
     favoured: tuple[int, float] | None = None  # a class, and the probability from which it is named
+    of_groups: bool = False  # those two thresholds hold for the mean of a group's images
 
     def decide(self, probs: Tensor) -> Tensor:
         if self.favoured is None:
@@ -47,6 +49,13 @@ class Site:
         review = unfamiliar | (doubt(probs) > self.review_above)
         return {"probs": probs, "prediction": self.decide(probs), "unfamiliar": unfamiliar, "review": review}
 
+    def need_single_images(self) -> None:
+        if self.of_groups:
+            raise UserError(
+                "this site's --max-error or --sensitivity holds for whole groups. Give predict.py a table of path and "
+                "group, or fit the site without groups."
+            )
+
     def save(self, path: Path, about: Record) -> None:
         steps = {name: vars(step) for name, step in self.rule.steps.items()}
         files.write_pth(
@@ -54,10 +63,17 @@ class Site:
         )
 
 
+def digests(run: Path) -> Record:
+    """Of what a site's answers rest on."""
+    return {path.name: files.file_digest(path) for name in RUN_FILES if (path := run / name).exists()}
+
+
 def load(path: Path, run: Path) -> tuple[Site, Record]:
-    content = files.read_pth(path, ["site", "mode", "checkpoint"], "Pass a file that predict.py --save-site wrote.")
-    if content["checkpoint"] != files.file_digest(run / "model.pth"):
-        raise UserError(f"{path} was fitted with another run than {run}. Pass that run, or fit again with --save-site.")
+    content = files.read_pth(path, ["site", "mode", "run"], "Pass a file that predict.py --save-site wrote.")
+    if not content["run"].items() <= digests(run).items():
+        raise UserError(
+            f"{path} was fitted with another run, bank or profile than {run} has. Pass that run, or fit it again."
+        )
     start, saved = content["site"]["rule"]
     steps = {name: Spread(**own) if "anchors" in own else Affine(**own) for name, own in saved.items()}
     return Site(**content["site"] | {"rule": Rule(start, steps)}), content
@@ -71,6 +87,10 @@ class Wishes:
     max_error: float | None = None
     confidence: float = 0.95
     sensitivity: tuple[str, float] | None = None
+
+    def __post_init__(self) -> None:
+        if self.sensitivity and (self.max_error or self.shares is not None):
+            raise UserError("--sensitivity would undo --max-error and --class-shares, or they it. Pass one of them.")
 
 
 @dataclass
@@ -121,34 +141,31 @@ class Fit:
             probs[left] = self.taught([row for row in self.known if not left[row]])[1][left]
         return self.by_group(probs)
 
-    def operating_point(self, unseen: Tensor, profile: Profile | None) -> tuple[int, float] | None:
-        """The threshold that a new image of the class passes that often: an order statistic of known ones."""
+    def operating_point(self, unseen: Tensor, profile: Profile | None) -> list[tuple[int, float] | None]:
+        """The threshold that a new image of the class passes that often: an order statistic of random ones.
+
+        Then the one that each of the sample's own would have had to pass, had it been left out.
+        """
         if self.wishes.sensitivity is None:
-            return None
+            return [None, None]
         name, wanted = self.wishes.sensitivity
         if name not in self.engine.classes:
             raise UserError(
                 f"--sensitivity names {name}, which the model lacks. Choose from: {some(self.engine.classes, 40)}."
             )
         k, needed = self.engine.classes.index(name), math.ceil(wanted / (1 - wanted) - 1e-9)
-        own = {int(self.units[row]): float(unseen[row, k]) for row, label in self.known.items() if label == k}
-        scores, basis = torch.tensor(list(own.values())), "labels"
+        scores, basis = unseen[[row for row in self.sample if self.known.get(row) == k], k], "labels"
         if len(scores) < needed and profile and profile.unseen and self.rule.start in profile.validation:
             validation = self.taught(list(self.known))[0](profile.validation)
             scores, basis = validation[profile.labels == k, k], "source validation"
         if len(scores) < needed:
             raise UserError(
-                f"a sensitivity of {wanted:g} needs {needed} images of {name} to rest on. Add them to --labels."
+                f"a sensitivity of {wanted:g} needs {needed} images of {name} to rest on. Label a larger --sample."
             )
-        threshold = float(scores.sort().values[math.floor((1 - wanted) * (len(scores) + 1) + 1e-9) - 1])
-        self.found["operating_point"] = {
-            "class": name,
-            "sensitivity": wanted,
-            "threshold": threshold,
-            "rests_on": basis,
-            "n": len(scores),
-        }
-        return k, threshold
+        place, ranked = math.floor((1 - wanted) * (len(scores) + 1) + 1e-9) - 1, scores.sort().values.tolist()
+        found = {"class": name, "sensitivity": wanted, "threshold": ranked[place], "rests_on": basis, "n": len(scores)}
+        self.found["operating_point"] = found
+        return [(k, ranked[place]), (k, [*ranked, NEVER][place + (basis == "labels")])]
 
     def certified(self, site: Site, max_error: float) -> Site:
         """The look that spares most review. If none does, `site` stays, with every label correcting, for review."""
@@ -171,18 +188,17 @@ class Fit:
             ) > accepted:
                 limit = NEVER if count == len(rank) else float(uncertainty[list(rank)[count - 1 : count + 1]].mean())
                 best, accepted, used = replace(site, rule=rule, review_above=limit), count, fitted
-        self.found["certificate"] = {"max_error": max_error, "confidence": self.wishes.confidence, "accepted": accepted}
-        self.found["certificate"] |= {
-            "labels": len(self.sample),
-            "fitted": used,
-            "more_labels": size - len(self.sample),
-        }
+        more = min(size, len(self.units.unique())) - len(self.sample)
+        counts = {"accepted": accepted, "labels": len(self.sample), "fitted": used, "more_labels": more}
+        self.found["certificate"] = {"max_error": max_error, "confidence": self.wishes.confidence, **counts}
         return best
 
     def site(self) -> Site:
         """Also fills `found` with what was measured and promised."""
         wishes, rule, unseen = self.wishes, self.taught(list(self.known))[0], self.cross_validated()
-        site = Site(rule, self.familiarity.unfamiliar_below, favoured=self.operating_point(unseen, self.engine.profile))
+        favoured, if_left_out = self.operating_point(unseen, self.engine.profile)
+        of_groups = self.groups is not None and bool(wishes.max_error or favoured)
+        site = Site(rule, self.familiarity.unfamiliar_below, favoured=favoured, of_groups=of_groups)
         judged = [row for row in self.sample if row in self.known]
         if wishes.max_error:
             site = self.certified(site, wishes.max_error)
@@ -193,10 +209,9 @@ class Fit:
             truth = np.array([self.known[row] for row in judged])
             empty = sum(row not in self.known for row in self.sample)
             counts = self.engine.profile.class_counts if self.engine.profile else torch.tensor([1, 0])
-            positive = (
-                site.favoured[0] if site.favoured else len(counts) - 1 - int(counts.flip(0).argmin())
-            )  # the rarer
-            answers = unseen[judged].numpy(), site.decide(unseen[judged]).numpy()
+            positive = favoured[0] if favoured else len(counts) - 1 - int(counts.flip(0).argmin())  # the rarer
+            decided = (own.decide(unseen[judged]).numpy() for own in (replace(site, favoured=if_left_out), site))
+            answers = unseen[judged].numpy(), np.where(truth == positive, *decided)
             self.found["measured"] = labels.measure(
                 *answers, truth, self.engine.classes, positive, empty, wishes.confidence
             )

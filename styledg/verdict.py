@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from styledg import auto, evidence, labels, metrics
+from styledg.errors import some
 from styledg.report.render import Cell, Table
 from styledg.runs import Record
 from styledg.sites import Fit
@@ -85,16 +86,18 @@ def _measured(found: Record, unit: str) -> Iterator[str]:
     first, second = both[::-1] if metrics.uneven(recall["n"] for recall in recalls.values()) else both
     how = f"{found['labels']} random {unit}, each predicted without its label"
     yield f"Measured {first}, and {second}, on {how}. In brackets: {100 * found['confidence']:g}% intervals."
-    if found.get("auc"):
-        named = {"sensitivity": "sensitivity", "specificity": "specificity", "AUC": "auc"}
+    if found["missing_classes"]:
+        yield f"The sample has no {some(found['missing_classes'])}, whose recall is unknown. Label a larger --sample."
+    elif "positive" in found:
+        named = {"sensitivity": "sensitivity", "specificity": "specificity"} | ({"AUC": "auc"} if found["auc"] else {})
         yield f"For {found['positive']}: {', '.join(f'{name} {_spelt(found[key])}' for name, key in named.items())}."
-    elif recalls:
+    if recalls and "positive" not in found:
         worst = min(recalls, key=lambda name: recalls[name]["value"])
         yield f"The weakest class is {worst}, with a recall of {_spelt(recalls[worst])}."
     if found["unknown_class"]:
         yield f"{found['unknown_class']} of the sample are of a class that the model lacks, and count as errors."
     if found["unlabelled"]:
-        yield f"{found['unlabelled']} of the sample have no label: they widen the interval, and count against a bound."
+        yield f"{found['unlabelled']} of the sample have no label: they widen the intervals, and count against a bound."
 
 
 def lines(found: Record, marked: int, unit: str = "images") -> Iterator[str]:
@@ -115,11 +118,11 @@ def lines(found: Record, marked: int, unit: str = "images") -> Iterator[str]:
         aim = f"{100 * promise['max_error']:g}% errors at {100 * promise['confidence']:g}% confidence"
         if promise["accepted"]:
             yield f"After a review of {marked} images, the other {unit} have at most {aim}."
-        else:
+        elif marked:
             yield f"At most {aim} is not achievable on {promise['labels']} random labels, so all is marked for review."
             yield f"They correct the model instead. The next test takes {promise['more_labels']} more: add --sample."
     if point := found.get("operating_point"):
-        doubt = "" if point["rests_on"] == "labels" else " A new site may give another sensitivity: add --labels."
+        doubt = "" if point["rests_on"] == "labels" else " A new site may give another sensitivity: label a --sample."
         yield f"To find {point['sensitivity']:.0%} of {point['class']}, it is named from p = {point['threshold']:.3f}."
         yield f"That rests on {point['n']} of its images in the {point['rests_on']}.{doubt}"
     counts, there = found["class_counts"], _shares(found["source_class_counts"] or {})
@@ -134,7 +137,7 @@ def lines(found: Record, marked: int, unit: str = "images") -> Iterator[str]:
             how = "near the sources" if share <= NEAR else "some way off" if share <= FAR else "far from the sources"
             yield f"In {what} the site is {how}: {share:.0%} of its images lie where 5% of source validation do."
     if found["unfamiliar"]:
-        yield f"{found['unfamiliar']} images are unlike both the training data and the site, and are marked for review."
+        yield f"{found['unfamiliar']} images are unlike both the training data and the site, and need a review."
 
 
 def class_table(found: Record) -> Table:

@@ -4,6 +4,7 @@ import csv
 import shutil
 from collections import Counter
 
+import openpyxl
 import pandas as pd
 import pytest
 import torch
@@ -19,6 +20,8 @@ from styledg.errors import UserError
 from styledg.frozen import Labelled
 from styledg.images import Reading
 from styledg.train import kept_epoch
+
+TAGS = "bar dot", "bar|cat", "dot, bar", "bar;cat", "bar/dot", "bar & dot", "bar and dot"
 
 
 def rearranged(project, name, pattern):
@@ -130,7 +133,9 @@ def test_a_manifest_trains_the_same_model_as_its_folders(trained):
         (("extra.png", "\uff42ar", "fog"), "Spell it one way"),
         (("extra.png", "bar", "../fog"), "cannot name a run's folder"),
         (("extra.png", "#REF!", "fog"), "line 98 has the spreadsheet error"),
-        *((("extra.png", tags, "fog"), "line 98 has several labels") for tags in ("bar dot", "bar|cat", "dot, bar")),
+        *((("extra.png", tags, "fog"), "line 98 has several labels") for tags in TAGS),
+        (("extra.png", "NA", "fog"), "line 98 has no label"),
+        (("extra.png", "#BEZUG!", "fog"), "line 98 has the spreadsheet error"),
         (("extra", "bar", "fog"), "fits extra.jpg, extra.png"),
     ],
 )
@@ -200,7 +205,7 @@ def test_a_model_that_learnt_nothing(images, recalls, nothing):
     assert metrics.learnt_nothing(scores) == nothing
 
 
-@pytest.mark.parametrize("mask", ["{}_mask.png", "{}_tumor.png", "masks/{}.png"])
+@pytest.mark.parametrize("mask", ["{}_mask.png", "{}_tumor.png", "mask_{}.png", "{}.bmp", "masks/{}.png"])
 @pytest.mark.parametrize("below", ["{label}", "{label}/images"])
 @pytest.mark.parametrize("top", ["", "{site}/"])
 def test_masks_are_no_images(project, mask, below, top):
@@ -208,6 +213,8 @@ def test_masks_are_no_images(project, mask, below, top):
     clean = datasets.scan(moved.data)
     for path in list(moved.data.rglob("*.png")):
         target = path.parents[below.count("/") * ("/" in mask)] / mask.format(path.stem)
+        if "/" in mask and "/" in below:  # beside images/, names do not matter
+            target = target.parent.with_name("lung masks") / f"outline{target.name}"
         target.parent.mkdir(exist_ok=True)
         Image.open(path).convert("L").point(lambda value: 255 * (value > 120)).save(target)
     found = datasets.scan(moved.data)
@@ -275,3 +282,55 @@ def test_bare_ids_under_other_headings_need_columns_once(flat, tmp_path):
     table.run("train", *QUICK, "--columns", "path=id_code", "label=grade")
     table.run("extract_stats")
     assert listed(datasets.scan(table.data, columns=["path=id_code", "label=grade"])) == labels
+
+
+@pytest.mark.parametrize("ending", ["", "_set"])
+def test_a_patient_in_two_parts_of_one_sites_split_is_one_group(project, ending):
+    dataset = datasets.scan(rearranged(project, "own", f"{{part}}{ending}/{{label}}/{{patient}}/{{file}}").data)
+    train, val = ([sample.path for sample in dataset.domains[part + ending]] for part in ("train", "val"))
+    assert dataset.domains_are_parts and {path.split("/")[2] for path in val} == {"p2", "p3"}
+    assert datasets.tied_to(train, val, [dataset.groups]) == sorted(path for path in val if "/p2/" in path)
+
+
+def test_a_split_is_never_taken_for_domains_or_classes_and_a_train_may_be_a_class(project, tmp_path):
+    assert "one site's split" in rearranged(project, "a", "seg_{part}/{label}/{file}").attempt("train").error
+    assert "below the classes" in rearranged(project, "b", "{label}/{part}/{file}").attempt("train").error
+    vehicles = datasets.scan(make_dataset(tmp_path / "c", ["fog"], ["bus", "train"]) / "fog")
+    assert list(counts(vehicles)["fog"]) == ["bus", "train"]
+
+
+def test_a_table_beside_class_folders_gives_their_groups(project):
+    paths = [path.relative_to(project.data).as_posix() for path in sorted(project.data.glob("*/*/*"))]
+    groups = {path: f"p{number // 4}" for number, path in enumerate(paths)}
+    pd.DataFrame({"file_name": paths, "Participant No.": groups.values()}).to_csv(project.data / "metadata.csv")
+    found = datasets.scan(project.data)
+    assert found.groups == groups and list(found.domains) == sorted(DOMAINS)
+
+
+def test_a_workbooks_merged_cells_errors_and_second_sheets_lose_nothing(flat):
+    (folder, labels), book = flat, openpyxl.Workbook()
+
+    def scanned():
+        book.save(folder / "labels.xlsx")
+        return datasets.scan(folder / "labels.xlsx")
+
+    for row in [("File:", "export"), ("path", "label", "patient"), *((*own, None) for own in labels.items())]:
+        book.active.append(row)
+    book.active["C3"] = "ann"
+    book.active.merge_cells("C3:C5")
+    assert scanned().groups == dict.fromkeys(list(labels)[:3], "ann")
+    book.active["C9"] = "#REF!"
+    with pytest.raises(UserError, match="line 9 has the spreadsheet error"):
+        scanned()
+    book.copy_worksheet(book.active)
+    with pytest.raises(UserError, match="several sheets"):
+        scanned()
+
+
+def test_a_group_column_that_splits_patients_is_refused(flat):
+    folder, labels = flat
+    columns = {"path": list(labels), "label": labels.values(), "group": ["before", "after"] * 12}
+    pd.DataFrame(columns | {"patient_id": [row // 2 for row in range(24)]}).to_csv(table := folder / "t.csv")
+    with pytest.raises(UserError, match="--columns group=NAME"):
+        datasets.scan(table)
+    assert len(set(datasets.scan(table, columns=["group=patient_id"]).groups.values())) == 12

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from support import RUN, run
+from support import QUICK, RUN, Project, run
 from test_images import SHOWN
 
-from styledg import cache, datasets, images
+from styledg import Predictor, cache, datasets, images
 from styledg.cache import ImageCache, PixelReader
 from styledg.images import Reading, UnreadableImage, decode
 
@@ -227,3 +227,25 @@ def test_pydicoms_own_images_decode_as_it_shows_them():
         assert np.ptp(values) == 0 or np.corrcoef(ours, values.ravel())[0, 1] > 0.99, path.name
         decoded.append(path.name)
     assert {"JPGExtended.dcm", "MR_small_jpeg_ls_lossless.dcm", "SC_rgb_jpeg_gdcm.dcm"} <= set(decoded)
+
+
+def ramp(path, low, high):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(np.linspace(low, high, 1600).reshape(40, 40).astype(np.uint16)).save(path)
+    return path
+
+
+def test_values_on_an_offset_keep_their_contrast(tmp_path):
+    reading = Reading().for_images([path := ramp(tmp_path / "warm.png", 29300, 30300)], "")
+    assert np.ptp(np.asarray(reading.picture(path))) == 255
+
+
+def test_the_parts_of_one_site_and_its_next_image_share_a_range(tmp_path):
+    for number in range(12):
+        ramp(tmp_path / "data/train" / "ab"[number % 2] / f"{number}.png", 80 * number, 4000 - 150 * number)
+    dim = [ramp(tmp_path / "data/test" / label / "0.png", 0, 2000) for label in "ab"][0]
+    images = ImageCache(datasets.scan(tmp_path / "data"), tmp_path / "cache")
+    images.domain("test", 16, Reading())
+    assert images.ranges == {"train": "0,4095", "test": "0,4095"}
+    Project(tmp_path / "data", tmp_path / "runs").run("train", *QUICK)
+    assert Predictor(tmp_path / "runs/data/demo/baseline/test/seed42").stream([dim]).reading.found == "0,4095"

@@ -5,12 +5,14 @@ import re
 import shutil
 import tarfile
 
+import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from PIL import Image
 from support import QUICK, REPO, Project, listing, run
 
-from styledg import migrate
+from styledg import Predictor, migrate
 
 RUN = "mixstyle/snow/seed42"
 FOLD = ("--test-domain", "snow", "--method", "mixstyle")
@@ -95,3 +97,11 @@ def test_an_unfinished_moving_average_goes_on():
     then = {"model": model.state_dict(), "average": {"weight": torch.tensor([3.0, 4])}}
     averaged.load_state_dict(migrate.saved_states(then)["averaged"])
     assert averaged.module.weight.tolist() == [3, 4] and averaged.n_averaged == 1
+
+
+def test_it_still_reads_deep_pixels_from_0_to_65535(released, tmp_path):
+    grey = np.asarray(Image.open(next(released.data.glob("snow/*/*"))).convert("L")) // 8
+    Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / "deep.png")
+    predictor = Predictor(released.folder / RUN)
+    assert 4095 < 257 * int(grey.max()) < 8192
+    assert_allclose(predictor(tmp_path / "deep.png"), predictor(grey), atol=1e-5)

@@ -277,7 +277,16 @@ def test_shares_hold_after_labels_and_a_sensitivity_is_met(site):
     rows = site.predict("--labels", table, "--sensitivity", "dot=0.9")
     point, rest = site.record()["operating_point"], [row for row in rows if row["path"] not in paths]
     assert all((row["prediction"] == "dot") == (float(row["p_dot"]) >= point["threshold"]) for row in rest)
-    assert point["rests_on"] == "labels" and site.record()["measured"]["by_class"]["dot"]["recall"]["value"] >= 0.9
+    passed_over = int(0.1 * (point["n"] + 1))  # the lowest, each of which fails the threshold of the others
+    recall = site.record()["measured"]["by_class"]["dot"]["recall"]["value"]
+    assert point["rests_on"] == "labels" and recall == pytest.approx(1 - passed_over / point["n"])
+    site.predict("--labels", table, "--sensitivity", "dot=0.9", "--save-site", kept := table.with_suffix(".pth"))
+    answers = Predictor(site.run, site=kept).classify([site.images / row["path"] for row in rest])
+    assert [one["prediction"] for one in answers] == [row["prediction"] for row in rest]
+    assert "one of them" in site.attempt("--labels", table, "--sensitivity", "dot=0.9", "--max-error", "0.1").error
+    table.write_text("\n".join(["path,label", *(f"dot/1_{number}.png,dot" for number in range(12))]))
+    site.predict("--labels", table, "--sensitivity", "dot=0.8")
+    assert site.record()["operating_point"]["rests_on"] == "source validation"  # chosen images promise nothing
 
 
 @pytest.mark.parametrize("mode", ["hoper", "t3a", "tent"])
@@ -337,7 +346,8 @@ def test_with_a_site_file_one_image_gets_what_it_got_in_the_folder(site, trained
     )
     assert_allclose(probs[:, 1], [float(row["p_dot"]) for row in rows], atol=1e-3)
     assert [[int(row[name]) for row in rows] for name in columns[1:]] == [unfamiliar.tolist(), review.tolist()]
-    torch.save(torch.load(site.run / "model.pth") | {"other": 1}, site.run / "model.pth")
+    changed = site.run / {"auto": "model.pth", "smooth": "profile.pth", "single_1": "bank.pth"}[mode]
+    torch.save(torch.load(changed) | {"other": 1}, changed)
     assert "another run" in site.attempt("--site", kept).error
 
 
@@ -377,3 +387,24 @@ def test_groups_get_one_answer_and_are_sampled_and_measured_whole(site):
     )
     rows = site.predict("--images", table, "--labels", sample)
     assert len(drawn) == sum(row["labelled"] == "1" for row in rows) == 48 and site.record()["measured"]["labels"] == 12
+
+    bounded = ("--labels", sample, "--max-error", "0.5", "--save-site", kept := sample.with_suffix(".pth"))
+    (site.images.parent / paths[-1]).write_bytes(b"broken")
+    site.predict("--images", table, *bounded)
+    last = next(row for row in csv.DictReader(site.csv.with_name("out.csv.groups.csv").open()) if row["group"] == "p29")
+    assert (last["images"], last["review"]) == ("4", "1") and paths[-1].name in last["error"]
+    assert "whole groups" in site.attempt("--images", site.images / "bar/0_0.png", "--site", kept).error
+
+
+def test_intervals_allow_for_empty_rows_and_for_a_class_that_the_sample_lacks():
+    def measured(truth, empty):
+        return labels.measure(np.eye(2)[truth], truth, truth, ["common", "rare"], 1, empty, 0.95)
+
+    found = measured(np.zeros(40, int), 0)
+    assert found["missing_classes"] == ["rare"] and found["balanced_accuracy"]["low"] < 0.5
+    assert measured(np.arange(30) % 2, 10)["sensitivity"]["low"] == pytest.approx(stats.beta.ppf(0.025, 15, 11))
+
+
+def test_half_of_a_folder_is_no_sample_by_chance():
+    rng = np.random.default_rng(0)
+    assert not any(labels.drawn(range(300), dict.fromkeys(rng.permutation(300)[:150].tolist(), 0)) for _ in range(50))
