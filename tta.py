@@ -133,7 +133,6 @@ def predict_all(
 
 
 def save(run: Run, fold: Fold, mode: Mode, outputs: dict[str, Outputs], notes: Mapping[str, Any]) -> None:
-
     classes = fold.sources.classes + fold.unseen_classes
     index = {name: number for number, name in enumerate(classes)}
     arrays = outputs[mode.name] | {

@@ -273,7 +273,6 @@ def final_file(search: Search, values: Settings) -> Path:
 
 
 def final_job(search: Search, values: Settings, args: Namespace) -> None:
-
     recipe, marker = search.recipe.changed(values), final_file(search, values)
     with files.locked(marker.parent):
         if args.overwrite or not marker.exists():
@@ -312,9 +311,7 @@ def plan_searches(args: Namespace, experiment: runs.Experiment) -> list[Search]:
     if more_methods or more_seeds:
         raise UserError("tune.py searches with one method and one seed. Name one of each; all methods use the result.")
     changes = flags.recipe_changes(args)
-    recipe = train.resolve_recipe(
-        args, experiment.preset, None, changes
-    )  # a wrong flag is refused before any image is read
+    recipe = train.resolve_recipe(args, experiment.preset, None, changes)  # refused before any image is read
     train.check_model(recipe, [method], weights=jobs.elsewhere(args))
     cache = flags.open_data(args, experiment)
     recipe = train.resolve_recipe(args, experiment.preset, cache.dataset.known, changes)

@@ -150,7 +150,6 @@ def need_whole(path: Path, fix: str) -> None:
 
 
 def write_pth(path: Path, content: Mapping[str, Any]) -> None:
-
     buffer = io.BytesIO()  # torch's own writer would hide a full disk behind a RuntimeError
     torch.save(content, buffer)
     with atomic(path) as file:
@@ -158,7 +157,6 @@ def write_pth(path: Path, content: Mapping[str, Any]) -> None:
 
 
 def read_pth(path: Path, keys: Sequence[str], fix: str) -> dict[str, Any]:
-
     with path.open("rb") as file:
         try:
             # torch.load checks no CRC, and its reader of the pre-zip format runs code before torch 2.6.
@@ -174,13 +172,11 @@ def read_pth(path: Path, keys: Sequence[str], fix: str) -> dict[str, Any]:
 
 
 def write_npz(path: Path, arrays: Mapping[str, Any]) -> None:
-
     with atomic(path) as file:
         np.savez_compressed(file, **arrays)
 
 
 def read_npz(path: Path) -> dict[str, Any]:
-
     try:
         with np.load(path, allow_pickle=False) as arrays:
             return dict(arrays)

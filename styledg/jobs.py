@@ -257,7 +257,6 @@ def _workers(jobs: Sequence[Job], folder: Path) -> list[Worker]:
 
 
 def _gpu_environments(wanted: Sequence[int]) -> list[dict[str, str]]:
-
     count = torch.cuda.device_count()
     if not count or any(index >= count for index in wanted):
         fix = f"Pass IDs from 0 to {count - 1}." if count else "Drop --gpus."

@@ -91,7 +91,8 @@ def _one_hot(table: Path, sheet: sheets.Sheet) -> None:
     marks = {name: [spelling(tidy(cells.get(name, "")) or "0") for _, cells in sheet.rows] for name in sheet.others}
     classes = [name for name, own in marks.items() if set(own) <= {"0", "1", "false", "true"}]
     if len(classes) < 2:
-        raise UserError(f"{table} has no column of labels among {some(sheet.others, 12)}. Pass --columns label=NAME.")
+        headings = some([*sheet.used.values(), *sheet.others], 12)
+        raise UserError(f"{table} has no column of labels among {headings}. Pass --columns label=NAME.")
     for row, (line, cells) in enumerate(sheet.rows):
         if len(marked := [name for name in classes if marks[name][row] in ("1", "true")]) != 1:
             raise UserError(
