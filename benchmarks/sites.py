@@ -85,7 +85,7 @@ def without_labels(fit: sites.Fit, truth: np.ndarray) -> Iterator[dict]:
     yield {"mode": "auto", **found}
     shares = torch.tensor(np.bincount(truth[truth >= 0], minlength=fit.probs.shape[1]) / max(1, (truth >= 0).sum()))
     rules = {"plain": auto.Rule(), "start": auto.Rule(rule.start), "shares": rule.with_shares(fit.seen, shares)}
-    for step in ("prototypes", "smooth", "small classes kept"):
+    for step in ("centred", "prototypes", "smooth", "small classes kept"):
         rules[f"no {step}"] = replace(rule, steps={name: own for name, own in rule.steps.items() if name != step})
     yield from ({"mode": name, **scores(own(fit.seen).argmax(1).numpy(), truth)} for name, own in rules.items())
 

@@ -309,6 +309,9 @@ class Auto(Smooth):
     def fit(self, rule: Rule, seen: Evidence) -> Rule:
         start, why = self.choose_start(rule.start, seen)
         rule = self.calibrated(start)
+        if start == "views":  # they may reorder the images, but not favour a class
+            centred = Affine(bias=(log(seen["plain"]) - log(seen[start])).mean(0))
+            rule = Rule(start, {"centred": centred, **rule.steps})
         z, predicted, classes = rule.directions(seen), rule(seen).argmax(1), len(self.engine.classes)
         counts = predicted.bincount(minlength=classes)
         reasons = [why]

@@ -17,6 +17,7 @@ COLLAPSED_SHARE = 0.9
 EXPECTED_IMAGES = 3  # in a class, by the sources' shares, before its absence says anything
 LISTED = 6  # classes in a line
 NEAR, FAR = 0.25, 0.75  # shares of the images that lie beyond 95% of source validation
+SLACK = 0.25, 0.5  # more and fewer of the estimated errors, as a familiar site may have harder or cleaner images
 WIDEST = 0.5  # a wider interval says nothing
 
 
@@ -38,7 +39,7 @@ def estimate(fit: Fit, predicted: Tensor, unlike: Tensor) -> tuple[float, list[f
     """The mean calibrated probability of the predicted class, and how far the accuracy may be from it.
 
     Calibration holds only for images like the sources', so any more unlike ones than validation has may be all wrong,
-    or all right. Beside that come the errors of two samples: this one, and source validation.
+    or all right. Beside that come the errors of two samples, this one and source validation, and `SLACK`.
     """
     profile, share = fit.engine.profile, float(unlike.float().mean())
     if profile is None or not profile.unseen:
@@ -48,7 +49,8 @@ def estimate(fit: Fit, predicted: Tensor, unlike: Tensor) -> tuple[float, list[f
     mean = float(power(fit.seen[start], fit.z).gather(1, predicted[:, None]).mean())
     count, excess = 1 / (1 / len(predicted) + 1 / len(profile.labels)), max(0, share - evidence.TAIL)
     sampled = labels.share(round(mean * math.ceil(count)), math.ceil(count), fit.wishes.confidence) or {}
-    low, high = max(0, min(mean, sampled["low"]) - excess), min(1, max(mean, sampled["high"]) + excess * (1 - mean))
+    low = max(0, min(mean, sampled["low"]) - excess - SLACK[0] * (1 - mean))
+    high = min(1, max(mean, sampled["high"]) + (excess + SLACK[1]) * (1 - mean))
     whole = [math.floor(100 * low) / 100, math.ceil(100 * high) / 100]
     return (mean, whole) if high - low <= WIDEST else (None, None)
 

@@ -11,7 +11,7 @@ import torch
 from PIL import Image, ImageFilter
 from support import QUICK, Project, attempt, draw, run, same_weights
 
-from styledg import copies, datasets, files, optim, probe, train
+from styledg import copies, datasets, evidence, files, optim, probe, train
 from styledg.cache import ImageCache
 from styledg.images import Reading
 
@@ -153,6 +153,7 @@ def test_a_view_that_hides_the_class_is_not_learnt_or_averaged(tmp_path):
 def test_auto_averages_the_views_and_few_images_get_them(project, monkeypatch):
     monkeypatch.setattr(probe, "VIEWED", 20)
     monkeypatch.setattr(probe, "VIEW_COST", 9)
+    monkeypatch.setattr(evidence, "DEVIATIONS", 1e6)  # every image is familiar
     project.preset, fold = "probe", ("--source-domain", "fog", "--test-domain", "snow")
     printed = project.run("train", *fold, "--backbone", "test_vit", "--weights", "none", "--image-size", "48").out
     assert "frozen stages for 16 images" in printed
@@ -171,12 +172,13 @@ def test_auto_averages_the_views_and_few_images_get_them(project, monkeypatch):
     ]
     logits = torch.stack([model(model.normalise(own.permute(0, 2, 3, 1))) for own in (x, grey, *resized)]).mean(0)
     ours, theirs = np.log(saved["probs"][:, 0] / saved["probs"][:, 1]), (logits[:, 0] - logits[:, 1]).detach().numpy()
+    theirs += np.log(saved["plain_probs"][:, 0] / saved["plain_probs"][:, 1]).mean() - theirs.mean()
     np.testing.assert_allclose(ours, theirs * np.median(ours / theirs), atol=5e-3)
 
 
 CODE = """
 from dataclasses import dataclass
-from styledg import adapt, hooks
+from styledg import evidence, adapt, hooks
 
 def scaled(x):
     return x * 2
