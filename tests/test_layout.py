@@ -72,7 +72,7 @@ def test_every_mode_gives_probabilities_starts_afresh_and_says_what_it_needs(_tr
 
 @pytest.mark.parametrize("name", [name for name in backbones.FAMILIES if name not in ("resnet34", "resnet101")])
 def test_every_backbone_has_four_stages_that_hold_all_its_weights(name):
-    model, x = models.Backbone(name, 32).eval(), torch.randn(2, 3, 32, 32)
+    model, x = models.Backbone(name + "mobilenet_v3_small" * name.endswith(":"), 32).eval(), torch.randn(2, 3, 32, 32)
     for stage in models.STAGES:
         x = model.stages(x, stage, stage)
         assert model.to_map(x).ndim == 4 and torch.equal(model.from_map(model.to_map(x), x), x)

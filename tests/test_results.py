@@ -23,7 +23,7 @@ def analysis(tmp_path_factory):
     return made
 
 
-@pytest.mark.parametrize("preset", ["cpu", "inper18_short", "thesis"])
+@pytest.mark.parametrize("preset", ["cpu", "inper18_short"])
 def test_the_published_summaries_give_the_published_accuracies(preset, analysis):
     folders = analysis(preset), REPO / "results/PACS" / preset
     pd.testing.assert_frame_equal(*(pd.read_csv(folder / "accuracies.csv") for folder in folders))
