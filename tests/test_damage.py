@@ -98,8 +98,7 @@ def test_a_value_past_its_limit_is_refused_before_any_work(project, flags, words
     assert words in project.attempt("train", *flags).error and not project.out.exists()
 
 
-@pytest.mark.parametrize("other", ["cafe\u0301", "caf\u00e9."])
-def test_a_table_with_one_name_in_two_forms(tmp_path, other):
+def test_a_table_with_one_name_in_two_forms(tmp_path):
     def outcome(second):
         rows = [
             f"{name},{mode},{seed},0.{5 + seed}"
@@ -109,4 +108,5 @@ def test_a_table_with_one_name_in_two_forms(tmp_path, other):
         (tmp_path / "t.csv").write_text("\n".join(["domain,mode,seed,accuracy", *rows]), encoding="utf-8")
         return attempt("analyze", "--table", tmp_path / "t.csv", "--out", tmp_path / "out", "--no-figures")
 
-    assert outcome(other).code == outcome("Caf\u00e9").code != 0
+    assert outcome("cafe\u0301").out == outcome("caf\u00e9").out != ""  # the same text to a reader
+    assert all("one way" in outcome(other).error for other in ("Caf\u00e9", "caf\u00e9.", "\uff43af\u00e9"))

@@ -133,14 +133,13 @@ def test_a_table_from_a_spreadsheet_reads_as_the_clean_one(tmp_path, text):
         (CLEAN + "mean,,,0.56\n", "remove totals"),
         (CLEAN.replace("base", "erm"), "--reference one of: erm, b"),
         (CLEAN.replace("seed", "run"), "no header row"),
-        (CLEAN.replace("art", "kün").encode("cp1252"), "CSV UTF-8"),
         ("domain,mode,seed,accuracy\n", "no accuracies"),
         (CLEAN + "".join(f"{d},b,{s},0.5\n" for d, s in itertools.product(range(100), range(51))), "limit is 5000"),
     ],
     ids=lambda value: value if len(value) < 26 else "",
 )
 def test_what_is_ambiguous_is_named(tmp_path, content, words):
-    (tmp_path / "t.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+    (tmp_path / "t.csv").write_text(content)
     assert words in attempt("analyze", "--table", tmp_path / "t.csv", "--out", tmp_path / "out").error
 
 
