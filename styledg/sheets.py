@@ -115,7 +115,7 @@ def _under_header(path: Path, header: list[str], used: Mapping[str, int], rows: 
     for line, row in rows:
         if any(map(str.strip, row[width:])):
             raise UserError(
-                f"{path}, line {line} has more cells than the header. Quote a cell with the separator or a decimal comma."
+                f"{path}, line {line} has more cells than the header. Quote any with a separator or decimal comma."
             )
         if any(map(str.strip, row)) and [*map(column, row)] != [*map(column, header)]:
             records.append(
