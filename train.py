@@ -43,7 +43,7 @@ from styledg import (
     runs,
 )
 from styledg.batches import epoch_order
-from styledg.cache import SourceData
+from styledg.cache import Fold, SourceData
 from styledg.errors import UserError, first_line, some, warn
 from styledg.frozen import EMBEDDING, Labelled
 from styledg.hooks import NotNegative, Positive, Share
@@ -249,6 +249,7 @@ def get_parser() -> ArgumentParser:
     flags.add_selection(parser, f"baseline; also {', '.join(list(hooks.METHODS)[1:])}", "the preset's")
     parser.add_argument("--adopt", metavar="FILE", help="with --backbone: take this trained classifier as it is")
     parser.add_argument("--classes", nargs="+", metavar="NAME", help="its outputs, or a file of them (default: sorted)")
+    parser.add_argument("--watch-target", action="store_true", help="record its accuracy by epoch; it chooses nothing")
     flags.add_config(parser)
     flags.add_exclude(parser)
     flags.add_recipe(parser, "train.py")
@@ -354,6 +355,16 @@ def evaluate(learner: optim.Learner, data: Labelled) -> Record:
         return validation_scores(torch.cat([model(x) for x, _ in batches]), data)
 
 
+@torch.no_grad()
+def target_accuracy(learner: optim.Learner, fold: Fold, size: Size) -> float:
+    """From the pixels and in float32, as tta.py scores it on a CPU."""
+    model = models.for_inference(learner.kept)
+    model.given = None
+    target = Labelled(fold.target, fold.sources.classes + fold.unseen_classes, size, learner.device, balanced=False)
+    batches = target.inputs(model, torch.arange(len(fold.target)), VALIDATION_BATCH)
+    return int(sum((model(x).argmax(1) == labels).sum() for x, labels in batches)) / len(fold.target)
+
+
 def kept_epoch(history: History, rule: str) -> Record:
     score = "val_balanced_accuracy" if rule == "balanced" else "val_accuracy"
     return history[-1] if rule == "last" else max(history, key=lambda entry: (entry[score], -entry["val_loss"]))
@@ -368,6 +379,7 @@ def fit(
     after_epoch: Callable[[History], bool] = lambda history: False,
     notes: Record | None = None,
     final: Callable[[Record], Record] = dict,
+    watched: Fold | None = None,
 ) -> Record:
     """Train on the sources, going on from the state in `folder`, and save there. `after_epoch` returns True to stop."""
     device, method, seed = devices.pick(args.device), method_for(recipe, settings["method"]), settings["seed"]
@@ -450,6 +462,7 @@ def fit(
             "train_loss": optim.finite(total) / count,
             **evaluate(learner, val),
         }
+        entry |= {"target_accuracy": target_accuracy(learner, watched, recipe.size)} if watched else {}
         history.append(entry := entry | {"seconds": time.perf_counter() - start})
         if kept_epoch(history, recipe.checkpoint) is entry:
             progress["best"] = None if recipe.checkpoint == "last" else optim.weights_on_host(learner.kept)
@@ -492,7 +505,14 @@ def take_over(
 
 
 def train_job(
-    run: Run, recipe: Recipe, settings: Settings, data: SourceData, notes: Record, args: Namespace, queued: int = 0
+    run: Run,
+    recipe: Recipe,
+    settings: Settings,
+    data: SourceData,
+    notes: Record,
+    watched: Fold | None,
+    args: Namespace,
+    queued: int = 0,
 ) -> None:
     """`queued` jobs run in this process, starting with this one; 0 if this is not the first."""
     from torch.utils.tensorboard import SummaryWriter
@@ -511,7 +531,7 @@ def train_job(
 
     with files.locked(run.folder):
         if runs.untrained(run.folder, settings, args.overwrite):  # another process may have done it meanwhile
-            (take_over if args.adopt else partial(fit, after_epoch=log))(
+            (take_over if args.adopt else partial(fit, after_epoch=log, watched=watched))(
                 recipe, settings, data, run.folder, args, notes=notes
             )
 
@@ -645,6 +665,13 @@ def main(args: Namespace) -> None:
             )
         data = replace(data, classes=named or sorted(data.classes)) if args.adopt else data  # as ImageFolder sorts
         review_fold(test_domain, recipe, methods, data, dataset)
+        watched = None
+        if args.watch_target:
+            if test_domain == datasets.NO_DOMAIN or not recipe.epochs or args.adopt:
+                raise UserError("--watch-target needs epochs and a held-out domain. Pass those, or drop it.")
+            watched = cache.target(test_domain, data, recipe.size, recipe.reading, recipe.split)
+            if not watched.target:
+                raise UserError(f"every image of {test_domain} is tied to the sources. Drop --watch-target.")
         for note in data.notes:
             warn(f"fold {test_domain}: {note}")
         if then and (other := [name for name, value in tuned_on(recipe, data).items() if then[name] != value]):
@@ -672,13 +699,15 @@ def main(args: Namespace) -> None:
                 settings = job_settings(recipe, method, seed, data) | ({"adopted": data.classes} if args.adopt else {})
                 kept = partial(as_released, run.folder / "train.json", settings, notes["changed"])
                 if args.overwrite or runs.untrained(run.folder, kept(partial(flags.sources_of, run, cache)), False):
-                    work = partial(train_job, run, recipe, settings, data, notes, args)
+                    work = partial(train_job, run, recipe, settings, data, notes, watched, args)
                     todo.append(jobs.Job(run.name, work, run.folder / "train.log", trains=True))
     if todo and not jobs.elsewhere(args):
         todo[0] = replace(todo[0], work=partial(todo[0].work, queued=len(todo)))
     jobs.run(todo, args, len(planned) - len(todo))
     for run in planned:
         record = run.record()
+        if args.watch_target and not all("target_accuracy" in entry for entry in record["history"]):
+            warn(f"{run.name} was trained without --watch-target, wholly or in part; --overwrite trains it again")
         seen = "on source images, which it may know," if args.adopt else "source validation"
         print(
             f"{run.folder}: "

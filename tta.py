@@ -9,7 +9,6 @@ A mode's settings are the fields of its class in styledg/adapt.py. MODE@NAME=VAL
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -20,11 +19,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from styledg import adapt, banks, datasets, devices, files, flags, hooks, jobs, metrics, migrate, models, modes, runs
+from styledg import adapt, banks, devices, files, flags, hooks, jobs, metrics, migrate, models, modes, runs
 from styledg.adapt import Outputs
 from styledg.banks import MIXED
-from styledg.cache import CachedImage, ImageCache, PixelReader, SourceData, fingerprint, stream_order
-from styledg.datasets import NO_DOMAIN, class_list
+from styledg.cache import Fold, ImageCache, PixelReader, fingerprint, stream_order
+from styledg.datasets import NO_DOMAIN
 from styledg.errors import UserError, warn
 from styledg.images import Reading, sides, size_of
 from styledg.modes import Mode
@@ -38,18 +37,6 @@ TARGET_IMAGES = 300  # for the embeddings before and after HoPer's perturbation
 MASKS_PER_DOMAIN = 4
 PIXEL_SIDE = 16
 PERTURBATION = {name: getattr(adapt.HoPer, name) for name in ("stage", "lam", "patch_ratio")}
-
-
-@dataclass(frozen=True)
-class Fold:
-    sources: SourceData
-    target: list[CachedImage]  # the images that are scored
-    skipped: dict[str, str]
-    left_out: list[str]  # those of which the sources have a copy, a near copy or the group
-
-    @property
-    def unseen_classes(self) -> list[str]:
-        return class_list({image.label for image in self.target} - set(self.sources.classes))
 
 
 def get_parser() -> ArgumentParser:
@@ -71,13 +58,7 @@ def open_fold(run: Run, cache: ImageCache) -> Fold:
             f"{run.name} has no labelled held-out domain in this data set to score. For new images run: {predict}"
         )
     sources, trained = flags.sources_of(run, cache), run.record()["settings"]
-    target, skipped = cache.domain(run.test_domain, size_of(trained), Reading.of(trained))
-    seen, left_out = sources.train + sources.val, []
-    if not datasets.is_published(cache.dataset, trained["split"]):
-        ties = [cache.dataset.groups, cache.twins(seen + target)]
-        left_out = datasets.tied_to([image.path for image in seen], [image.path for image in target], ties)
-    scored = {image.path for image in target}.difference(left_out)
-    return Fold(sources, [image for image in target if image.path in scored], skipped, left_out)
+    return cache.target(run.test_domain, sources, size_of(trained), Reading.of(trained), trained["split"])
 
 
 def review_fold(name: str, fold: Fold) -> None:

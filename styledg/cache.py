@@ -71,6 +71,18 @@ class SourceData:
         return {"training images": fingerprint(self.train), "validation images": fingerprint(self.val)}
 
 
+@dataclass(frozen=True)
+class Fold:
+    sources: SourceData
+    target: list[CachedImage]  # the images that are scored
+    skipped: dict[str, str]
+    left_out: list[str]  # those of which the sources have a copy, a near copy or the group
+
+    @property
+    def unseen_classes(self) -> list[str]:
+        return datasets.class_list({image.label for image in self.target} - set(self.sources.classes))
+
+
 def fingerprint(images: Sequence[CachedImage]) -> str:
     """Follows content, names and labels, but not the data set's place or its files' dates."""
     return f"{len(images)} files, {files.digest([image[:4] for image in images])}"
@@ -160,6 +172,15 @@ class ImageCache:
                 f"{len(val)} validation images. Add images: at least two classes, and two {unit} in each."
             )
         return SourceData(names, classes, train, val, split, skipped, notes)
+
+    def target(self, name: str, sources: SourceData, size: Size, reading: Reading, split: str) -> Fold:
+        images, skipped = self.domain(name, size, reading)
+        seen, left_out = sources.train + sources.val, []
+        if not datasets.is_published(self.dataset, split):
+            ties = [self.dataset.groups, self.twins(seen + images)]
+            left_out = datasets.tied_to([image.path for image in seen], [image.path for image in images], ties)
+        scored = {image.path for image in images}.difference(left_out)
+        return Fold(sources, [image for image in images if image.path in scored], skipped, left_out)
 
     def twins(self, images: Sequence[CachedImage]) -> dict[str, str]:
         """By path, a name that copies and near copies share."""
