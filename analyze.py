@@ -11,6 +11,7 @@ from __future__ import annotations
 import shutil
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +21,7 @@ from styledg.runs import Record
 
 if TYPE_CHECKING:  # pandas, statsmodels and matplotlib would triple the time of --help
     from styledg.report.collect import Results
-    from styledg.report.render import Picture, Table
+    from styledg.report.render import Table
 
 
 def get_parser() -> ArgumentParser:
@@ -48,15 +49,16 @@ def check_reference(wanted: str, names: list[str]) -> str:
 
 def publish(
     folder: Path,
-    summary: dict[str, Any],
+    summary: Record,
     sections: dict[str, list[Table]],
-    figures: dict[str, str],
-    galleries: dict[str, list[Picture]] | None = None,
-    unlisted: Sequence[Table] = (),
+    printed: list[Table],
+    unlisted: Sequence[Table],
+    **more: Any,
 ) -> None:
     """Write the report, then summary.json, which marks it done. `unlisted` tables get their files and are not shown."""
     from styledg.report import render
 
+    print("".join(f"\n{render.terminal(table)}\n" for table in printed if table.rows))
     shown = [table for own in sections.values() for table in own]
     empty = [f"{one.title} ({one.needs[0].lower()}{one.needs[1:].rstrip(',')})" for one in shown if not one.rows]
     for table in filter(lambda table: table.rows, [*shown, *unlisted]):
@@ -66,44 +68,30 @@ def publish(
     notes = summary["caveats"] + [f"Empty tables, and what would fill them: {'; '.join(empty)}."] * bool(empty)
     content = {"title": summary["title"], "finding": summary["finding"]["text"], "notes": notes, "sections": sections}
     for name in ("report.md", "report.html"):
-        render.page(name, folder / name, **content, figures=figures, galleries=galleries or {}, folder=folder)
+        render.page(name, folder / name, **content, **more, folder=folder)
     files.write_json(folder / "summary.json", {"format": files.FORMAT, **summary})
-    for caveat in summary["caveats"]:
-        print(f"Note: {caveat}")
-    print(f"\n{summary['finding']['text']}\nReport: {folder / 'report.html'}")
-
-
-def show(shown: list[Table]) -> None:
-    from styledg.report import render
-
-    print("".join(f"\n{render.terminal(table)}\n" for table in shown if table.rows))
+    print(*(f"Note: {caveat}" for caveat in summary["caveats"]), "", summary["finding"]["text"], sep="\n")
+    print(f"Report: {folder / 'report.html'}")
 
 
 def analyse_table(args: Namespace) -> None:
-    from styledg.report import figures, significance, tables
+    from styledg.report import figures, papers, significance, tables
 
-    if args.method or args.seed or args.test_domain or args.source_domain or args.preset:
-        raise UserError(
-            "--method, --seed, --test-domain, --source-domain and --preset select runs. With --table, edit the table."
-        )
+    if given := [name for name in ("method", "seed", "test_domain", "source_domain", "preset") if vars(args)[name]]:
+        raise UserError(f"--{given[0].replace('_', '-')} is to select runs. With --table, edit the table.")
     if args.table.resolve().parent == (args.out / "tables").resolve():
         raise UserError(f"the tables written to {args.out} could replace {args.table}. Pass another --out.")
     table, notes = significance.read_table(args.table)
     reference = check_reference(args.reference or "base", list(table["mode"].unique()))
-    analysis = significance.analyse(table, reference)
-    effects = significance.paired(table, reference, by_domain=False)
-    sections = {
-        "Accuracy": [tables.accuracy_of_modes(table), tables.comparisons(effects, reference)],
-        "Statistics": list(tables.statistics(analysis, None, args.paper_tables)),
-    }
-    show([sections["Accuracy"][0], *sections["Statistics"][:-1]])
-    summary = {"title": f"Statistics of {args.table.name}", "finding": significance.finding(table, effects, reference)}
-    caveats = notes + analysis["mixed_model"]["fits"]["vs_reference"]["notes"]
-    captions: dict[str, str] = {}
-    if not args.no_figures:
-        captions, undrawn = figures.draw_table(table, reference, args.out / "figures")
-        caveats += undrawn
-    publish(args.out, {**summary, "caveats": caveats, "comparisons": effects, **analysis}, sections, captions)
+    analysis, effects = significance.analyse(table, reference), significance.paired(table, reference, by_domain=False)
+    accuracy = tables.accuracies("accuracy", "Accuracy by held-out domain", table, "mode")
+    statistics = list(papers.statistics(analysis, None, args.paper_tables))
+    sections = {"Accuracy": [accuracy, tables.comparisons(effects, reference)], "Statistics": statistics}
+    captions, undrawn = ({}, []) if args.no_figures else figures.draw_table(table, reference, args.out / "figures")
+    summary: Record = {"title": f"Statistics of {args.table.name}", "comparisons": effects, **analysis}
+    caveats = notes + analysis["mixed_model"]["fits"]["vs_reference"]["notes"] + undrawn
+    summary |= {"finding": significance.finding(table, effects, reference), "caveats": caveats}
+    publish(args.out, summary, sections, [accuracy, *statistics[:-1]], (), figures=captions, galleries={}, advice=[])
 
 
 def load_results(args: Namespace, experiment: runs.Experiment) -> Results:
@@ -117,50 +105,39 @@ def load_results(args: Namespace, experiment: runs.Experiment) -> Results:
     known = catalog.lookup(args.dataset)
     names = sorted({name for run in selected for name in (run.test_domain, *run.sources)})
     domains, sources = flags.test_domains(args, names, known), flags.source_domains(args, names, known)
-    selected = [
-        run
-        for run in selected
-        if run.test_domain in domains
-        and (not sources or run.sources == sources)
-        and (not args.method or run.method in flags.method_names(args))
-        and (not args.seed or run.seed in args.seed)
-    ]
-    results = collect.load(selected)
+    wanted = {"test_domain": domains, "sources": sources and [sources], "seed": args.seed}
+    wanted["method"] = args.method and flags.method_names(args)
+    results = collect.load([run for run in selected if all(vars(run)[k] in own for k, own in wanted.items() if own)])
     if results.frame.empty:
         for caveat in results.caveats:
             warn(caveat)
-        stale = ["--overwrite"] if results.caveats else []
-        evaluate = runs.command("tta", *experiment.flags, *stale)
+        evaluate = runs.command("tta", *experiment.flags, *["--overwrite"] * bool(results.caveats))
         raise UserError(f"no selected run in {experiment.folder} has current predictions. Run: {evaluate}")
     return results
 
 
 def describe_runs(results: Results) -> list[str]:
     records = list(results.trained.values())
-    recipe = ", ".join(
-        f"{name} {records[0]['settings'][name]}" for name in ("backbone", "weights", "image_size", "epochs")
-    )
+    recipe = ", ".join(f"{k} {records[0]['settings'][k]}" for k in ("backbone", "weights", "image_size", "epochs"))
     facts = {
         "seeds": results.frame["seed"],
         "trained on": [f"{record['hardware']} in {record['precision']}" for record in records],
         "revision": [record["git_revision"] or "unknown" for record in records],
     }
     listed = "; ".join(f"{name} {', '.join(map(str, sorted(set(values))))}" for name, values in facts.items())
-    folds = dict.fromkeys(
-        f"{run.test_domain} from {' + '.join(own['sources'])}" for run, own in results.trained.items()
-    )
+    folds = {f"{run.test_domain} from {' + '.join(own['sources'])}": 0 for run, own in results.trained.items()}
     return [f"Runs: {len(records)}; {recipe}; {listed}.", f"Targets and their sources: {'; '.join(folds)}."]
 
 
 def thesis_statistics(results: Results, reference: str | None) -> Record | None:
     """The thesis's fits, unless no style mode ran or the reference is not one of its plain models."""
-    from styledg.report import significance, tables
+    from styledg.report import papers, significance
 
-    if not results.style_method():
+    if not results.style_method:
         return None
-    rows = tables.thesis_rows(results)
+    rows = papers.thesis_rows(results)
     plain = {name for name in rows["mode"] if name.endswith("/plain")}
-    reference = reference or ("mixstyle/plain" if "mixstyle/plain" in plain else f"{results.style_method()}/plain")
+    reference = reference or ("mixstyle/plain" if "mixstyle/plain" in plain else f"{results.style_method}/plain")
     if reference not in plain:
         return None
     analysis = significance.analyse(rows[~rows["mode"].isin(plain - {reference})], reference)
@@ -169,92 +146,58 @@ def thesis_statistics(results: Results, reference: str | None) -> Record | None:
     return analysis
 
 
-def best_adaptation(effects: list[Record], reference: str) -> str | None:
-    """Of the reference's own model: auto, which a user would get, or else the mode that gained most."""
-    method = reference.partition("/")[0]
-    own = [effect for effect in effects if effect["mode"].partition("/")[0] == method]
-    best = max(own, key=lambda effect: (effect["mode"] == f"{method}/auto", effect["mean"]), default=None)
-    return best["mode"] if best else None
-
-
-def paper_sections(results: Results, analysis: Record) -> dict[str, list[Table]]:
-    from styledg.report import tables
-
-    sections = {"Claims": [tables.claims(results)], "Latent style TTA": []}
-    if results.style_method():
-        sections["Latent style TTA"] = [
-            tables.thesis_1(results),
-            tables.thesis_2(results),
-            *tables.thesis_per_source(results),
-        ]
-    return sections | {"InPer": [tables.inper_1(results)], "Statistics": list(tables.statistics(analysis, results))}
-
-
 def analyse_runs(args: Namespace) -> None:
-    from styledg.report import collect, figures, mistakes, significance, tables
+    from styledg.report import collect, figures, mistakes, papers, significance, tables
 
     experiment = flags.open_experiment(args, trained=True)
-    everything = load_results(args, experiment)
-    results = everything.comparable()
-
-    rivals = results.main[~results.main["constant"]]
-    rivals = rivals.assign(mode=rivals["pipeline"])
+    results = (everything := load_results(args, experiment)).comparable()
+    rivals = results.rivals.assign(mode=results.rivals["pipeline"])
     reference = check_reference(args.reference or rivals["mode"].iloc[0], list(rivals["mode"].unique()))
     effects = significance.paired(rivals, reference, by_domain=False)
-    wrong = mistakes.find(results, reference, best_adaptation(effects, reference))
     analysis = thesis_statistics(results, args.reference and reference) or significance.analyse(rivals, reference)
-    of_papers = paper_sections(results, analysis)
-    accuracy, overview = tables.accuracy(results), tables.overview(results)
-    by_source = [tables.source_by_target(everything)] if everything.chosen_sources else []
+    # Of the reference's own model: auto, which a user would get, or else the mode that gained most.
+    own = {one["mode"]: one["mean"] for one in effects if one["mode"].split("/")[0] == reference.split("/")[0]}
+    wrong = mistakes.find(results, reference, max(own, key=lambda k: (k.endswith("/auto"), own[k]), default=None))
+
+    thesis, inper = list(papers.thesis(results)) if results.style_method else [], papers.inper(results)
+    of_papers = {"Claims": [papers.claims(results)], "Latent style TTA": thesis, "InPer": [inper]}
+    of_papers["Statistics"] = list(papers.statistics(analysis, results))
     with_papers = args.paper_tables or bool(results.known and results.known.sources)
+    accuracy = [tables.accuracy(results), *[tables.source_by_target(everything)] * everything.chosen_sources]
+    accuracy += [table for table in [tables.choice_of_epoch(results)] if table.rows]
+    measures, ablations = tables.measures(results), [tables.ablation(results, name) for name in collect.ABLATED]
     sections = {
-        "What went right and wrong": [overview, *wrong.tables],
-        "Accuracy": [accuracy, *by_source, tables.comparisons(effects, reference), tables.auto_choices(results)],
+        "What went right and wrong": [measures["overview"], *wrong.tables],
+        "Accuracy": [*accuracy, tables.comparisons(effects, reference), tables.auto_choices(results)],
         **(of_papers if with_papers else {}),
-        "Calibration and uncertainty": [tables.quality(results), tables.uncertainty(results)],
-        "Prototypes and ablations": [
-            tables.prototypes(results),
-            *(tables.ablation(results, s) for s in collect.ABLATED),
-        ],
+        "Calibration and uncertainty": [measures["quality"], measures["uncertainty"]],
+        "Prototypes and ablations": [measures["prototypes"], *ablations],
     }
     pooled = [collect.POOLED_NOTE] * (collect.POOLED_NOTE in results.caveats)
-    for table in (one for own in (*sections.values(), *of_papers.values()) for one in own):
+    for table in chain(*(sections | of_papers).values()):
         table.notes.extend(note for note in pooled if note not in table.notes)
-    unlisted = [] if with_papers else [table for own in of_papers.values() for table in own]
-    caveats, thesis = describe_runs(results) + results.caveats + wrong.notes, of_papers["Latent style TTA"]
-    shown = thesis[:1]  # for whoever ran its modes
-    if with_papers:
-        caveats += [f"Mixed model: {note}" for note in analysis["mixed_model"]["fits"]["vs_reference"]["notes"]]
-        shown = [*thesis[2:], *thesis[:1], *of_papers["InPer"]]
-    show([*shown, *sections["Prototypes and ablations"], accuracy, *by_source, overview])
+    printed = [*thesis[2:], *thesis[:1], inper] if with_papers else thesis[:1]  # for whoever ran its modes
+    printed += [*sections["Prototypes and ablations"], *accuracy, measures["overview"]]
 
-    folder = experiment.folder / "analysis"
-    columns = ["method", "mode", "domain", "seed", "accuracy"]
     judged = collect.measure(rivals, "balanced_accuracy") if results.led_by_balance else rivals
     finding = significance.finding(judged, significance.paired(judged, reference, False), reference, wrong.warning)
     finding["text"] = "In balanced accuracy, as the classes are uneven: " * results.led_by_balance + finding["text"]
     finding["text"] += " Tuning was pooled over folds, so each target had a say." * bool(pooled)
-    summary: Record = {
-        "title": f"{experiment.name}, preset {experiment.preset}",
-        "finding": finding,
-        "caveats": caveats,
-        "comparisons": effects,
-    }
-    with files.locked(folder):
-        captions = {}
-        if not args.no_figures:
-            captions = figures.draw(results, folder / "figures")
-            caveats += figures.left_out(results)
+    caveats = describe_runs(results) + results.caveats + wrong.notes
+    caveats += [f"Mixed model: {k}" for k in analysis["mixed_model"]["fits"]["vs_reference"]["notes"] if with_papers]
+    summary = {"title": f"{experiment.name}, preset {experiment.preset}", "finding": finding, "comparisons": effects}
+    with files.locked(folder := experiment.folder / "analysis"):
+        captions, undrawn = ({}, []) if args.no_figures else figures.draw(results, folder / "figures")
         shutil.rmtree(folder / "tables", ignore_errors=True)
+        columns = ["method", "mode", "domain", "seed", "accuracy"]
         files.write_csv(folder / "accuracies.csv", [columns, *everything.frame[columns].itertuples(index=False)])
-        publish(folder, {**summary, **analysis}, sections, captions, wrong.galleries, unlisted)
+        shown = {"figures": captions, "galleries": wrong.galleries, "advice": wrong.advice}
+        summary |= {"caveats": caveats + undrawn, **analysis}
+        publish(folder, summary, sections, printed, [] if with_papers else list(chain(*of_papers.values())), **shown)
 
 
 def main(args: Namespace) -> None:
-    if args.table:
-        analyse_table(args)
-    else:
-        analyse_runs(args)
+    (analyse_table if args.table else analyse_runs)(args)
 
 
 if __name__ == "__main__":

@@ -28,10 +28,6 @@ from styledg.images import is_image, subfolders
 SEARCH_DEPTH = 4  # how far below an archive's top the domains may lie
 
 
-class SourceFailed(Exception):
-    """The next source may still work."""
-
-
 def get_parser() -> ArgumentParser:
     parser = flags.Parser(__doc__)
     flags.add_data(parser)
@@ -41,9 +37,7 @@ def get_parser() -> ArgumentParser:
 
 
 def add_flags(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--from", dest="origins", nargs="+", metavar="FILE", help="a zip, a tar or parquet files; or URLs"
-    )
+    parser.add_argument("--from", dest="origins", nargs="+", metavar="FILE", help="zip, tar or parquet files, or URLs")
     parser.add_argument("--sha256", help="what the one file of --from must hash to")
     parser.add_argument("--lists", action="store_true", help="fetch PACS's official lists for a copy that lacks them")
 
@@ -62,11 +56,11 @@ def fetch(source: Source, scratch: Path) -> list[Path]:
         else:
             found = [path for path in [Path(source.location)] if path.is_file()]
     except Exception as error:  # each HTTP library has errors of its own
-        raise SourceFailed(first_line(error)) from None
+        raise UserError(first_line(error)) from None
     if not found:
-        raise SourceFailed("no such file")
+        raise UserError("no such file")
     if source.sha256 and (actual := files.sha256(found[0])) != source.sha256.lower():
-        raise SourceFailed(f"its sha256 is {actual}, not {source.sha256}")
+        raise UserError(f"its sha256 is {actual}, not {source.sha256}")
     return found
 
 
@@ -83,7 +77,7 @@ def unpack(archive: Path, folder: Path, known: Known) -> None:
             with zipfile.ZipFile(archive) as zipped:
                 zipped.extractall(folder)
     except (ValueError, LookupError, EOFError, tarfile.TarError, zipfile.BadZipFile, zlib.error) as error:
-        raise SourceFailed(f"not a whole zip, tar or parquet file of images ({first_line(error)})") from None
+        raise UserError(f"not a whole zip, tar or parquet file of images ({first_line(error)})") from None
 
 
 def unpack_parquet(path: Path, folder: Path, known: Known) -> None:
@@ -94,14 +88,12 @@ def unpack_parquet(path: Path, folder: Path, known: Known) -> None:
     described = json.loads((table.schema_arrow.metadata or {}).get(b"huggingface", b"{}"))
     classes = described.get("info", {}).get("features", {}).get("label", {}).get("names") or known.numbered_classes
     if not classes:
-        raise SourceFailed("its metadata holds no class names")
+        raise UserError("its metadata holds no class names")
     rows = (row for batch in table.iter_batches(64, columns=["image", "domain", "label"]) for row in batch.to_pylist())
     for number, row in enumerate(rows):
         domain, label = known.domain(row["domain"]), dict(enumerate(classes))[row["label"]]
         if domain is None or PurePosixPath(label).name != label or label.startswith("."):
-            raise SourceFailed(
-                f"row {number} is of the domain '{row['domain']}' and class '{label}', not {known.name}'s"
-            )
+            raise UserError(f"row {number} is of the domain '{row['domain']}' and class '{label}', not {known.name}'s")
         name = PurePosixPath(row["image"]["path"] or "").name
         target = folder / domain / label / (name if is_image(name) else f"{number}.jpg")
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -117,7 +109,7 @@ def find_domains(top: Path, known: Known) -> Path:
             if any(known.domain(child.name) for child in subfolders(folder)):
                 return folder
         level = [child for folder in level for child in subfolders(folder)]
-    raise SourceFailed(f"it holds no folder of {known.name}'s domains")
+    raise UserError(f"it holds no folder of {known.name}'s domains")
 
 
 def install(known: Known, sources: Sequence[Source], target: Path) -> None:
@@ -128,7 +120,7 @@ def install(known: Known, sources: Sequence[Source], target: Path) -> None:
         place.mkdir(parents=True, exist_ok=True)
     try:
         archives = [archive for source, place in zip(sources, places) for archive in fetch(source, place)]
-    except SourceFailed:
+    except UserError:
         if not any(kept.rglob("*.incomplete")):  # Hugging Face's client goes on from those
             shutil.rmtree(kept)
         raise
@@ -138,13 +130,11 @@ def install(known: Known, sources: Sequence[Source], target: Path) -> None:
             unpack(archive, unpacked, known)
         root = find_domains(unpacked, known)
         if mismatch := datasets.scan(root, known).count_mismatch(known):
-            raise SourceFailed(f"wrong image counts: {mismatch}")
+            raise UserError(f"wrong image counts: {mismatch}")
         if (root.parent / "splits").is_dir():  # Dassl's official lists
             (root.parent / "splits").rename(root / "splits")
         root.chmod(kept.stat().st_mode)
         root.rename(target)
-    except UserError as error:
-        raise SourceFailed(first_line(error)) from None
     finally:
         shutil.rmtree(kept)
 
@@ -161,8 +151,8 @@ def fetch_lists(data_root: Path) -> None:
             try:
                 (path,) = fetch(Source(f"{catalog.PACS_LISTS}/{name}"), Path(tempfile.mkdtemp(dir=scratch)))
                 if sum(line.startswith(f"{domain}/".encode()) for line in path.read_bytes().splitlines()) != lines:
-                    raise SourceFailed(f"it does not list {lines} images")
-            except SourceFailed as reason:
+                    raise UserError(f"it does not list {lines} images")
+            except UserError as reason:
                 raise UserError(
                     f"could not get {name} ({reason}). Pass --lists again, or put it in {target}."
                 ) from None
@@ -179,11 +169,11 @@ def obtain(known: Known, attempts: Sequence[Sequence[Source]], data_root: Path) 
     tried = []
     for sources in attempts:
         name = ", ".join(f"Hugging Face data set {s.location}" if s.pattern else s.location for s in sources)
-        print(f"Getting {known.name} from {name}", flush=True)
+        print(f"Getting {known.name} from {name}")
         try:
             install(known, sources, target)
-        except SourceFailed as reason:
-            tried.append(f"  {name}: {reason}")
+        except UserError as reason:
+            tried.append(f"  {name}: {first_line(reason)}")
             continue
         try:
             if any(source.lists for source in sources):

@@ -7,6 +7,7 @@ python extract_stats.py --dataset PACS --test-domain sketch --estimator ema --ov
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,6 +27,7 @@ EMA_WARM_UP = 100  # updates over which the momentum rises from 0
 # What a profile keeps.
 REFERENCES = 4000  # training images, shared evenly by domains and classes
 VALIDATION_IMAGES = 1000
+COSTLY_REFERENCES = 1000  # of a fine-tuned probe, where each takes a pass that nothing else needs
 
 
 def get_parser() -> ArgumentParser:
@@ -50,11 +52,19 @@ def needs_bank(run: Run, settings: Settings, overwrite: bool) -> bool:
     return runs.needs_work(run.folder / "bank.json", settings, overwrite, run.folder / "bank.pth", *profile)
 
 
-def make_bank(engine: Engine, data: SourceData, run: Run, args: Namespace, seen: dict[str, Tensor]) -> banks.Bank:
-    """Also fills in the embeddings of the paths in `seen`, which the same pass gives."""
+def last_stage(engine: Engine, args: Namespace) -> int:
+    """A fine-tuned probe's bank ends with the frozen stages, whose styles are known. tta.py adds others as needed."""
+    cached = engine.checkpoint.cached_up_to
+    return cached if cached in (1, 2) and args.estimator == "exact" and not args.mixed_source else models.LAST_STAGE
 
-    def look(views: Views) -> tuple[list[Tensor], Tensor]:
-        return [views.style(stage).cpu() for stage in banks.STAGES], views.features().cpu()
+
+def make_bank(engine: Engine, data: SourceData, run: Run, args: Namespace, seen: dict[str, Tensor]) -> banks.Bank:
+    """Also fills in the embeddings of the paths in `seen`, if the same pass gives them."""
+    last = last_stage(engine, args)
+
+    def look(views: Views) -> tuple[list[Tensor], Any]:
+        features = views.features().cpu() if last == models.LAST_STAGE else ()
+        return [views.style(stage).cpu() for stage in range(last + 1)], features
 
     def styles(images: list[CachedImage], whole_batches: bool = False) -> Iterator[list[Tensor]]:
         order = torch.randperm(len(images), generator=torch.Generator().manual_seed(run.seed)).tolist()
@@ -66,7 +76,7 @@ def make_bank(engine: Engine, data: SourceData, run: Run, args: Namespace, seen:
             seen.update((path, own.clone()) for own, path in zip(features, paths) if path in seen)
             yield found
 
-    own = {name: [image for image in data.train if image.domain == name] for name in data.domains}
+    own = data.by_domain
     if args.estimator == "training":
         fix = f"Run: {run.command('train', '--overwrite', '--set', 'running_bank=true')}"
         if not run.record()["settings"]["running_bank"]:
@@ -86,9 +96,10 @@ def make_bank(engine: Engine, data: SourceData, run: Run, args: Namespace, seen:
 def make_profile(
     engine: Engine, data: SourceData, references: list[CachedImage], seen: dict[str, Tensor], unseen: bool
 ) -> banks.Profile:
-    def look(images: Sequence[CachedImage], whole: bool) -> evidence.Evidence:
+    def look(images: list[CachedImage], whole: bool) -> evidence.Evidence:
         method = evidence.WholeLook() if whole else evidence.Look()
-        return evidence.as_tensors(adapt.drive(engine, {"": method}, engine.stream(images, varied=whole))[""])
+        adapt.drive(engine, {"": method}, engine.stream(images, varied=whole))
+        return evidence.rows(method.seen, slice(None))
 
     def labels(images: Sequence[CachedImage]) -> Tensor:
         return torch.tensor([data.classes.index(image.label) for image in images])
@@ -111,12 +122,10 @@ def extract_job(run: Run, data: SourceData, args: Namespace) -> None:
         if not needs_bank(run, settings := job_settings(run, args), args.overwrite):
             return
         device = devices.pick(args.device)
-        engine = Engine(
-            models.load_checkpoint(run.folder / "model.pth", device, as_validated=True), None, args.precision
-        )
-        references = in_turns(sorted(data.train, key=lambda image: image.content), lambda image: image[1:3])[
-            :REFERENCES
-        ]
+        checkpoint = models.load_checkpoint(run.folder / "model.pth", device, as_validated=True)
+        engine, shuffled = Engine(checkpoint, None, args.precision), sorted(data.train, key=lambda image: image.content)
+        most = REFERENCES if last_stage(engine, args) == models.LAST_STAGE else COSTLY_REFERENCES
+        references = in_turns(shuffled, lambda image: (image.label, image.domain))[:most]
         seen = {image.path: torch.empty(0) for image in references}
         if reason := engine.trained.family.uncut:
             print(f"  no style bank: {reason}")
@@ -132,12 +141,12 @@ def extract_job(run: Run, data: SourceData, args: Namespace) -> None:
 def main(args: Namespace) -> None:
     experiment = flags.open_experiment(args, trained=True)
     cache = flags.open_trained_data(args, experiment)
-    selected, todo = flags.trained_runs(args, experiment, cache.dataset), []
-    for run in selected:
-        settings, data = job_settings(run, args), flags.sources_of(run, cache)
-        if needs_bank(run, settings, args.overwrite):
-            todo.append(jobs.Job(run.name, partial(extract_job, run, data, args), run.folder / "extract_stats.log"))
-    jobs.run(todo, args, len(selected) - len(todo))
+    planned = []
+    for run in flags.trained_runs(args, experiment, cache.dataset):
+        settings, work = job_settings(run, args), partial(extract_job, run, flags.sources_of(run, cache), args)
+        needed = needs_bank(run, settings, args.overwrite)
+        planned.append(jobs.Job(run.name, work, run.folder / "extract_stats.log", needed))
+    jobs.run(planned, args)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,5 @@
 """The one interface to every network: a stem, four stages, an embedding and a head."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -12,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from styledg import backbones, devices, files, hooks, migrate
+from styledg import backbones, devices, files, hooks, migrate, timm_families
 from styledg.backbones import FAMILIES, Family
 from styledg.batches import normalise
 from styledg.errors import UserError, warn
@@ -34,12 +32,9 @@ class Backbone(nn.Module):
         """
         super().__init__()
         self.name, self.arguments = name, list(arguments)
-        if known := FAMILIES.get("".join(name.partition(":")[:2])):
-            self.family: Family = known(self, name, image_size)
-        else:
-            from styledg import timm_families  # timm is slow to import
-
-            self.family = timm_families.build(self, name, image_size)
+        self.family: Family = FAMILIES.get("".join(name.partition(":")[:2]), timm_families.build)(
+            self, name, image_size
+        )
         self.channels = self.family.width  # of the embedding
         self.frozen: list[str] = []
         self.taps = nn.ModuleList(nn.Identity() for _ in STAGES)  # where the training methods hook on

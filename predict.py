@@ -114,9 +114,7 @@ def columns(
     confidence = probs.gather(1, predicted[:, None])[:, 0]
     for row, name in given.items():
         probs[row] = torch.tensor([name == k for k in classes])
-        confidence[row] = 1
-        uncertainty[row] = 0
-        review[row] = False
+        confidence[row], uncertainty[row], review[row] = 1, 0, False
     numbers = {"confidence": confidence, "uncertainty": uncertainty, **{f"p_{k}": p for k, p in zip(classes, probs.T)}}
     return {
         "prediction": [given.get(row, classes[k]) for row, k in enumerate(predicted.tolist())],
@@ -142,9 +140,8 @@ def write_page(
 
     content = {"lines": record["verdict"].splitlines(), "classes": verdict.class_table(record)}
     content["galleries"] = {title: list(map(picture, rows[:SHOWN])) for title, rows in chosen.items()}
-    render.page(
-        "site.html", beside(args.csv, ".html"), title=f"Predictions for {args.images.absolute().name}", **content
-    )
+    title = f"Predictions for {args.images.absolute().name}"
+    render.page("site.html", beside(args.csv, ".html"), title=title, **content)
 
 
 def answer(
@@ -165,11 +162,8 @@ def answer(
         of_groups["review"] |= torch.isin(fit.units, torch.tensor(fit.sample, dtype=torch.long))
     if args.max_error or site.of_groups:  # the bound is on groups, where there are any
         answers["review"] = of_groups["review"]
-    return (
-        site,
-        columns(answers, uncertainty, classes, given),
-        columns(of_groups, sites.doubt(of_groups["probs"]), classes, given),
-    )
+    for_groups = {} if fit.groups is None else columns(of_groups, sites.doubt(of_groups["probs"]), classes, given)
+    return site, columns(answers, uncertainty, classes, given), for_groups
 
 
 def write_tables(
@@ -218,10 +212,10 @@ def main(args: Namespace) -> None:
         predictor.site.need_single_images()
     stream = predictor.stream([listed.root / name for name in listed.names], listed.names, args.seed)
     if stream.reading.found:
-        print(f"Deep pixels are read as with --intensity {stream.reading.found}", flush=True)
+        print(f"Deep pixels are read as with --intensity {stream.reading.found}")
     seen, rule, own_uncertainty = predictor.survey(stream, args.batch_size)
     if choice := predictor.method.notes.get("auto"):
-        print(f"auto chose {choice['choice']}: {choice['reason']}", flush=True)
+        print(f"auto chose {choice['choice']}: {choice['reason']}")
 
     # From here on a row is a readable image. An image without a group is one of its own.
     names = [stream.names[index] for index in stream.readable]
@@ -235,22 +229,22 @@ def main(args: Namespace) -> None:
     given = {row: of_group[group] for row, group in enumerate(groups) if group in of_group}
     known = {row: classes.index(name) if name in classes else labels.UNKNOWN for row, name in given.items()}
     order = [first[group] for group in labels.sample_order(first, args.seed)]
-    sample = labels.drawn(order, known) if blind else []
+    sample = labels.drawn(order, known) if blind and known else []
     fit = Fit(predictor.engine, seen, rule, wishes, known, sample, units if listed.groups else None)
     if predictor.site:
         fit.familiarity = replace(fit.familiarity, unfamiliar_below=predictor.site.unfamiliar_below)
     by_variance = mode.kind is adapt.StyleTTA and not (given or args.save_site)
-    uncertainty = torch.from_numpy(own_uncertainty) if by_variance else None
+    uncertainty = torch.as_tensor(own_uncertainty) if by_variance else None
     predictor.site, table, of_groups = answer(args, fit, predictor.site or fit.site(), uncertainty, given)
     predictor.reading = stream.reading
 
     record = {"format": files.FORMAT, "mode": predictor.mode.name, "n": len(names), **predictor.method.notes}
     record |= write_tables(args, stream, table, of_groups, listed.groups)
     record |= verdict.figures(fit, predictor.site.decide(predictor.site.rule(seen)))
-    record["verdict"] = "\n".join(verdict.lines(record, sum(table["review"]), "groups" if listed.groups else "images"))
+    said = verdict.lines(record, sum(table["review"]), "groups" if listed.groups else "images")
+    record["verdict"] = "\n".join([*said, verdict.next_step(record, bool(args.site or args.save_site))])
     inputs = {
-        "checkpoint": files.file_digest(args.run / "model.pth"),
-        "site": args.site and files.file_digest(args.site),
+        k: at and files.file_digest(at) for k, at in {"checkpoint": args.run / "model.pth", "site": args.site}.items()
     }
     inputs |= {"seed": args.seed, "intensity": stream.reading.intensity or stream.reading.found}
     skipped = {stream.names[index]: reason for index, reason in sorted(stream.problems.items())}
@@ -260,9 +254,8 @@ def main(args: Namespace) -> None:
     write_page(args, listed.root, names, table, fit, record, stream.reading)
     if skipped:
         warn(f"skipped {len(skipped)} images: {some([f'{name} ({reason})' for name, reason in skipped.items()])}")
-    print(
-        f"{record['verdict']}\nWrote {len(names)} predictions to {args.csv}, {sum(table['review'])} marked for review"
-    )
+    print(record["verdict"])
+    print(f"Wrote {len(names)} predictions to {args.csv}, {sum(table['review'])} marked for review")
     print(f"Page: {beside(args.csv, '.html')}")
     if args.save_site:
         predictor.save(args.save_site)

@@ -16,26 +16,12 @@ from typing import Annotated
 import numpy as np
 import torch
 
-from styledg import (
-    adapt,
-    banks,
-    catalog,
-    devices,
-    files,
-    flags,
-    jobs,
-    manifest,
-    models,
-    modes,
-    optim,
-    retrieval,
-    runs,
-    train,
-)
+from styledg import adapt, banks, catalog, devices, files, flags, jobs, models, modes, optim, retrieval, runs, train
 from styledg.cache import ImageCache, SourceData, cache_folder
 from styledg.datasets import NO_DOMAIN
 from styledg.errors import UserError, some
 from styledg.images import Reading, decode
+from styledg.manifest import new_images
 from styledg.modes import Mode
 from styledg.predictor import Predictor
 from styledg.retrieval import Collection, Parts
@@ -48,9 +34,7 @@ from styledg.views import Engine
 @dataclass(frozen=True)
 class RetrievalRecipe(Recipe):
     # Of the way from the starting weights to the trained ones (Wortsman et al., 2022). None: all of it.
-    learnt_share: Annotated[float | None, lambda share: share is None or 0 < share <= 1, "none, or above 0 up to 1"] = (
-        None
-    )
+    learnt_share: Annotated[float | None, lambda own: own is None or 0 < own <= 1, "none, or above 0 up to 1"] = None
 
 
 # A few classes teach a pretrained network to forget all others. People are new to it, and keep the whole way.
@@ -96,14 +80,16 @@ class Job(jobs.TrainAndScore):
     outputs = "retrieval.json", "retrieval.npz"
 
     def train(self, args: Namespace) -> None:
+        if self.settings["method"] != UNTRAINED and (self.recipe.learnt_share or 1) == 1:
+            train.fit(self.recipe, self.settings, self.data, self.folder, args)
+            return
         torch.manual_seed(self.settings["seed"])
         model = train.make_model(self.recipe, len(self.data.classes), device := torch.device("cpu"))
         start, share = optim.weights_on_host(model), self.recipe.learnt_share or 1
 
         def part_way(weights: Record) -> Record:
             """With the starting network's norm statistics."""
-            moved = {key: start[key].lerp(weights[key], share) for key, _ in model.named_parameters()}
-            return weights if share == 1 else start | moved
+            return start | {key: start[key].lerp(weights[key], share) for key, _ in model.named_parameters()}
 
         if self.settings["method"] == UNTRAINED:
             content = {"model": start, "classes": self.data.classes, "network": model.described()}
@@ -116,7 +102,7 @@ class Job(jobs.TrainAndScore):
         engine = Engine(models.load_checkpoint(self.folder / "model.pth", device), None, self.recipe.precision)
         made = {"precision": engine.precision, **devices.provenance(device)}
         if any(mode.style for mode in wanted):
-            extract = partial(retrieval.source_bank, engine, self.data)
+            extract = partial(engine.exact_bank, self.data, [])
             engine.bank = banks.kept(self.folder, extract, args.overwrite, device, made)
         embed = partial(retrieval.embed, engine, self.recipe.reading, self.root, wanted=wanted, scratch=self.folder)
         queries = embed(self.target.query)
@@ -125,14 +111,12 @@ class Job(jobs.TrainAndScore):
             scores, (marker, arrays) = retrieval.score(query, gallery), self.results(name)
             examples = retrieval.examples(query, gallery, self.target.query, self.target.gallery)
             marker.unlink(missing_ok=True)
-            sides = {"query": query, "gallery": gallery}
-            with files.atomic(arrays) as file:
-                np.savez(
-                    file, **{f"{side}_{key}": values for side in sides for key, values in vars(sides[side]).items()}
-                )
+            sides = {"query": vars(query), "gallery": vars(gallery)}
+            with files.atomic(arrays) as file:  # features do not compress
+                np.savez(file, **{f"{side}_{key}": own[key] for side, own in sides.items() for key in own})
             fold = {"domain": self.folder.parent.name, "sources": self.data.domains}
             self.save_result(name, {**fold, **scores, "examples": examples, **made})
-            print(f"  {name}: mAP {scores['mAP']:.1%}, rank 1 {scores['rank1']:.1%}", flush=True)
+            print(f"  {name}: mAP {scores['mAP']:.1%}, rank 1 {scores['rank1']:.1%}")
 
 
 def target_digest(collection: Collection, name: str, data: SourceData) -> str:
@@ -173,7 +157,7 @@ def plan(args: Namespace, experiment: runs.Experiment, recipe: RetrievalRecipe, 
                 place = experiment.folder, f"{method}/{runs.fold_name(name, sources)}/seed{seed}"
                 settings["method"] = method
                 if not args.overwrite:
-                    settings = train.as_released(Path(*place, "train.json"), settings, list(flags.recipe_changes(args)))
+                    settings = runs.as_released(Path(*place, "train.json"), settings, list(flags.recipe_changes(args)))
                 planned.append(Job(*place, settings, scored, recipe, data, collection.root, parts))
     return planned
 
@@ -181,30 +165,30 @@ def plan(args: Namespace, experiment: runs.Experiment, recipe: RetrievalRecipe, 
 def write_summary(planned: list[Job]) -> None:
     import pandas as pd
 
-    from styledg.report import drawing, tables
+    from styledg.report import figures, tables
 
     folder, first = planned[0].experiment, planned[0]
     frame = pd.DataFrame([files.read_json(job.results(mode)[0]) for job in planned for mode in job.modes])
     folds = dict.fromkeys(f"{row.domain} from {' + '.join(row.sources)}" for row in frame.itertuples())
     notes = [f"No tested identity was trained on. Targets and their sources: {'; '.join(folds)}."]
     title = f"Retrieval: {folder.parent.name}, preset {folder.name}"
-    tables.save_scores(frame, folder, "retrieval", title, ["method", "mode", "domain"], SCORES, notes)
+    tables.save_scores(frame, folder / "retrieval", title, ["method", "mode", "domain"], SCORES, notes)
 
     def picture(path: str) -> np.ndarray:
         return Reading(resize="pad").square(decode(first.root / path, first.recipe.intensity), 112)
 
-    last = frame.iloc[-1]
-    shown = [
-        (picture(one["query"]), [(picture(at), right) for at, right in one["matches"]]) for one in last["examples"]
-    ]
-    drawing.save(drawing.matches(shown, f"{last['method']}/{last['mode']} on {last['domain']}"), folder, "matches")
+    last, said = frame.iloc[-1], {True: "right", False: "wrong", None: "query"}
+    listed = ([(one["query"], None), *one["matches"]] for one in last["examples"])
+    figure = figures.sheet([[(picture(path), said[right]) for path, right in row] for row in listed])
+    figure.suptitle(f"{last['method']}/{last['mode']} on {last['domain']}")
+    figures.save(figure, folder, "matches")
 
 
 def search(args: Namespace, wanted: list[Mode]) -> None:
     if not (args.run and args.query and args.images) or len(wanted) > 2:
         raise UserError("a search needs all of --run, --query and --images, and takes one --mode. Correct the flags.")
     predictor = Predictor(args.run, wanted[-1], args.device, args.intensity)
-    listed = manifest.new_images(args.images, args.exclude or ())
+    listed = new_images(args.images, args.exclude or ())
     stream = predictor.stream(
         [args.query, *(listed.root / name for name in listed.names)], [str(args.query), *listed.names]
     )
@@ -233,7 +217,8 @@ def main(args: Namespace) -> None:
     )
     for mode in wanted:
         mode.method(model)
-    jobs.train_and_score(planned := plan(args, experiment, recipe, wanted), args, "retrieve.log")
+    planned = plan(args, experiment, recipe, wanted)
+    jobs.run([job.job(args, "retrieve.log") for job in planned], args)
     with files.locked(experiment.folder):
         write_summary(planned)
 

@@ -22,6 +22,7 @@ BASELINE_MODES = ["all"]  # the thesis's eleven, for the baseline only
 # Over a probe, whose frozen stages are cached: restyling would run them again for every source.
 PROBE_METHODS = ["baseline"]
 PROBE_MODES = ["plain", "t3a", "auto"]
+DEMO_TARGETS = ["chalk", "neon"]  # two of the demo set's four domains show every stage, in half the time
 
 
 def get_parser() -> ArgumentParser:
@@ -36,7 +37,7 @@ def get_parser() -> ArgumentParser:
     for adder in (flags.add_exclude, download.add_flags, flags.add_search, flags.add_config, flags.add_estimator):
         adder(parser)
     modes.add_flags(parser, batch_size=False)
-    for adder in (flags.add_precision, analyze.add_flags, jobs.add_flags):
+    for adder in (flags.add_precision, flags.add_watching, analyze.add_flags, jobs.add_flags):
         adder(parser)
     flags.add_recipe(parser, "train.py")
     return parser
@@ -44,7 +45,7 @@ def get_parser() -> ArgumentParser:
 
 def stage(script: ModuleType, args: Namespace, *withheld: str, **own: Any) -> None:
     """Run it with those of our flags that it has, and with its `own`."""
-    print(f"\n== {script.__name__.rpartition('.')[2]}", flush=True)
+    print(f"\n== {script.__name__.rpartition('.')[2]}")
     defaults = vars(script.get_parser().parse_args([]))
     shared = {name: value for name, value in vars(args).items() if name in defaults and name not in withheld}
     script.main(Namespace(**defaults | shared | own))
@@ -72,16 +73,16 @@ def plan(args: Namespace) -> tuple[dict[str, list[str]], list[str]]:
     if (args.no_tune or args.config) and (args.trials or args.trial_epochs or not args.per_fold):
         raise UserError("--trials, --trial-epochs and --pooled are for tuning. Drop them, or --no-tune and --config.")
     jobs.check(args)
+    if known and known.name == "demo" and not args.source_domain:
+        args.test_domain = args.test_domain or DEMO_TARGETS
     if known:  # needs no download
         folds = flags.test_domains(args, domains := list(known.counts), known)
     else:
         folds = flags.held_out(args, dataset := flags.scan(args, experiment))
         domains, known = list(dataset.domains), dataset.known
     for fold in folds:
-        config = train.read_config(
-            args.config, experiment, runs.fold_name(fold, flags.source_domains(args, domains, known))
-        )
-        recipe.changed(config[0])
+        name = runs.fold_name(fold, flags.source_domains(args, domains, known))
+        recipe.changed(flags.read_config(args.config, experiment, name)[0])
     seeds = args.seed or train.SEEDS.get(experiment.preset, [train.SEED])
     print(
         f"Jobs per stage: {len(methods) * len(folds) * len(seeds)} = methods ({', '.join(methods)}) x "
@@ -102,9 +103,7 @@ def main(args: Namespace) -> None:
     stage(train, args)
     stage(extract_stats, args, "batch_size")
     if folds == [NO_DOMAIN]:
-        print(
-            "\nNo domain is held out, so there is nothing to score. For new images, give predict.py a run folder above."
-        )
+        print("\nNo domain is held out, so there is nothing to score. For new images, give predict.py a run above.")
         return
     for method, names in chosen.items():
         stage(tta, args, "batch_size", method=[method], mode=names)

@@ -17,11 +17,10 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import torch
-from tqdm import tqdm
 
 from styledg import backbones, banks, devices, files, flags, hooks, jobs, metrics, models, optim, runs, segmentation
 from styledg.cache import cache_folder
-from styledg.errors import UserError, some
+from styledg.errors import UserError, progress, some
 from styledg.hooks import NotNegative, Positive
 from styledg.segmentation import Classes, DeepLab, Frames, read_image, read_label
 from styledg.settings import BelowOne, Count, Precision, Settings, changed, make_method, natural, of_method
@@ -77,6 +76,7 @@ PRESETS = {
 SEEDS = [42]
 METHOD_CHANGES: dict[str, Settings] = {}  # as at the top of train.py
 MODES = {"plain": None, **{f"single_{stage}": stage for stage in range(4)}}
+SCORES = {"mIoU": "miou", "mAcc": "macc"}
 SAVES, SAVE_EVERY = 20, 500  # a run saves its state so many times, and at least after so many iterations
 
 
@@ -135,14 +135,14 @@ class Job(jobs.TrainAndScore):
         learner = make_learner(recipe, make_method(self.settings["method"], METHOD_CHANGES), self.classes, device)
         history = (learner.resume(self.folder, self.settings) or {"history": []})["history"]
         if done := history[-1]["iteration"] if history else 0:
-            print(f"  going on after iteration {done}", flush=True)
+            print(f"  going on after iteration {done}")
         needed, generator = recipe.iterations * recipe.batch_size, torch.Generator().manual_seed(seed)
         order = torch.cat([torch.randperm(count, generator=generator) for _ in range(-(-needed // count))])
         batches = self.source.batches(order[:needed].view(recipe.iterations, -1).tolist()[done:], device)
         stretch = max(1, min(recipe.iterations // SAVES, SAVE_EVERY))
         total, start = torch.zeros((), device=device), time.perf_counter()
         learner.model.train()
-        bar = tqdm(batches, total=recipe.iterations, initial=done, unit="step", leave=False, disable=None)
+        bar = progress(batches, "training", recipe.iterations, initial=done)
         for iteration, (x, labels) in enumerate(bar, done + 1):
             torch.manual_seed(runs.derived_seed(seed, "iteration", iteration))
             total += learner.step(segmentation.in_parts(x, labels, recipe.accumulate), segmentation.pixel_loss)
@@ -176,14 +176,14 @@ class Job(jobs.TrainAndScore):
             files.write_npz(self.results(mode)[1], examples)
             details = {"n": len(self.target.pairs), "confusion": confusion.tolist()}
             self.save_result(mode, scores | details | made)
-            print(f"  {mode}: mIoU {scores['miou']:.1%}, mAcc {scores['macc']:.1%}", flush=True)
+            print(f"  {mode}: mIoU {scores['miou']:.1%}, mAcc {scores['macc']:.1%}")
 
 
 def write_summary(folder: Path, shared: Settings, target: Frames, caveats: list[str]) -> None:
     """Of every current result in the folder that has the `shared` settings, and its method's present ones."""
     import pandas as pd
 
-    from styledg.report import drawing, render, tables
+    from styledg.report import figures, render, tables
 
     results, others = [], []
     for path in sorted(
@@ -199,13 +199,9 @@ def write_summary(folder: Path, shared: Settings, target: Frames, caveats: list[
     frame, names = pd.DataFrame(results), target.classes.names
     notes = caveats + [f"Left out, as made with other settings or data: {some(others)}."] * bool(others)
     title = f"{folder.parent.name}, preset {folder.name}, {len(target.pairs)} target images"
-    table = tables.save_scores(
-        frame, folder, "segmentation", title, ["method", "mode"], {"mIoU": "miou", "mAcc": "macc"}, notes
-    )
+    table = tables.save_scores(frame, folder / "segmentation", title, ["method", "mode"], SCORES, notes)
     by_class = [pd.DataFrame(list(own["iou"]), dtype=float) for _, own in frame.groupby(["method", "mode"], sort=False)]
-    rows: list[list[render.Cell]] = [
-        [name, *(tables.over_seeds(own[[name]].dropna(), column=name) for own in by_class)] for name in names
-    ]
+    rows = [[k, *(tables.over_seeds(own[[k]].dropna(), column=k) for own in by_class)] for k in names]
     header = ["class", *(f"{method}/{mode}" for method, mode, *_ in table.rows)]
     render.save(render.Table("per_class", f"IoU: {title}", header, rows, table.notes), folder)
 
@@ -215,7 +211,7 @@ def write_summary(folder: Path, shared: Settings, target: Frames, caveats: list[
     truth = [read_label(pair.label, target.classes) for pair in pairs]
     images = [read_image(pair.image, label.shape[::-1]) for pair, label in zip(pairs, truth)]
     maps = {"truth": truth} | {method: list(saved.values()) for method, saved in examples.items()}
-    drawing.save(drawing.segmentations(images, maps, names), folder, "predictions")
+    figures.save(figures.segmentations(images, maps, names), folder, "predictions")
 
 
 def experiment(args: Namespace) -> list[Job]:
@@ -258,7 +254,7 @@ def experiment(args: Namespace) -> list[Job]:
     for (name, method), seed in product(methods.items(), dict.fromkeys(args.seed)):
         settings = shared | of_method(method) | {"method": name, "seed": seed}
         planned.append(Job(folder, f"{name}/seed{seed}", settings, modes, recipe, classes, trained_on, scored_on))
-    jobs.train_and_score(planned, args, "segment.log")
+    jobs.run([job.job(args, "segment.log") for job in planned], args)
     if pairs:
         with files.locked(folder):
             write_summary(folder, shared | modes["plain"], scored_on, notes)

@@ -14,42 +14,27 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 from torch.optim import lr_scheduler
 from tqdm import tqdm
 
-from styledg import (
-    adopt,
-    backbones,
-    catalog,
-    datasets,
-    devices,
-    files,
-    flags,
-    frozen,
-    hooks,
-    jobs,
-    manifest,
-    metrics,
-    migrate,
-    models,
-    optim,
-    probe,
-    runs,
-)
+from styledg import adopt, backbones, catalog, datasets, devices, files, flags, frozen, hooks, jobs, models, optim, runs
 from styledg.batches import epoch_order
-from styledg.cache import Fold, SourceData
-from styledg.errors import UserError, first_line, some, warn
+from styledg.cache import Fold, ImageCache, SourceData
+from styledg.errors import UserError, first_line, progress, some, warn
 from styledg.frozen import EMBEDDING, Labelled
 from styledg.hooks import NotNegative, Positive, Share
-from styledg.images import Intensity, Reading, Size, images_below, sides, size_of
-from styledg.runs import Experiment, Record, Run
+from styledg.images import Intensity, Reading, Size, sides, size_of
+from styledg.layouts import Dataset
+from styledg.metrics import problems, recall_line
+from styledg.probe import fit_head, refit_under, set_head
+from styledg.runs import Record, Run
 from styledg.settings import BelowOne, Count, Natural, Precision, Settings, changed, make_method, of_method
+from styledg.timm_families import from_hub
 
 Side = Annotated[int, lambda pixels: 8 <= pixels <= 4096, "a whole number from 8 to 4096"]
 Width = Annotated[int | None, lambda pixels: pixels is None or 8 <= pixels <= 4096, "none, or 8 to 4096"]
@@ -239,7 +224,6 @@ SEED = 42  # of the other presets
 # For example "enin": {"sites": [0, 1, 2], "p": 1.0}. `sites` are stages (-1: the stem), `p` is per site and batch.
 METHOD_CHANGES: dict[str, Settings] = {"mixstyle": {}, "enin": {}}
 
-VALIDATION_BATCH = 64
 
 History = list[Record]  # an entry for each epoch
 
@@ -249,7 +233,7 @@ def get_parser() -> ArgumentParser:
     flags.add_selection(parser, f"baseline; also {', '.join(list(hooks.METHODS)[1:])}", "the preset's")
     parser.add_argument("--adopt", metavar="FILE", help="with --backbone: take this trained classifier as it is")
     parser.add_argument("--classes", nargs="+", metavar="NAME", help="its outputs, or a file of them (default: sorted)")
-    parser.add_argument("--watch-target", action="store_true", help="record its accuracy by epoch; it chooses nothing")
+    flags.add_watching(parser)
     flags.add_config(parser)
     flags.add_exclude(parser)
     flags.add_recipe(parser, "train.py")
@@ -277,18 +261,17 @@ def method_for(recipe: Recipe, name: str) -> hooks.Method:
     return method
 
 
-def job_settings(recipe: Recipe, method: str, seed: int, data: SourceData) -> Settings:
+def job_settings(recipe: Recipe, method: str, seed: int, data: SourceData, adopted: str | None = None) -> Settings:
     """Everything that can change the weights. The target domain is no part of it."""
     identity = {"weights": backbones.weights_identity(recipe.weights), "method": method, "seed": seed}
+    identity |= {"adopted": data.classes} if adopted else {}
     return asdict(recipe) | identity | of_method(method_for(recipe, method)) | data.fingerprint()
 
 
 def make_model(recipe: Recipe, classes: int, device: torch.device) -> models.Classifier:
     name, arguments, weights = recipe.backbone, list[str](), recipe.weights
     if hub := re.fullmatch(r"hf[-_]hub:(.+)", name):
-        from styledg import timm_families
-
-        (name, arguments) = timm_families.from_hub(hub[1])
+        name, arguments = from_hub(hub[1])
         weights = hub[1] if weights == backbones.OWN_WEIGHTS else weights
     model = models.Classifier(name, classes, recipe.dropout, recipe.size, [*arguments, *recipe.backbone_args])
     model.initialise(weights)
@@ -305,13 +288,12 @@ def make_learner(recipe: Recipe, method: hooks.Method, model: models.Classifier,
     more = recipe.nesterov, recipe.beta2, recipe.eps, recipe.precision
     optimizer = optim.make_optimizer(recipe.optimizer, groups, recipe.weight_decay, momentum, *more)
     peaks = [group["lr"] for group in optimizer.param_groups]
+    plateau = recipe.plateau_factor, recipe.plateau_patience
     schedules: dict[str, Callable[[], Any]] = {
         "onecycle": partial(lr_scheduler.OneCycleLR, optimizer, peaks, recipe.epochs * steps, cycle_momentum=False),
         "step": partial(lr_scheduler.StepLR, optimizer, recipe.step_size, recipe.step_factor),
         "cosine": partial(lr_scheduler.CosineAnnealingLR, optimizer, recipe.epochs, recipe.min_lr),
-        "plateau": partial(
-            lr_scheduler.ReduceLROnPlateau, optimizer, "min", recipe.plateau_factor, recipe.plateau_patience
-        ),
+        "plateau": partial(lr_scheduler.ReduceLROnPlateau, optimizer, "min", *plateau),
     }
     span = recipe.average * recipe.epochs * steps
     method = optim.WithTriplets(method, recipe.triplet) if recipe.triplet else method
@@ -333,36 +315,16 @@ def use_cache(model: models.Classifier, recipe: Recipe, method: hooks.Method, tr
             model.given = maps[0].stage
 
 
-def validation_scores(logits: Tensor, data: Labelled) -> Record:
-    scores, labels = logits.detach().float().cpu().numpy(), data.labels.cpu().numpy()
-    right, sources = scores.argmax(1) == labels, dict.fromkeys(image.domain for image in data.images)
-    return {
-        "val_loss": optim.finite(F.cross_entropy(logits.detach(), data.labels)),
-        "val_accuracy": float(right.mean()),
-        "val_accuracy_by_domain": {
-            name: float(right[data.domains.numpy() == k].mean()) for k, name in enumerate(sources)
-        },
-        "val_balanced_accuracy": metrics.balanced_accuracy(scores, labels),
-        "val_by_class": metrics.by_class(scores.argmax(1), labels, data.classes),
-    }
-
-
-@torch.no_grad()
 def evaluate(learner: optim.Learner, data: Labelled) -> Record:
-    model = learner.kept.eval()
     with devices.autocast(learner.device, learner.precision):
-        batches = data.inputs(model, torch.arange(len(data.images)), VALIDATION_BATCH)
-        return validation_scores(torch.cat([model(x) for x, _ in batches]), data)
+        return data.scores(data.logits(learner.kept.eval()))
 
 
-@torch.no_grad()
 def target_accuracy(learner: optim.Learner, fold: Fold, size: Size) -> float:
     """From the pixels and in float32, as tta.py scores it on a CPU."""
-    model = models.for_inference(learner.kept)
-    model.given = None
+    (model := models.for_inference(learner.kept)).given = None
     target = Labelled(fold.target, fold.sources.classes + fold.unseen_classes, size, learner.device, balanced=False)
-    batches = target.inputs(model, torch.arange(len(fold.target)), VALIDATION_BATCH)
-    return int(sum((model(x).argmax(1) == labels).sum() for x, labels in batches)) / len(fold.target)
+    return int((target.logits(model).argmax(1) == target.labels).sum()) / len(fold.target)
 
 
 def kept_epoch(history: History, rule: str) -> Record:
@@ -395,36 +357,23 @@ def fit(
         kept, fold = kept_epoch(history, recipe.checkpoint), {"classes": data.classes, "sources": data.domains}
         found = {"kept_epoch": kept["epoch"], "history": history, "probe": head, **fold, **(notes or {})}
         found |= {name: value for name, value in kept.items() if name.startswith("val_")}
-        return optim.save_run(
-            folder,
-            {"model": final(weights), "network": model.described(), **fold, **more},
-            settings,
-            precision,
-            device,
-            found,
-        )
+        content = {"model": final(weights), "network": model.described(), **fold, **more}
+        return optim.save_run(folder, content, settings, precision, device, found)
 
     start, head = time.perf_counter(), None
     if recipe.linear_probe and train.cache:
-        head, examples, held = probe.fit_head(model, train, val, recipe.probe_penalty, recipe.views)
+        head, examples, held = fit_head(model, train, val, recipe.probe_penalty, recipe.views)
         if not recipe.epochs:  # the method and augmentation then act through one more draw of each image
             if type(method) is not hooks.Method or recipe.flip or recipe.crop:
                 torch.manual_seed(runs.derived_seed(seed, "probe"))
-                examples = probe.refit_under(
-                    method, model, train, examples, head["penalty"], recipe.batch_size, recipe.flip, recipe.crop
-                )
-            seen, unseen = (validation_scores(model.fc(train.cache.read(EMBEDDING, p.images)), p) for p in (train, val))
-            only = {
-                "epoch": 0,
-                "lr": 0.0,
-                "train_loss": seen["val_loss"],
-                **unseen,
-                "seconds": time.perf_counter() - start,
-            }
+                feeding = recipe.batch_size, recipe.flip, recipe.crop
+                examples = refit_under(method, model, train, examples, head["penalty"], *feeding)
+            seen, unseen = (part.scores(model.fc(train.cache.read(EMBEDDING, part.images))) for part in (train, val))
+            only = dict(epoch=0, lr=0.0, train_loss=seen["val_loss"], **unseen, seconds=time.perf_counter() - start)
             after_epoch([only])
             more = {"averaged_views": head["averaged_views"], "validated_head": optim.weights_on_host(model.fc)}
             if data.split == "grouped":  # every choice is made and measured, so validation can teach too
-                probe.set_head(model, examples + held, head["penalty"])
+                set_head(model, examples + held, head["penalty"])
             return save(optim.weights_on_host(model), [only], train.cache.precision, **more)
 
     # A last batch of one image is dropped: it has no batch statistics and no partner.
@@ -433,14 +382,14 @@ def fit(
     bank = optim.RunningBank(model) if recipe.running_bank else None
     learner = make_learner(recipe, method, model, steps)
     learner.parts |= {"bank": bank} if bank else {}
-    progress = learner.resume(folder, settings) or {"history": [], "best": None, "stopped": False}
-    history: History = progress["history"]
+    state = learner.resume(folder, settings) or {"history": [], "best": None, "stopped": False}
+    history: History = state["history"]
     if history:
-        print(f"  going on after epoch {len(history)}", flush=True)
+        print(f"  going on after epoch {len(history)}")
     if args.compile:
         optim.compile_stages(model, device)
-    bar = tqdm(total=recipe.epochs * steps, initial=len(history) * steps, unit="step", leave=False, disable=None)
-    while len(history) < recipe.epochs and not progress["stopped"]:
+    bar = progress(None, "training", recipe.epochs * steps, initial=len(history) * steps)
+    while len(history) < recipe.epochs and not state["stopped"]:
         start, lr = time.perf_counter(), learner.optimizer.param_groups[0]["lr"]
         torch.manual_seed(runs.derived_seed(seed, "epoch", len(history)))
         order, total = epoch_order(recipe.batches, train.labels, train.domains)[:count], torch.zeros((), device=device)
@@ -456,21 +405,16 @@ def fit(
                 bar.set_postfix(loss=optim.finite(total) / (step * recipe.batch_size), refresh=False)
             bar.update()
 
-        entry = {
-            "epoch": len(history) + 1,
-            "lr": lr,
-            "train_loss": optim.finite(total) / count,
-            **evaluate(learner, val),
-        }
+        entry = dict(epoch=len(history) + 1, lr=lr, train_loss=optim.finite(total) / count, **evaluate(learner, val))
         entry |= {"target_accuracy": target_accuracy(learner, watched, recipe.size)} if watched else {}
         history.append(entry := entry | {"seconds": time.perf_counter() - start})
         if kept_epoch(history, recipe.checkpoint) is entry:
-            progress["best"] = None if recipe.checkpoint == "last" else optim.weights_on_host(learner.kept)
-            progress["styles"] = bank and bank.listed()
+            state["best"] = None if recipe.checkpoint == "last" else optim.weights_on_host(learner.kept)
+            state["styles"] = bank and bank.listed()
         if recipe.schedule != "onecycle":
             learner.schedule.step(*[entry["val_loss"]] * (recipe.schedule == "plateau"))
-        progress["stopped"] = after_epoch(history)
-        learner.save(folder, settings, progress)
+        state["stopped"] = after_epoch(history)
+        learner.save(folder, settings, state)
         by_source = ", ".join(f"{name} {value:.1%}" for name, value in entry["val_accuracy_by_domain"].items())
         left = tqdm.format_interval(entry["seconds"] * (recipe.epochs - len(history)))
         bar.write(
@@ -478,41 +422,12 @@ def fit(
             f"source validation {entry['val_accuracy']:.1%} ({by_source}), {left} left"
         )
     bar.close()
-    styles = {"running_bank": progress["styles"]} if bank else {}
-    return save(progress["best"] or optim.weights_on_host(learner.kept), history, learner.precision, **styles)
-
-
-@torch.no_grad()
-def take_over(
-    recipe: Recipe, settings: Settings, data: SourceData, folder: Path, args: Namespace, notes: Record
-) -> None:
-    """In place of `fit`, for --adopt."""
-    device = devices.pick(args.device)
-    model = adopt.load(args.adopt, recipe.backbone, recipe.backbone_args, recipe.size, data.classes)
-    models.place(model, device).normalise_by(recipe.mean, recipe.std)
-    scores: Record = {"val_accuracy": None}
-    if not args.unlabelled:
-        images = sorted(data.train + data.val, key=lambda image: image.content)[: adopt.CHECKED]
-        seen = Labelled(images, data.classes, recipe.size, device, balanced=False)
-
-        def logits() -> Tensor:
-            return torch.cat([model(x) for x, _ in seen.inputs(model, torch.arange(len(images)), VALIDATION_BATCH)])
-
-        scores = validation_scores(adopt.check(model, logits, seen.labels.cpu().numpy(), data.classes), seen)
-    fold = {"classes": data.classes, "sources": data.domains}
-    content = {"model": optim.weights_on_host(model), "network": model.described(), **fold}
-    optim.save_run(folder, content, settings, "fp32", device, {"history": [], **scores, **fold, **notes})
+    styles = {"running_bank": state["styles"]} if bank else {}
+    return save(state["best"] or optim.weights_on_host(learner.kept), history, learner.precision, **styles)
 
 
 def train_job(
-    run: Run,
-    recipe: Recipe,
-    settings: Settings,
-    data: SourceData,
-    notes: Record,
-    watched: Fold | None,
-    args: Namespace,
-    queued: int = 0,
+    run: Run, recipe: Recipe, data: SourceData, watched: Fold | None, notes: Record, args: Namespace, queued: int = 0
 ) -> None:
     """`queued` jobs run in this process, starting with this one; 0 if this is not the first."""
     from torch.utils.tensorboard import SummaryWriter
@@ -526,14 +441,14 @@ def train_job(
                 writer.add_scalar(name, value, entry["epoch"])
         if queued and entry["epoch"] == 1:
             left = tqdm.format_interval(entry["seconds"] * (recipe.epochs * queued - 1))
-            print(f"  At this pace the training of all jobs ends in about {left}", flush=True)
+            print(f"  At this pace the training of all jobs ends in about {left}")
         return False
 
+    settings = job_settings(recipe, run.method, run.seed, data, args.adopt)
     with files.locked(run.folder):
         if runs.untrained(run.folder, settings, args.overwrite):  # another process may have done it meanwhile
-            (take_over if args.adopt else partial(fit, after_epoch=log, watched=watched))(
-                recipe, settings, data, run.folder, args, notes=notes
-            )
+            work = adopt.take_over if args.adopt else partial(fit, after_epoch=log, watched=watched)
+            work(recipe, settings, data, run.folder, args, notes=notes)
 
 
 def check_model(recipe: Recipe, methods: Sequence[str], weights: bool) -> models.Classifier:
@@ -567,9 +482,7 @@ def check_model(recipe: Recipe, methods: Sequence[str], weights: bool) -> models
     return model
 
 
-def review_fold(
-    test_domain: str, recipe: Recipe, methods: list[str], data: SourceData, dataset: datasets.Dataset
-) -> None:
+def review_fold(test_domain: str, recipe: Recipe, methods: list[str], data: SourceData, dataset: Dataset) -> None:
     """Refuse what cannot work on this fold, and say what a user would not expect of it."""
     if needy := [name for name in methods if method_for(recipe, name).least_sources > len(data.domains)]:
         raise UserError(f"{needy[0]} aligns sources with each other, and this fold has one. Add one, or drop it.")
@@ -581,6 +494,8 @@ def review_fold(
         warn(f"no official lists lie beside the data, so the fold {test_domain} uses an 80/20 split")
     if unseen := sorted({sample.label for sample in dataset.domains.get(test_domain, [])} - {"", *data.classes}):
         warn(f"only {test_domain} has the classes {', '.join(unseen)}: they are not learnt, and will count as errors")
+    for note in data.notes:
+        warn(f"fold {test_domain}: {note}")
     if recipe.weights.lower() == "none" and recipe.freeze is not None:
         warn(f"stages up to {recipe.freeze} are frozen at random weights; pass --set freeze=none to train them")
 
@@ -591,54 +506,50 @@ def tuned_on(recipe: Recipe, data: SourceData) -> Settings:
     return {**model, "image_size": recipe.image_size, "sources": data.domains, **data.fingerprint()}
 
 
-def read_config(name: str | None, experiment: Experiment, fold: str) -> tuple[Settings, str | None, Settings]:
-    """The changes to the preset for one fold; how tune.py selected them, if it did; and what it was `tuned_on`."""
-    if name is None:
-        return {}, None, {}
-    tuned = {word: experiment.folder / "tune" / file for word, file in runs.TUNED.items()}
-    tuned["tuned"] = next((path for path in tuned.values() if path.exists()), tuned["tuned-per-fold"])
-    path = tuned.get(name, Path(name))
-    tune = runs.command("tune", *experiment.flags, *["--pooled"] * ("pooled" in name))
-    if not path.is_file():
-        raise UserError(f"there is no configuration {path}. Check --config, or run: {tune}")
-    config = files.read_json(path, "Correct it, or drop --config.")
-    if not config.get("selection"):  # written by hand, or there was nothing to search
-        return {} if "selection" in config else config, None, {}
-    # Another fold's recipe alone was chosen on this fold's target. Training on every domain has no target.
-    if fold not in config["folds"] and (config["selection"], fold) != ("pooled", datasets.NO_DOMAIN):
-        raise UserError(f"{path} was tuned for {', '.join(config['folds'])}, not for {fold}. Run: {tune}")
-    chosen = config["folds"][fold] if config["selection"] == "per_fold" else config
-    return chosen["recipe"], config["selection"], config.get("tuned_on", {}).get(fold, {})
+def untrained(run: Run, settings: Settings, asked: list[str], cache: ImageCache) -> bool:
+    then = runs.as_released(
+        run.folder / "train.json", settings, asked, lambda: flags.sources_of(run, cache).fingerprint()
+    )
+    return runs.untrained(run.folder, then, False)
 
 
-def as_released(
-    marker: Path, settings: Settings, asked: Sequence[str], stored: Callable[[], SourceData] | None = None
-) -> Settings:
-    """What to compare a finished job with. An earlier release's keeps its defaults, and its `stored` split."""
-    if not marker.exists() or "code" in (saved := runs.saved_settings(marker, "Pass --overwrite to make it again.")):
-        return settings
-    then = settings | migrate.moved_defaults(saved, settings, asked) | (stored().fingerprint() if stored else {})
-    if moved := runs.differences(then, settings):
-        warn(f"{marker.parent} stays as an earlier release made it; --overwrite takes today's defaults ({some(moved)})")
-    return then
+def watched_target(cache: ImageCache, test_domain: str, recipe: Recipe, data: SourceData) -> Fold:
+    if test_domain == datasets.NO_DOMAIN or not recipe.epochs:
+        raise UserError("--watch-target needs epochs and a held-out domain. Pass those, or drop it.")
+    if not (fold := cache.target(test_domain, data, recipe.size, recipe.reading, recipe.split)).target:
+        raise UserError(f"every image of {test_domain} is tied to the sources. Drop --watch-target.")
+    return fold
 
 
-def prepare_adoption(args: Namespace) -> list[str]:
-    """Sets the flags that --adopt implies, and returns the names of --classes."""
-    args.unlabelled, named = False, adopt.class_names(args.classes) if args.classes else []
-    if args.adopt or named or args.preset == "adopted":
-        if not (args.adopt and args.backbone) or args.weights or args.method or args.epochs or args.config:
-            raise UserError("adopting takes --adopt FILE and --backbone NAME, and trains nothing. Correct the flags.")
-        args.preset, args.weights, args.test_domain = "adopted", args.adopt, args.test_domain or [datasets.NO_DOMAIN]
-        folder = Path(args.dataset)
-        if named and folder.is_dir() and not manifest.shipped_with(folder):  # no folder is named after a class
-            args.unlabelled = not any(set(named) & set(path.relative_to(folder).parts) for path in images_below(folder))
-    return named
+def data_notes(cache: ImageCache, data: SourceData, args: Namespace) -> Record:
+    return {
+        "data_folder": str((cache.dataset.manifest or cache.dataset.root).absolute()),
+        "exclude": args.exclude or [],
+        "columns": args.columns or [],
+        "unlabelled": args.unlabelled,
+        "counts": cache.dataset.counts(),
+        "split": data.split,
+        "leaks": data.notes,
+        "intensity_by_domain": {name: cache.ranges[name] for name in data.domains if name in cache.ranges},
+        "skipped": data.skipped,
+        "train_files": [image.path for image in data.train],
+        "val_files": [image.path for image in data.val],
+    }
+
+
+def report(run: Run, args: Namespace) -> None:
+    record, seen = run.record(), "on source images, which it may know," if args.adopt else "source validation"
+    if args.watch_target and not all("target_accuracy" in entry for entry in record["history"]):
+        warn(f"{run.name} was trained without --watch-target, wholly or in part; --overwrite trains it again")
+    print(f"{run.folder}:", "not scored" if record["val_accuracy"] is None else f"{seen} {record['val_accuracy']:.1%}")
+    if scores := record["val_by_class"]:
+        print(f"  {recall_line(scores)}")
+        for problem in problems(scores):
+            warn(f"in source validation, {run.name} {problem}")
 
 
 def main(args: Namespace) -> None:
-    named = prepare_adoption(args)
-    experiment = flags.open_experiment(args)
+    named, experiment = adopt.prepare(args), flags.open_experiment(args)
     changes, methods = flags.recipe_changes(args), flags.method_names(args)
     recipe = resolve_recipe(args, experiment.preset, None, changes)
     if not args.adopt:
@@ -647,76 +558,33 @@ def main(args: Namespace) -> None:
     if not recipe.epochs and (idle := [name for name in changes if name in of_loop]):
         warn(f"{some(idle)}: no effect with 0 epochs, where the head is fitted to convergence; pass --epochs to use")
     cache = flags.open_data(args, experiment)
-    dataset, planned = cache.dataset, []
+    dataset, planned = cache.dataset, {}
     sources = flags.source_domains(args, list(dataset.domains), dataset.known)
     preset = asdict(resolve_recipe(args, experiment.preset, dataset.known, {}))
-    todo: list[jobs.Job] = []
     for test_domain in flags.held_out(args, dataset):
-        config, tuning, then = read_config(args.config, experiment, runs.fold_name(test_domain, sources))
+        config, tuning, then = flags.read_config(args.config, experiment, runs.fold_name(test_domain, sources))
         recipe = resolve_recipe(args, experiment.preset, dataset.known, config | changes)
         data = cache.sources(test_domain, recipe.size, recipe.split, recipe.reading, sources)
-        if (
-            args.adopt
-            and not args.unlabelled
-            and (lacking := [name for name in data.classes if named and name not in named])
-        ):
-            raise UserError(
-                f"the sources have {some(lacking)}, which --classes lacks. Spell them alike, or --exclude them."
-            )
-        data = replace(data, classes=named or sorted(data.classes)) if args.adopt else data  # as ImageFolder sorts
+        data = adopt.with_classes(data, named, args.unlabelled) if args.adopt else data
         review_fold(test_domain, recipe, methods, data, dataset)
-        watched = None
-        if args.watch_target:
-            if test_domain == datasets.NO_DOMAIN or not recipe.epochs or args.adopt:
-                raise UserError("--watch-target needs epochs and a held-out domain. Pass those, or drop it.")
-            watched = cache.target(test_domain, data, recipe.size, recipe.reading, recipe.split)
-            if not watched.target:
-                raise UserError(f"every image of {test_domain} is tied to the sources. Drop --watch-target.")
-        for note in data.notes:
-            warn(f"fold {test_domain}: {note}")
+        watched = watched_target(cache, test_domain, recipe, data) if args.watch_target else None
         if then and (other := [name for name, value in tuned_on(recipe, data).items() if then[name] != value]):
             warn(f"--config was tuned on another model or other images ({some(other)}); tune.py --overwrite tunes anew")
-        notes: Record = {
-            "test_domain": test_domain,
-            "data_folder": str((dataset.manifest or dataset.root).absolute()),
-            "exclude": args.exclude or [],
-            "columns": args.columns or [],
-            "unlabelled": args.unlabelled,
-            "counts": dataset.counts(),
-            "tuning": tuning,
-            "tuned": [name for name in config if tuning and name not in changes],
-            "changed": [name for name, value in asdict(recipe).items() if value != preset[name]],
-            "split": data.split,
-            "leaks": data.notes,
-            "intensity_by_domain": {name: cache.ranges[name] for name in data.domains if name in cache.ranges},
-            "skipped": data.skipped,
-            "train_files": [image.path for image in data.train],
-            "val_files": [image.path for image in data.val],
-        }
-        for method in methods:
-            for seed in dict.fromkeys(args.seed or SEEDS.get(experiment.preset, [SEED])):
-                planned.append(run := Run(experiment, method, test_domain, seed, sources))
-                settings = job_settings(recipe, method, seed, data) | ({"adopted": data.classes} if args.adopt else {})
-                kept = partial(as_released, run.folder / "train.json", settings, notes["changed"])
-                if args.overwrite or runs.untrained(run.folder, kept(partial(flags.sources_of, run, cache)), False):
-                    work = partial(train_job, run, recipe, settings, data, notes, watched, args)
-                    todo.append(jobs.Job(run.name, work, run.folder / "train.log", trains=True))
-    if todo and not jobs.elsewhere(args):
-        todo[0] = replace(todo[0], work=partial(todo[0].work, queued=len(todo)))
-    jobs.run(todo, args, len(planned) - len(todo))
+        asked = [name for name, value in asdict(recipe).items() if value != preset[name]]
+        notes = {"test_domain": test_domain, "tuning": tuning, "changed": asked, **data_notes(cache, data, args)}
+        notes["tuned"] = [name for name in config if tuning and name not in changes]
+        for method, seed in product(methods, args.seed or SEEDS.get(experiment.preset, [SEED])):
+            run = Run(experiment, method, test_domain, seed, sources)
+            needed = args.overwrite or untrained(
+                run, job_settings(recipe, method, seed, data, args.adopt), asked, cache
+            )
+            work = partial(train_job, run, recipe, data, watched, notes, args)
+            planned[run] = jobs.Job(run.name, work, run.folder / "train.log", needed, trains=True)
+    if (todo := [run for run, job in planned.items() if job.needed]) and not jobs.elsewhere(args):
+        planned[todo[0]] = replace(planned[todo[0]], work=partial(planned[todo[0]].work, queued=len(todo)))
+    jobs.run(list(planned.values()), args)
     for run in planned:
-        record = run.record()
-        if args.watch_target and not all("target_accuracy" in entry for entry in record["history"]):
-            warn(f"{run.name} was trained without --watch-target, wholly or in part; --overwrite trains it again")
-        seen = "on source images, which it may know," if args.adopt else "source validation"
-        print(
-            f"{run.folder}: "
-            + ("not scored" if record["val_accuracy"] is None else f"{seen} {record['val_accuracy']:.1%}")
-        )
-        if scores := record["val_by_class"]:
-            print(f"  {metrics.recall_line(scores)}", flush=True)
-            for problem in metrics.problems(scores):
-                warn(f"in source validation, {run.name} {problem}")
+        report(run, args)
 
 
 if __name__ == "__main__":

@@ -36,6 +36,7 @@ PER_DOMAIN = 100
 TARGET_IMAGES = 300  # for the embeddings before and after HoPer's perturbation
 MASKS_PER_DOMAIN = 4
 PIXEL_SIDE = 16
+EXAMPLE_CLASSES = 12
 PERTURBATION = {name: getattr(adapt.HoPer, name) for name in ("stage", "lam", "patch_ratio")}
 
 
@@ -54,9 +55,7 @@ def get_parser() -> ArgumentParser:
 def open_fold(run: Run, cache: ImageCache) -> Fold:
     if run.test_domain not in cache.dataset.domains or run.record()["unlabelled"]:
         predict = runs.command("predict", "--run", str(run.folder), "--images", "FOLDER", "--csv", "FILE")
-        raise UserError(
-            f"{run.name} has no labelled held-out domain in this data set to score. For new images run: {predict}"
-        )
+        raise UserError(f"{run.name} has no labelled held-out domain here to score. For new images run: {predict}")
     sources, trained = flags.sources_of(run, cache), run.record()["settings"]
     return cache.target(run.test_domain, sources, size_of(trained), Reading.of(trained), trained["split"])
 
@@ -66,9 +65,7 @@ def review_fold(name: str, fold: Fold) -> None:
         warn(f"only {name} has the classes {', '.join(fold.unseen_classes)}: their images count as errors")
     if fold.left_out:
         rest = "" if fold.target else ", which leaves none; if its patients are others, give them ids of their own"
-        warn(
-            f"{len(fold.left_out)} images of {name} have a copy or their group in the sources and are not scored{rest}"
-        )
+        warn(f"{len(fold.left_out)} images of {name} have a copy or their group in the sources: not scored{rest}")
 
 
 def result_file(run: Run, mode: Mode, suffix: str) -> Path:
@@ -85,11 +82,8 @@ def outstanding(run: Run, fold: Fold, wanted: list[Mode], args: Namespace) -> li
         if mode.kind.needs_profile and (profile := run.folder / runs.PROFILE).exists():
             settings["profile"] = files.file_digest(profile)
         marker = result_file(run, mode, ".json")
-        if (
-            not args.overwrite
-            and marker.exists()
-            and (old := migrate.mode_name(mode.name, runs.saved_settings(marker, "Pass --overwrite."))) != mode.name
-        ):
+        saved = runs.saved_settings(marker, "Pass --overwrite.") if marker.exists() and not args.overwrite else settings
+        if (old := migrate.mode_name(mode.name, saved)) != mode.name:
             raise UserError(f"{marker} is of an earlier rule, reported as {old}. Pass --overwrite to replace it.")
         if runs.needs_work(marker, settings, args.overwrite, result_file(run, mode, ".npz")):
             todo.append((mode, settings))
@@ -103,13 +97,8 @@ def predict_all(
     order, outputs = stream_order([image.content for image in fold.target], seed), dict[str, Outputs]()
     for size in dict.fromkeys(sizes.values()):
         own = {name: method for name, method in methods.items() if sizes[name] == size}
-        outputs |= adapt.drive(
-            engine,
-            own,
-            engine.stream(
-                [fold.target[row] for row in order], size, any(method.reads_views for method in own.values())
-            ),
-        )
+        varied = any(method.reads_views for method in own.values())
+        outputs |= adapt.drive(engine, own, engine.stream([fold.target[row] for row in order], size, varied))
     return {name: {key: values[np.argsort(order)] for key, values in own.items()} for name, own in outputs.items()}
 
 
@@ -145,7 +134,7 @@ def save(run: Run, fold: Fold, mode: Mode, outputs: dict[str, Outputs], notes: M
 
 def needs_figures(run: Run, fold: Fold, overwrite: bool = False) -> str | None:
     """What figures.npz has to be made from, unless it is."""
-    inputs = files.digest([run.checkpoint_digest(), fingerprint(fold.target), PERTURBATION])
+    inputs = files.digest([run.checkpoint_digest(), fingerprint(fold.target), PERTURBATION, EXAMPLE_CLASSES])
     path = run.folder / "figures.npz"
     return None if path.exists() and not overwrite and files.read_npz(path)["inputs"] == inputs else inputs
 
@@ -159,16 +148,18 @@ def figure_arrays(engine: Engine, fold: Fold) -> Outputs:
         return {"pixels": pixels, **pooled, "perturbed": views.perturbed_features(**PERTURBATION), "mask": views.mask()}
 
     shuffled = sorted(fold.sources.val + fold.target, key=lambda image: (image.domain, image.content))
-    ranked = [pair for _, own in groupby(shuffled, lambda image: image.domain) for pair in enumerate(own)]
-    ranked = [
-        (k, one) for k, one in ranked if k < (TARGET_IMAGES if one.domain == fold.target[0].domain else PER_DOMAIN)
-    ]
+    most = {fold.target[0].domain: TARGET_IMAGES}
+    by_domain = groupby(shuffled, lambda image: image.domain)
+    ranked = [pair for name, own in by_domain for pair in zip(range(most.get(name, PER_DOMAIN)), own)]
     rank, sample = np.array([k for k, _ in ranked]), [image for _, image in ranked]
     looks = [engine.apply([look], *batch)[0] for batch in engine.stream(sample)]
     arrays = {name: torch.cat([one[name].cpu() for one in looks]) for name in looks[0]}
     shown = np.flatnonzero(rank < MASKS_PER_DOMAIN)
     arrays["masks"] = hooks.resize_mask(arrays.pop("mask")[shown], torch.empty(0, 0, *sides(engine.image_size)))[:, 0]
+    cells = {(one.domain, one.label): one for one in shuffled if one.label in fold.sources.classes[:EXAMPLE_CLASSES]}
     return {name: adapt.host(values) for name, values in arrays.items()} | {
+        "example_names": np.array(sorted(cells)),
+        "examples": PixelReader([cells[key] for key in sorted(cells)], engine.image_size)(range(len(cells))),
         "domains": np.array([image.domain for image in sample]),
         "labels": np.array([image.label for image in sample]),
         "balanced": rank < PER_DOMAIN,
@@ -186,14 +177,13 @@ def tta_job(run: Run, fold: Fold, wanted: list[Mode], figures: bool, args: Names
         evaluated = [modes.parse("plain"), *(mode for mode, _ in todo)]
         methods = {mode.name: mode.method(checkpoint.model) for mode in evaluated}
         bank = banks.load(run.folder, device, extract) if any(one.needs_bank for one in methods.values()) else None
-        profile = (
-            banks.load_profile(run.folder, extract) if any(one.needs_profile for one in methods.values()) else None
-        )
+        profile = banks.load_profile(run.folder, extract) if any(m.needs_profile for m in methods.values()) else None
         engine = Engine(checkpoint, bank, args.precision, profile)
+        if bank and max(method.deepest for method in methods.values()) >= len(bank.mean):
+            print("  The bank ends with the frozen stages, so the sources pass through the others first")
+            engine.bank = engine.exact_bank(fold.sources, fold.sources.val).to(device)
         if todo:
-            sizes = {
-                mode.name: mode.settings.get("batch_size", args.batch_size or engine.batch_size) for mode in evaluated
-            }
+            sizes = {m.name: m.settings.get("batch_size", args.batch_size or engine.batch_size) for m in evaluated}
             outputs = predict_all(engine, fold, methods, sizes, run.seed)
             made = {"precision": engine.precision, **devices.provenance(device)}
             for mode, settings in todo:
@@ -245,22 +235,20 @@ def main(args: Namespace) -> None:
             figures |= not files.is_whole(saved)
         reviewed.add(run.test_domain)
         illustrated.add(run.method)
-        if outstanding(run, fold, wanted, args) or figures:
-            todo.append(jobs.Job(run.name, partial(tta_job, run, fold, wanted, figures, args), run.folder / "tta.log"))
+        work, needed = partial(tta_job, run, fold, wanted, figures, args), outstanding(run, fold, wanted, args)
+        todo.append(jobs.Job(run.name, work, run.folder / "tta.log", bool(needed or figures)))
     if not selected:
         raise UserError("no image is left to score. Hold out a domain that shares nothing with the sources.")
-    jobs.run(todo, args, len(selected) - len(todo))
+    jobs.run(todo, args)
     constant = False
     for run in selected:
-        print(
-            run.folder / "tta",
-            *["(tuned on pooled folds: the target had a say)"] * (run.record()["tuning"] == "pooled"),
-        )
+        pooled = run.record()["tuning"] == "pooled"
+        print(run.folder / "tta", *["(tuned on pooled folds: the target had a say)"] * pooled)
         for mode in wanted:
             result = runs.read_summary(result_file(run, mode, ".json"))
-            print(summary_line(result), flush=True)
+            print(summary_line(result))
             if (scores := result["by_class"]) and not result["constant"]:
-                print(f"{'':<26}{metrics.recall_line(scores)}", flush=True)
+                print(f"{'':<26}{metrics.recall_line(scores)}")
                 for problem in metrics.problems(scores):
                     warn(f"{run.name} with {mode.name} {problem}")
             constant |= result["constant"]

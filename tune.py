@@ -13,6 +13,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -92,7 +93,7 @@ class Search:
 
     def unfinished(self, overwrite: bool) -> bool:
         marker = self.folder / "search.json"
-        return overwrite or runs.needs_work(marker, train.as_released(marker, self.identity(), self.fixed), False)
+        return overwrite or runs.needs_work(marker, runs.as_released(marker, self.identity(), self.fixed), False)
 
 
 def get_parser() -> ArgumentParser:
@@ -112,6 +113,10 @@ def suggest(trial: Any, name: str, spec: Any) -> Any:
     return draw(name, spec[0], spec[1], log="log" in spec)
 
 
+def holds(spec: Any, value: Any) -> bool:
+    return value in spec if isinstance(spec, list) else spec[0] <= value <= spec[1]
+
+
 def space_of(optimizer: str, schedule: str) -> Settings:
     return SPACE_OF.get(optimizer, {}) | SPACE_OF.get(schedule, {})
 
@@ -121,10 +126,7 @@ def ask(study: Any, search: Search, first: bool) -> tuple[Any, Settings]:
     preset = asdict(search.recipe)
     if first:
         space = search.space | space_of(preset["optimizer"], preset["schedule"])
-        within = (
-            name for name, spec in space.items() if isinstance(spec, tuple) and spec[0] <= preset[name] <= spec[1]
-        )
-        inside = [*within, *(name for name, spec in space.items() if isinstance(spec, list) and preset[name] in spec)]
+        inside = [name for name, spec in space.items() if holds(spec, preset[name])]
         study.enqueue_trial({name: preset[name] for name in inside})
         trial = study.ask()
         return trial, {n: suggest(trial, n, spec) if n in inside else preset[n] for n, spec in space.items()}
@@ -170,12 +172,12 @@ def run_trial(study: Any, search: Search, number: int, args: Namespace) -> None:
         pruned = len(history) < recipe.epochs and trial.should_prune()
         return pruned or stalled(accuracies, search.budget.patience, search.budget.delta)
 
-    print(f" trial {number + 1}/{search.budget.trials}: {describe(values)}", flush=True)
+    print(f" trial {number + 1}/{search.budget.trials}: {describe(values)}")
     shutil.rmtree(folder, ignore_errors=True)  # of a trial that was killed
     try:
         result = train.fit(recipe, search.settings(recipe), search.data, folder, args, after_epoch)
     except Diverged:
-        print("  diverged", flush=True)
+        print("  diverged")
         trial.set_user_attr("diverged", True)
         study.tell(trial, state=TrialState.FAIL)
     else:
@@ -183,48 +185,34 @@ def run_trial(study: Any, search: Search, number: int, args: Namespace) -> None:
     (folder / RESUME).unlink(missing_ok=True)
 
 
-def discard_study(search: Search) -> None:
-    for old in [search.folder / "search.json", *search.folder.glob("study.db*")]:
-        old.unlink(missing_ok=True)
-    for old in search.folder.glob("trial*"):
-        shutil.rmtree(old)
-    files.write_json(search.folder / "started.json", search.identity())
-
-
-def load_study(search: Search) -> Any:
+def open_study(search: Search, overwrite: bool) -> Any:
+    """A killed search goes on from Optuna's storage. `overwrite` discards one that is finished, damaged or other."""
     import optuna
     from sqlalchemy import URL
 
     optuna.logging.set_verbosity(optuna.logging.CRITICAL)
-    database = search.folder / "study.db"
+    started, marker, database = (search.folder / name for name in ("started.json", "search.json", "study.db"))
+    if not started.exists() or (overwrite and marker.exists()):
+        for old in [marker, *search.folder.glob("study.db*")]:
+            old.unlink(missing_ok=True)
+        for old in search.folder.glob("trial*"):
+            shutil.rmtree(old)
+        files.write_json(started, search.identity())
     try:
+        runs.refuse_changes(started, files.read_json(started, "Pass --overwrite."), search.identity())
+        storage = URL.create("sqlite", database=str(database.absolute())).render_as_string()
+        pruner = optuna.pruners.MedianPruner(n_startup_trials=search.budget.unpruned_trials)
         study = optuna.create_study(
-            storage=URL.create("sqlite", database=str(database.absolute())).render_as_string(),
-            study_name="search",
-            direction="maximize",
-            pruner=optuna.pruners.MedianPruner(n_startup_trials=search.budget.unpruned_trials),
-            load_if_exists=True,
+            storage=storage, study_name="search", direction="maximize", pruner=pruner, load_if_exists=True
         )
         study.get_trials()
-    except Exception as error:  # of SQLite, SQLAlchemy, Alembic or Optuna
-        raise UserError(
-            f"{database} is damaged, or its disk is full ({first_line(error)}). Check the space, and pass --overwrite."
-        ) from None
-    return study
-
-
-def open_study(search: Search, overwrite: bool) -> Any:
-    """A killed search goes on from Optuna's storage. `overwrite` discards one that is finished, damaged or other."""
-    started = search.folder / "started.json"
-    if started.exists() and not (overwrite and (search.folder / "search.json").exists()):
-        try:
-            runs.refuse_changes(started, files.read_json(started, "Pass --overwrite."), search.identity())
-            return load_study(search)
-        except UserError:
-            if not overwrite:
-                raise
-    discard_study(search)
-    return load_study(search)
+        return study
+    except Exception as error:  # ours, or one of SQLite, SQLAlchemy, Alembic or Optuna
+        if overwrite:
+            started.unlink()
+            return open_study(search, False)
+        damaged = UserError(f"{database} is damaged, or its disk is full ({first_line(error)}). Pass --overwrite.")
+        raise (error if isinstance(error, UserError) else damaged) from None
 
 
 def search_job(search: Search, args: Namespace) -> None:
@@ -335,29 +323,19 @@ def main(args: Namespace) -> None:
         print("Nothing to search: with 0 epochs there is only the head, which chooses its own penalty in each fold.")
         files.write_json(path, {"format": files.FORMAT, "selection": None})
         return
-    todo = [
-        jobs.Job(f"search/{search.folder.name}", partial(search_job, search, args), search.folder / "search.log")
-        for search in searches
-        if search.unfinished(args.overwrite)
-    ]
-    jobs.run(todo, args, len(searches) - len(todo))
+    planned = []
+    for search in searches:
+        work, needed = partial(search_job, search, args), search.unfinished(args.overwrite)
+        planned.append(jobs.Job(f"search/{search.folder.name}", work, search.folder / "search.log", needed))
+    jobs.run(planned, args)
 
-    groups = [[search] for search in searches] if args.per_fold else [searches]
-    finals = [
-        (f"final/{search.folder.name}/candidate{number}", search, values)
-        for group in groups
-        if len(found := candidates(group)) > 1
-        for number, values in enumerate(found)
-        for search in group
-    ]
-    todo = [
-        jobs.Job(
-            name, partial(final_job, search, values, args), final_file(search, values).with_suffix(".log"), trains=True
-        )
-        for name, search, values in finals
-        if args.overwrite or not final_file(search, values).exists()
-    ]
-    jobs.run(todo, args, len(finals) - len(todo))
+    groups, planned = [[search] for search in searches] if args.per_fold else [searches], []
+    for group in groups:
+        for (number, values), search in product(enumerate(found := candidates(group)), group * (len(found) > 1)):
+            work, marker = partial(final_job, search, values, args), final_file(search, values)
+            name, needed = f"final/{search.folder.name}/candidate{number}", args.overwrite or not marker.exists()
+            planned.append(jobs.Job(name, work, marker.with_suffix(".log"), needed, trains=True))
+    jobs.run(planned, args)
 
     choices = {" + ".join(search.folder.name for search in group): choose(group) for group in groups}
     tuned_on = {search.folder.name: train.tuned_on(search.recipe, search.data) for search in searches}

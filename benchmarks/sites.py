@@ -51,7 +51,8 @@ def trained(name: str, preset: str, out: Path, more: list[str]) -> Iterator[tupl
         target = [image for image in target if image.path not in left]
         if not path.exists() or path.stat().st_mtime < (run.folder / "bank.json").stat().st_mtime:
             stream = predictor.engine.stream(target, varied=True)
-            files.write_npz(path, adapt.drive(predictor.engine, {"": evidence.WholeLook()}, stream)[""])
+            adapt.drive(predictor.engine, {"": (look := evidence.WholeLook())}, stream)
+            files.write_npz(path, evidence.rows(look.seen, slice(None)))
         index = {label: k for k, label in enumerate(predictor.classes)}
         yield run.test_domain, predictor, files.read_npz(path), np.array([index.get(i.label, -1) for i in target])
 
@@ -129,7 +130,7 @@ def judge(predictor: Predictor, seen: dict, truth: np.ndarray) -> Iterator[dict]
         yield from ({"case": case, **row} for row in found)
     for _ in range(DRAWS // 2):  # a site file, on images that it has not seen
         first, second = np.array_split(rng.permutation(len(truth)), 2)
-        later = evidence.as_tensors({name: values[second] for name, values in seen.items()})
+        later = {name: torch.from_numpy(values[second]) for name, values in seen.items()}
         for name, rule in {"plain": auto.Rule(), "auto": fitted(predictor, seen, first).rule}.items():
             yield {"case": "other_half", "mode": name, **scores(rule(later).argmax(1).numpy(), truth[second])}
 

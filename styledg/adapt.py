@@ -19,7 +19,7 @@ from styledg.errors import UserError
 from styledg.hooks import NotNegative, Positive, Ratio, Share
 from styledg.runs import Record
 from styledg.settings import Count
-from styledg.views import Engine, Restyling, Stored, Views
+from styledg.views import Batch, Engine, Restyling, Views
 
 Outputs = dict[str, np.ndarray]  # a row for each image: "probs", "uncertainty", and whatever else is worth saving
 Stage = Literal[0, 1, 2, 3]
@@ -48,12 +48,19 @@ class Method:
     reads_views: ClassVar[bool] = False  # those that the checkpoint averages
     adapts: ClassVar[bool] = False  # an image's answer depends on the others of its site
 
+    @property
+    def deepest(self) -> int:
+        """The last stage whose styles it reads in the bank."""
+        return 0
+
     def check(self, model: models.Backbone, name: str) -> None:
         """Refuse a model on which the method has no meaning."""
         if self.needs_maps:
             model.need_maps(name, "Pass a --mode that needs none, such as plain, t3a or tent.")
 
     def start(self, engine: Engine) -> None:
+        if engine.bank and self.deepest >= len(engine.bank.mean):
+            raise UserError(f"this run's bank ends before stage {self.deepest}, which only tta.py adds. Try single_1.")
         self.engine = engine
         self.notes: Record = {}  # saved with the result
 
@@ -69,9 +76,7 @@ class Method:
         return views.probs()
 
 
-def drive(
-    engine: Engine, methods: Mapping[str, Method], batches: Iterable[tuple[Tensor, Stored]]
-) -> dict[str, Outputs]:
+def drive(engine: Engine, methods: Mapping[str, Method], batches: Iterable[Batch]) -> dict[str, Outputs]:
     """Each method's outputs in the order of the stream. They share one pass, and every common prefix of the network."""
     parts: dict[str, dict[str, list[np.ndarray]]] = {name: defaultdict(list) for name in methods}
     for method in methods.values():
@@ -98,6 +103,10 @@ class Restyles(Method):
     def how(self) -> Restyling:
         return Restyling.named(self.style, self.strength)
 
+    @property
+    def deepest(self) -> int:
+        return max(self.how.stages)
+
 
 @dataclass
 class StyleTTA(Restyles):
@@ -122,6 +131,10 @@ class Nearest(Method):
     quantile: Share = 0.95  # an image is far if its style is farther than this share of source validation
 
     needs_bank = needs_maps = True
+
+    @property
+    def deepest(self) -> int:
+        return self.stage
 
     def __call__(self, views: Views) -> Outputs:
         x, bank = views.plain(self.stage), views.bank
@@ -169,7 +182,7 @@ class Prototypes:
 
 @dataclass
 class T3A(Method):
-    """Iwasawa and Matsuo (2021): prototypes of plain features, with no filter. The other bank methods build on it."""
+    """T3A on HoPer's bank: prototypes of plain features, with no filter. The other bank methods build on it."""
 
     capacity: Count = 100  # entries per class, those of lowest entropy
     entropy_limit: Limit = None  # InPer's beta, in nats: entries above it are not admitted
@@ -266,6 +279,33 @@ class StyleHoPer(StyleT3A):
 
 
 @dataclass
+class OriginalT3A(Method):
+    """Iwasawa and Matsuo (2021): a batch joins the supports before it is predicted, and the head's rows compete too."""
+
+    capacity: Count = 100
+    batch_size: Count = 64
+
+    adapts = True
+
+    def start(self, engine: Engine) -> None:
+        super().start(engine)
+        self.supports = engine.trained.fc.weight.detach()
+
+    def __call__(self, views: Views) -> Outputs:
+        logits = views.model.head(supports := torch.cat([self.supports, views.features()]))
+        order = hooks.entropy(logits).argsort(stable=True)
+        member = F.one_hot(logits.argmax(1)[order], logits.shape[1])
+        kept = (member.cumsum(0) * member).sum(1) <= self.capacity
+        self.supports, self.member = supports[order][kept], member[kept].float()
+        return super().__call__(views)
+
+    def frozen(self, views: Views) -> Tensor:
+        features = views.features()
+        with devices.autocast(features.device, "fp32"):
+            return (features @ F.normalize(self.member.T @ F.normalize(self.supports)).T).softmax(1)
+
+
+@dataclass
 class BatchStatistics(Method):
     """Batch-norm with each test batch's own statistics, on a copy of the model."""
 
@@ -326,6 +366,7 @@ MODES: dict[str, type[Method]] = {
     "bn": BatchStatistics,
     "tent": Tent,
     "t3a": T3A,
+    "t3a_original": OriginalT3A,
     "hoper_unfiltered": UnfilteredHoPer,
     "hoper": HoPer,
     "style+hoper": StyleHoPer,

@@ -1,32 +1,55 @@
 """Taking over a classifier that was trained elsewhere: its weights as they are, and checks that we feed it rightly."""
 
+from argparse import Namespace
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from styledg import backbones, metrics, models
+from styledg import backbones, devices, manifest, metrics, models, optim
+from styledg.cache import SourceData
 from styledg.errors import UserError, some
-from styledg.images import Size
+from styledg.frozen import Labelled
+from styledg.images import Size, images_below
+from styledg.layouts import NO_DOMAIN
+from styledg.runs import Record
 
 CHECKED = 300  # source images
 BETTER = 0.1  # the accuracy by which another order or normalisation has to win
 NORMALISATIONS = [(backbones.IMAGENET_MEAN, backbones.IMAGENET_STD), ((0.5,) * 3, (0.5,) * 3), ((0,) * 3, (1,) * 3)]
 
 
-def class_names(words: Sequence[str]) -> list[str]:
-    """Of --classes: the names, or a text file with one to a line."""
+def prepare(args: Namespace) -> list[str]:
+    """Sets train.py's flags that --adopt implies. Returns --classes: names, or a text file's lines."""
+    words = args.classes or []
     lines = Path(words[0]).read_text("utf-8-sig").splitlines() if len(words) == 1 else words
-    return [line.strip() for line in lines if line.strip()]
+    args.unlabelled, named = False, [line.strip() for line in lines if line.strip()]
+    if args.adopt or named or args.preset == "adopted":
+        training = args.weights, args.method, args.epochs, args.config, args.watch_target
+        if not (args.adopt and args.backbone) or any(training):
+            raise UserError("adopting takes --adopt FILE and --backbone NAME, and trains nothing. Correct the flags.")
+        args.preset, args.weights, args.test_domain = "adopted", args.adopt, args.test_domain or [NO_DOMAIN]
+        folder = Path(args.dataset)
+        if named and folder.is_dir() and not manifest.shipped_with(folder):  # no folder is named after a class
+            args.unlabelled = not any(set(named) & set(path.relative_to(folder).parts) for path in images_below(folder))
+    return named
 
 
-def load(file: str, name: str, arguments: Sequence[str], size: Size, classes: Sequence[str]) -> models.Classifier:
+def with_classes(data: SourceData, named: list[str], unlabelled: bool) -> SourceData:
+    if named and not unlabelled and (lacking := [name for name in data.classes if name not in named]):
+        raise UserError(
+            f"the sources have {some(lacking)}, which --classes lacks. Spell them alike, or --exclude them."
+        )
+    return replace(data, classes=named or sorted(data.classes))  # as ImageFolder sorts
+
+
+def load(file: str, name: str, arguments: Sequence[str], size: Size, classes: list[str]) -> models.Classifier:
     keys = backbones.fetch_weights(name, file, ())
-    if (
-        any("features." in key for key in keys) and name in backbones.torchvision_names()
-    ):  # timm has some such names too
+    if any("features." in key for key in keys) and name in backbones.torchvision_names():  # timm shares some names
         name = f"torchvision:{name}"
     model = models.Classifier(name, len(classes), image_size=size, arguments=[*arguments, backbones.OWN_POOLING])
     head = [value for value in model.initialise(file).values() if value.ndim]
@@ -34,9 +57,7 @@ def load(file: str, name: str, arguments: Sequence[str], size: Size, classes: Se
         raise UserError(f"{file} does not end in one linear layer, so its head cannot be kept. Pass it as --weights.")
     weight, *bias = sorted(head, key=Tensor.dim, reverse=True)
     if weight.shape != model.fc.weight.shape:
-        raise UserError(
-            f"{file} has {len(weight)} outputs, for the classes {some(list(classes))}. Name one for each in --classes."
-        )
+        raise UserError(f"{file} has {len(weight)} outputs, for the classes {some(classes)}. Name each in --classes.")
     model.fc.load_state_dict({"weight": weight, "bias": bias[0] if bias else torch.zeros(len(weight))})
     return model.eval()
 
@@ -62,3 +83,18 @@ def check(model: models.Classifier, logits: Callable[[], Tensor], labels: np.nda
     if metrics.learnt_nothing(metrics.by_class(predicted, labels, classes)):
         raise UserError(f"{scored}, like chance. Check --classes, --image-size, and --set mean and std.")
     return found
+
+
+@torch.no_grad()
+def take_over(recipe: Any, settings: Record, data: SourceData, folder: Path, args: Namespace, notes: Record) -> None:
+    """In place of train.fit."""
+    device, scores = devices.pick(args.device), {"val_accuracy": None}
+    model = load(args.adopt, recipe.backbone, recipe.backbone_args, recipe.size, data.classes)
+    models.place(model, device).normalise_by(recipe.mean, recipe.std)
+    if not args.unlabelled:
+        images = sorted(data.train + data.val, key=lambda image: image.content)[:CHECKED]
+        seen = Labelled(images, data.classes, recipe.size, device, balanced=False)
+        scores = seen.scores(check(model, lambda: seen.logits(model), seen.labels.cpu().numpy(), data.classes))
+    fold = {"classes": data.classes, "sources": data.domains}
+    content = {"model": optim.weights_on_host(model), "network": model.described(), **fold}
+    optim.save_run(folder, content, settings, "fp32", device, {"history": [], **scores, **fold, **notes})

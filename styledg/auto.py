@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from styledg.views import Engine, Views
 
 Shares = Literal["balanced", "source", None] | dict[str, float]
 
+ANCHORS = 4096
 ROUNDS = 10  # of spreading predictions over the neighbours
 PROTOTYPE_SHARPNESS = 10.0  # turns cosines into logits
 OWN_WEIGHT = 0.5  # of the prediction beside the prototypes
@@ -52,7 +53,7 @@ class Affine:
     bias: Tensor | None = None  # (K,)
     weight: Tensor | None = None  # (K, C)
 
-    def __call__(self, probs: Tensor, z: Tensor) -> Tensor:
+    def __call__(self, probs: Tensor, z: Any = None) -> Tensor:
         logits = self.power * log(probs) + (0 if self.bias is None else self.bias)
         return (logits if self.weight is None else logits + z @ self.weight.T).softmax(1)
 
@@ -94,8 +95,7 @@ def to_counts(probs: Tensor, counts: Tensor, at_least: bool = False) -> Affine:
 
 def to_shares(probs: Tensor, shares: Tensor) -> Affine:
     ends = (shares.cumsum(0) * len(probs)).round().long()
-    counts = ends.diff(prepend=ends.new_zeros(1))
-    return to_counts(probs, counts)
+    return to_counts(probs, ends.diff(prepend=ends.new_zeros(1)))
 
 
 def prototypes(probs: Tensor, z: Tensor) -> Affine:
@@ -103,8 +103,11 @@ def prototypes(probs: Tensor, z: Tensor) -> Affine:
     return Affine(OWN_WEIGHT, weight=PROTOTYPE_SHARPNESS * F.normalize(probs.T @ z, dim=1))
 
 
-def correction(probs: Tensor, z: Tensor, rows: list[int], labels: Tensor) -> Affine:
-    """A penalised linear term, fitted to the labels of some rows. Each class weighs the same, and none goes unheard."""
+def correction(probs: Tensor, z: Callable[[Any], Tensor], rows: list[int], labels: Tensor) -> Affine:
+    """A penalised linear term, fitted to the labels of some rows. Each class weighs the same, and none goes unheard.
+
+    `z` gives the directions of any rows.
+    """
     from scipy.optimize import minimize
 
     classes, count, surest = probs.shape[1], len(rows), probs.topk(min(STAND_INS, len(probs)), dim=0).indices
@@ -115,9 +118,9 @@ def correction(probs: Tensor, z: Tensor, rows: list[int], labels: Tensor) -> Aff
     labels = torch.cat([labels, short.repeat(len(surest))])
     weights = torch.cat([torch.ones(count), lacking[labels[count:]] / len(surest)])
     weights = (weights * count / (classes * (counts + lacking)[labels]))[:, None]
-    centre = z.mean(0)
-    scale = (z - centre).square().sum(1).mean().sqrt().clamp_min(1e-6)
-    x, probs = F.pad((z[examples] - centre) / scale, (0, 1), value=1.0).double(), probs[examples]
+    centre = (first := z(slice(ANCHORS))).mean(0)
+    scale = (first - centre).square().sum(1).mean().sqrt().clamp_min(1e-6)
+    x, probs = F.pad((z(examples) - centre) / scale, (0, 1), value=1.0).double(), probs[examples]
     basis = torch.linalg.svd(x, full_matrices=False).Vh  # the optimum lies in the examples' span
     x = x @ basis.T
 
@@ -186,8 +189,9 @@ class Rule:
     def name(self) -> str:
         return " + ".join([self.start, *(name for name in self.steps if "calibration" not in name)])
 
-    def directions(self, seen: Evidence) -> Tensor:
-        return F.normalize(seen["varied" if self.start in ("views", "blend") else "embedding"], dim=1)
+    def directions(self, seen: Evidence, rows: Tensor | slice | None = None) -> Tensor:
+        own = seen["varied" if self.start in ("views", "blend") else "embedding"]
+        return F.normalize(own if rows is None else own[rows], dim=1)
 
     def at_once(self, seen: Evidence) -> Tensor:
         probs, z = seen[self.start], self.directions(seen)
@@ -196,8 +200,7 @@ class Rule:
         return probs
 
     def __call__(self, seen: Evidence) -> Tensor:
-        starts = range(0, len(seen["plain"]), CHUNK)
-        return torch.cat([self.at_once(evidence.rows(seen, slice(at, at + CHUNK))) for at in starts])
+        return evidence.in_chunks(lambda at: self.at_once(evidence.rows(seen, at)), len(seen["plain"]))
 
     def then(self, name: str, step: Affine | Spread) -> "Rule":
         return replace(self, steps={**self.steps, name: step})
@@ -213,20 +216,14 @@ def resolve_shares(given: Shares, engine: Engine) -> Tensor | None:
         return None
     if given == "source":
         if engine.profile is None:
-            raise UserError(
-                "this run has no record of its class shares. Run extract_stats.py --overwrite, or name them."
-            )
+            raise UserError("this run has no record of class shares. Run extract_stats.py --overwrite, or name them.")
         return engine.profile.class_counts / engine.profile.class_counts.sum()
     named = {} if isinstance(given, str) else given
     if unknown := [name for name in named if name not in classes]:
-        raise UserError(
-            f"--class-shares names {some(unknown)}, which the model lacks. Choose from: {some(classes, 40)}."
-        )
+        raise UserError(f"--class-shares names {some(unknown)}, which the model lacks. It has: {some(classes, 40)}.")
     total, others = sum(named.values()), len(classes) - len(named)
     if (others and total > 1 + 1e-6) or not (others or total):
-        raise UserError(
-            f"the class shares add up to {total:g}. Name every class, or give shares that add up to at most 1."
-        )
+        raise UserError(f"the class shares add up to {total:g}. Name every class, or keep their sum to 1 at most.")
     shares = torch.tensor([named.get(name, max(0, 1 - total) / max(others, 1)) for name in classes])
     return shares / shares.sum()
 
@@ -235,7 +232,7 @@ def resolve_shares(given: Shares, engine: Engine) -> Tensor | None:
 class SiteMethod(evidence.Look):
     """Looks at every image, then fits a rule and classifies. Given class shares are the rule's last step."""
 
-    anchors: Count = 4096  # the familiar images, from the start of the stream, on which the rule is fitted
+    anchors: Count = ANCHORS  # the familiar images, from the start of the stream, on which the rule is fitted
     class_shares: Shares = None
 
     needs_profile = adapts = True
@@ -253,7 +250,8 @@ class SiteMethod(evidence.Look):
         return Rule(start, {"calibration": Affine(calibrating_power(profile.validation[start], profile.labels))})
 
     def finish(self, outputs: adapt.Outputs) -> adapt.Outputs:
-        self.seen = seen = evidence.as_tensors(outputs)
+        super().finish(outputs)
+        seen = self.seen
         marked = evidence.familiarity(seen, self.engine.profile).unfamiliar
         anchors = evidence.rows(seen, torch.arange(len(marked))[~marked | marked.all()][: self.anchors])
         rule = self.fit(self.calibrated(self.begins_with()), anchors)
@@ -344,14 +342,11 @@ class Auto(Smooth):
         if profile is None or "blend" not in profile.validation:
             far = evidence.far_share(seen, self.engine) or 0
             return "blend" if far > FAR_SHARE else "plain", f"{far:.0%} of the images are far from every source's style"
-        plain, blend = (
-            balanced_accuracy(profile.validation[k].numpy(), profile.labels.numpy()) for k in ("plain", other)
-        )
+        both, truth = ("plain", other), profile.labels.numpy()
+        plain, blend = (balanced_accuracy(profile.validation[start].numpy(), truth) for start in both)
         if plain - blend > RESTYLING_COST:
             return "plain", f"restyling costs {100 * (plain - blend):.0f} points on source validation"
-        before, after = (
-            seen[start].argmax(1).bincount(minlength=len(profile.class_counts)) for start in ("plain", other)
-        )
+        before, after = (seen[start].argmax(1).bincount(minlength=len(profile.class_counts)) for start in both)
         if len(before) < FEWEST_CLASSES and (after < KEPT * before).any():
             return "plain", "restyling drains one of few classes, which may be the only one here"
         gain = evidence.likeness(seen["varied"], profile) - evidence.likeness(seen["embedding"], profile)

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from styledg import devices, files
+from styledg import devices, files, layers
 from styledg.errors import UserError, first_line, some
 from styledg.hooks import STAGE_MODULES, STEM
 from styledg.images import Size
@@ -143,14 +143,9 @@ def fetch_weights(backbone: str, weights: str, wanted: Collection[str] = ("conv1
 
     `wanted` are the network's keys, by which it is found inside a file that another trainer wrote.
     """
-    from torchvision.models import get_model_weights
-
-    alternatives = (
-        "Pass --weights a torchvision name (IMAGENET1K_V1), a Hugging Face repository "
-        f"(timm/{backbone if backbone != 'tiny' else 'resnet18'}.a1_in1k), a file, or none for random weights."
-    )
-    if backbone not in RESNETS:
-        alternatives = f"Pass --weights {OWN_WEIGHTS}, a Hugging Face repository, a file, or none for random weights."
+    named, example = "a torchvision name (IMAGENET1K_V1)", f" (timm/{backbone.replace('tiny', 'resnet18')}.a1_in1k)"
+    named, example = (named, example) if backbone in RESNETS else (OWN_WEIGHTS, "")
+    alternatives = f"Pass --weights {named}, a Hugging Face repository{example}, a file, or none for random weights."
     path, prefix = split_prefix(weights)
     if path.is_file() and path.suffix != ".safetensors":
         with torch.serialization.safe_globals([argparse.Namespace]):  # plain data, which timm and MAE save
@@ -163,11 +158,12 @@ def fetch_weights(backbone: str, weights: str, wanted: Collection[str] = ("conv1
 
             content = load_state_dict_from_hf(weights, weights_only=True)
         else:
+            from torchvision.models import get_model_weights
+
             content = get_model_weights(backbone)[weights].get_state_dict(check_hash=True, weights_only=True)
     except Exception as error:  # three libraries, each with its own errors for a missing file or network
-        raise UserError(
-            f"cannot get the weights {weights} for {backbone} ({why_unavailable(error, weights)}).\n{alternatives}"
-        ) from None
+        cause = why_unavailable(error, weights)
+        raise UserError(f"cannot get the weights {weights} for {backbone} ({cause}).\n{alternatives}") from None
     return unwrap(content, wanted, path, prefix)
 
 
@@ -212,7 +208,7 @@ def unwrap(content: Mapping[Any, Any], wanted: Collection[str], path: Path, chos
     else:
         raise UserError(f"{path} holds several networks, under {some(best)}. Name one: --weights '{path}#{best[0]}'")
     if prefix:
-        print(f"Removed the prefix '{prefix}' from the keys of {path}", flush=True)
+        print(f"Removed the prefix '{prefix}' from the keys of {path}")
     return under(prefix)
 
 
@@ -238,31 +234,23 @@ def load_strictly(
     return rest
 
 
-def _block(inputs: int, width: int, stride: int, kind: Any) -> nn.Module:
-    outputs, shortcut = width * kind.expansion, None
-    if stride != 1 or inputs != outputs:
-        shortcut = nn.Sequential(nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs))
-    return kind(inputs, width, stride, shortcut)
-
-
 class ResNet(Family):
-    """torchvision's, under its key names; put together from blocks, because its class fixes the width."""
+    """torchvision's, under its key names."""
 
     foldable = True
 
     def __init__(self, net: nn.Module, name: str, size: Size | None) -> None:
-        from torchvision.models.resnet import BasicBlock, Bottleneck
-
         depths, first_width, bottleneck = RESNETS[name]
-        kind = Bottleneck if bottleneck else BasicBlock
         self.name, self.width, self.parts = name, first_width, {STEM: ["conv1", "bn1", "maxpool"]}
         net.conv1, net.bn1 = nn.Conv2d(3, first_width, 7, 2, 3, bias=False), nn.BatchNorm2d(first_width)
         net.maxpool = nn.MaxPool2d(3, 2, 1)
         for stage, depth in enumerate(depths):
             blocks = []
             for index in range(depth):
-                blocks.append(_block(self.width, first_width << stage, 2 if stage and not index else 1, kind))
-                self.width = (first_width << stage) * kind.expansion
+                blocks.append(
+                    layers.Residual(self.width, first_width << stage, 2 if stage and not index else 1, bottleneck)
+                )
+                self.width = blocks[-1].outputs
             net.add_module(STAGE_MODULES[stage], nn.Sequential(*blocks))
             self.parts[stage] = [STAGE_MODULES[stage]]
 

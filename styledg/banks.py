@@ -13,6 +13,7 @@ from torch import Tensor
 from styledg import files, hooks, migrate, runs
 from styledg.errors import UserError
 from styledg.models import Backbone
+from styledg.runs import Record
 
 STAGES = range(4)
 MIXED = "mixed"  # the name of `mixture` among a bank's domains
@@ -66,11 +67,9 @@ def stage_styles(model: Backbone, batches: Iterable[Tensor]) -> Iterator[list[Te
 
 def exact_mean(styles: Iterable[list[Tensor]]) -> list[Tensor]:
     """Per stage, (2, C). Summed per image in float64, so the batch size does not matter."""
-    totals: list[Any] = [0.0] * len(STAGES)
-    count = 0
+    totals, count = list[Any]([0.0] * len(STAGES)), 0
     for batch in styles:
-        totals = [total + style.double().sum(0) for total, style in zip(totals, batch)]
-        count += len(batch[0])
+        totals, count = [total + style.double().sum(0) for total, style in zip(totals, batch)], count + len(batch[0])
     return [(total / count).float() for total in totals]
 
 
@@ -90,20 +89,16 @@ def mixture(sources: Sequence[Sequence[Tensor]], images: Sequence[int]) -> list[
 
 
 def assemble(by_domain: Mapping[str, Sequence[Tensor]], validation: Iterable[list[Tensor]] = ()) -> Bank:
-    stacked = [torch.stack([styles[stage] for styles in by_domain.values()]) for stage in STAGES]
+    stacked = list(map(torch.stack, zip(*by_domain.values())))
     mean, std = ([stage[:, part].clone() for stage in stacked] for part in (0, 1))
-    bank = Bank(list(by_domain), mean, std, torch.empty(len(STAGES), 0))
-    nearest = [torch.stack([bank.distances(s, batch[s]).amin(1) for s in STAGES]) for batch in validation]
+    bank = Bank(list(by_domain), mean, std, torch.empty(len(stacked), 0))
+    nearest = [torch.stack([bank.distances(*own).amin(1) for own in enumerate(batch)]) for batch in validation]
     return replace(bank, val_distance=torch.cat([bank.val_distance, *nearest], 1))
 
 
 def save(bank: Bank, folder: Path, settings: Mapping[str, Any], provenance: Mapping[str, Any]) -> None:
     head = {"format": files.FORMAT, "settings": dict(settings), "domains": bank.domains}
-    readable = {
-        "mean": [stage.tolist() for stage in bank.mean],
-        "std": [stage.tolist() for stage in bank.std],
-        "val_distance": bank.val_distance.tolist(),
-    }
+    readable = {name: [stage.tolist() for stage in vars(bank)[name]] for name in ("mean", "std", "val_distance")}
     (folder / "bank.json").unlink(missing_ok=True)
     files.write_pth(folder / "bank.pth", head | vars(bank))
     files.write_json(folder / "bank.json", head | dict(provenance) | readable)
@@ -117,9 +112,7 @@ def load(folder: Path, device: torch.device, extract: str) -> Bank | None:
     return Bank(*(content[name] for name in Bank.__annotations__)).to(device) if content["domains"] else None
 
 
-def kept(
-    folder: Path, make: Callable[[], Bank], overwrite: bool, device: torch.device, made: runs.Record
-) -> Bank | None:
+def kept(folder: Path, make: Callable[[], Bank], overwrite: bool, device: torch.device, made: Record) -> Bank | None:
     """For a job that extracts its own bank, unless it has done so before."""
     settings = {"checkpoint": files.file_digest(folder / "model.pth")}
     if runs.needs_work(folder / "bank.json", settings, overwrite, folder / "bank.pth"):

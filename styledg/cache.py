@@ -14,26 +14,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from styledg import copies, datasets, files
 from styledg.datasets import Dataset
-from styledg.errors import UserError, some, warn
-from styledg.images import (
-    Given,
-    Reading,
-    Size,
-    UnreadableImage,
-    extras,
-    pixel_count,
-    sides,
-)
+from styledg.errors import UserError, progress, some, warn
+from styledg.images import Given, Reading, Size, UnreadableImage, extras, pixel_count, sides
 from styledg.layouts import PARTS
 
 DECODE_CHUNK = 64  # images in memory at once
 SMALL = 64  # the side of the copies by which twins are found
 DECODER = 2  # goes up when a file would give other pixels than it did
 LARGE_IMAGE = 8_000_000  # pixels
+
+Parts = Mapping[str, str] | None  # by path: train or val
+Decoded = tuple[np.ndarray, np.ndarray] | str  # the pixels and a small copy for finding twins, or why there are none
 
 
 class CachedImage(NamedTuple):
@@ -70,6 +64,11 @@ class SourceData:
     def fingerprint(self) -> dict[str, str]:
         return {"training images": fingerprint(self.train), "validation images": fingerprint(self.val)}
 
+    @property
+    def by_domain(self) -> dict[str, list[CachedImage]]:
+        """The training images."""
+        return {name: [image for image in self.train if image.domain == name] for name in self.domains}
+
 
 @dataclass(frozen=True)
 class Fold:
@@ -96,18 +95,14 @@ def cache_folder(out: Path) -> Path:
     return Path(os.environ.get("STYLEDG_CACHE") or out / ".cache").absolute()
 
 
-def decode_files(
-    images: Sequence[Given], size: Size, reading: Reading
-) -> Iterator[tuple[np.ndarray, np.ndarray] | str]:
-    """Each image's pixels and a small copy for finding its twins, or the reason why it has none."""
-
-    def read(given: Given) -> tuple[np.ndarray, np.ndarray] | str:
+def decode_files(images: Sequence[Given], size: Size, reading: Reading) -> Iterator[Decoded]:
+    def read(given: Given) -> Decoded:
         try:
             return reading.square(image := reading.picture(given), size), Reading().square(image, SMALL)
         except UnreadableImage as reason:
             return str(reason)
 
-    def if_small(given: Given) -> tuple[np.ndarray, np.ndarray] | str | None:
+    def if_small(given: Given) -> Decoded | None:
         return None if isinstance(given, Path) and pixel_count(given) > LARGE_IMAGE else read(given)
 
     step = max(1, min(DECODE_CHUNK, LARGE_IMAGE // math.prod(sides(size))))
@@ -143,13 +138,7 @@ class ImageCache:
         return self._loaded[name, size, reading]
 
     def sources(
-        self,
-        test_domain: str,
-        size: Size,
-        split: str,
-        reading: Reading,
-        only: Sequence[str] = (),
-        stored: Mapping[str, str] | None = None,
+        self, test_domain: str, size: Size, split: str, reading: Reading, only: Sequence[str] = (), stored: Parts = None
     ) -> SourceData:
         """`stored` gives the paths' parts in a finished run, which keeps its split whatever the rules are now."""
         readable, skipped = [], {}
@@ -186,7 +175,7 @@ class ImageCache:
         """By path, a name that copies and near copies share."""
         if (key := fingerprint(images)) not in self._twins:
             small = PixelReader(
-                [one._replace(store=one.store.removesuffix("uint8") + "small") for one in images], SMALL
+                [one._replace(store=str(Path(one.store).with_suffix(".small"))) for one in images], SMALL
             )
             self._twins[key] = dict(zip((one.path for one in images), map(str, copies.families(small, len(images)))))
         return self._twins[key]
@@ -210,26 +199,25 @@ class ImageCache:
             if "entries" not in index:
                 for outdated in folder.glob("[!.]*"):
                     outdated.unlink()
-                files.need_room(
-                    self.folder, len(paths) * (image_bytes(size) + image_bytes(SMALL)), f"the images of {name}"
-                )
+                needed = len(paths) * (image_bytes(size) + image_bytes(SMALL))
+                files.need_room(self.folder, needed, f"the images of {name}")
                 index = _fill(store, paths, size, reading.for_images(paths, name), name)
         if index["range"]:
             self.ranges[name] = index["range"]
-            print(f"The deep pixels of {name} are read as with --intensity {index['range']}", flush=True)
-        listed = list(zip(samples, index["entries"]))
-        readable = [
-            CachedImage(*one, name, own[0], str(store), row, own[1])
-            for row, (one, own) in enumerate(listed)
-            if isinstance(own, list)
-        ]
-        return readable, {sample.path: reason for sample, reason in listed if isinstance(reason, str)}
+            print(f"The deep pixels of {name} are read as with --intensity {index['range']}")
+        readable, skipped = [], {}
+        for row, (sample, entry) in enumerate(zip(samples, index["entries"])):
+            if isinstance(entry, str):
+                skipped[sample.path] = entry
+            else:
+                readable.append(CachedImage(*sample, name, entry[0], str(store), row, entry[1]))
+        return readable, skipped
 
 
 def _fill(store: Path, paths: Sequence[Path], size: Size, reading: Reading, name: str) -> dict[str, Any]:
     """The index has an entry for each file: the digests of its bytes and of its pixels, or why it cannot be read."""
     entries: list[list[str] | str] = []
-    decoded = tqdm(decode_files(paths, size, reading), f"decoding {name}", len(paths), leave=False, disable=None)
+    decoded = progress(decode_files(paths, size, reading), f"decoding {name}", len(paths))
     with files.atomic(store) as file, files.atomic(store.with_suffix(".small")) as small:
         for path, found in zip(paths, decoded):
             blank = isinstance(found, str)
@@ -269,9 +257,7 @@ class Stream:
         if not len(images):
             raise UserError("there are no images. Pass a list of paths, PIL images, arrays or tensors.")
         self.images = [Path(one) if isinstance(one, str | os.PathLike) else one for one in images]
-        self.names = list(names) or [
-            str(one) if isinstance(one, Path) else f"image {k}" for k, one in enumerate(self.images)
-        ]
+        self.names = [*names] or [str(x) if isinstance(x, Path) else f"image {k}" for k, x in enumerate(self.images)]
         self.size, self.reading = size, reading.for_images(self.images, "this site")
         contents = [
             files.file_digest(one) if isinstance(one, Path) and os.access(one, os.R_OK) else name
@@ -287,7 +273,7 @@ class Stream:
 
     def batches(self, batch_size: int) -> Iterator[Tensor]:
         pixels, decoded = [], decode_files([self.images[index] for index in self.order], self.size, self.reading)
-        for index, found in zip(self.order, tqdm(decoded, total=len(self.order), leave=False, disable=None)):
+        for index, found in zip(self.order, progress(decoded, "images", len(self.order))):
             if isinstance(found, str):
                 self.problems[index] = found
             else:

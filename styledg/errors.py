@@ -1,8 +1,12 @@
-"""Mistakes that a user can fix, and how they are told."""
+"""What a user is told: mistakes that can be fixed, warnings, and progress."""
 
 import errno
 import re
 import sys
+from collections.abc import Iterable
+from typing import Any
+
+from tqdm import tqdm
 
 OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory")  # PyTorch's words on a GPU and on a CPU
 
@@ -13,6 +17,11 @@ class UserError(Exception):
 
 def warn(message: str) -> None:
     print(f"warning: {message}", file=sys.stderr, flush=True)
+
+
+def progress(items: Iterable[Any] | None, title: str, total: int | None = None, **more: Any) -> Any:
+    """A bar that shows only in a terminal, and leaves no trace."""
+    return tqdm(items, title, total, leave=False, disable=None, **more)
 
 
 def explain(error: BaseException) -> str | None:

@@ -1,8 +1,12 @@
 """What one pass tells of each image of a site, and how that compares with the sources."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
+from tempfile import TemporaryFile
+from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,7 +17,7 @@ from styledg.views import Engine, Restyling, Views
 
 # By image: "embedding" (N, C) and "plain" (N, K); with a bank "distance" (N,). A start other than plain adds its own
 # probabilities under its name, and the embedding that they rest on as "varied".
-Evidence = dict[str, Tensor]
+Evidence = dict[str, Any]  # tensors, or for the embeddings of a whole site OnDisk
 
 BLENDED = (Restyling((0,)), Restyling((1,)))
 DISTANCE_STAGE = 1
@@ -42,9 +46,33 @@ def look(engine: Engine, views: Views, start: str = "plain") -> Evidence:
     return seen
 
 
+class OnDisk:
+    """Rows in a temporary file, so that memory does not grow with a site."""
+
+    def __init__(self) -> None:
+        self.file, self.shape = TemporaryFile(), (0, 0)  # noqa: SIM115 (it lives as long as the rows)
+
+    def append(self, rows: np.ndarray) -> None:
+        self.file.write(rows.tobytes())
+        self.shape = len(self) + len(rows), rows.shape[1]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: Tensor | slice) -> Tensor:
+        self.file.flush()
+        # Mapped for this call alone, or every page that was ever read would count as memory.
+        mapped = np.memmap(self.file, np.float32, "r", shape=self.shape)
+        return torch.tensor(mapped[rows.numpy() if isinstance(rows, Tensor) else rows])
+
+
 @dataclass
 class Look(adapt.Method):
-    """Gives evidence in place of predictions."""
+    """Gives no predictions, but leaves the evidence in `seen`."""
+
+    def start(self, engine: Engine) -> None:
+        super().start(engine)
+        self.embeddings: dict[str, OnDisk] = defaultdict(OnDisk)
 
     def begins_with(self) -> str:
         return "plain"
@@ -53,7 +81,14 @@ class Look(adapt.Method):
         seen = look(self.engine, views, self.begins_with())
         if self.engine.bank:
             seen["distance"] = views.bank.distances(DISTANCE_STAGE, views.style(DISTANCE_STAGE)).amin(1)
+        for name in sorted(seen.keys() & {"embedding", "varied"}):
+            adapt.check_finite(own := adapt.host(seen.pop(name)), "the network")
+            self.embeddings[name].append(own)
         return {name: adapt.host(values) for name, values in seen.items()}
+
+    def finish(self, outputs: adapt.Outputs) -> adapt.Outputs:
+        self.seen: Evidence = {name: torch.from_numpy(values) for name, values in outputs.items()} | self.embeddings
+        return {}
 
 
 @dataclass
@@ -64,11 +99,11 @@ class WholeLook(Look):
         return other_start(self.engine)
 
 
-def as_tensors(outputs: adapt.Outputs) -> Evidence:
-    return {name: torch.from_numpy(values) for name, values in outputs.items()}
+def in_chunks(compute: Callable[[slice], Tensor], count: int) -> Tensor:
+    return torch.cat([compute(slice(start, start + CHUNK)) for start in range(0, count, CHUNK)])
 
 
-def rows(seen: Mapping[str, Tensor], chosen: Tensor | slice) -> Evidence:
+def rows(seen: Evidence, chosen: Tensor | slice) -> Evidence:
     return {name: values[chosen] for name, values in seen.items()}
 
 
@@ -85,7 +120,7 @@ def likeness_at_once(embeddings: Tensor, profile: Profile) -> Tensor:
 
 
 def likeness(embeddings: Tensor, profile: Profile) -> Tensor:
-    return torch.cat([likeness_at_once(part, profile) for part in embeddings.split(CHUNK)])
+    return in_chunks(lambda at: likeness_at_once(embeddings[at], profile), len(embeddings))
 
 
 @dataclass(frozen=True)

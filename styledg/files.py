@@ -54,7 +54,7 @@ def locked(folder: Path) -> Iterator[None]:
     try:
         lock.acquire(timeout=0)
     except Timeout:
-        print(f"Waiting for another process that works in {folder}", flush=True)
+        print(f"Waiting for another process that works in {folder}")
         lock.acquire()
     try:
         remove_partial(folder)

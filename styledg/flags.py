@@ -12,7 +12,7 @@ from typing import Any, get_args
 
 import torch
 
-from styledg import catalog, datasets, jobs, layouts, runs
+from styledg import catalog, datasets, files, jobs, layouts, runs, settings
 from styledg.backbones import RESNETS
 from styledg.cache import ImageCache, SourceData, cache_folder
 from styledg.datasets import NO_DOMAIN, Dataset
@@ -20,17 +20,7 @@ from styledg.errors import UserError, some, warn
 from styledg.images import Intensity, Reading, size_of
 from styledg.layouts import LAYOUT, PARTS
 from styledg.runs import Experiment, Run
-from styledg.settings import (
-    Precision,
-    Settings,
-    assignments,
-    checked,
-    natural,
-    parse_value,
-    positive,
-    split_variant,
-    variant_name,
-)
+from styledg.settings import Precision, Settings, natural, positive
 
 PRESETS = ("thesis", "inper18", "inper18_short", "inper50", "cpu", "demo", "probe", "dino")
 
@@ -46,11 +36,7 @@ class Parser(ArgumentParser):
 
 def add_data(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "--dataset",
-        default="PACS",
-        help=f"PACS (default), VLCS, OfficeHome, demo, a {datasets.LAYOUT} folder or a table",
-    )
+    add("--dataset", default="PACS", help=f"PACS (default), VLCS, OfficeHome, demo, a {LAYOUT} folder or a table")
     add("--columns", nargs="+", metavar="ROLE=HEADING", help="of a table: path=id_code label=diagnosis")
     add("--data-root", type=Path, help="where named data sets live (default: $DATA_ROOT, else data)")
     add("--out", type=Path, default=Path("runs"), help="where runs go (default: runs)")
@@ -82,12 +68,18 @@ def add_exclude(parser: ArgumentParser, default: str = "none") -> None:
 def add_intensity(parser: Any, default: str = "") -> None:
     what = f"black and white in deep pixels: image (each one's own range) or LOW,HIGH {default}"
     parser.add_argument(
-        "--intensity", type=lambda text: checked("intensity", parse_value(text), Intensity, "the images"), help=what
+        "--intensity",
+        type=lambda text: settings.checked("intensity", settings.parse_value(text), Intensity, "the images"),
+        help=what,
     )
 
 
 def add_config(parser: ArgumentParser) -> None:
     parser.add_argument("--config", help="a JSON file of settings; tuned for what tune.py chose, or tuned-pooled")
+
+
+def add_watching(parser: ArgumentParser) -> None:
+    parser.add_argument("--watch-target", action="store_true", help="record its accuracy by epoch; it chooses nothing")
 
 
 def add_site(parser: ArgumentParser, mode: str) -> None:
@@ -122,23 +114,41 @@ def add_recipe(parser: ArgumentParser, script: str) -> None:
 
 def recipe_changes(args: Namespace) -> Settings:
     names = "backbone", "weights", "batch_size", "lr", "epochs", "image_size", "intensity", "iterations"
-    return assignments(args.set) | {name: value for name in names if (value := vars(args).get(name)) is not None}
+    return settings.assignments(args.set) | {
+        name: value for name in names if (value := vars(args).get(name)) is not None
+    }
+
+
+def read_config(name: str | None, experiment: Experiment, fold: str) -> tuple[Settings, str | None, Settings]:
+    """The changes to the preset for one fold; how tune.py selected them, if it did; and what it was `tuned_on`."""
+    if name is None:
+        return {}, None, {}
+    tuned = {word: experiment.folder / "tune" / file for word, file in runs.TUNED.items()}
+    tuned["tuned"] = next((path for path in tuned.values() if path.exists()), tuned["tuned-per-fold"])
+    path = tuned.get(name, Path(name))
+    tune = runs.command("tune", *experiment.flags, *["--pooled"] * ("pooled" in name))
+    if not path.is_file():
+        raise UserError(f"there is no configuration {path}. Check --config, or run: {tune}")
+    config = files.read_json(path, "Correct it, or drop --config.")
+    if not config.get("selection"):  # written by hand, or there was nothing to search
+        return {} if "selection" in config else config, None, {}
+    # Another fold's recipe alone was chosen on this fold's target. Training on every domain has no target.
+    if fold not in config["folds"] and (config["selection"], fold) != ("pooled", datasets.NO_DOMAIN):
+        raise UserError(f"{path} was tuned for {', '.join(config['folds'])}, not for {fold}. Run: {tune}")
+    chosen = config["folds"][fold] if config["selection"] == "per_fold" else config
+    return chosen["recipe"], config["selection"], config.get("tuned_on", {}).get(fold, {})
 
 
 def add_search(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--per-fold", action="store_true", default=True, help="choose for each fold from its own sources (default)")
-    add(
-        "--pooled", action="store_false", dest="per_fold", help="as the thesis: one choice, in which targets have a say"
-    )
+    add("--pooled", action="store_false", dest="per_fold", help="as the thesis: one choice, where targets have a say")
     add("--trials", type=positive, help="per fold (default: the preset's budget)")
     add("--trial-epochs", type=positive, help="(default: the preset's budget, at most --epochs)")
 
 
 def add_precision(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--precision", choices=get_args(Precision), default="auto", help="auto: 16 bits on a GPU, fp32 on a CPU"
-    )
+    parser.add_argument("--precision", choices=get_args(Precision), default="auto", help="auto: 16 bits only on a GPU")
 
 
 def add_estimator(parser: ArgumentParser) -> None:
@@ -154,7 +164,6 @@ def has_gpu(args: Namespace) -> bool:
         return True
     if args.device is not None:
         return not args.device.startswith("cpu")
-
     return torch.cuda.is_available() or torch.backends.mps.is_available()
 
 
@@ -170,7 +179,7 @@ def open_experiment(args: Namespace, trained: bool = False) -> Experiment:
             raise UserError(f"{args.out / name} has runs of several presets. Pass --preset {' or '.join(present)}.")
         preset = present[0] if len(present) == 1 else preset
         note = " (no GPU in use) - not the papers' recipe" if preset == "cpu" and not present else ""
-    print(f"Preset {preset}{note}", flush=True)
+    print(f"Preset {preset}{note}")
     selecting = ["--dataset", args.dataset, "--preset", preset]
     selecting += ["--data-root", str(args.data_root)] if args.data_root else []
     selecting += ["--out", str(args.out)] if args.out != Path("runs") else []
@@ -190,7 +199,7 @@ def demo_folder(args: Namespace) -> Path:
     if not folder.exists() and root.exists() and not (os.access(root, os.W_OK) and root.stat().st_mode & 0o222):
         folder = cache_folder(args.out) / "demo"
     if not folder.exists():
-        print(f"Building the demo set in {folder}", flush=True)
+        print(f"Building the demo set in {folder}")
         catalog.build_demo(folder)
     return folder
 
@@ -224,11 +233,10 @@ def data_folder(args: Namespace, experiment: Experiment) -> Path:
 
 
 def scan(args: Namespace, experiment: Experiment) -> Dataset:
+    folder, exclude = data_folder(args, experiment), args.exclude or ()
     if vars(args).get("unlabelled"):
-        return layouts.read_unlabelled(data_folder(args, experiment), args.exclude or ())
-    return datasets.scan(
-        data_folder(args, experiment), catalog.lookup(args.dataset), args.exclude or (), args.columns or ()
-    )
+        return layouts.read_unlabelled(folder, exclude)
+    return datasets.scan(folder, catalog.lookup(args.dataset), exclude, args.columns or ())
 
 
 def open_data(args: Namespace, experiment: Experiment) -> ImageCache:
@@ -247,9 +255,9 @@ def open_trained_data(args: Namespace, experiment: Experiment) -> ImageCache:
 
 
 def report_counts(name: str, dataset: Dataset) -> None:
-    print(f"{name}: " + ", ".join(f"{domain} {count}" for domain, count in dataset.counts().items()), flush=True)
+    print(f"{name}: " + ", ".join(f"{domain} {count}" for domain, count in dataset.counts().items()))
     classes = datasets.class_list(sample.label for own in dataset.domains.values() for sample in own)
-    print(f"{len(classes)} classes: {some(classes, 10)}" if any(classes) else "No labels", flush=True)
+    print(f"{len(classes)} classes: {some(classes, 10)}" if any(classes) else "No labels")
     if dataset.known and (mismatch := dataset.count_mismatch(dataset.known)):
         warn(f"this is not the published {dataset.known.name}, so its results are not comparable: {mismatch}")
 
@@ -294,7 +302,7 @@ def held_out(args: Namespace, dataset: Dataset) -> list[str]:
 
 
 def method_names(args: Namespace) -> list[str]:
-    return list(dict.fromkeys(variant_name(*split_variant(m)) for m in args.method or ["baseline"]))
+    return list(dict.fromkeys(settings.variant_name(*settings.split_variant(m)) for m in args.method or ["baseline"]))
 
 
 def trained_runs(args: Namespace, experiment: Experiment, dataset: Dataset) -> list[Run]:
@@ -332,8 +340,6 @@ def sources_of(run: Run, cache: ImageCache) -> SourceData:
     data = cache.sources(run.test_domain, size_of(trained), trained["split"], Reading.of(trained), run.sources, stored)
     now = data.fingerprint()
     if changed := runs.differences({name: trained[name] for name in now}, now):
-        raise UserError(
-            f"the source images have changed since {run.folder} was trained ({'; '.join(changed)}).\n"
-            f"Restore them, or run: {run.command('train', '--overwrite')}"
-        )
+        fix = f"Restore them, or run: {run.command('train', '--overwrite')}"
+        raise UserError(f"the source images have changed since {run.folder} was trained ({some(changed)}).\n{fix}")
     return replace(data, classes=record["classes"])

@@ -12,22 +12,23 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from tqdm import tqdm
 
-from styledg import banks, devices, files, hooks
+from styledg import banks, devices, files, hooks, metrics
 from styledg.batches import Batches, augment, inference_batch_size, to_device, varied
 from styledg.cache import CachedImage, PixelReader
-from styledg.errors import UserError
+from styledg.errors import UserError, progress
 from styledg.hooks import STEM
 from styledg.images import Size, sides
 from styledg.models import LAST_STAGE, Backbone, Classifier
+from styledg.optim import finite
 
+VALIDATION_BATCH = 64
 SHARD = 256  # images; a kill loses at most so many
 MAP_SHARE = 0.5  # of the free disk space that maps may take, unless $STYLEDG_MAP_CACHE_GB says otherwise
 
@@ -49,11 +50,8 @@ def shared_outputs(model: Backbone, last: int) -> list[Output]:
     """All that training, extraction and evaluation ask of stages up to `last`, so that one pass serves them all."""
     outputs = [EMBEDDING] if last == LAST_STAGE else []
     if not model.family.uncut:
-        mapped = {last, min(last, LAST_STAGE - 1)}  # fine-tuning the last stage goes on from a probe's cache
-        outputs += [
-            *(Output("map", stage) for stage in sorted(mapped)),
-            *(Output("style", stage) for stage in range(last + 1)),
-        ]
+        mapped = sorted({last, min(last, LAST_STAGE - 1)})  # fine-tuning the last stage goes on from a probe's cache
+        outputs += [Output("map", stage) for stage in mapped] + [Output("style", stage) for stage in range(last + 1)]
     return outputs
 
 
@@ -111,10 +109,8 @@ class StageCache:
         self.model, self.size, self.precision = model, size, precision
         self.device = next(model.parameters()).device
         self.folder = like.cache / "stages"
-        running = hashlib.sha256(
-            repr((model.name, like.preparation, precision, model.family.mean, model.family.std)).encode()
-        )
-        self.keys = {}
+        inputs = model.name, like.preparation, precision, model.family.mean, model.family.std
+        running, self.keys = hashlib.sha256(repr(inputs).encode()), {}
         for stage in range(STEM, LAST_STAGE + 1):
             for value in model.stage_state(stage).values():
                 running.update(value.detach().cpu().contiguous().numpy().data)
@@ -160,18 +156,12 @@ class StageCache:
         maps = sum(size for output, size in needed.items() if output.kind == "map")
         files.need_room(self.folder, sum(needed.values()) - maps, "the outputs of the frozen stages")
         if maps > (allowed := self._room_for_maps()):
-            print(
-                f"  Not caching {files.size_text(maps)} of feature maps, as {files.size_text(allowed)} are allowed. "
-                "Results are the same, but frozen stages may run again. $STYLEDG_CACHE moves the cache.",
-                flush=True,
-            )
+            print(f"  Not caching {files.size_text(maps)} of feature maps, as {files.size_text(allowed)} are allowed.")
+            print("  Results are the same, but frozen stages may run again. $STYLEDG_CACHE moves the cache.")
             outputs = [output for output in outputs if output.kind != "map"]
         if total := sum(needed[output] for output in outputs):
             count = max(counts[output] for output in outputs)
-            print(
-                f"  Running the frozen stages for {count} images: {files.size_text(total)} into {self.folder}",
-                flush=True,
-            )
+            print(f"  Running the frozen stages for {count} images: {files.size_text(total)} into {self.folder}")
         return list(outputs)
 
     def _room_for_maps(self) -> float:
@@ -188,14 +178,14 @@ class StageCache:
         for image in images:
             if missing := tuple(output for output in outputs if image.picture not in self.shelf(output).places):
                 lacking[missing].append(image)
-        with tqdm(desc="frozen stages", total=sum(map(len, lacking.values())), leave=False, disable=None) as bar:
+        with progress(None, "frozen stages", sum(map(len, lacking.values()))) as bar:
             for missing, own in lacking.items():
                 for start in range(0, len(own), SHARD):
                     self._write_shard(missing, own[start : start + SHARD], bar)
         for output in outputs:
             self.shelf(output).refresh()
 
-    def _write_shard(self, outputs: Sequence[Output], images: Sequence[CachedImage], bar: tqdm) -> None:
+    def _write_shard(self, outputs: Sequence[Output], images: Sequence[CachedImage], bar: Any) -> None:
         name, view = uuid.uuid4().hex, outputs[0].view
         earlier = (Output("map", stage, view) for stage in range(min(o.stage for o in outputs), STEM - 1, -1))
         start = next((output for output in earlier if self.shelf(output).holds(images)), None)
@@ -256,6 +246,22 @@ class Labelled:
             return F.cross_entropy(logits, labels)
         # PyTorch's own weighted mean divides by the batch's weights, which undoes them in a batch of one class.
         return F.cross_entropy(logits.float(), labels, self.class_weights, reduction="none").mean()
+
+    @torch.no_grad()
+    def logits(self, model: Classifier) -> Tensor:
+        return torch.cat([model(x) for x, _ in self.inputs(model, torch.arange(len(self.images)), VALIDATION_BATCH)])
+
+    def scores(self, logits: Tensor) -> dict[str, Any]:
+        scores, labels = logits.detach().float().cpu().numpy(), self.labels.cpu().numpy()
+        right, sources = scores.argmax(1) == labels, dict.fromkeys(image.domain for image in self.images)
+        by_domain = {name: float(right[self.domains.numpy() == k].mean()) for k, name in enumerate(sources)}
+        return {
+            "val_loss": finite(F.cross_entropy(logits.detach(), self.labels)),
+            "val_accuracy": float(right.mean()),
+            "val_accuracy_by_domain": by_domain,
+            "val_balanced_accuracy": metrics.balanced_accuracy(scores, labels),
+            "val_by_class": metrics.by_class(scores.argmax(1), labels, self.classes),
+        }
 
     def inputs(
         self, model: Classifier, order: Tensor, batch_size: int, flip: float = 0, crop: float = 0

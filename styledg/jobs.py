@@ -42,6 +42,7 @@ class Job:
     name: str
     work: Callable[..., None]  # a `partial` of a top-level function, so that it pickles
     log: Path
+    needed: bool = True  # or it has finished before
     trains: bool = False  # in the folder of its log
 
 
@@ -74,15 +75,16 @@ class TrainAndScore:
 
     def save_result(self, mode: str, found: runs.Record) -> None:
         names = {"method": self.settings["method"], "mode": mode, "seed": self.settings["seed"]}
-        files.write_json(
-            self.results(mode)[0], {"format": files.FORMAT, **names, "settings": self.scoring_settings(mode), **found}
-        )
+        settings = self.scoring_settings(mode)
+        files.write_json(self.results(mode)[0], {"format": files.FORMAT, **names, "settings": settings, **found})
+
+    def job(self, args: Namespace, log: str) -> Job:
+        needed = runs.untrained(self.folder, self.settings, args.overwrite) or bool(self.unscored(args.overwrite))
+        return Job(self.name, partial(self, args), self.folder / log, needed, trains=True)
 
     def unscored(self, overwrite: bool) -> list[str]:
-        found = {mode: self.results(mode) for mode in self.modes}
-        return [
-            m for m, (at, arrays) in found.items() if runs.needs_work(at, self.scoring_settings(m), overwrite, arrays)
-        ]
+        found: dict[str, Any] = {mode: (*self.results(mode), self.scoring_settings(mode)) for mode in self.modes}
+        return [mode for mode, (at, arrays, own) in found.items() if runs.needs_work(at, own, overwrite, arrays)]
 
     def __call__(self, args: Namespace) -> None:
         with files.locked(self.folder):
@@ -90,19 +92,6 @@ class TrainAndScore:
                 self.train(args)
             if modes := self.unscored(args.overwrite):
                 self.score(modes, args)
-
-
-def train_and_score(planned: Sequence[TrainAndScore], args: Namespace, log: str) -> None:
-    todo = [
-        job
-        for job in planned
-        if runs.untrained(job.folder, job.settings, args.overwrite) or job.unscored(args.overwrite)
-    ]
-    run(
-        [Job(job.name, partial(job, args), job.folder / log, trains=True) for job in todo],
-        args,
-        len(planned) - len(todo),
-    )
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -124,7 +113,7 @@ def add_flags(parser: ArgumentParser) -> None:
 def script(get_parser: Callable[[], ArgumentParser], main: Callable[[Namespace], None]) -> None:
     """Every script's entry point: a user's mistake ends in a message, and only a bug in a traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal cannot show stops nothing
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)  # for odd names, and for logs
     try:
         if sys.argv[1:2] == ["--job"]:
             pickle.loads(Path(sys.argv[2]).read_bytes())()
@@ -143,10 +132,11 @@ def script(get_parser: Callable[[], ArgumentParser], main: Callable[[Namespace],
         sys.exit(f"error: {message}")
 
 
-def run(jobs: Sequence[Job], args: Namespace, finished: int = 0) -> None:
+def run(planned: Sequence[Job], args: Namespace) -> None:
     """Every job gets its turn; those that failed are then named with their logs."""
     check(args)
-    print(f"Jobs: {len(jobs)} to run, {finished} already finished", flush=True)
+    jobs = [job for job in planned if job.needed]
+    print(f"Jobs: {len(jobs)} to run, {len(planned) - len(jobs)} already finished")
     if not jobs:
         return
     for job in jobs if args.overwrite else ():  # here and once, so that a requeued job still goes on
@@ -184,9 +174,7 @@ def slurm_options(args: Namespace) -> dict[str, Any]:
     options = {"requeue": True, **{name: value for name, value in named.items() if value}}
     for text in args.slurm_option or []:
         if not (match := re.fullmatch(r"([a-z][a-z-]*)(?:=(.+))?", text)):
-            raise UserError(
-                f"--slurm-option cannot use '{text}'. Write sbatch's option without dashes: constraint=a100"
-            )
+            raise UserError(f"--slurm-option cannot use '{text}'. Write an option without dashes: constraint=a100")
         options[match[1]] = match[2] or True
     return options
 
@@ -208,7 +196,7 @@ def check(args: Namespace) -> None:
 def in_process(jobs: Sequence[Job]) -> dict[str, str]:
     failures = {}
     for number, job in enumerate(jobs, 1):
-        print(f"[{number}/{len(jobs)}] {job.name}", flush=True)
+        print(f"[{number}/{len(jobs)}] {job.name}")
         try:
             job.work()
             job.log.unlink(missing_ok=True)  # an earlier failure's
@@ -278,7 +266,7 @@ def on_workers(jobs: Sequence[Job], environments: Sequence[Mapping[str, str]]) -
             reason = worker(environment)
         finally:
             free.put(environment)
-        print(f"{job.name}: {'failed' if reason else 'done'}", flush=True)
+        print(f"{job.name}: {'failed' if reason else 'done'}")
         return reason
 
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(len(environments)) as pool:
@@ -317,7 +305,7 @@ def on_slurm(jobs: Sequence[Job], args: Namespace) -> dict[str, str]:
     except submitit.core.utils.FailedJobError as error:
         raise UserError(f"Slurm refused the jobs ({first_line(error)}). Check the --slurm-* flags.") from None
     array = submitted[0].job_id.split("_")[0]
-    print(f"Waiting for Slurm job {array}", flush=True)
+    print(f"Waiting for Slurm job {array}")
     try:
         _wait_for(array)
     except KeyboardInterrupt:

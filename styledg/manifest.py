@@ -172,7 +172,7 @@ def groups_beside(dataset: Dataset) -> dict[str, str]:
         except UserError as error:
             print(f"The folders give the classes, and no groups come from a table: {error}")
             continue
-        print(f"Columns of {table}: path: {sheet.used['path']}, group: {sheet.used['group']}", flush=True)
+        print(f"Columns of {table}: path: {sheet.used['path']}, group: {sheet.used['group']}")
         listed = _groups(listed_files(table, sheet, table.parent))
         groups |= {(table.parent.relative_to(dataset.root) / path).as_posix(): own for path, own in listed.items()}
     return groups
@@ -216,7 +216,7 @@ def read(tables: Sequence[Path], origin: Path, exclude: Sequence[str], columns: 
                     f"{table} has one {person} in several of {sheet.used['group']}. Pass --columns group=NAME."
                 )
         used = ", ".join(f"{role}: {name}" for role, name in sheet.used.items())
-        print(f"Columns of {table}: {used}" + f"; not used: {some(sheet.others, 20)}" * bool(sheet.others), flush=True)
+        print(f"Columns of {table}: {used}" + f"; not used: {some(sheet.others, 20)}" * bool(sheet.others))
         _check_cells(table, own := listed_files(table, sheet, table.parent, exclude))
         part = {} if table.parent == root else {"split": table.parent.name}
         rows |= {

@@ -8,7 +8,7 @@ from typing import Any
 
 from styledg import adapt, auto, models  # noqa: F401 (auto adds its modes)
 from styledg.adapt import MODES
-from styledg.errors import UserError
+from styledg.errors import UserError, some
 from styledg.settings import Count, Settings, checked, code_digest, positive, resolve, split_variant, variant_name
 from styledg.views import Restyling
 
@@ -61,9 +61,7 @@ def parse(text: str, shorthand: Mapping[str, Any] | None = None) -> Mode:
     style = first if Restyling.named(first).stages else None
     if first == "style" or not (kind := MODES.get(base.replace(first, "style", 1) if style else base)):
         raise UserError(f"there is no mode '{base}'. Choose from: {choices()}.")
-    changes = {
-        name: value for name, value in (shorthand or {}).items() if getattr(kind, name, value) != value
-    } | changes
+    changes = {k: value for k, value in (shorthand or {}).items() if getattr(kind, k, value) != value} | changes
     settings = resolve(kind, {name: value for name, value in changes.items() if name != "batch_size"}, base)
     if "batch_size" in changes:  # any mode can be pinned to one, for the ablation
         settings["batch_size"] = checked("batch_size", changes["batch_size"], Count, base)
@@ -76,7 +74,7 @@ def add_flags(parser: ArgumentParser, batch_size: bool = True) -> None:
     add("--patch-ratio", type=float, help="the side of HoPer's patches as a share of the map's (default: 0.25)")
     add("--class-shares", nargs="+", metavar="SHARES", help="balanced, source, or NAME=SHARE ... (default: unknown)")
     if batch_size:
-        add("--batch-size", type=positive, help="changes the result of tent and bn only (default for them: 64)")
+        add("--batch-size", type=positive, help="only tent, bn and t3a_original depend on it (their default: 64)")
 
 
 def parse_shares(words: Sequence[str] | None) -> str | dict[str, float] | None:
@@ -86,30 +84,21 @@ def parse_shares(words: Sequence[str] | None) -> str | dict[str, float] | None:
     for word in words:
         name, _, text = word.rpartition("=")
         if not name or name in shares or not re.fullmatch(r"(\d{1,9}\.?\d*|\.\d+)%?", text):
-            raise UserError(
-                f"--class-shares cannot use '{word}'. Pass balanced, source, or each class once as dog=0.9."
-            )
+            raise UserError(f"--class-shares cannot use '{word}'. Pass balanced, source, or each class once: dog=0.9")
         shares[name] = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
     return shares
-
-
-def expand_all(text: str) -> list[str]:
-    """`all` stands for each of the eleven, with whatever follows it: all+t3a, all@strength=0.5."""
-    if match := re.fullmatch(r"all([+@].*)?", text):
-        return [style + (match[1] or "") for style in ELEVEN]
-    return [text]
 
 
 def from_flags(names: Sequence[str], args: Namespace) -> list[Mode]:
     given = {name: vars(args).get(name) for name in ("strength", "patch_ratio", "batch_size")}
     given["class_shares"] = parse_shares(vars(args).get("class_shares"))
     given = {name: value for name, value in given.items() if value is not None}
-    modes = {mode.name: mode for name in names for text in expand_all(name) for mode in [parse(text, given)]}
+    # `all` stands for each of the eleven, with whatever follows it: all+t3a, all@strength=0.5.
+    texts = [re.sub(r"^all(?=[+@]|$)", style, name) for name in names for style in ELEVEN]
+    modes = {mode.name: mode for mode in (parse(text, given) for text in dict.fromkeys(texts))}
     for name in given.keys() - {"batch_size"}:
         if not any(name in mode.settings for mode in modes.values()):
-            raise UserError(
-                f"--{name.replace('_', '-')} has no effect on {', '.join(names)}. Drop it, or change --mode."
-            )
+            raise UserError(f"--{name.replace('_', '-')} has no effect on {some(list(names))}. Drop it, or add a mode.")
     return list(modes.values())
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor
 
@@ -72,24 +73,22 @@ class Predictor:
                 stream.reading = replace(stream.reading, found=usual)
         return stream
 
-    def survey(self, stream: Stream, batch_size: int | None = None) -> tuple[Evidence, Rule, np.ndarray]:
+    def survey(self, stream: Stream, batch_size: int | None = None) -> tuple[Evidence, Rule, np.ndarray | None]:
         """In the stream's order: the evidence, the rule that gives calibrated probabilities, the mode's uncertainty."""
-        whole_site = isinstance(self.method, auto.SiteMethod)
-        methods = {self.mode.name: self.method} | ({} if whole_site else {"evidence": evidence.Look()})
-        if self.site and whole_site:  # nothing is fitted again
-            methods[self.mode.name] = evidence.WholeLook() if self.site.rule.start != "plain" else evidence.Look()
+        looking = self.method if isinstance(self.method, auto.SiteMethod) else evidence.Look()
+        if self.site and looking is self.method:  # nothing is fitted again
+            looking = evidence.Look() if self.site.rule.start == "plain" else evidence.WholeLook()
+        name = self.site.rule.start if self.site else self.mode.name
+        methods = {"the network": looking} | ({} if isinstance(self.method, auto.SiteMethod) else {name: self.method})
         size = self.mode.settings.get("batch_size") or batch_size or self.engine.batch_size
-        found, *more = adapt.drive(self.engine, methods, ((pixels, {}) for pixels in stream.batches(size))).values()
-        if self.site:
-            seen = evidence.as_tensors(found if whole_site else more[0] | {self.site.rule.start: found["probs"]})
-            return seen, self.site.rule, found.get("uncertainty", sites.doubt(self.site.rule(seen)).numpy())
-        if isinstance(self.method, auto.SiteMethod):
-            return self.method.seen, self.method.unshared, found["uncertainty"]
-        seen, rule = evidence.as_tensors(more[0] | {self.mode.name: found["probs"]}), self.calibrated()
-        if self.method.adapts:  # source validation cannot show what its probabilities are worth at this site
-            plain = rule.steps["calibration"](seen["plain"], seen["embedding"])
-            rule = rule.then("calibration", auto.as_sure_as(plain, seen[self.mode.name]))
-        return seen, rule, found["uncertainty"]
+        *_, found = adapt.drive(self.engine, methods, ((pixels, {}) for pixels in stream.batches(size))).values()
+        seen = looking.seen | ({name: torch.from_numpy(found["probs"])} if name in methods else {})
+        if isinstance(looking, auto.SiteMethod):
+            return seen, looking.unshared, found["uncertainty"]
+        rule = self.site.rule if self.site else self.calibrated()
+        if self.method.adapts and not self.site:  # source validation cannot show what its probabilities are worth here
+            rule = rule.then("calibration", auto.as_sure_as(replace(rule, start="plain")(seen), seen[name]))
+        return seen, rule, found.get("uncertainty")
 
     def calibrated(self) -> Rule:
         """For a mode that has seen no site."""

@@ -163,13 +163,13 @@ def fit_head(
             for k, v in views.items()
             if not hides_the_class(plain[rows], v, held[held_rows], held_views[k], classes)
         }
-        print(f"  views that keep the classes apart in source validation: {', '.join(views) or 'none'}", flush=True)
+        print(f"  views that keep the classes apart in source validation: {', '.join(views) or 'none'}")
     examples, chosen_on, scores = plain.with_views(rows, list(views.values())), "the recipe", list[float]()
     if penalty is None:
         penalty, scores = choose_penalty(examples, held, classes)
         chosen_on = "held-out sources" if train.domains.any() else "source validation"
     set_head(model, examples, penalty)
-    print(f"  head fitted with penalty {penalty:g}, chosen by {chosen_on}", flush=True)
+    print(f"  head fitted with penalty {penalty:g}, chosen by {chosen_on}")
     few = len(train.images) <= FEW or not train.domains.any()
     averaged = views and few and averaging_pays(examples, plain[rows], list(views.values()), classes, penalty)
     found = {"penalty": penalty, "chosen_on": chosen_on, "accuracy_by_penalty": dict(zip(map(str, PENALTIES), scores))}

@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from styledg import adapt, banks, datasets
-from styledg.cache import SourceData, Stream, digest_of
+from styledg import adapt, datasets
+from styledg.cache import Stream, digest_of
 from styledg.catalog import Known
 from styledg.datasets import Dataset, Sample
 from styledg.errors import UserError, some, warn
@@ -189,11 +189,6 @@ def features(views: Views, mode: Mode) -> Tensor:
     if mode.style:
         found = torch.cat([found, views.restyled_features(Restyling.named(mode.style, mode.settings["strength"]))], 1)
     return F.normalize(F.normalize(found.float(), dim=2).mean(1), dim=1)
-
-
-def source_bank(engine: Engine, data: SourceData) -> banks.Bank:
-    own = {name: [image for image in data.train if image.domain == name] for name in data.domains}
-    return banks.assemble({name: banks.exact_mean(engine.styles(images)) for name, images in own.items()})
 
 
 def embed(

@@ -3,7 +3,7 @@
 import json
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -14,7 +14,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 from typing_extensions import TypedDict
 
 from styledg import files, hooks, migrate
-from styledg.errors import UserError, some
+from styledg.errors import UserError, some, warn
 from styledg.settings import Settings
 
 HERE = Path(hooks.__file__).resolve().parent  # holds the scripts
@@ -185,18 +185,14 @@ def command(stage: str, *flags: str) -> str:
 
 def differences(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
     saved, wanted = json.loads(json.dumps([migrate.settings(dict(saved)), wanted]))
-    names = [
-        name for name in wanted | saved if saved.get(name) != wanted.get(name) and (name != "code" or name in saved)
-    ]
+    names = [k for k in wanted | saved if saved.get(k) != wanted.get(k) and (k != "code" or k in saved)]
     return [f"{name}: {saved.get(name)} -> {wanted.get(name)}" for name in names]
 
 
 def refuse_changes(path: Path, saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
     if changed := differences(saved, wanted):
-        raise UserError(
-            f"{path} was made with other settings or inputs ({some(changed, 8)}).\n"
-            "Pass --overwrite to replace it, or another --out to keep both."
-        )
+        fix = "Pass --overwrite to replace it, or another --out to keep both."
+        raise UserError(f"{path} was made with other settings or inputs ({some(changed, 8)}).\n{fix}")
 
 
 def needs_work(marker: Path, settings: Mapping[str, Any], overwrite: bool, *outputs: Path) -> bool:
@@ -212,6 +208,18 @@ def needs_work(marker: Path, settings: Mapping[str, Any], overwrite: bool, *outp
 
 def untrained(folder: Path, settings: Settings, overwrite: bool) -> bool:
     return needs_work(folder / "train.json", settings, overwrite, folder / "model.pth")
+
+
+def as_released(
+    marker: Path, settings: Settings, asked: Sequence[str], stored: Callable[[], Settings] = dict
+) -> Settings:
+    """What to compare a finished job with. An earlier release's keeps its defaults, and its `stored` images."""
+    if not marker.exists() or "code" in (saved := saved_settings(marker, "Pass --overwrite to make it again.")):
+        return settings
+    then = settings | migrate.moved_defaults(saved, settings, asked) | stored()
+    if moved := differences(then, settings):
+        warn(f"{marker.parent} stays as an earlier release made it; --overwrite takes today's defaults ({some(moved)})")
+    return then
 
 
 def derived_seed(*parts: Any) -> int:

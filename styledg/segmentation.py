@@ -14,11 +14,10 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
-from tqdm import tqdm
 
 from styledg import banks, files, hooks, manifest, metrics, models
 from styledg.batches import normalise
-from styledg.errors import UserError, some, warn
+from styledg.errors import UserError, progress, some, warn
 from styledg.images import Reading, UnreadableImage, decode, images_below, open_image
 from styledg.models import Backbone
 
@@ -153,7 +152,7 @@ def check(pairs: list[Pair], classes: Classes, cache: Path) -> Checked:
     state = files.digest([(str(path.absolute()), files.stamp(path)) for pair in pairs for path in pair])
     if not (index := cache / f"pairs-{state}.json").exists():
         with ThreadPoolExecutor(8) as pool:
-            found = list(tqdm(pool.map(inspect, pairs), "checking pairs", len(pairs), leave=False, disable=None))
+            found = list(progress(pool.map(inspect, pairs), "checking pairs", len(pairs)))
         files.write_json(index, {"pairs": found})
     found = files.read_json(index)["pairs"]
     for pair, (_, _, ids) in zip(pairs, found):
@@ -287,7 +286,7 @@ def evaluate(
     classes, count = len(frames.classes.names), len(frames.pairs)
     results = [(np.zeros((classes, classes), np.int64), dict[str, np.ndarray]()) for _ in stages]
     batches = frames.batches([[index] for index in range(count)], device)
-    for index, (x, label) in enumerate(tqdm(batches, "scoring", count, leave=False, disable=None)):
+    for index, (x, label) in enumerate(progress(batches, "scoring", count)):
         truth = label[0].cpu().numpy()
         for (confusion, examples), predicted in zip(results, predict(model, x, label, stages, bank)):
             class_map = predicted.to(torch.uint8).cpu().numpy()
@@ -315,7 +314,7 @@ def write_masks(run: Path, folder: Path, masks: Path, stage: int | None, device:
         raise UserError(f"{masks} is not empty, and may hold corrected masks. Pass another --masks, or --overwrite.")
     palette = np.resize(colormaps["tab20"](range(20), bytes=True)[:, :3], (256, 3))
     reading = Reading().for_images(list(targets.values()), str(folder))
-    for name, path in tqdm(targets.items(), "masks", leave=False, disable=None):
+    for name, path in progress(targets.items(), "masks"):
         try:
             image = reading.picture(path)
         except UnreadableImage as reason:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -57,10 +58,8 @@ class Site:
             )
 
     def save(self, path: Path, about: Record) -> None:
-        steps = {name: vars(step) for name, step in self.rule.steps.items()}
-        files.write_pth(
-            path, {"format": files.FORMAT, **about, "site": vars(self) | {"rule": (self.rule.start, steps)}}
-        )
+        rule = self.rule.start, {name: vars(step) for name, step in self.rule.steps.items()}
+        files.write_pth(path, {"format": files.FORMAT, **about, "site": vars(self) | {"rule": rule}})
 
 
 def digests(run: Path) -> Record:
@@ -71,9 +70,7 @@ def digests(run: Path) -> Record:
 def load(path: Path, run: Path) -> tuple[Site, Record]:
     content = files.read_pth(path, ["site", "mode", "run"], "Pass a file that predict.py --save-site wrote.")
     if not content["run"].items() <= digests(run).items():
-        raise UserError(
-            f"{path} was fitted with another run, bank or profile than {run} has. Pass that run, or fit it again."
-        )
+        raise UserError(f"{path} was fitted with another run, bank or profile than {run}. Pass that, or fit it again.")
     start, saved = content["site"]["rule"]
     steps = {name: Spread(**own) if "anchors" in own else Affine(**own) for name, own in saved.items()}
     return Site(**content["site"] | {"rule": Rule(start, steps)}), content
@@ -107,8 +104,8 @@ class Fit:
 
     def __post_init__(self) -> None:
         self.familiarity = evidence.familiarity(self.seen, self.engine.profile)
-        self.probs, self.z = self.rule(self.seen), self.rule.directions(self.seen)
-        self.units = torch.arange(len(self.z)) if self.groups is None else self.groups
+        self.probs, self.z = self.rule(self.seen), partial(self.rule.directions, self.seen)
+        self.units = torch.arange(len(self.probs)) if self.groups is None else self.groups
         own = self.familiarity.likeness  # a group is as unfamiliar as its least familiar image
         self.unit_likeness = own.scatter_reduce(0, self.units, own, "amin")[self.units]
         self.found: Record = {}
@@ -117,20 +114,19 @@ class Fit:
         """Each row gets its group's mean."""
         if self.groups is None:
             return values
-        return (
-            torch.zeros_like(values).index_add_(0, self.units, values)[self.units]
-            / self.units.bincount()[self.units, None]
-        )
+        totals = torch.zeros_like(values).index_add_(0, self.units, values)
+        return totals[self.units] / self.units.bincount()[self.units, None]
 
     def taught(self, rows: Sequence[int]) -> tuple[Rule, Tensor]:
         """The rule after these rows' labels and the given shares, and its probabilities."""
         rule, probs = self.rule, self.probs
         if rows := [row for row in rows if self.known[row] != UNKNOWN]:
             step = auto.correction(probs, self.z, rows, torch.tensor([self.known[row] for row in rows]))
-            rule, probs = rule.then("labels", step), step(probs, self.z)
+            rule = rule.then("labels", step)
+            probs = evidence.in_chunks(lambda at: step(self.probs[at], self.z(at)), len(probs))
         if self.wishes.shares is not None:
             step = auto.to_shares(probs, self.wishes.shares)
-            rule, probs = rule.then("shares", step), step(probs, self.z)
+            rule, probs = rule.then("shares", step), step(probs)
         return rule, probs
 
     def cross_validated(self) -> Tensor:
@@ -150,18 +146,14 @@ class Fit:
             return [None, None]
         name, wanted = self.wishes.sensitivity
         if name not in self.engine.classes:
-            raise UserError(
-                f"--sensitivity names {name}, which the model lacks. Choose from: {some(self.engine.classes, 40)}."
-            )
+            raise UserError(f"--sensitivity names {name}, which is none of {some(self.engine.classes, 40)}. Pass one.")
         k, needed = self.engine.classes.index(name), math.ceil(wanted / (1 - wanted) - 1e-9)
         scores, basis = unseen[[row for row in self.sample if self.known.get(row) == k], k], "labels"
         if len(scores) < needed and profile and profile.unseen and self.rule.start in profile.validation:
             validation = self.taught(list(self.known))[0](profile.validation)
             scores, basis = validation[profile.labels == k, k], "source validation"
         if len(scores) < needed:
-            raise UserError(
-                f"a sensitivity of {wanted:g} needs {needed} images of {name} to rest on. Label a larger --sample."
-            )
+            raise UserError(f"a sensitivity of {wanted:g} needs {needed} images of {name}. Label a larger --sample.")
         place, ranked = math.floor((1 - wanted) * (len(scores) + 1) + 1e-9) - 1, scores.sort().values.tolist()
         found = {"class": name, "sensitivity": wanted, "threshold": ranked[place], "rests_on": basis, "n": len(scores)}
         self.found["operating_point"] = found
@@ -175,17 +167,15 @@ class Fit:
                 break
             first = torch.isin(self.units, torch.tensor(self.sample[:fitted], dtype=torch.long))
             rule, probs = self.taught([row for row in self.known if first[row]])
-            open_to_test = (
-                ~first & (self.units == torch.arange(len(probs))) & (self.unit_likeness >= site.unfamiliar_below)
-            )
+            familiar = self.unit_likeness >= site.unfamiliar_below
+            open_to_test = ~first & familiar & (self.units == torch.arange(len(probs)))
             uncertainty, predicted = doubt(self.by_group(probs)), site.decide(self.by_group(probs)).tolist()
             ranked = uncertainty.argsort(stable=True)
             rank = {row: place for place, row in enumerate(ranked[open_to_test[ranked]].tolist())}
             tested = [row for row in self.sample[fitted:size] if row in rank]
             wrong = np.array([predicted[row] != self.known.get(row) for row in tested], bool)  # an empty row is wrong
-            if (
-                count := labels.certify(np.array([rank[row] for row in tested]), wrong, len(rank), max_error, risk)
-            ) > accepted:
+            count = labels.certify(np.array([rank[row] for row in tested]), wrong, len(rank), max_error, risk)
+            if count > accepted:
                 limit = NEVER if count == len(rank) else float(uncertainty[list(rank)[count - 1 : count + 1]].mean())
                 best, accepted, used = replace(site, rule=rule, review_above=limit), count, fitted
         more = min(size, len(self.units.unique())) - len(self.sample)
@@ -211,8 +201,6 @@ class Fit:
             counts = self.engine.profile.class_counts if self.engine.profile else torch.tensor([1, 0])
             positive = favoured[0] if favoured else len(counts) - 1 - int(counts.flip(0).argmin())  # the rarer
             decided = (own.decide(unseen[judged]).numpy() for own in (replace(site, favoured=if_left_out), site))
-            answers = unseen[judged].numpy(), np.where(truth == positive, *decided)
-            self.found["measured"] = labels.measure(
-                *answers, truth, self.engine.classes, positive, empty, wishes.confidence
-            )
+            answers = unseen[judged].numpy(), np.where(truth == positive, *decided), truth
+            self.found["measured"] = labels.measure(*answers, self.engine.classes, positive, empty, wishes.confidence)
         return site

@@ -8,46 +8,54 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-import timm
 import torch
 import torch.nn.functional as F
-from timm.models import ConvNeXt, MlpMixer, RegNet, ResNet, SwinTransformer, VisionTransformer
 from torch import Tensor, nn
 
-from styledg.backbones import (
-    OWN_POOLING,
-    OWN_WEIGHTS,
-    RESNETS,
-    Family,
-    fetch_weights,
-    load_strictly,
-    refuse_transformers,
-    why_unavailable,
-)
+from styledg import backbones, layers
+from styledg.backbones import OWN_POOLING, OWN_WEIGHTS, RESNETS, Family, refuse_transformers, why_unavailable
 from styledg.errors import UserError, first_line
 from styledg.hooks import STEM
 from styledg.images import Size, sides
-from styledg.onednn import use_onednn
 from styledg.settings import assignments, spell
+
+# Convolutional networks: the modules of the stem and of each stage.
+CUTS = {
+    "ConvNeXt": ("stem", "stages.0", "stages.1", "stages.2", "stages.3 norm_pre"),
+    "RegNet": ("stem", "s1", "s2", "s3", "s4 final_conv"),
+    "ResNet": ("conv1 bn1 act1 maxpool", "layer1", "layer2", "layer3", "layer4"),
+}
+
+
+def _kind(body: Any) -> str:
+    """The class whose forward_features it has, so that a subclass with another is not cut wrongly."""
+    return type(body).forward_features.__qualname__.partition(".")[0]
 
 
 def from_hub(name: str) -> tuple[str, list[str]]:
     """The architecture and the arguments that a repository's config gives."""
+    import timm
+
     refuse_transformers(name)
     try:
         _, architecture, arguments = timm.models.load_model_config_from_hf(name)
     except Exception as error:  # timm and the hub, each with its own errors for a missing file or network
-        raise UserError(
-            f"cannot get a timm model from {name} ({why_unavailable(error, name)}). Check --backbone."
-        ) from None
+        raise UserError(f"{name} gives no timm model ({why_unavailable(error, name)}). Check --backbone.") from None
     return architecture, [f"{key}={spell(value)}" for key, value in arguments.items()]
 
 
 def _create(name: str, size: Size | None, arguments: Sequence[str], pretrained: bool = False) -> Any:
+    import timm
+
+    if ":" in name or not timm.is_model(name):
+        refuse_transformers(name)
+        close = difflib.get_close_matches(name, [*RESNETS, *timm.list_models()], 3)
+        hint = f" Close to it: {', '.join(close)}." if close else ""
+        raise UserError(f"there is no backbone '{name}'. Choose from {', '.join(RESNETS)}, or timm's names.{hint}")
     described, own = timm.get_pretrained_cfg(name), assignments([text for text in arguments if text != OWN_POOLING])
-    own |= {"num_classes": 0}
     own |= {"img_size": size} if size and described and described.fixed_input_size else {}
     own |= {key: getattr(timm.layers, value, value) for key, value in own.items() if key == "mlp_layer"}
+    own["num_classes"] = 0
     return timm.create_model(name, pretrained=pretrained, **own)
 
 
@@ -74,7 +82,9 @@ class Timm(Family):
 
     def __init__(self, net: nn.Module, name: str, size: Size | None, body: Any) -> None:
         net.body, self.name, self.size = body, name, size
-        self.mean, self.std = tuple(body.pretrained_cfg["mean"]), tuple(body.pretrained_cfg["std"])
+        layers.use_onednn(body)
+        if described := getattr(body, "pretrained_cfg", None):
+            self.mean, self.std = tuple(described["mean"]), tuple(described["std"])
         self.width = getattr(body, "head_hidden_size", None) or body.num_features
         self.parts = {stage: [f"body.{part}" for part in parts] for stage, parts in self.cut(body).items()}
         cut = {part.split(".")[1] for parts in self.parts.values() for part in parts}
@@ -82,23 +92,26 @@ class Timm(Family):
         self.pooling = [f"body.{part}" for part in dict.fromkeys(rest) if part not in cut]
 
     def cut(self, body: Any) -> dict[int, list[str]]:
-        raise NotImplementedError
+        return dict(enumerate(map(str.split, CUTS[_kind(body)]), STEM))
 
     def embed(self, net: Any, x: Tensor) -> Tensor:
         return net.body.forward_head(x.float(), pre_logits=True).float()
 
     def load(self, net: Any, weights: str) -> dict[str, Tensor]:
+        if isinstance(net.body, layers.Dinov2):  # timm knows how to start and convert its weights
+            net.body = _create(self.name, self.size, net.arguments)
+            layers.use_onednn(net.body)
         if weights == OWN_WEIGHTS:
             net.body.load_state_dict(_own_weights(self.name, self.size, tuple(net.arguments)))
         elif weights.lower() != "none":
-            loaded = fetch_weights(self.name, weights, net.body.state_dict())
+            loaded = backbones.fetch_weights(self.name, weights, net.body.state_dict())
             # timm's own conversion of older key names, and of position embeddings to this size.
             if convert := getattr(sys.modules[type(net.body).__module__], "checkpoint_filter_fn", None):
                 with contextlib.suppress(KeyError, AttributeError):  # another network's file, which is refused below
                     loaded = convert(loaded, net.body)
             heads = net.body.pretrained_cfg["classifier"]
             heads = tuple(f"{head}." for head in ([heads] if isinstance(heads, str) else heads))
-            return load_strictly(net.body, loaded, heads, self.name, weights)
+            return backbones.load_strictly(net.body, loaded, heads, self.name, weights)
         return {}
 
 
@@ -121,21 +134,6 @@ class Uncut(Timm):
         return x.float()
 
 
-class ConvNeXts(Timm):
-    def cut(self, body: Any) -> dict[int, list[str]]:
-        return {STEM: ["stem"], 0: ["stages.0"], 1: ["stages.1"], 2: ["stages.2"], 3: ["stages.3", "norm_pre"]}
-
-
-class RegNets(Timm):
-    def cut(self, body: Any) -> dict[int, list[str]]:
-        return {STEM: ["stem"], 0: ["s1"], 1: ["s2"], 2: ["s3"], 3: ["s4", "final_conv"]}
-
-
-class ResNets(Timm):
-    def cut(self, body: Any) -> dict[int, list[str]]:
-        return {STEM: ["conv1", "bn1", "act1", "maxpool"], **{stage: [f"layer{stage + 1}"] for stage in range(4)}}
-
-
 class Patched(Timm):
     """A network that begins by cutting the image into patches, and ends with a norm on each token."""
 
@@ -143,14 +141,12 @@ class Patched(Timm):
 
     def __init__(self, net: nn.Module, name: str, size: Size | None, body: Any) -> None:
         super().__init__(net, name, size, body)
-        patches = body.stem if isinstance(body, MlpMixer) else body.patch_embed
+        patches = getattr(body, "patch_embed", None) or body.stem
         self.grid, side = tuple(patches.grid_size), patches.patch_size[0]
         for flag, length in zip(("--image-size ", "--set width="), sides(size) if size else ()):
             if length % side:
                 near = " or ".join(str(n * side) for n in (length // side, length // side + 1) if n)
-                raise UserError(
-                    f"{name} cuts images into patches of {side} px, which do not divide {length}. Pass {flag}{near}."
-                )
+                raise UserError(f"{name} has patches of {side} px, which do not divide {length}. Pass {flag}{near}.")
 
     def embed(self, net: Any, x: Tensor) -> Tensor:
         return super().embed(net, net.body.norm(x.float()))
@@ -231,34 +227,18 @@ def _fixed_length(x: Tensor) -> Tensor:
     return F.normalize(x, dim=1) * math.sqrt(x.shape[1])
 
 
-# By timm's own forward_features, so that a subclass with another is not cut wrongly.
-FAMILIES: dict[Any, type[Timm]] = {
-    VisionTransformer.forward_features: Vits,
-    ConvNeXt.forward_features: ConvNeXts,
-    RegNet.forward_features: RegNets,
-    ResNet.forward_features: ResNets,
-    SwinTransformer.forward_features: Swins,
-    MlpMixer.forward_features: Mlps,
-}
+FAMILIES = dict.fromkeys(CUTS, Timm) | {"VisionTransformer": Vits, "SwinTransformer": Swins, "MlpMixer": Mlps}
 
 
 def build(net: Any, name: str, size: Size | None) -> Family:
-    """From timm's code alone, without the network."""
-    if ":" in name or not timm.is_model(name):
-        refuse_transformers(name)
-        close = difflib.get_close_matches(name, [*RESNETS, *timm.list_models()], 3)
-        hint = f" Close to it: {', '.join(close)}." if close else ""
-        raise UserError(f"there is no backbone '{name}'. Choose from {', '.join(RESNETS)}, or timm's names.{hint}")
+    """From code alone, without the network."""
+    if name in layers.DINOV2_WIDTHS and size and not net.arguments:
+        return Vits(net, name, size, layers.Dinov2(layers.DINOV2_WIDTHS[name], sides(size)))
     try:
         body = _create(name, size, net.arguments)
     except (RuntimeError, AssertionError, AttributeError, TypeError, ValueError) as error:
         raise UserError(f"timm cannot build {name} ({first_line(error)}). Check --backbone and --image-size.") from None
-    use_onednn(body)
-    family = FAMILIES.get(type(body).forward_features, Uncut)
     hybrid = hasattr(getattr(body, "patch_embed", None), "backbone")  # its patches are no grid of pixels
-    return (Uncut if hybrid or _too_shallow(body) else family)(net, name, size, body)
-
-
-def _too_shallow(body: Any) -> bool:
-    parts = (getattr(body, name, None) for name in ("blocks", "layers", "stages"))
-    return any(isinstance(part, nn.Sequential) and len(part) < 4 for part in parts)
+    parts = (getattr(body, part, None) for part in ("blocks", "layers", "stages"))
+    shallow = any(isinstance(part, nn.Sequential) and len(part) < 4 for part in parts)
+    return (Uncut if hybrid or shallow else FAMILIES.get(_kind(body), Uncut))(net, name, size, body)

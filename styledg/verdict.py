@@ -42,11 +42,11 @@ def estimate(fit: Fit, predicted: Tensor, unlike: Tensor) -> tuple[float, list[f
     or all right. Beside that come the errors of two samples, this one and source validation, and `SLACK`.
     """
     profile, share = fit.engine.profile, float(unlike.float().mean())
-    if profile is None or not profile.unseen:
+    if profile is None or not profile.unseen or len(predicted) < labels.FEWEST:
         return None, None
     start = fit.rule.start if fit.rule.start in profile.validation else "plain"
     power = auto.Affine(auto.calibrating_power(profile.validation[start], profile.labels))
-    mean = float(power(fit.seen[start], fit.z).gather(1, predicted[:, None]).mean())
+    mean = float(power(fit.seen[start]).gather(1, predicted[:, None]).mean())
     count, excess = 1 / (1 / len(predicted) + 1 / len(profile.labels)), max(0, share - evidence.TAIL)
     sampled = labels.share(round(mean * math.ceil(count)), math.ceil(count), fit.wishes.confidence) or {}
     low = max(0, min(mean, sampled["low"]) - excess - SLACK[0] * (1 - mean))
@@ -93,7 +93,7 @@ def _measured(found: Record, unit: str) -> Iterator[str]:
     elif "positive" in found:
         named = {"sensitivity": "sensitivity", "specificity": "specificity"} | ({"AUC": "auc"} if found["auc"] else {})
         yield f"For {found['positive']}: {', '.join(f'{name} {_spelt(found[key])}' for name, key in named.items())}."
-    if recalls and "positive" not in found:
+    if recalls:
         worst = min(recalls, key=lambda name: recalls[name]["value"])
         yield f"The weakest class is {worst}, with a recall of {_spelt(recalls[worst])}."
     if found["unknown_class"]:
@@ -110,12 +110,12 @@ def lines(found: Record, marked: int, unit: str = "images") -> Iterator[str]:
         yield "The accuracy is unknown: the labels correct the predictions, but are not the random ones of a --sample."
     elif found["accuracy_interval"]:
         low, high = found["accuracy_interval"]
-        yield f"Estimated accuracy: {low:.0%} to {high:.0%}, without labels. To measure it, label a --sample."
+        yield f"Estimated accuracy: {low:.0%} to {high:.0%}, without labels."
     elif found["unfamiliar"] is None:
         yield "The accuracy is unknown, and no image is called unfamiliar: the run has no profile of labelled sources."
     else:
         cause = "few classes are predicted" if found["collapsed"] else "the sources cannot speak for these images"
-        yield f"The accuracy is unknown: {cause}. Label a --sample before you rely on these predictions."
+        yield f"The accuracy is unknown: {cause}. Only labels can tell."
     if promise := found.get("certificate"):
         aim = f"{100 * promise['max_error']:g}% errors at {100 * promise['confidence']:g}% confidence"
         if promise["accepted"]:
@@ -140,6 +140,16 @@ def lines(found: Record, marked: int, unit: str = "images") -> Iterator[str]:
             yield f"In {what} the site is {how}: {share:.0%} of its images lie where 5% of source validation do."
     if found["unfamiliar"]:
         yield f"{found['unfamiliar']} images are unlike both the training data and the site, and need a review."
+
+
+def next_step(found: Record, kept: bool) -> str:
+    """`kept`: a site file was read or written."""
+    if "measured" not in found:
+        return "Next: pass --sample FILE, label its images and pass it as --labels. That measures the accuracy here."
+    if found["measured"]["missing_classes"] or found.get("certificate", {}).get("accepted") == 0:
+        return "Next: pass --sample with a new name beside --labels, and label the rows that it adds."
+    serve = "pass the site file as --site for later images" if kept else "keep this fit with --save-site"
+    return f"Next: if the lower ends of these intervals are good enough, {serve}; else label a larger --sample."
 
 
 def class_table(found: Record) -> Table:

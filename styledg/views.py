@@ -8,16 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from tqdm import tqdm
 
-from styledg import devices, hooks, models, onednn
-from styledg.banks import Bank, Profile, style_vector
+from styledg import devices, hooks, layers, models
+from styledg.banks import Bank, Profile, assemble, exact_mean, style_vector
 from styledg.batches import Batches, inference_batch_size, varied
-from styledg.cache import CachedImage
+from styledg.cache import CachedImage, SourceData
+from styledg.errors import progress
 from styledg.frozen import EMBEDDING, Output, StageCache, embedding_of, shared_outputs
 from styledg.models import LAST_STAGE, Classifier
 
 Stored = Mapping[Any, Callable[[], Tensor]]  # by frozen.Output
+Batch = tuple[Tensor, Stored]  # pixels, and what is known of them
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,9 @@ class Restyling:
     @staticmethod
     def named(style: str, strength: float = 1.0) -> "Restyling":
         """Without stages, for what names no style."""
-        stages = (
-            tuple(map(int, style.split("_")[1:])) if re.fullmatch(r"single_[0-3]|selective(_[0-3]){2,4}", style) else ()
-        )
-        stages = (0, 1, 2, 3) if style == "average" else stages if list(stages) == sorted(set(stages)) else ()
-        return Restyling(stages, strength, style == "average")
+        named = re.fullmatch(r"single_[0-3]|selective(?=_._)(_0)?(_1)?(_2)?(_3)?", style)
+        stages = range(4) if style == "average" else map(int, style.split("_")[1:]) if named else ()
+        return Restyling(tuple(stages), strength, style == "average")
 
     def is_constant(self, model: Classifier) -> bool:
         """A fully restyled last stage pools to the source's mean, unless tokens are normalised or ride along."""
@@ -83,10 +82,7 @@ class Views:
         return self._once(EMBEDDING, lambda: self.model.embed(self.output(LAST_STAGE)))
 
     def varied_features(self, view: str) -> Tensor:
-        model = self.model
-        return self._once(
-            embedding_of(view), lambda: model.embed(model.stages(model.normalise(varied(self.pixels, view))))
-        )
+        return self._once(embedding_of(view), lambda: Views(self.model, None, varied(self.pixels, view)).features())
 
     def probs(self, features: Tensor | None = None) -> Tensor:
         return self.model.head(self.features() if features is None else features).softmax(-1)
@@ -148,7 +144,7 @@ class Engine:
             for conv in (module for module in self.folded.modules() if isinstance(module, nn.Conv2d)):
                 conv.to(devices.DTYPES[self.precision])
         elif self.device.type == "cpu" and self.folded.family.foldable:
-            onednn.fuse(self.folded)
+            layers.fuse(self.folded)
         self.batch_size = inference_batch_size(self.image_size, self.device, self.precision)
 
     def apply(self, looks: Sequence[Callable[[Views], Any]], pixels: Tensor, stored: Stored | None = None) -> list[Any]:
@@ -156,21 +152,21 @@ class Engine:
             views = Views(self.folded, self.bank, pixels.to(self.device), stored)
             return [look(views) for look in looks]
 
-    def stream(
-        self, images: Sequence[CachedImage], batch_size: int | None = None, varied: bool = False
-    ) -> Iterator[tuple[Tensor, Stored]]:
+    def stream(self, images: list[CachedImage], batch_size: int | None = None, varied: bool = False) -> Iterator[Batch]:
         """Batches of cached images, with what their frozen stages gave, if asked also in the views to average."""
         ready, size, views = [], batch_size or self.batch_size, self.checkpoint.averaged_views * varied
         if (last := self.checkpoint.cached_up_to) is not None:
             cache = StageCache(self.trained, images[0], self.image_size, self.precision)
             ready = cache.fill([*shared_outputs(self.trained, last), *map(embedding_of, views)], images)
         batches = Batches(images, self.image_size, self.device)(torch.arange(len(images)), size)
-        for start, (pixels, _) in zip(
-            tqdm(range(0, len(images), size), unit="batch", leave=False, disable=None), batches
-        ):
+        for start, (pixels, _) in zip(progress(range(0, len(images), size), "batches"), batches):
             yield pixels, {output: partial(cache.read, output, images[start : start + size]) for output in ready}
 
-    def styles(self, images: Sequence[CachedImage], batch_size: int | None = None) -> Iterator[list[Tensor]]:
-        """For each batch, the style vectors at the four stages."""
-        for batch in self.stream(images, batch_size):
-            yield self.apply([lambda views: [views.style(stage).cpu() for stage in range(4)]], *batch)[0]
+    def exact_bank(self, data: SourceData, val: list[CachedImage]) -> Bank:
+        """Of all four stages. The images of `val` show how far from a source is usual."""
+
+        def styles(images: list[CachedImage]) -> Iterator[list[Tensor]]:
+            for batch in self.stream(images) if images else ():
+                yield self.apply([lambda views: [views.style(stage).cpu() for stage in range(4)]], *batch)[0]
+
+        return assemble({name: exact_mean(styles(images)) for name, images in data.by_domain.items()}, styles(val))

@@ -10,6 +10,8 @@ from support import Project, make_dataset
 
 from styledg import backbones, hooks, modes
 
+pytest_plugins = ["pretend_gpu"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # as in the processes that tests start: the count changes the last bits

@@ -2,6 +2,7 @@
 
 import csv
 import html
+import itertools
 import json
 import re
 import shutil
@@ -15,8 +16,8 @@ from scipy import stats
 from sklearn.metrics import balanced_accuracy_score, confusion_matrix, recall_score
 from support import QUICK, Project, make_dataset, run
 
-from styledg.report import render
-from styledg.report.tables import verdict
+from styledg.report import collect, papers, render
+from styledg.report.papers import verdict
 
 DOMAINS = ["art_painting", "cartoon", "photo", "sketch"]
 FOLDS, SEEDS = DOMAINS[2:], [1, 2]
@@ -29,10 +30,10 @@ def analysed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("analysed")
     project = Project(make_dataset(folder / "data", DOMAINS, ["$a_{", "<b>", "=c"], count=5), folder / "runs")
     methods = ["--method", "baseline", "mixstyle", "enin", "enin@patch_ratio=0.5"]
-    project.run("train", *methods, "--test-domain", *FOLDS, "--seed", *SEEDS, *QUICK, "--epochs", "1")
+    project.run("train", *methods, "--test-domain", *FOLDS, "--seed", *SEEDS, *QUICK, "--watch-target")
     project.run("extract_stats")
     project.run("tta", "--mode", "all", "auto", "--figures")
-    project.run("tta", *methods, "--mode", "plain", "hoper", "hoper_unfiltered")
+    project.run("tta", *methods, "--mode", "plain", "hoper", "hoper_unfiltered", "--figures")
     project.run("tta", "--method", "enin", "--mode", "hoper@batch_size=4", "tent", "tent@batch_size=4")
     project.run("tta", "--method", "enin@patch_ratio=0.5", "--mode", "hoper@patch_ratio=0.125")
     shutil.rmtree(project.data)
@@ -69,15 +70,50 @@ def test_the_tables_hold_what_the_predictions_say(analysed):
 
 def test_claims_are_paired_differences(analysed):
     claims = table(analysed, "claims")
-    gain = (accuracies(analysed, "enin", "hoper") - accuracies(analysed, "enin", "plain")).ravel()
+    gain = (accuracies(analysed, "enin", "plain") - accuracies(analysed, "baseline", "plain")).ravel()
     expected = [4, gain.mean(), *stats.ttest_1samp(gain, 0).confidence_interval()]
-    assert list(claims.loc["HoPer adds to EnIn"])[:4] == pytest.approx(expected)
+    assert list(claims.loc["EnIn beats the baseline"])[:4] == pytest.approx(expected)
     means = gain.reshape(len(FOLDS), len(SEEDS)).mean(1)
-    favour, *across = list(claims.loc["HoPer adds to EnIn"])[5:]
+    favour, *across = list(claims.loc["EnIn beats the baseline"])[5:]
     assert favour == f"{sum(means > 0)} of 2"
     assert across == pytest.approx(list(stats.ttest_1samp(means, 0).confidence_interval()))
     words = [verdict(*interval) for interval in [(0.1, 2), (-2, -0.1), (-1, 5), (None, None)]]
     assert words == ["held", "did not hold", *["cannot tell at this scale"] * 2]
+
+
+def hypotheses(restyled):
+    """Verdicts for domains of rising strength. `restyled(stage, target, source)` is an accuracy, before some noise."""
+    rng, rows, strength = np.random.default_rng(0), [], {"d": 0.5, "b": 0.6, "c": 0.7, "a": 0.8}
+    for target, seed in itertools.product(strength, range(3)):
+        rows.append(("baseline/plain", target, seed, {"accuracy": strength[target]}))
+        for stage in range(3):
+            others = {name: value for name, value in strength.items() if name != target}
+            own = {k: restyled(stage, strength[target], value) + rng.normal(0, 0.002) for k, value in others.items()}
+            summary = {"accuracy": 0.0, "source_accuracy": own, "mean_source_accuracy": np.mean(list(own.values()))}
+            rows.append((f"baseline/single_{stage}", target, seed, summary))
+    results = collect.Results(pd.DataFrame(rows, columns=["pipeline", "domain", "seed", "summary"]), {}, [])
+    return [(row[0], row[2].value, row[5]) for row in papers.claims(results).rows[:3]]
+
+
+def test_the_three_hypotheses_get_the_verdicts_that_were_planted():
+    _, gaps, verdicts = zip(*hypotheses(lambda stage, target, source: target - 0.02 * stage + 0.3 * source))
+    assert verdicts == ("held",) * 3 and gaps == pytest.approx([3, 9, (4.5 + 6) / 2], abs=0.4)
+    found = hypotheses(lambda stage, target, source: target + 0.15 * (target == 0.6) + 0.02 * stage - 0.1 * source)
+    assert [row[2] for row in found] == ["did not hold"] * 3 and "c over b" in found[1][0]
+
+
+def test_the_choices_of_epoch_stand_side_by_side(analysed):
+    rows = table(analysed, "epochs")
+    assert list(rows.loc["enin, last", FOLDS]) == pytest.approx(100 * watched(analysed, lambda own: own[-1]))
+    best = watched(analysed, lambda own: max(own, key=lambda entry: entry["target_accuracy"]))
+    assert list(rows.loc["enin, best target (oracle)", FOLDS]) == pytest.approx(100 * best)
+    kept = watched(analysed, lambda own: max(own, key=lambda entry: (entry["val_accuracy"], -entry["val_loss"])))
+    assert list(rows.loc["enin, best validation", FOLDS]) == pytest.approx(100 * kept)
+
+
+def watched(project, choose):
+    histories = [[project.json("train", f"enin/{fold}/seed{seed}")["history"] for seed in SEEDS] for fold in FOLDS]
+    return np.mean([[choose(own)["target_accuracy"] for own in row] for row in histories], 1)
 
 
 def test_ablations_stand_beside_their_defaults(analysed):
@@ -102,7 +138,8 @@ def test_the_report_opens_with_the_finding_marks_quotes_and_stands_alone(analyse
     figures = {path.stem for path in folder.glob("figures/*.pdf")}
     assert figures == {
         *("gain", "seeds", "learning_curves", "drop_curves", "homeoscore", "ablation_patch_ratio"),
-        *("ablation_batch_size", "tsne_1_baseline", "perturbation_1_baseline", "masks_1_baseline"),
+        *("ablation_batch_size", "drop_curves_by_mode", "examples", "masks"),
+        *("tsne_by_domain", "tsne_by_class", "tsne_of_methods"),
     }
     assert re.findall(r'src="(.{14})', page) == ["data:image/png"] * len(figures) and "<b>" not in page
 
@@ -181,7 +218,9 @@ def test_names_stay_text_in_html_markdown_and_csv(named):
     parser, texts = HTMLParser(), []
     parser.handle_data = texts.append
     own = {"sections": {"All": [render.Table("t", "title", ["name"], [[name] for name in NAMES])]}}
-    render.page("report.html", named / "t.html", title="", finding="", notes=[], figures={}, galleries={}, **own)
+    render.page(
+        "report.html", named / "t.html", title="", finding="", notes=[], figures={}, galleries={}, advice=[], **own
+    )
     parser.feed((named / "t.html").read_text())
     assert set(NAMES) <= set(texts)
     markdown = (named / "t.md").read_text()
@@ -238,6 +277,9 @@ def test_a_users_report_shows_what_went_wrong_and_not_the_papers(trained, tmp_pa
     first = saved["paths"][np.argmax(saved["probs"].max(1) * (truth != predicted))]
     assert html.escape(first) in re.search("Confident mistakes.*?</figure>", page, re.DOTALL)[0]
     assert "data:image/jpeg" in page
+    opening, worst = html.unescape(page.partition("<nav>")[0]), recall.sort_index().idxmin()
+    assert f"{balanced_accuracy_score(truth, predicted):.0%} on snow" in opening and "--sample" in opening
+    assert f"fails most on {worst} in snow, where it finds 0% of {sum(truth == worst)} images" in opening
     for word, chosen in (("fixed", 1), ("broke", -1)):
         change = (adapted["probs"].argmax(1) == saved["labels"]).astype(int) - (truth == predicted)
         assert (f"{word} {sum(change == chosen)} images" in page) == any(change == chosen)

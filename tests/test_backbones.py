@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from support import RUN, same_weights
 from torch.testing import assert_close
 
-from styledg import adapt, banks, files, hooks, models, modes, onednn
+from styledg import adapt, banks, files, hooks, layers, models, modes
 from styledg.cache import stream_order
 from styledg.errors import UserError
 from styledg.views import Engine
@@ -39,7 +39,8 @@ UNCUT = ("--backbone", "test_efficientnet", "--weights", "none", "--image-size",
 def network(request):
     torch.manual_seed(0)
     size = FAMILIES[request.param]
-    model = models.Classifier(request.param, 3, image_size=size).eval()
+    (model := models.Classifier(request.param, 3, image_size=size)).initialise("none")
+    model.eval()
     for name, value in model.named_parameters():
         if "gamma" in name or value.ndim == 1 and "bias" not in name:  # else fresh blocks are the identity
             torch.nn.init.uniform_(value, 0.3, 0.8)
@@ -120,6 +121,23 @@ def test_the_pretrained_weights_are_timms(pretrained):
         model = models.Backbone(name, 56)
         model.initialise(weights)
         assert same_weights(model.body.state_dict(), stock.state_dict())
+
+
+@pytest.mark.parametrize("name", layers.DINOV2_WIDTHS)
+@torch.no_grad()
+def test_a_dinov2_checkpoint_runs_as_in_timm(name):
+    stock, ours = (models.Classifier(name, 3, image_size=(28, 42)) for _ in range(2))
+    stock.initialise("none")
+    for value in stock.parameters():
+        value.add_(0.3 * torch.randn_like(value) if value.ndim == 1 else 0)
+    ours.load_state_dict(stock.eval().state_dict())
+    assert type(stock.body).__module__.startswith("timm") and isinstance(ours.body, layers.Dinov2)
+    for stage in models.STAGES:  # the cache of frozen stages knows weights by their order
+        assert list(ours.stage_state(stage)) == list(stock.stage_state(stage))
+    x, config = torch.randn(2, 3, 28, 42), stock.body.pretrained_cfg
+    assert (ours.family.mean, ours.family.std) == (config["mean"], config["std"])
+    assert_close(ours.eval()(x), stock(x), atol=1e-5, rtol=0)
+    assert_close(*(net.local_logits(net.stages(x)) for net in (ours, stock)), atol=1e-5, rtol=0)
 
 
 def test_a_transformer_goes_through_the_chain_and_tent_trains_its_layer_norms(project):
@@ -216,9 +234,10 @@ def test_thinning_keeps_the_class_token_and_other_patches_of_each_image():
 
 @pytest.mark.parametrize("bias", [True, False])
 @pytest.mark.parametrize("shape", [(1, 6), (3, 5, 6), (2, 3, 4, 6)])
-def test_the_quicker_linear_layer_keeps_values_gradients_and_autocast(shape, bias):
+def test_the_quicker_linear_layer_keeps_values_gradients_and_autocast(shape, bias, monkeypatch):
     layer, x = torch.nn.Linear(6, 4, bias), torch.randn(shape[::-1]).permute(*reversed(range(len(shape))))
-    onednn.use_onednn(layer)
+    monkeypatch.setattr(layers, "ONEDNN_LINEAR", layers.FUSED_CONVS)
+    layers.use_onednn(layer)
     expected = x.double() @ layer.weight.double().T + (layer.bias if bias else 0)
     with torch.no_grad():
         assert_close(layer(x), expected.float())

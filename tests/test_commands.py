@@ -56,6 +56,23 @@ def test_help_imports_nothing_heavy_but_torch():
     assert not loaded & {"torchvision", "timm", "pandas", "scipy", "matplotlib", "optuna", "sklearn"}
 
 
+@pytest.mark.parametrize("backbone", ["resnet18", "vit_small_patch14_dinov2.lvd142m"])
+def test_serving_one_image_imports_nothing_heavy_but_torch(project, tmp_path, backbone):
+    project.preset, image = "probe", project.data / "snow/bar/0_0.png"
+    project.run(
+        "train", *"--test-domain snow --weights none --image-size 28 --set views=false --backbone".split(), backbone
+    )
+    project.run("extract_stats")
+    flags = "--run", project.folder / RUN, "--csv", tmp_path / "out.csv", "--images"
+    run("predict", *flags, project.data / "snow", "--save-site", tmp_path / "site.pth")
+    served = shell(
+        sys.executable, "-X", "importtime", "predict.py", *flags, image, "--site", tmp_path / "site.pth", cwd=REPO
+    )
+    loaded = {line.rpartition("|")[2].strip() for line in served.stderr.splitlines()}
+    assert "Wrote 1 predictions" in served.stdout and "torch" in loaded
+    assert not loaded & {"torchvision", "timm", "pandas", "scipy", "matplotlib", "sklearn", "torch._dynamo"}
+
+
 def test_the_installed_command_runs_the_chain_beside_another_datasets_package(project, tmp_path):
     site = tmp_path / "site"
     built = shell(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=REPO)

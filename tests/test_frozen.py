@@ -13,7 +13,8 @@ from sklearn.linear_model import LogisticRegression
 from support import RUN, Project, make_dataset, same_weights
 from torch.testing import assert_close
 
-from styledg import files, frozen, models, optim
+from styledg import Predictor, extract_stats, files, frozen, models, optim
+from styledg.errors import UserError
 from styledg.optim import Learner
 from styledg.probe import Examples, choose_penalty, fit_path
 
@@ -67,6 +68,27 @@ def test_cached_outputs_give_what_the_model_does(probe, vit, tmp_path, monkeypat
     assert_close(live.pth("bank")["std"], probe.pth("bank")["std"])
     for name in names:
         assert_allclose(live.npz(name)["probs"], probe.npz(name)["probs"], atol=1e-4)
+
+
+def test_a_fine_tuned_probe_pays_for_its_last_stages_styles_only_when_a_mode_reads_them(
+    probe, vit, passes, monkeypatch
+):
+    probe.preset = "dino"
+    probe.run("train", *vit, "--test-domain", "snow")
+    monkeypatch.setattr(extract_stats, "COSTLY_REFERENCES", 10)
+    passes.clear()
+    probe.run("extract_stats")
+    assert dict(passes) == {3: 10 + 18} and len(probe.pth("bank")["mean"]) == 3
+    probe.run("tta", "--mode", "auto")
+    probe.run("tta", "--mode", *(names := ["single_2", "single_3", "nearest@stage=3"]))
+    assert "0 to run" in probe.run("tta", "--mode", "auto").out
+    with pytest.raises(UserError, match="ends before stage 3"):
+        Predictor(probe.folder / RUN, "single_3")
+    lean = [probe.npz(name)["probs"] for name in names]
+    monkeypatch.setattr(extract_stats, "last_stage", lambda *_: 3)
+    probe.run("extract_stats", "--overwrite")
+    probe.run("tta", "--mode", *names, "--overwrite")
+    assert_allclose(lean, [probe.npz(name)["probs"] for name in names], atol=1e-4)
 
 
 @pytest.mark.parametrize("flags", ["--set freeze=1 flip=0.5", "--method mixstyle@sites=1,2 --set freeze=1"])

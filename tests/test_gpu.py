@@ -1,4 +1,4 @@
-"""The GPU path. What a CPU can exercise of it runs everywhere."""
+"""The GPU path, as CUDA and as MPS: on a real device where there is one, else on that of pretend_gpu.py."""
 
 import csv
 import json
@@ -7,161 +7,222 @@ import numpy as np
 import pytest
 import timm
 import torch
+import torch.nn.functional as F
+from pretend_gpu import pretending
 from support import QUICK, RUN, Project, attempt, make_dataset, run, same_weights
 from test_segment import Street
 
-from styledg import datasets, devices, hooks, train
-from styledg.batches import Batches
+from styledg import Predictor, adapt, banks, batches, datasets, devices, hooks, modes, optim, train
 from styledg.cache import ImageCache
 from styledg.images import Reading
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
+only_cuda = pytest.mark.parametrize("gpu", ["cuda"], indirect=True)
+MODES = [name.replace("style", "single_1") for name in modes.MODES] + ["average", "selective_0_2"]
+SMALL = ("--test-domain", "snow", "--epochs", "1", "--image-size", "32")
 
 
-def sources(project):
-    return ImageCache(datasets.scan(project.data), project.out).sources("snow", 72, "stratified", Reading())
+def learner_for(method, device, **changes):
+    recipe = train.PRESETS["demo"].changed(changes)
+    learner = train.make_learner(recipe, method, train.make_model(recipe, 3, torch.device(device)), 9)
+    learner.method.domains = torch.arange(8) % 2
+    return learner, (torch.randn(8, 3, 32, 32, device=device), torch.arange(8, device=device) % 3, 1)
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_resident_images_equal_streamed_ones(project, device):
-    images, order = sources(project).train, torch.randperm(50)
-    streamed, resident = Batches(images, 72, torch.device("cpu")), Batches(images, 72, torch.device(device))
+def steps_without_waiting(name):
+    learner, batch = learner_for(hooks.METHODS[name](**{"p": 1} if hasattr(hooks.METHODS[name], "p") else {}), "cuda")
+    learner.step([batch], F.cross_entropy)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        return torch.stack([learner.step([batch], F.cross_entropy) for _ in range(2)])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_resident_images_equal_streamed_ones(project, gpu):
+    images = ImageCache(datasets.scan(project.data), project.out).sources("snow", 72, "stratified", Reading()).train
+    streamed, resident = (batches.Batches(images, 72, torch.device(name)) for name in ("cpu", gpu))
     resident.make_resident()
+    order = torch.randperm(50)
     for (ours, indices), (theirs, expected) in zip(resident(order, 7), streamed(order, 7), strict=True):
         assert torch.equal(ours.cpu(), theirs) and torch.equal(indices.cpu(), expected)
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_statistics_stay_in_float32_under_autocast(device):
-    x = (torch.randn(2, 3, 40, 40, device=device) * 400).half()  # its squares overflow 16 bits
+@only_cuda
+def test_statistics_stay_in_float32_under_autocast(gpu):
+    x = (torch.randn(2, 3, 40, 40, device=gpu) * 400).half()  # its squares overflow 16 bits
     with devices.autocast(x.device, "fp16"):
         _, sigma = hooks.style(x)
-    torch.testing.assert_close(sigma.flatten(), x.float().std((2, 3), correction=0).flatten())
+    torch.testing.assert_close(sigma.flatten().cpu(), x.cpu().float().std((2, 3), correction=0).flatten())
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@only_cuda
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_reduced_precision_learns(project, device, precision):
-    project.train("--device", device, "--method", "enin", "--image-size", "32", "--set", f"precision={precision}")
+def test_reduced_precision_learns(project, gpu, precision):
+    project.train("--device", gpu, "--method", "enin", "--image-size", "32", "--set", f"precision={precision}")
     record = project.json("train", "enin/snow/seed42")
     assert record["precision"] == precision and record["history"][1]["train_loss"] < record["history"][0]["train_loss"]
 
 
-@needs_gpu
-def test_the_gpu_predicts_what_the_cpu_does(trained):
-    names, probs = ["single_1", "hoper", "auto"], []
-    for device in ("cpu", "cuda"):
-        trained.run("tta", "--mode", *names, "--device", device, "--precision", "fp32", "--overwrite")
-        probs.append([trained.npz(name)["probs"] for name in names])
-    np.testing.assert_allclose(*probs, atol=0.02)
+def test_every_method_trains_and_then_predicts_on_the_cpu_as_it_did_there(project, gpu):
+    names = [name + "@p=1" * hasattr(kind, "p") for name, kind in hooks.METHODS.items()]
+    changes = "flip=0.5", "crop=0.5", "batches=domains", "running_bank=true"
+    project.run("train", *SMALL, "--device", gpu, "--method", *names, "--watch-target", "--set", *changes)
+    project.run("extract_stats", "--device", gpu, "--estimator", "training")
+    project.run("tta", "--method", *names, "--mode", "plain")
+    for folder in (f"{name}/snow/seed42" for name in names):
+        watched = project.json("train", folder)["history"][-1]["target_accuracy"]
+        assert watched == pytest.approx(project.json("tta/plain", folder)["accuracy"], abs=0.05)
+    assert (
+        project.json("train")["hardware"]
+        == devices.describe(torch.device(gpu))
+        != project.json("tta/plain")["hardware"]
+    )
 
 
-@needs_gpu
-@pytest.mark.parametrize("preset", ["demo", "cpu", "probe", "dino"])
-def test_a_run_from_the_gpu_gives_the_same_on_the_cpu_in_every_mode(project, preset, tmp_path):
-    torch.save(timm.create_model("test_vit", img_size=48).state_dict(), tmp_path / "vit.pth")
-    model = ["--backbone", "test_vit", "--weights", tmp_path / "vit.pth", "--image-size", "48"]
-    if preset in ("demo", "cpu"):
-        model = ["--backbone", "tiny", "--weights", "none", "--set", "batches=classes", "triplet=1", "average=0.3"]
-    project.preset, methods = preset, ["--method", "baseline", "mixup", "enin"]
-    project.run("train", "--test-domain", "snow", "--device", "cuda", *methods, *model)
-    project.run("extract_stats", "--device", "cuda", *methods, "--mixed-source")
-    names = ["plain", "single_1", "average", "nearest", "tent", "t3a", "hoper", "single_0+hoper", "blend", "auto"]
-    project.run("tta", "--device", "cuda", "--mode", *names, "--figures")
-    assert project.json("tta/plain")["precision"] != "fp32"
+@pytest.mark.parametrize("preset", ["cpu", "probe", "dino"])
+def test_every_mode_gives_on_the_gpu_what_it_does_on_the_cpu(project, gpu, preset, tmp_path):
+    torch.save(timm.create_model("test_vit", img_size=32).state_dict(), tmp_path / "vit.pth")
+    model, names = ["--backbone", "test_vit", "--weights", tmp_path / "vit.pth"], [k for k in MODES if k != "bn"]
+    if preset == "cpu":
+        model, names = "--backbone tiny --weights none --set batches=classes triplet=1 average=0.3".split(), MODES
+    project.preset, methods = preset, ["--method", "baseline", "enin"]
+    project.run("train", "--test-domain", "snow", "--image-size", "32", "--device", gpu, *methods, *model)
+    project.run("extract_stats", "--device", gpu, "--mixed-source")
+    project.run("tta", "--device", gpu, "--mode", *names, "--figures")
+    assert project.json("tta/plain")["precision"] == {"cuda": "bf16", "mps": "fp32"}[gpu]
     probs = []
-    for device in ("cuda", "cpu"):
+    for device in (gpu, "cpu"):
         project.run("tta", "--device", device, "--mode", *names, "--precision", "fp32", "--overwrite")
         probs.append([project.npz(name)["probs"] for name in names])
     np.testing.assert_allclose(*probs, atol=0.02)
 
 
-@needs_gpu
-def test_predict_and_search_on_the_gpu_give_what_the_cpu_does(trained, tmp_path):
+def test_the_chain_takes_the_gpu_by_itself_and_goes_on_after_an_interruption(project, gpu, monkeypatch):
+    flags = project.data, *project.flags[2:-2], *SMALL, "--epochs", "2", "--method", "baseline", "--mode", "auto"
+    flags, save = (
+        (*flags, "--trials", "2", "--trial-epochs", "1", "--estimator", "ema", "--no-figures"),
+        optim.Learner.save,
+    )
+
+    def interrupted(learner, folder, *rest):
+        save(learner, folder, *rest)
+        if folder == project.folder / RUN:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(optim.Learner, "save", interrupted)
+        assert attempt("run_all", *flags).code == 130
+    assert "going on after epoch 1" in run("run_all", *flags).out
+    stages = project.json("train", "tune/snow/trial0"), *map(project.json, ("train", "bank", "tta/auto"))
+    assert {record["hardware"] for record in stages} == {devices.describe(torch.device(gpu))}
+
+
+def test_predicting_serving_and_searching_give_what_they_do_on_the_cpu(trained, gpu, tmp_path):
     site, labels, tables = trained.data / "snow", tmp_path / "labels.csv", []
     labels.write_text("path,label\nbar/0_0.png,bar\ndot/1_0.png,dot\npole/2_0.png,pole\n")
-    for device in ("cpu", "cuda"):
-        flags = "--run", trained.folder / RUN, "--images", site, "--device", device
-        run("predict", *flags, "--precision", "fp32", "--csv", tmp_path / f"{device}.csv", "--labels", labels)
-        rows = csv.DictReader((tmp_path / f"{device}.csv").read_text(encoding="utf-8-sig").splitlines())
-        found = run("retrieve", *flags, "--query", site / "bar/0_0.png", "--top", "1").out
-        tables.append([row["prediction"] for row in rows])
-        assert "0_0.png" in found
+    for device in ("cpu", gpu):
+        flags, kept = ("--run", trained.folder / RUN, "--images", site, "--device", device), tmp_path / f"{device}.pth"
+        outputs = "--csv", tmp_path / f"{device}.csv", "--save-site", kept
+        run("predict", *flags, "--precision", "fp32", "--labels", labels, *outputs)
+        rows = csv.DictReader((tmp_path / f"{device}.csv").read_text().splitlines())
+        served = Predictor(trained.folder / RUN, device=device, site=kept, precision="fp32")
+        tables.append([[row["prediction"] for row in rows], served(sorted(site.glob("*/*"))).argmax(1).tolist()])
+        assert "0_0.png" in run("retrieve", *flags, "--query", site / "bar/0_0.png", "--top", "1").out
     assert tables[0] == tables[1]
 
 
-@needs_gpu
-def test_retrieval_and_segmentation_learn_on_the_gpu(tmp_path):
+def test_an_adopted_model_is_checked_on_the_gpu(trained, gpu):
+    flags = "--adopt", trained.folder / RUN / "model.pth", "--backbone", "tiny", "--image-size", "72"
+    scores, adopted = [], Project(trained.data, trained.out, "adopted")
+    for device in ("cpu", gpu):
+        adopted.run("train", *flags, "--test-domain", "snow", "--device", device, "--overwrite")
+        scores.append(adopted.json("train")["val_loss"])
+    assert scores[1] == pytest.approx(scores[0], rel=0.01)
+
+
+def test_retrieval_and_segmentation_learn(tmp_path, gpu):
     project = Project(make_dataset(tmp_path / "many", classes=list("abcdef")), tmp_path / "runs")
-    project.run("retrieve", "--device", "cuda", "--test-domain", "snow", "--method", "enin", "--mode", "single_1")
+    project.run("retrieve", "--device", gpu, *SMALL, "--epochs", "3", "--method", "enin", "--mode", "single_1")
     assert json.loads(next(project.out.rglob("retrieval.json")).read_text())["mAP"] > 1 / 3
-    street = Street(tmp_path)
-    run("segment", *street.flags("--method", "enin", "--device", "cuda", "--set", "precision=auto", "accumulate=2"))
-    records = [json.loads(path.read_text()) for path in street.folder.rglob("train.json")]
-    assert [record["hardware"] for record in records] == [torch.cuda.get_device_name(0)]
-
-
-@needs_gpu
-@pytest.mark.parametrize("method", hooks.METHODS)
-def test_a_step_does_not_wait_for_the_gpu(project, method):
-    device = torch.device("cuda")
-    learner = train.make_learner(
-        train.PRESETS["demo"], hooks.METHODS[method](), train.make_model(train.PRESETS["demo"], 3, device), 9
+    street, masks = Street(tmp_path), tmp_path / "masks"
+    flags = (
+        "--method",
+        "enin",
+        "--device",
+        gpu,
+        "--mode",
+        "single_0",
+        "--images",
+        street.dusk / "images",
+        "--masks",
+        masks,
     )
-    batch = torch.randn(8, 3, 72, 72, device=device), torch.zeros(8, dtype=torch.long, device=device)
-    learner.method.domains = torch.arange(8) % 2
-    learner.step([(*batch, 1)], torch.nn.functional.cross_entropy)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        losses = [learner.step([(*batch, 1)], torch.nn.functional.cross_entropy) for _ in range(5)]
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert torch.stack(losses).isfinite().all()
+    run("segment", *street.flags(*flags, "--iterations", "4", "--set", "precision=auto", "accumulate=2"))
+    records = [json.loads(path.read_text()) for path in street.folder.rglob("train.json")]
+    assert [record["hardware"] for record in records] == [devices.describe(torch.device(gpu))]
+    assert len(list(masks.glob("*.png"))) == len(list(street.dusk.glob("images/*")))
 
 
-@needs_gpu
-def test_compiled_training_on_gpu_workers(project):
-    project.run("train", "--test-domain", "snow", *QUICK, "--device", "cuda", "--gpus", "--compile")
-    assert project.json("train")["hardware"] == torch.cuda.get_device_name(0)
+@only_cuda
+@pytest.mark.parametrize("method", hooks.METHODS)
+def test_a_step_does_not_wait_for_the_gpu(gpu, method):
+    assert steps_without_waiting(method).isfinite().all()
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_sgd_survives_a_first_step_that_the_scaler_skips(project, device, monkeypatch):
+@only_cuda
+def test_sgd_survives_a_first_step_that_the_scaler_skips(gpu, monkeypatch):
     monkeypatch.setattr(torch, "empty_like", lambda like, **options: torch.full_like(like, torch.nan, **options))
-    recipe = train.PRESETS["demo"].changed({"optimizer": "sgd", "precision": "fp16"})
-    learner = train.make_learner(recipe, hooks.Method(), train.make_model(recipe, 3, torch.device(device)), 9)
-    x, labels = torch.randn(8, 3, 32, 32, device=device), torch.arange(8, device=device) % 3
+    learner, batch = learner_for(hooks.Method(), gpu, optimizer="sgd", precision="fp16")
     before = learner.model.fc.weight.detach().clone()
-    learner.step([(x, labels, 1)], lambda *pair: torch.inf * torch.nn.functional.cross_entropy(*pair))
+    learner.step([batch], lambda *pair: torch.inf * F.cross_entropy(*pair))
     assert torch.equal(learner.model.fc.weight, before)
-    learner.step([(x, labels, 1)], lambda *pair: 1e-3 * torch.nn.functional.cross_entropy(*pair))
+    learner.step([batch], lambda *pair: 1e-3 * F.cross_entropy(*pair))
     assert learner.model.fc.weight.isfinite().all() and not torch.equal(learner.model.fc.weight, before)
 
 
-def test_where_channels_last_is_unsafe_no_batch_norm_gets_it(project, monkeypatch):
-    assert devices.layout(torch.device("mps")) == torch.contiguous_format
-    monkeypatch.setattr(devices, "layout", lambda device: torch.contiguous_format)
-    layouts, forward = [], torch.nn.BatchNorm2d.forward
-    monkeypatch.setattr(
-        torch.nn.BatchNorm2d, "forward", lambda norm, x: layouts.append(x.is_contiguous()) or forward(norm, x)
-    )
-    project.train("--epochs", "1", "--method", "enin", "--set", "crop=0.5")
-    project.run("tta", "--method", "enin", "--mode", "tent")
-    assert layouts and all(layouts)
-
-
-@pytest.mark.parametrize("device", DEVICES)
-def test_deterministic_runs_repeat_and_say_so(project, device):
+@only_cuda
+def test_deterministic_runs_repeat_and_say_so(project, gpu):
     weights = []
     try:
         for _ in range(2):
-            outcome = project.train("--device", device, "--set", "deterministic=true", "--overwrite")
+            outcome = project.run("train", *SMALL, "--device", gpu, "--set", "deterministic=true", "--overwrite")
             weights.append(project.weights())
     finally:
         torch.use_deterministic_algorithms(False)
     assert same_weights(*weights) and "training of all jobs ends in about" in outcome.out
     assert project.json("train")["arithmetic"] == {"tf32": False, "cudnn_benchmark": False, "deterministic": True}
+
+
+FAULTS = {  # the device, what is replaced and by what, and the words of the refusal
+    "draws stay on the host": ("cuda", hooks, "_send", lambda draw, like: draw, "two devices"),
+    "the bank stays on the host": ("cuda", banks.Bank, "to", lambda bank, device: bank, "two devices"),
+    "outputs go to NumPy as they are": ("cuda", adapt, "host", lambda x: x.float().numpy(), "NumPy"),
+    "statistics in float64": ("mps", hooks, "centre", lambda x: (x, x.double(), x), "float64"),
+    "channels-last on MPS": ("mps", devices, "layout", lambda device: torch.channels_last, "channels-last"),
+    "pinned memory on MPS": ("mps", batches, "to_device", lambda x, device: x.pin_memory().to(device), "pins"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_pretended_gpu_finds_a_planted_fault(project, monkeypatch, fault):
+    kind, owner, name, faulty, words = FAULTS[fault]
+    monkeypatch.setattr(owner, name, faulty)
+    flags = "--device", kind, "--no-tune", "--method", "mixstyle@p=1", "--mode", "single_1", "--no-figures"
+    with pretending(kind):
+        error = attempt("run_all", project.data, *project.flags[2:], *SMALL, *flags).error
+    assert f"pretended {kind}" in error and words in error
+
+
+def test_the_pretended_gpu_finds_a_planted_wait(monkeypatch):
+    monkeypatch.setattr(hooks, "coral", lambda first, second: (first.T.cov() - second.T.cov()).square().mean())
+    with pretending("cuda"), pytest.raises(RuntimeError, match="cov waits"):
+        steps_without_waiting("coral")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="other processes cannot pretend")
+def test_compiled_training_on_gpu_workers(project):
+    project.run("train", "--test-domain", "snow", *QUICK, "--device", "cuda", "--gpus", "--compile")
+    assert project.json("train")["hardware"] == torch.cuda.get_device_name(0)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a usable GPU")

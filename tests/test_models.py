@@ -6,7 +6,7 @@ import torchvision
 from safetensors.torch import save_file
 from torch.testing import assert_close
 
-from styledg import models, onednn
+from styledg import layers, models
 from styledg.batches import augment
 from styledg.errors import UserError
 
@@ -43,7 +43,7 @@ def test_fused_blocks_give_what_torchvision_does_in_float64(name, size):
     )
     stock(x + 1)  # gives the batch-norms something to fold
     ours.load_state_dict(stock.eval().state_dict())
-    onednn.fuse(folded := models.for_inference(ours))
+    layers.fuse(folded := models.for_inference(ours))
     expected = stock.double()(x.double()).float()
     assert_close(folded(x), expected, rtol=0, atol=1e-5 * float(expected.detach().abs().max()))
     assert_close(folded(x.requires_grad_()).sum(), expected.sum(), rtol=1e-4, atol=1e-3)  # a mode may want gradients
@@ -52,7 +52,7 @@ def test_fused_blocks_give_what_torchvision_does_in_float64(name, size):
 def test_a_fused_model_can_be_copied_and_trained_like_any_other():
     model, x = models.Classifier("resnet18", 5), torch.randn(2, 3, 112, 112)
     plain, quick = models.for_inference(model), models.for_inference(model)
-    onednn.fuse(quick)
+    layers.fuse(quick)
     quick(x)
     assert_close(copy.deepcopy(quick)(x), plain(x), atol=1e-4, rtol=1e-4)
     for net in (plain, quick):

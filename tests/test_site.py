@@ -165,6 +165,7 @@ def test_the_verdict_and_its_page(site):
     assert record["class_counts"] == {k: sum(row["prediction"] == k for row in rows) for k in ("bar", "dot", "pole")}
     assert record["source_class_counts"] == {"bar": 18, "dot": 18, "pole": 18}
     page = site.csv.with_name("out.csv.html").read_text()
+    assert page.index("Next: pass --sample") < page.index("Predicted: ")
     assert "&lt;b&gt;noise0" in page and page.count('src="data:') == 24 + min(24, len(marked))
 
 
@@ -408,3 +409,13 @@ def test_intervals_allow_for_empty_rows_and_for_a_class_that_the_sample_lacks():
 def test_half_of_a_folder_is_no_sample_by_chance():
     rng = np.random.default_rng(0)
     assert not any(labels.drawn(range(300), dict.fromkeys(rng.permutation(300)[:150].tolist(), 0)) for _ in range(50))
+
+
+def test_a_site_in_chunks_gets_what_it_gets_at_once(site, monkeypatch):
+    table, _ = labelled(site, 40, swapped)
+    whole = site.predict("--labels", table)
+    monkeypatch.setattr(evidence, "CHUNK", 7)
+    assert_allclose(
+        *([float(row["p_dot"]) for row in rows] for rows in (whole, site.predict("--labels", table))), atol=1e-4
+    )
+    assert "Next: if the lower ends" in site.record()["verdict"]

@@ -9,7 +9,7 @@ import pytest
 from scipy import stats
 from support import attempt, finish, listing, run, start
 
-from styledg.report import drawing, figures, significance, tables
+from styledg.report import figures, significance, tables
 
 
 def simulate(seed, effects, domains=4, seeds=3):
@@ -39,8 +39,8 @@ def test_the_thesis_table_gives_the_known_fits(real_data, tmp_path):
 
 def test_the_gain_map_of_a_table_pairs_by_seed(tmp_path, monkeypatch):
     rows = [("d", "base", 0, 0.5), ("d", "base", 1, 0.9), ("d", "b", 0, 0.53), ("d", "apart", 2, 0.7)]
-    drawn, gain_map = [], drawing.gain_map
-    monkeypatch.setattr(drawing, "gain_map", lambda gains, name: drawn.append(gains) or gain_map(gains, name))
+    drawn, gain_map = [], figures.gain_map
+    monkeypatch.setattr(figures, "gain_map", lambda gains, name: drawn.append(gains) or gain_map(gains, name))
     pd.DataFrame(rows, columns=significance.COLUMNS).to_csv(tmp_path / "t.csv", index=False)
     run("analyze", "--table", tmp_path / "t.csv", "--out", tmp_path / "out")
     assert drawn[0]["d"].to_dict() == {"b": pytest.approx(3)}

@@ -224,3 +224,15 @@ def test_images_too_small_for_a_mask_get_a_warning_and_repeated_sets_add_up(proj
     assert "too coarse for HoPer" in project.run("tta", "--method", "enin", "--mode", "hoper").err
     settings = project.json("train", "enin/snow/seed42")["settings"]
     assert (settings["flip"], settings["dropout"]) == (0.5, 0.1)
+
+
+def test_watching_the_target_changes_no_weight_and_scores_as_tta_does(project, trained):
+    make_dataset(project.data, ["snow"], ["arc"], count=3, seed=4)  # a class that the sources lack
+    unwatched = project.weights()
+    assert "without --watch-target" in project.train("--watch-target").err
+    project.train("--watch-target", "--overwrite")
+    project.run("tta", "--mode", "plain")
+    record = project.json("train")
+    assert same_weights(project.weights(), unwatched)
+    assert record["history"][record["kept_epoch"] - 1]["target_accuracy"] == project.json("tta/plain")["accuracy"]
+    assert "held-out domain" in project.attempt("train", "--watch-target", "--test-domain", "none").error

@@ -308,3 +308,21 @@ def test_reduced_precision_stays_close(trained):
 )
 def test_wrong_modes_get_the_fix(trained, flags, words):
     assert words in trained.attempt("tta", *flags).error
+
+
+def test_t3a_original_follows_its_authors_algorithm(trained):
+    trained.run("tta", "--mode", name := "t3a_original@batch_size=5@capacity=3")
+    saved, model = trained.npz(name), trained.model().requires_grad_(False)
+    order = stream_order([files.file_digest(trained.data / path) for path in saved["paths"]], 42)
+    features, supports = model.embed(model.stages(trained.inputs(saved["paths"][order]))), list(model.fc.weight)
+    for start in range(0, 24, 5):
+        by_class = {k: [] for k in range(3)}
+        for z in supports + list(features[start : start + 5]):
+            by_class[int(model.fc(z).argmax())].append(z)
+        for own in by_class.values():
+            own.sort(key=lambda z: float(torch.special.entr(model.fc(z).double().softmax(0)).sum()))
+            del own[3:]
+        supports = [z for own in by_class.values() for z in own]
+        sums = torch.stack([sum((z / z.norm() for z in own), torch.zeros(128)) for own in by_class.values()])
+        expected = (features[start : start + 5] @ (sums / sums.norm(dim=1, keepdim=True).clamp_min(1e-12)).T).softmax(1)
+        assert_allclose(saved["probs"][order[start : start + 5]], expected, atol=1e-3)

@@ -1,8 +1,10 @@
 """Gather an experiment's saved summaries, and what a reader must know before trusting them."""
 
+import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,7 @@ from styledg.runs import Record, Run, TrainRecord
 from styledg.settings import Settings
 
 DEVELOPMENT_SETS = {"amazon", "dslr", "webcam"}, {"barcelona", "bccd"}, {"cairo", "poland"}
-OWN_SETTINGS = "method", "seed", "precision", "code"  # prefixes of those in which comparable runs may differ
+SHARED = "(?!method|seed|precision|code)"  # the settings that comparable runs share
 ABLATED = ("patch_ratio", "batch_size")
 POOLED_NOTE = (
     "Hyperparameters were tuned on source validation and pooled over folds, so each target domain had a say "
@@ -28,11 +30,17 @@ INPER_NOTE = (
     "Our readings of InPer (HoPer's stage and query, EnIn's mask term) were compared once on the target accuracy of "
     "cartoon and sketch."
 )
-CPU_NOTE = "The cpu recipe was chosen on validation images of art_painting, cartoon and photo, as sources of sketch."
+OF_A_TARGET = {  # by a summary's key
+    "unseen_classes": "Only {domain} has the classes {classes}; they count as errors.",
+    "skipped": "{count} unreadable images of {domain} were not scored.",
+    "copies_of_source_files": "{count} files of {domain} are also in its source domains.",
+    "left_out": "{count} images of {domain} have a copy or their group in the sources: not scored.",
+    "in_source_groups": "{count} images of {domain} belong to groups that are also in its source domains.",
+}
+CHOSEN = "chosen on validation images of art_painting, cartoon and photo, as sources of sketch"
 PRESET_NOTES = {  # for PACS
-    "cpu": CPU_NOTE,
-    "inper18_short": "The rate and batch of inper18_short were chosen on validation images of art_painting, cartoon "
-    "and photo, as sources of sketch. The search began from a pilot that scored sketch.",
+    "cpu": f"The cpu recipe was {CHOSEN}.",
+    "inper18_short": f"The rate and batch of inper18_short were {CHOSEN}, starting from a pilot that scored sketch.",
 }
 
 
@@ -72,6 +80,10 @@ class Results:
         """Without the ablations, which have tables of their own."""
         return self.frame[~self.frame["ablation"]] if not self.frame["ablation"].all() else self.frame
 
+    @property
+    def rivals(self) -> pd.DataFrame:
+        return self.main[~self.main["constant"]]
+
     def comparable(self) -> "Results":
         """Folds with chosen sources are not averaged with those that have all."""
         whole = [run for run in self.trained if not run.sources]
@@ -81,35 +93,17 @@ class Results:
         note = "Runs with --source-domain stand in the table of sources by targets alone; that flag selects them."
         return Results(found.frame, found.trained, [*found.caveats, note])
 
+    @property
     def style_method(self) -> str | None:
         """The training method that the thesis's tables are about: the baseline, if it was restyled."""
         methods = list(self.frame.loc[self.frame["mode"].isin(modes.ELEVEN), "method"])
         return "baseline" if "baseline" in methods else next(iter(methods), None)
 
-    def select(self, method: str | None, mode: str) -> pd.DataFrame:
-        return self.frame[(self.frame["method"] == method) & (self.frame["mode"] == mode)]
-
-
-def figure(rows: pd.DataFrame, *keys: str) -> pd.DataFrame:
-    """The rows whose summary has this nested figure, with it in the column `value`."""
-
-    def look_up(summary: Any) -> Any:
-        for key in keys:
-            summary = summary.get(key) if summary else None
-        return summary
-
-    values = np.array([look_up(summary) for summary in rows["summary"]], float)
-    return rows.assign(value=values)[~np.isnan(values)]
-
 
 def measure(rows: pd.DataFrame, *keys: str) -> pd.DataFrame:
-    """The rows judged by another of their accuracies, such as the mean per source."""
-    return figure(rows, *keys).drop(columns="accuracy", errors="ignore").rename(columns={"value": "accuracy"})
-
-
-def _position(name: str, order: Sequence[str]) -> tuple[int, str]:
-    base = name.partition("@")[0]
-    return order.index(base) if base in order else len(order), name
+    """The rows whose summary has this nested figure, with it in place of their accuracy."""
+    values = np.array([reduce(lambda own, key: (own or {}).get(key), keys, own) for own in rows["summary"]], float)
+    return rows.assign(accuracy=values)[~np.isnan(values)]
 
 
 def load(selected: Sequence[Run]) -> Results:
@@ -128,17 +122,12 @@ def load(selected: Sequence[Run]) -> Results:
             ablation = any(f"@{name}=" in pipeline for name in ABLATED)
             place = run, run.method, mode, pipeline, run.fold, run.seed
             rows.append((*place, summary["accuracy"], summary, summary.get("constant", False), ablation))
-    mode_order = [name for kind in modes.MODES for name in (modes.ELEVEN if kind == "style" else [kind])]
+    order = [*hooks.METHODS], [name for kind in modes.MODES for name in (modes.ELEVEN if kind == "style" else [kind])]
 
     def place_in_report(row: tuple[Any, ...]) -> tuple[Any, ...]:
         _, method, mode, _, domain, seed, *_ = row
-        return (
-            _position(method, list(hooks.METHODS)),
-            mode.startswith("auto"),
-            _position(mode, mode_order),
-            domain,
-            seed,
-        )
+        places = [[*own, base].index(base) for own, base in zip(order, (method.split("@")[0], mode.split("@")[0]))]
+        return places[0], method, mode.startswith("auto"), places[1], mode, domain, seed
 
     rows.sort(key=place_in_report)
     columns = ["run", "method", "mode", "pipeline", "domain", "seed", "accuracy", "summary", "constant", "ablation"]
@@ -160,84 +149,61 @@ def _summaries(run: Run, record: TrainRecord) -> tuple[dict[str, Record], list[s
     return {mode: summary for mode, summary in summaries.items() if mode not in stale}, stale
 
 
-def _disagreements(settings: Sequence[Settings], compared: Callable[[str], bool]) -> list[str]:
-    values = defaultdict(set)
-    for one in settings:
-        for name, value in one.items():
-            values[name].add(str(value))
-    return [f"{name} ({some(sorted(found), 3)})" for name, found in values.items() if len(found) > 1 and compared(name)]
+def _disagreements(settings: Iterable[Settings], compared: str = "", spared: Collection[str] = ()) -> list[str]:
+    """Among the names that match the pattern `compared`."""
+    values: dict[str, set[str]] = defaultdict(set)
+    for name, value in (pair for own in settings for pair in own.items()):
+        values[name] |= {str(value)} if re.match(compared, name) and name not in spared else set()
+    return [f"{name} ({some(sorted(found), 3)})" for name, found in values.items() if len(found) > 1]
 
 
-def _unpaired_precisions(frame: pd.DataFrame, trained: dict[Run, TrainRecord]) -> list[str]:
-    """By the precision that was used, since `auto` depends on the machine. Only the runs of one pair must share it."""
-    unequal = []
-    for _, rows in frame.groupby(["domain", "seed"]):
-        used = [{"training precision": trained[run]["precision"]} for run in rows["run"]]
-        used += [{"inference precision": one["precision"]} for one in rows["summary"] if "precision" in one]
-        unequal += _disagreements(used, lambda name: True)
-    return unequal
+def _unequal(frame: pd.DataFrame, trained: dict[Run, TrainRecord], banks: list[Settings]) -> Iterator[str]:
+    """The settings in which runs differ that are compared."""
+
+    def of(rows: pd.DataFrame) -> tuple[list[Settings], list[Settings]]:
+        return [trained[run]["settings"] for run in rows["run"]], [own.get("settings", {}) for own in rows["summary"]]
+
+    by_fold = {name for record in trained.values() if record["tuning"] == "per_fold" for name in record["tuned"]}
+    yield from _disagreements(of(frame)[0], f"{SHARED}(?!.*images$)", by_fold)
+    for _, rows in frame.groupby(["domain", "seed"]):  # the precision that was used, since auto depends on the machine
+        yield from _disagreements({"training precision": trained[run]["precision"]} for run in rows["run"])
+        yield from _disagreements({"inference precision": one["precision"]} for one in rows["summary"] if "n" in one)
+    yield from _disagreements(banks, spared=["checkpoint"])
+    for training, scoring in (of(rows) for _, rows in frame.groupby("domain")):
+        yield from _disagreements(training, SHARED) + _disagreements(scoring, "target images")
+    for training, scoring in (of(rows) for _, rows in frame.groupby("pipeline")):
+        yield from _disagreements(training, r"method\.|code")
+        yield from _disagreements(scoring, spared=("checkpoint", "bank", "profile", "target images", "precision"))
 
 
 def _caveats(frame: pd.DataFrame, trained: dict[Run, TrainRecord]) -> list[str]:
-    caveats, records = [], list(trained.values())
-    tuning = {record["tuning"] for record in records}
-    if "pooled" in tuning:
-        caveats.append(POOLED_NOTE)
-    if "per_fold" in tuning:
-        caveats.append("Hyperparameters were tuned for each fold on its own sources alone.")
-    by_fold = {name for record in records if record["tuning"] == "per_fold" for name in record["tuned"]}
-    unequal = _disagreements(
-        [record["settings"] for record in records],
-        lambda name: not (name.startswith(OWN_SETTINGS) or name.endswith("images") or name in by_fold),
-    )
-    unequal += _unpaired_precisions(frame, trained)
+    tuning, (first, record) = {record["tuning"] for record in trained.values()}, next(iter(trained.items()))
+    paths = {path: run for run in trained if (path := run.folder / "bank.json").exists()}
     banks = [
-        runs.saved_settings(path, f"Run: {run.command('extract_stats', '--overwrite')}")
-        for run in trained
-        if (path := run.folder / "bank.json").exists()
+        runs.saved_settings(at, f"Run: {run.command('extract_stats', '--overwrite')}") for at, run in paths.items()
     ]
-    unequal += _disagreements(banks, lambda name: name != "checkpoint")
-    if any(bank.get("mixed_source") for bank in banks):
-        caveats.append("Style banks hold MixStyle's mean mixture as a further source.")
-    if any(bank.get("estimator") != "exact" for bank in banks):
-        caveats.append("Style banks were estimated by a moving average, not exactly.")
-    for _, rows in frame.groupby("domain"):
-        fold = [trained[run]["settings"] for run in rows["run"]]
-        unequal += _disagreements(fold, lambda name: not name.startswith(OWN_SETTINGS))
-        evaluated = [summary.get("settings", {}) for summary in rows["summary"]]
-        unequal += _disagreements(evaluated, lambda name: name == "target images")
-    for _, rows in frame.groupby("pipeline"):
-        own = [trained[run]["settings"] for run in rows["run"]]
-        unequal += _disagreements(own, lambda name: name.startswith(("method.", "code")))
-        evaluated = [summary.get("settings", {}) for summary in rows["summary"]]
-        unequal += _disagreements(
-            evaluated, lambda name: name not in ("checkpoint", "bank", "profile", "target images", "precision")
-        )
-    if unequal:
-        caveats.append(f"These runs are not comparable, because they differ in: {some(list(dict.fromkeys(unequal)))}.")
+    unequal, known = list(dict.fromkeys(_unequal(frame, trained, banks))), catalog.recognise(list(record["counts"]))
+    applies: dict[str, Any] = {
+        POOLED_NOTE: "pooled" in tuning,
+        "Hyperparameters were tuned for each fold on its own sources alone.": "per_fold" in tuning,
+        "Style banks hold MixStyle's mean mixture as a further source.": any(own["mixed_source"] for own in banks),
+        "Style banks were estimated by a moving average, not exactly.": {own["estimator"] for own in banks} - {"exact"},
+        f"These runs are not comparable, because they differ in: {some(unequal)}.": unequal,
+    }
     for domain, rows in frame.groupby("domain"):
         summary = next(summary for summary in rows["summary"] if "n" in summary)
-        if summary["unseen_classes"]:
-            caveats.append(f"Only {domain} has the classes {some(summary['unseen_classes'])}; they count as errors.")
-        if summary["skipped"]:
-            caveats.append(f"{len(summary['skipped'])} unreadable images of {domain} were not scored.")
-        if copies := summary["copies_of_source_files"]:
-            caveats.append(f"{len(copies)} files of {domain} are also in its source domains.")
-        if left_out := summary.get("left_out"):
-            caveats.append(f"{len(left_out)} images of {domain} have a copy or their group in the sources: not scored.")
-        if shared := summary.get("in_source_groups"):
-            caveats.append(f"{shared} images of {domain} belong to groups that are also in its source domains.")
-    caveats += dict.fromkeys(f"{run.fold} held out: {leak}." for run in trained for leak in trained[run]["leaks"])
-    known = catalog.recognise(list(records[0]["counts"]))
-    if known and records[0]["counts"] != known.counts:
-        caveats.append(f"The image counts are not those published for {known.name}.")
-    developed_on = (known and known.name == "PACS") or set(records[0]["counts"]) in DEVELOPMENT_SETS
-    if developed_on and frame["mode"].str.startswith("auto").any():
-        caveats.append(AUTO_NOTE)
-    if frame["mode"].str.contains("class_shares").any():
-        caveats.append("Modes with class_shares were told the target's class shares, which the others do not know.")
-    if known and known.name == "PACS" and frame["pipeline"].str.contains("^enin|/hoper").any():
-        caveats.append(INPER_NOTE)
-    if known and known.name == "PACS" and (note := PRESET_NOTES.get(next(iter(trained)).experiment.preset)):
-        caveats.append(note)
-    return caveats
+        for key, note in OF_A_TARGET.items():
+            count = len(own) if isinstance(own := summary.get(key, 0), list | dict) else own
+            applies[note.format(domain=domain, count=count, classes=some(summary["unseen_classes"]))] = count
+    applies |= {f"{run.fold} held out: {leak}.": True for run in trained for leak in trained[run]["leaks"]}
+    pacs, used = known and known.name == "PACS", " ".join(["", *frame["pipeline"]])
+    applies |= {
+        f"The image counts are not those published for {known and known.name}.": known
+        and record["counts"] != known.counts,
+        AUTO_NOTE: (pacs or set(record["counts"]) in DEVELOPMENT_SETS) and "/auto" in used,
+        "Modes with class_shares were told the target's class shares, which the others do not know.": "class_shares"
+        in used,
+        INPER_NOTE: pacs and re.search(" enin|/hoper", used),
+        PRESET_NOTES.get(first.experiment.preset, ""): pacs,
+    }
+    return [note for note, holds in applies.items() if note and holds]

@@ -10,12 +10,16 @@ from styledg.batches import in_turns
 from styledg.errors import some
 from styledg.images import Reading
 from styledg.report.collect import Results
-from styledg.report.render import Cell, Number, Picture, Table, picture
+from styledg.report.render import Number, Picture, Table, picture
 
 MOST_RECALLS = 40  # classes in the table
 MOST_IN_MATRIX = 12  # classes; with more, the worst pairs are listed
 WORST_PAIRS = 15
 GALLERY = 18  # images
+NEXT = (
+    "Next, for new images: run train.py with --test-domain none, then extract_stats.py, then predict.py with --sample. "
+    "Labels for that sample measure the model there, and correct it."
+)
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,7 @@ class Mistakes:
     galleries: dict[str, list[Picture]]
     warning: str | None  # a sentence for the finding
     notes: list[str]
+    advice: list[str]  # how far to trust the model, where it fails, and what to do next
 
 
 def _answers(results: Results, pipeline: str) -> pd.DataFrame:
@@ -46,9 +51,7 @@ def _recall(answers: dict[str, pd.DataFrame]) -> Table:
     wide = 100 * recalls.unstack(1).unstack(0)
     wide = wide[[(fold, name) for fold in wide.columns.unique(0) for name in answers]]
     worst = wide.loc[wide.mean(axis=1).sort_values(kind="stable").index[:MOST_RECALLS]]
-    rows: list[list[Cell]] = [
-        [label, *(None if pd.isna(v) else Number(v, spec=".0f") for v in own)] for label, *own in worst.itertuples()
-    ]
+    rows = [[k, *(None if pd.isna(v) else Number(v, spec=".0f") for v in own)] for k, *own in worst.itertuples()]
     header = [fold if len(answers) == 1 else f"{fold}, {name.rpartition('/')[2]}" for fold, name in wide.columns]
     shown = f"The {len(rows)} worst of {len(wide)} classes" if len(rows) < len(wide) else "The worst class first"
     notes = [f"Percent, for {' and '.join(answers)} with each domain's first seed. {shown}."]
@@ -60,12 +63,10 @@ def _confusion(pipeline: str, answers: pd.DataFrame) -> Table:
     classes = sorted({name for pair in pairs for name in pair})
     note = f"{pipeline}, all held-out domains together, with each one's first seed."
     if len(classes) <= MOST_IN_MATRIX:
-        rows: list[list[Cell]] = [[label, *(pairs.get((label, other), 0) for other in classes)] for label in classes]
+        rows = [[label, *(pairs.get((label, other), 0) for other in classes)] for label in classes]
         notes = [f"Rows are true classes, and columns predicted ones. {note}"]
         return Table("confusion", "Confusion matrix", ["true class", *classes], rows, notes, shaded=True)
-    rows = [
-        [own, other, n, Number(100 * n / images[own], spec=".0f")] for (own, other), n in pairs.items() if own != other
-    ]
+    rows = [[a, b, n, Number(100 * n / images[a], spec=".0f")] for (a, b), n in pairs.items() if a != b]
     header = ["true class", "taken for", "images", "% of the class"]
     return Table("confusion", "The most confused classes", header, rows[:WORST_PAIRS], [note], needs="A mistake")
 
@@ -88,17 +89,29 @@ def _pictures(results: Results, answers: pd.DataFrame, caption: str) -> list[Pic
     return pictures
 
 
+def _advice(pipeline: str, answers: pd.DataFrame) -> list[str]:
+    recalls = answers.groupby(["fold", "label"])["right"].agg(["mean", "size"])
+    means = recalls["mean"].groupby("fold").mean().sort_values()
+    reached = " to ".join(f"{means[fold]:.0%} on {fold}" for fold in dict.fromkeys(means.index[[0, -1]]))
+    lines = [
+        f"On a domain that it has not seen, {pipeline} has a balanced accuracy of {reached}. A new one may be harder."
+    ]
+    fold, label = recalls["mean"].idxmin()
+    if len(wrong := answers.query("fold == @fold and label == @label and not right")["predicted"]):
+        found = f"finds {recalls.loc[(fold, label), 'mean']:.0%} of {recalls.loc[(fold, label), 'size']} images"
+        lines.append(f"It fails most on {label} in {fold}, where it {found}; most often it says {wrong.mode()[0]}.")
+    return [*lines, NEXT]
+
+
 def find(results: Results, reference: str, adapted: str | None) -> Mistakes:
     answers = {name: own for name in (reference, adapted) if name and len(own := _answers(results, name))}
     if reference not in answers:
-        return Mistakes([], {}, None, ["Recall, confusions and mistakes need the tta/*.npz files, which are not here."])
-    before = answers[reference]
-    chosen = {
-        f"Confident mistakes of {reference}": (
-            before[~before["right"]],
-            "{label}, taken for {predicted} ({confidence:.0%})",
+        return Mistakes(
+            [], {}, None, ["Recall, confusions and mistakes need the tta/*.npz files, which are not here."], []
         )
-    }
+    before = answers[reference]
+    caption = "{label}, taken for {predicted} ({confidence:.0%})"
+    chosen = {f"Confident mistakes of {reference}": (before[~before["right"]], caption)}
     if adapted in answers:
         both = answers[adapted].merge(before, on=["run", "path"], suffixes=("", "_before"))
         fixed, broken = both[both["right"] > both["right_before"]], both[both["right"] < both["right_before"]]
@@ -107,6 +120,6 @@ def find(results: Results, reference: str, adapted: str | None) -> Mistakes:
     galleries = {title: _pictures(results, own, caption) for title, (own, caption) in chosen.items() if len(own)}
     absent = any(one.address is None for own in galleries.values() for one in own)
     notes = ["Some images are not where they were in training, so the galleries give their names alone."] * absent
-    return Mistakes(
-        [_recall(answers), _confusion(reference, before)], galleries, _never_predicted(reference, before), notes
-    )
+    usual = adapted if adapted in answers and adapted.endswith("/auto") else reference  # what a user would get
+    shown = [_recall(answers), _confusion(reference, before)]
+    return Mistakes(shown, galleries, _never_predicted(reference, before), notes, _advice(usual, answers[usual]))

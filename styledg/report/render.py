@@ -4,6 +4,7 @@ import base64
 import html
 import io
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -46,7 +47,7 @@ class Table:
     name: str  # of its files
     title: str
     header: list[str]
-    rows: list[list[Cell]]
+    rows: Sequence[Sequence[Cell]]
     notes: list[str] = field(default_factory=list)
     ranked: bool = False  # the highest value of a column is the best
     shaded: bool = False  # whole numbers are tinted by their share of the row
@@ -74,8 +75,9 @@ class Table:
         return found
 
     def texts(self) -> list[list[str]]:
-        cells: list[list[Any]] = [self.header, *self.rows]
-        return [["-" if cell is None else " ".join(str(cell).split()) for cell in row] for row in cells]
+        return [
+            ["-" if cell is None else " ".join(str(cell).split()) for cell in row] for row in (self.header, *self.rows)
+        ]
 
     def numeric(self) -> list[bool]:
         return [not any(isinstance(row[i], str) for row in self.rows) for i in range(len(self.header))]
@@ -93,15 +95,11 @@ def escape_latex(text: str) -> str:
 
 def terminal(table: Table) -> str:
     table = table.without_empty_columns()
-    texts = table.texts()
-    widths = [max(map(len, column)) for column in zip(*texts)]
-    lines = [
-        "  ".join(
-            text.rjust(width) if right else text.ljust(width)
-            for text, width, right in zip(row, widths, table.numeric())
-        )
-        for row in texts
+    aligned = [
+        [(str.rjust if right else str.ljust)(text, max(map(len, column))) for text in column]
+        for column, right in zip(zip(*table.texts()), table.numeric())
     ]
+    lines = list(map("  ".join, zip(*aligned)))
     return "\n".join([table.title, lines[0], "-" * len(lines[0]), *lines[1:], *table.notes])
 
 

@@ -21,7 +21,6 @@ from styledg.runs import Record
 # A difference from the reference: paired, with `mean`, or from a mixed model, with `coef`. None: it cannot be told.
 Effect = Record
 Fit = Record  # a mixed model; without `log_likelihood`, its notes say why none was fitted
-Analysis = Record
 
 LEVEL = 0.05
 OPTIMISERS = ("lbfgs", "bfgs", "powell")  # any one may call a point short of the optimum converged
@@ -52,13 +51,8 @@ def t_interval(differences: np.ndarray, weights: np.ndarray | None = None) -> Ef
     if len(differences) > 1 and (sd := float(np.cov(differences, aweights=shares)) ** 0.5) > 1e-12:
         se, t = sd / effective**0.5, stats.t(effective - 1)
         half = float(t.ppf(1 - LEVEL / 2)) * se
-        result |= {
-            "sd": sd,
-            "se": se,
-            "ci_low": mean - half,
-            "ci_high": mean + half,
-            "p": float(2 * t.sf(abs(mean) / se)),
-        }
+        result |= {"sd": sd, "se": se, "ci_low": mean - half, "ci_high": mean + half}
+        result["p"] = float(2 * t.sf(abs(mean) / se))
     return result
 
 
@@ -97,9 +91,7 @@ def _generalised_least_squares(y: np.ndarray, design: np.ndarray, covariance: np
     return float(likelihood), coefficients, np.sqrt(spread.diagonal())
 
 
-def _maximum_likelihood(
-    table: pd.DataFrame, design: np.ndarray, levels: list[str]
-) -> tuple[Fit, list[float], list[float]] | None:
+def _maximum_likelihood(table: pd.DataFrame, design: np.ndarray, levels: list[str]) -> Any:
     """The best optimiser's (fit, coefficients, errors), with a random intercept per level, outermost first."""
     y, outer = table["accuracy"].to_numpy(), table[levels[0]]
     inner = None
@@ -171,7 +163,7 @@ def mixed_model(table: pd.DataFrame, reference: str) -> Fit:
     return result
 
 
-def analyse(table: pd.DataFrame, reference: str) -> Analysis:
+def analyse(table: pd.DataFrame, reference: str) -> Record:
     """The thesis's three analyses, as far as the table allows."""
 
     def only(names: list[str]) -> pd.DataFrame:
@@ -187,11 +179,7 @@ def analyse(table: pd.DataFrame, reference: str) -> Analysis:
     if present >= set(eleven) and reference not in eleven:
         # The constant modes' noise would swamp the rest, so the thesis fits its three apart (Table 6).
         fits = {"vs_reference": mixed_model(only([reference, *three]), reference), "whole": fits["vs_reference"]}
-        effects = {
-            mode: effect | {"fit": name}
-            for name in ("whole", "vs_reference")
-            for mode, effect in fits[name]["effects"].items()
-        }
+        effects = {k: own | {"fit": name} for name in reversed(fits) for k, own in fits[name]["effects"].items()}
         adjust(list(effects.values()), "p_exact")  # one family, however it was fitted
         fits["vs_reference"]["notes"].append(
             f"As in the thesis, {', '.join(three)} are fitted with {reference} alone. The other modes come "
@@ -203,11 +191,8 @@ def analyse(table: pd.DataFrame, reference: str) -> Analysis:
         among = fits["among_modes"]["effects"]
     for fit in fits.values():
         del fit["effects"]  # they stand beside the fits
-    return {
-        "reference": reference,
-        "mixed_model": {"vs_reference": effects, "among_modes": among, "fits": fits},
-        "paired_by_domain": paired(table, reference, by_domain=True),
-    }
+    mixed = {"vs_reference": effects, "among_modes": among, "fits": fits}
+    return {"reference": reference, "mixed_model": mixed, "paired_by_domain": paired(table, reference, by_domain=True)}
 
 
 COLUMNS = ["domain", "mode", "seed", "accuracy"]
@@ -243,7 +228,10 @@ def read_table(path: Path) -> tuple[pd.DataFrame, list[str]]:
         raise UserError(f"{path} has a header but no accuracies. Add a row for each run.")
     table = pd.DataFrame(rows, columns=[*COLUMNS, "percent", "line"])
     table["percent"] |= unit_is_percent
-    _check_spellings(table, path)
+    for column in ("domain", "mode"):
+        for names in table[column].groupby(table[column].map(sheets.spelling)).unique():
+            if len(names) > 1:
+                raise UserError(f"{path} has the {column} '{names[0]}' and also '{names[1]}'. Spell it one way.")
     return _as_fractions(table, path)[COLUMNS], notes
 
 
@@ -255,24 +243,12 @@ def _number(text: str, where: str) -> tuple[float, bool]:
     return value, bool(match[2])
 
 
-def _check_spellings(table: pd.DataFrame, path: Path) -> None:
-    for column in ("domain", "mode"):
-        for _, names in table[column].groupby(table[column].map(sheets.spelling)):
-            if len(spellings := names.unique()) > 1:
-                raise UserError(
-                    f"{path} has the {column} '{spellings[0]}' and also '{spellings[1]}'. Spell it one way."
-                )
-
-
 def _as_fractions(table: pd.DataFrame, path: Path) -> pd.DataFrame:
     bare = table[~table["percent"] & (table["accuracy"] > 0)]  # 0 is 0 in either unit
     large, small = bare[bare["accuracy"] > 1], bare[bare["accuracy"] <= 1]
     if len(large) and len(small):
-        raise UserError(
-            f"{path} seems to mix percentages (line {large['line'].iloc[0]}: {large['accuracy'].iloc[0]:g}) and "
-            f"fractions (line {small['line'].iloc[0]}: {small['accuracy'].iloc[0]:g}). "
-            "Use one unit, or write % after every percentage."
-        )
+        one, other = ("(line {line}: {accuracy:g})".format_map(own.iloc[0]) for own in (large, small))
+        raise UserError(f"{path} seems to mix percentages {one} and fractions {other}. Write % after each percentage.")
     percent = table["percent"] | (table["accuracy"] > 1)
     return table.assign(accuracy=table["accuracy"].mask(percent, table["accuracy"] / 100).round(12))
 
