@@ -21,9 +21,9 @@ import train
 from styledg import Predictor, files, hooks
 from styledg.backbones import IMAGENET_MEAN, IMAGENET_STD
 
-SEEDS = 1, 2, 3
+SOURCES, TARGETS, SEEDS = ("cartoon", "photo"), ("art_painting", "sketch"), (1, 2, 3)
 MORE_MIXING = "enin@mask_term=false@sites=-1,0,1,2@upper_share=1"
-RIVALS = "mixstyle", "mixup", "padain", "efdmix", "rsc", "coral"
+RIVALS = "mixup", "padain", "efdmix", "rsc", "coral"
 # FACT's optimiser. A cut of the rate falls between epochs, so at two thirds of the run in place of 80%.
 FACT = ["batch_size=16", "lr=1e-3", "nesterov=true", "schedule=step", "step_size=2", "crop=0"]
 
@@ -75,22 +75,22 @@ ADDED = {"enin_zero_outside": ZeroOutside, "enin_both": BothBranches, "fact": Fa
 SCREENED = "baseline", "enin", MORE_MIXING, "dsu", *ADDED
 
 
-def scored(out, method, seed, sources, targets):
+def scored(out, method, seed):
     """Rows for one training. The first target is also scored after each epoch."""
-    data = out / "_".join(sources)
+    data = out / "_".join(SOURCES)
     if not data.exists():
         with_room = data.with_suffix(".partial")
-        for domain in (*sources, *targets):
-            common.sample(domain, 1000 if domain in sources else 800, with_room)
+        for domain in (*SOURCES, *TARGETS):
+            common.sample(domain, 1000 if domain in SOURCES else 800, with_room)
         with_room.rename(data)
     flags = f"--preset inper18_short --image-size 112 --epochs 3 --watch-target --method {method} --seed {seed}".split()
-    flags += ["--dataset", str(data), "--out", str(out / "runs"), "--test-domain", targets[0], "--source-domain"]
+    flags += ["--dataset", str(data), "--out", str(out / "runs"), "--test-domain", TARGETS[0], "--source-domain"]
     changes = ["split=grouped", "precision=fp32", *FACT * method.startswith("fact")]
-    train.main(train.get_parser().parse_args([*flags, *sources, "--set", *changes]))
+    train.main(train.get_parser().parse_args([*flags, *SOURCES, "--set", *changes]))
     [run] = (out / "runs" / data.name / "inper18_short" / method).glob(f"*/seed{seed}")
     history = files.read_json(run / "train.json")["history"]
     if not (other := run / "other_target.json").exists():
-        predictor, paths = Predictor(run, mode="plain"), sorted((data / targets[1]).glob("*/*"))
+        predictor, paths = Predictor(run, mode="plain"), sorted((data / TARGETS[1]).glob("*/*"))
         right = [predictor.classes[k] == path.parent.name for k, path in zip(predictor(paths).argmax(1), paths)]
         files.write_json(other, {"accuracy": sum(right) / len(right)})
     epochs = {
@@ -98,8 +98,8 @@ def scored(out, method, seed, sources, targets):
         "best_validation": train.kept_epoch(history, "best")["target_accuracy"],
         "oracle": max(entry["target_accuracy"] for entry in history),
     }
-    own = {"method": method, "seed": seed, "sources": " ".join(sources)}
-    return [own | {"target": targets[0]} | epochs, own | {"target": targets[1]} | files.read_json(other)]
+    own = {"method": method, "seed": seed}
+    return [own | {"target": TARGETS[0]} | epochs, own | {"target": TARGETS[1]} | files.read_json(other)]
 
 
 def contrast(table, first, second):
@@ -112,8 +112,8 @@ def contrast(table, first, second):
 
 
 def summarise(rows):
-    print((100 * rows.pivot_table("accuracy", ["sources", "method"], "target")).round(1).to_string())
-    screened = rows[rows.method.isin(SCREENED) & (rows.sources == "cartoon photo")]
+    print((100 * rows.pivot_table("accuracy", "method", "target")).round(1).to_string())
+    screened = rows[rows.method.isin(SCREENED)]
     for target, own in screened.groupby("target"):
         table = 100 * own.pivot(index="method", columns="seed", values="accuracy")
         for method in SCREENED[1:]:
@@ -128,10 +128,8 @@ def summarise(rows):
 if __name__ == "__main__":
     out, csv = map(Path, sys.argv[1:3])
     hooks.METHODS.update(ADDED)
-    natural, drawn = ("cartoon", "photo"), ("art_painting", "sketch")
-    plan = [(method, seed, natural, drawn) for seed in SEEDS for method in SCREENED]
-    plan += [(method, 1, drawn, natural) for method in ("baseline", "enin", MORE_MIXING)]
-    plan += [(method, 1, natural, drawn) for method in RIVALS]
+    plan = [(method, seed) for seed in SEEDS for method in SCREENED]
+    plan += [(method, 1) for method in RIVALS]
     rows = []
     for job in plan:
         rows += scored(out, *job)

@@ -9,6 +9,7 @@ import timm
 import torch
 from PIL import Image
 from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import balanced_accuracy_score
 from torchvision import transforms as T
 
 paths = sorted(path for path in Path(sys.argv[1]).resolve().rglob("*") if path.suffix in (".jpg", ".png"))
@@ -20,6 +21,8 @@ with torch.inference_mode():
     batches = (paths[start : start + 8] for start in range(0, len(paths), 8))
     x = np.concatenate([model(torch.stack([prepare(Image.open(p).convert("RGB")) for p in b])) for b in batches])
 print(f"feature pass: {time.process_time():.0f} s of CPU")
+print("domain,accuracy,balanced")
 for held_out in np.unique(domains):
     head = LogisticRegression(max_iter=1000).fit(x[domains != held_out], labels[domains != held_out])
-    print(f"{held_out},{head.score(x[domains == held_out], labels[domains == held_out])}")
+    truth, predicted = labels[domains == held_out], head.predict(x[domains == held_out])
+    print(f"{held_out},{np.mean(truth == predicted)},{balanced_accuracy_score(truth, predicted)}")

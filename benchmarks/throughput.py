@@ -1,24 +1,27 @@
-"""Images per second of DINOv2-S at 224 px: timm's own loop, training probe, and predict.py. Each reads the files.
+"""predict.py with DINOv2-S at 224 px, as whole processes: against timm's warm loop, and its start against torch's.
 
-python benchmarks/throughput.py --images 420
+python benchmarks/throughput.py --images 500
 """
 
 import argparse
 import os
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import plain
 import timm
 import torch
-from common import SOURCES, print_hardware, process, sample
+from common import REPO, SOURCES, print_hardware, process, sample
 from torch.utils.data import DataLoader, Subset
 
 from styledg.train import PROBE
 
 TRIAL = 64 if plain.DEVICE.type == "cuda" else 16  # the largest batch that is tried
-FEW = 7  # images of a process that is nearly all start-up
+REPEATS = 5  # of each short command, in turns; the median counts
 
 
 @torch.inference_mode()
@@ -37,25 +40,42 @@ def timm_rate(folder: Path) -> float:
     return rate(len(images), max((TRIAL // 8, TRIAL // 4, TRIAL // 2, TRIAL), key=lambda size: rate(2 * TRIAL, size)))
 
 
+def seconds(command: list, fails: bool) -> float:
+    start, done = time.perf_counter(), subprocess.run([sys.executable, *command], capture_output=True)
+    assert bool(done.returncode) == fails, done.stderr
+    return time.perf_counter() - start
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--images", type=int, default=420)
+    parser.add_argument("--images", type=int, default=500)
     count = parser.parse_args().images
     os.environ.pop("STYLEDG_CACHE", None)
     print_hardware()
     with tempfile.TemporaryDirectory() as scratch:
         data, out = Path(scratch, "data"), Path(scratch, "runs")
         for domain in SOURCES:
-            sample(domain, count // len(SOURCES), data)
-        site, few = sample("sketch", count, Path(scratch, "site")), sample("sketch", FEW, Path(scratch, "few"))
-        print(f"timm: {timm_rate(site):.1f} images/s", flush=True)
-        flags = ("--dataset", data, "--out", out, "--preset", "probe", "--test-domain", "none")
-        print(f"train.py, whole process: {count / process('train.py', *flags).seconds:.1f} images/s", flush=True)
+            sample(domain, 21, data)
+        flags = ("--dataset", data, "--out", out, "--test-domain", "none")
+        process("train.py", *flags, "--set", "views=false")
         process("extract_stats.py", *flags)
-        flags = ("--run", out / "data/probe/baseline/none/seed42", "--csv", Path(scratch, "out.csv"))
-        whole, start_up = (process("predict.py", *flags, "--images", folder).seconds for folder in (site, few))
-        rates = count / whole, (count - FEW) / (whole - start_up)
-        print(f"predict.py with auto, whole process: {rates[0]:.1f} images/s; past its start-up: {rates[1]:.1f}")
+        site, kept = sample("sketch", count, Path(scratch, "site")), Path(scratch, "site.pth")
+        flags = ("--run", out / "data/probe/baseline/none/seed42", "--csv", Path(scratch, "out.csv"), "--images")
+        usual, ours = timm_rate(site), count / process("predict.py", *flags, site, "--mode", "plain").seconds
+        print(f"timm {usual:.1f} images/s, predict.py --mode plain {ours:.1f}: {ours / usual:.2f}x", flush=True)
+        process("predict.py", *flags, data / SOURCES[0], "--save-site", kept)
+        commands = {
+            "import torch": ["-c", "import torch"],
+            "predict.py --help": [REPO / "predict.py", "--help"],
+            "run_all.py --help": [REPO / "run_all.py", "--help"],
+            "a mistyped flag": [REPO / "train.py", "--epocs", "1"],
+            "one image with --site": [REPO / "predict.py", *flags, next(site.glob("*/*")), "--site", kept],
+        }
+        rounds = [
+            [seconds(command, fails="mistyped" in name) for name, command in commands.items()] for _ in range(REPEATS)
+        ]
+        for name, own in zip(commands, medians := np.median(rounds, 0)):
+            print(f"{name}: {own:.2f} s, {own - medians[0]:+.2f} s, {own / medians[0]:.2f}x")
 
 
 if __name__ == "__main__":
