@@ -71,23 +71,14 @@ def stratified_validation(samples: Iterable[Sample]) -> set[str]:
 
 def _units(paths: Iterable[str], ties: Sequence[Mapping[str, str]]) -> list[list[str]]:
     """The sets of paths that share a value in any of `ties`, directly or through others."""
-    leader = {path: path for path in paths}
+    from scipy.cluster.hierarchy import DisjointSet
 
-    def find(path: str) -> str:
-        while leader[path] != path:
-            leader[path] = leader[leader[path]]
-            path = leader[path]
-        return path
-
+    tied = DisjointSet(paths)
     for values in ties:
         first: dict[str, str] = {}
-        for path in leader:
-            if path in values:
-                leader[find(path)] = find(first.setdefault(values[path], path))
-    units = defaultdict(list)
-    for path in leader:
-        units[find(path)].append(path)
-    return sorted(units.values(), key=lambda unit: min(digest(file_name(path)) for path in unit))
+        for path in filter(values.__contains__, tied):
+            tied.merge(path, first.setdefault(values[path], path))
+    return sorted(map(sorted, tied.subsets()), key=lambda unit: min(digest(file_name(path)) for path in unit))
 
 
 def grouped_validation(strata: Mapping[str, Hashable], ties: Sequence[Mapping[str, str]]) -> set[str]:

@@ -36,6 +36,9 @@ def get_parser() -> ArgumentParser:
     flags.add_exclude(parser, "as in training")
     flags.add_estimator(parser)
     parser.add_argument("--batch-size", type=positive, default=32, help="changes the ema bank only (default: 32)")
+    parser.add_argument(
+        "--last-stage", action="store_true", help="of a fine-tuned probe too, for predict.py's single_3"
+    )
     flags.add_precision(parser)
     jobs.add_flags(parser)
     return parser
@@ -43,6 +46,7 @@ def get_parser() -> ArgumentParser:
 
 def job_settings(run: Run, args: Namespace) -> Settings:
     settings = {name: vars(args)[name] for name in ("estimator", "precision", "mixed_source")}
+    settings |= {"last_stage": True} if args.last_stage else {}
     ema = {"momentum": EMA_MOMENTUM, "warm_up": EMA_WARM_UP, "batch_size": args.batch_size}
     return {"checkpoint": run.checkpoint_digest(), **settings, **(ema if args.estimator == "ema" else {})}
 
@@ -52,15 +56,15 @@ def needs_bank(run: Run, settings: Settings, overwrite: bool) -> bool:
     return runs.needs_work(run.folder / "bank.json", settings, overwrite, run.folder / "bank.pth", *profile)
 
 
-def last_stage(engine: Engine, args: Namespace) -> int:
-    """A fine-tuned probe's bank ends with the frozen stages, whose styles are known. tta.py adds others as needed."""
-    cached = engine.checkpoint.cached_up_to
-    return cached if cached in (1, 2) and args.estimator == "exact" and not args.mixed_source else models.LAST_STAGE
+def last_stage(run: Run, args: Namespace) -> int:
+    """A fine-tuned probe's bank ends with the frozen stages, whose styles are known. tta.py adds the last as needed."""
+    trained, usual = run.record()["settings"], args.estimator == "exact" and not (args.mixed_source or args.last_stage)
+    return 2 if usual and trained["linear_probe"] and trained["freeze"] == 2 else models.LAST_STAGE
 
 
 def make_bank(engine: Engine, data: SourceData, run: Run, args: Namespace, seen: dict[str, Tensor]) -> banks.Bank:
     """Also fills in the embeddings of the paths in `seen`, if the same pass gives them."""
-    last = last_stage(engine, args)
+    last = last_stage(run, args)
 
     def look(views: Views) -> tuple[list[Tensor], Any]:
         features = views.features().cpu() if last == models.LAST_STAGE else ()
@@ -124,7 +128,7 @@ def extract_job(run: Run, data: SourceData, args: Namespace) -> None:
         device = devices.pick(args.device)
         checkpoint = models.load_checkpoint(run.folder / "model.pth", device, as_validated=True)
         engine, shuffled = Engine(checkpoint, None, args.precision), sorted(data.train, key=lambda image: image.content)
-        most = REFERENCES if last_stage(engine, args) == models.LAST_STAGE else COSTLY_REFERENCES
+        most = REFERENCES if last_stage(run, args) == models.LAST_STAGE else COSTLY_REFERENCES
         references = in_turns(shuffled, lambda image: (image.label, image.domain))[:most]
         seen = {image.path: torch.empty(0) for image in references}
         if reason := engine.trained.family.uncut:

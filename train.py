@@ -32,7 +32,7 @@ from styledg.images import Intensity, Reading, Size, sides, size_of
 from styledg.layouts import Dataset
 from styledg.metrics import problems, recall_line
 from styledg.probe import fit_head, refit_under, set_head
-from styledg.runs import Record, Run
+from styledg.runs import Record, Run, kept_epoch
 from styledg.settings import BelowOne, Count, Natural, Precision, Settings, changed, make_method, of_method
 from styledg.timm_families import from_hub
 
@@ -325,11 +325,6 @@ def target_accuracy(learner: optim.Learner, fold: Fold, size: Size) -> float:
     (model := models.for_inference(learner.kept)).given = None
     target = Labelled(fold.target, fold.sources.classes + fold.unseen_classes, size, learner.device, balanced=False)
     return int((target.logits(model).argmax(1) == target.labels).sum()) / len(fold.target)
-
-
-def kept_epoch(history: History, rule: str) -> Record:
-    score = "val_balanced_accuracy" if rule == "balanced" else "val_accuracy"
-    return history[-1] if rule == "last" else max(history, key=lambda entry: (entry[score], -entry["val_loss"]))
 
 
 def fit(

@@ -4,7 +4,8 @@
 
 `inper18_short` at 112 px for three epochs, on 800 training images of each of two sources, scored on 800 images of each
 other domain. The rule, fixed before any run: a reading replaces ours if the 95% interval of its gain on art_painting
-lies above zero; of several, the best does. Sketch has no say. Finished runs are kept.
+lies above zero; of several, the best does. Sketch has no say in that. The pilot that suggested MORE_MIXING scored both
+targets, so for that reading this is a repeat, and no independent test. RIVALS get one seed. Finished runs are kept.
 """
 
 import sys
@@ -30,7 +31,7 @@ FACT = ["batch_size=16", "lr=1e-3", "nesterov=true", "schedule=step", "step_size
 
 @dataclass(eq=False)
 class ZeroOutside(hooks.EnIn):
-    """A patch's statistics are those of the whole map with zeros around the patch."""
+    """A patch's statistics are those of the whole map with zeros around the patch, at its nominal area."""
 
     def transform(self, x):
         lam = torch.distributions.Beta(self.alpha, self.alpha).sample((len(x), 1, 1, 1)).to(x.device)

@@ -60,7 +60,7 @@ class Method:
 
     def start(self, engine: Engine) -> None:
         if engine.bank and self.deepest >= len(engine.bank.mean):
-            raise UserError(f"this run's bank ends before stage {self.deepest}, which only tta.py adds. Try single_1.")
+            raise UserError("this run's bank ends before stage 3. Run extract_stats.py with --last-stage --overwrite.")
         self.engine = engine
         self.notes: Record = {}  # saved with the result
 

@@ -58,6 +58,8 @@ def likely_pairs(layouts: Tensor) -> np.ndarray:
     nearest = KDTree(points).query(points, CANDIDATES + 1, eps=1, distance_upper_bound=COLOUR_GAP * LAYOUT)[1]
     pairs = np.sort(np.stack(np.broadcast_arrays(np.arange(count)[:, None], nearest), 2).reshape(-1, 2))
     pairs = np.unique(pairs[(pairs[:, 0] != pairs[:, 1]) & (pairs[:, 1] < count)], axis=0)
+    if not len(pairs):
+        return pairs
     first, second = (layouts[rows].flatten(1) for rows in pairs.T)
     return pairs[((first - second).std(1) <= LAYOUT_GAP * first.std(1) + 1).numpy()]
 

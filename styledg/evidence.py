@@ -59,6 +59,10 @@ class OnDisk:
     def __len__(self) -> int:
         return self.shape[0]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is a tensor, since an open file cannot be pickled."""
+        return torch.as_tensor, (self[:],)
+
     def __getitem__(self, rows: Tensor | slice) -> Tensor:
         self.file.flush()
         # Mapped for this call alone, or every page that was ever read would count as memory.

@@ -210,6 +210,11 @@ def untrained(folder: Path, settings: Settings, overwrite: bool) -> bool:
     return needs_work(folder / "train.json", settings, overwrite, folder / "model.pth")
 
 
+def kept_epoch(history: list[Record], rule: str) -> Record:
+    score = "val_balanced_accuracy" if rule == "balanced" else "val_accuracy"
+    return history[-1] if rule == "last" else max(history, key=lambda entry: (entry[score], -entry["val_loss"]))
+
+
 def as_released(
     marker: Path, settings: Settings, asked: Sequence[str], stored: Callable[[], Settings] = dict
 ) -> Settings:

@@ -19,6 +19,7 @@ HOST = torch.device("cpu")
 MOVES = {"to", "cpu", "cuda", "type_as"}
 ACROSS = {"copy_", "__set__", "_has_compatible_shallow_copy_type", "view_as", "expand_as", "backward"}
 WAITS = {"item", "tolist", "__bool__", "__float__", "__int__", "__index__", "nonzero", "unique", "bincount", "cov"}
+WAITS |= {"equal", "masked_select", "repeat_interleave"}
 
 
 def tensors_in(*trees):
@@ -51,6 +52,7 @@ class PretendGpu(TorchFunctionMode):
         placed = any(map(on_gpu, given))
         if kwargs.get("device") is not None and torch.device(kwargs["device"]).type != "meta":  # a factory
             placed, kwargs["device"] = torch.device(kwargs["device"]).type != "cpu", HOST
+            self.refuse(placed and name in ("tensor", "as_tensor") and not self.may_wait, "a copy waits")
             made = function(*args, **kwargs)
             result = made.clone() if any(made is own and on_gpu(own) != placed for own in given) else made
         else:
@@ -70,8 +72,8 @@ class PretendGpu(TorchFunctionMode):
         self.refuse(name in WAITS and not self.may_wait, f"{name} waits for the GPU")
         if name in ("__getitem__", "__setitem__"):
             by_tensor, value = tensors_in(args[1]), [own for own in tensors_in(args[2:]) if own.ndim]
-            masked = any(own.dtype == torch.bool and on_gpu(own) for own in by_tensor)
-            self.refuse(masked and not self.may_wait, "a mask waits for the GPU")
+            slow = any(own.dtype == torch.bool or not on_gpu(own) for own in by_tensor)
+            self.refuse(slow and not self.may_wait, "a mask, or an index on the host, waits for the GPU")
             mixed = any(map(on_gpu, by_tensor)) and not on_gpu(args[0])
             mixed |= bool(by_tensor) and any(on_gpu(own) != on_gpu(args[0]) for own in value)
         else:

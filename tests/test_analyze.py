@@ -92,14 +92,14 @@ def hypotheses(restyled):
             summary = {"accuracy": 0.0, "source_accuracy": own, "mean_source_accuracy": np.mean(list(own.values()))}
             rows.append((f"baseline/single_{stage}", target, seed, summary))
     results = collect.Results(pd.DataFrame(rows, columns=["pipeline", "domain", "seed", "summary"]), {}, [])
-    return [(row[0], row[2].value, row[5]) for row in papers.claims(results).rows[:3]]
+    return [(row[0], row[2].value, row[5]) for row in papers.claims(results).rows[:4]]
 
 
 def test_the_three_hypotheses_get_the_verdicts_that_were_planted():
     _, gaps, verdicts = zip(*hypotheses(lambda stage, target, source: target - 0.02 * stage + 0.3 * source))
-    assert verdicts == ("held",) * 3 and gaps == pytest.approx([3, 9, (4.5 + 6) / 2], abs=0.4)
-    found = hypotheses(lambda stage, target, source: target + 0.15 * (target == 0.6) + 0.02 * stage - 0.1 * source)
-    assert [row[2] for row in found] == ["did not hold"] * 3 and "c over b" in found[1][0]
+    assert verdicts == ("held",) * 4 and gaps == pytest.approx([3, 9, 22, (4.5 + 6) / 2], abs=0.4)
+    found = hypotheses(lambda stage, target, source: target + 0.15 * (target == 0.6) + 0.02 * stage - 0.3 * source)
+    assert [row[2] for row in found] == ["did not hold"] * 4 and "c over b" in found[1][0]
 
 
 def test_the_choices_of_epoch_stand_side_by_side(analysed):
@@ -107,8 +107,9 @@ def test_the_choices_of_epoch_stand_side_by_side(analysed):
     assert list(rows.loc["enin, last", FOLDS]) == pytest.approx(100 * watched(analysed, lambda own: own[-1]))
     best = watched(analysed, lambda own: max(own, key=lambda entry: entry["target_accuracy"]))
     assert list(rows.loc["enin, best target (oracle)", FOLDS]) == pytest.approx(100 * best)
-    kept = watched(analysed, lambda own: max(own, key=lambda entry: (entry["val_accuracy"], -entry["val_loss"])))
-    assert list(rows.loc["enin, best validation", FOLDS]) == pytest.approx(100 * kept)
+    assert list(rows.loc["enin, best validation", FOLDS]) == pytest.approx(
+        accuracies(analysed, "enin", "plain").mean(1)
+    )
 
 
 def watched(project, choose):

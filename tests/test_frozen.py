@@ -85,8 +85,8 @@ def test_a_fine_tuned_probe_pays_for_its_last_stages_styles_only_when_a_mode_rea
     with pytest.raises(UserError, match="ends before stage 3"):
         Predictor(probe.folder / RUN, "single_3")
     lean = [probe.npz(name)["probs"] for name in names]
-    monkeypatch.setattr(extract_stats, "last_stage", lambda *_: 3)
-    probe.run("extract_stats", "--overwrite")
+    probe.run("extract_stats", "--last-stage", "--overwrite")
+    assert Predictor(probe.folder / RUN, "single_3")(probe.data / "snow/bar/0_0.png").shape == (1, 3)
     probe.run("tta", "--mode", *names, "--overwrite")
     assert_allclose(lean, [probe.npz(name)["probs"] for name in names], atol=1e-4)
 

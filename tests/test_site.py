@@ -1,6 +1,7 @@
 """auto's steps, the verdict on a site, what a few labels add, and the site file."""
 
 import csv
+import pickle
 import shutil
 
 import numpy as np
@@ -364,7 +365,8 @@ def test_the_predictor_takes_paths_images_arrays_and_tensors(site):
     expected = [[float(row[f"p_{name}"]) for name in predictor.classes] for row in rows]
     assert_allclose(Predictor(site.run, "auto")(paths), expected, atol=1e-3)
     predictor.fit(arrays).save(kept := site.csv.with_name("site.pth"))
-    assert_allclose(Predictor(site.run, site=kept)(paths[7]), expected[7:8], atol=1e-3)
+    for served in (Predictor(site.run, site=kept), pickle.loads(pickle.dumps(predictor))):
+        assert_allclose(served(paths[7]), expected[7:8], atol=1e-3)
     predictor.fit(paths, [swapped(row["path"]) if k % 2 else None for k, row in enumerate(rows)])
     taught = [
         {"path": row["path"], "prediction": predictor.classes[p.argmax()]} for row, p in zip(rows, predictor(paths))

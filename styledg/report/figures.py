@@ -142,13 +142,15 @@ def _homeoscore(results: Results, notes: list[str]) -> Drawn:
         notes.append("The histogram of HomeoScores is not drawn: it needs tta/hoper.npz, which not every run here has.")
     elif paths:
         keys = ["labels", "pseudo_label", "homeoscore", "pseudo_entropy"]
-        saved = pd.concat(pd.DataFrame({key: own[key] for key in keys}) for own in map(files.read_npz, paths))
+        saved = pd.concat(
+            pd.DataFrame({key: own[key] for key in keys}) for own in map(files.read_npz, paths)
+        ).reset_index()
         saved["pseudo-label"] = np.where(saved["labels"] == saved["pseudo_label"], "right", "wrong")
-        apart: Any = {"common_norm": False, "common_bins": False, "facet_kws": {"sharex": False}, "height": 2.6}
-        scores = saved.melt("pseudo-label", keys[2:], "score")
-        grid = sns.displot(scores, x="value", hue="pseudo-label", col="score", stat="percent", bins=30, **apart)
-        grid.axes[0, 0].axvline(rows["summary"].iloc[0]["settings"]["threshold"], color="black", linestyle="--")
-        yield "homeoscore", f"{method}/hoper, all runs: the two scores, and HomeoScore's threshold.", grid.figure
+        figure, axes = plt.subplots(1, 2, figsize=(7, 2.6), layout="tight")
+        for axis, key in zip(axes, keys[2:]):
+            sns.histplot(saved, x=key, hue="pseudo-label", stat="percent", bins=30, common_norm=False, ax=axis)
+        axes[0].axvline(rows["summary"].iloc[0]["settings"]["threshold"], color="black", linestyle="--")
+        yield "homeoscore", f"{method}/hoper, all runs: the two scores, and HomeoScore's threshold.", figure
 
 
 def _tsne(spaces: Mapping[str, np.ndarray], **colourings: np.ndarray) -> list[Figure]:

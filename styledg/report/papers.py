@@ -193,8 +193,8 @@ CLAIMS = {
 }
 
 
-def _by_run(results: Results, figure: str) -> pd.Series:
-    pipeline, *keys = figure.split()
+def _by_run(results: Results, figure: str, *more: str) -> pd.Series:
+    pipeline, *keys = *figure.split(), *more
     rows = results.frame[results.frame["pipeline"] == pipeline]
     return measure(rows, *keys or ["accuracy"]).set_index(CELL)["accuracy"]
 
@@ -207,18 +207,16 @@ def hypotheses(results: Results) -> Iterator[tuple[str, pd.Series]]:
     ranked = [name for name in strength.index if name in stage[1].index.unique("domain")]
     gaps = {f"{b} over {a}": stage[1][[b]] - stage[1][[a]].rename({a: b}, level="domain") for a, b in pairwise(ranked)}
     if gaps := {pair: gap for pair, gap in gaps.items() if gap.count()}:
-        closest = min(
-            gaps, key=lambda pair: (t_interval(gaps[pair].dropna().to_numpy())["ci_low"] or 0, gaps[pair].mean())
-        )
-        refuted = [pair for pair, gap in gaps.items() if (t_interval(gap.dropna().to_numpy())["ci_high"] or 0) < 0]
-        pair = [*refuted, closest][0]
+        found = {pair: t_interval(gap.dropna().to_numpy()) for pair, gap in gaps.items()}
+        pair = min(found, key=lambda k: ((found[k]["ci_high"] or 0) >= 0, found[k]["ci_low"] or 0, found[k]["mean"]))
         yield f"Hypothesis 2: restyled, the domains keep their ranking (least sure: {pair})", gaps[pair]
-    weak, leads = results.frame[results.frame["domain"].isin(ranked[: len(ranked) // 2])], {}
-    for run in weak[weak["pipeline"] == RESTYLED].itertuples():
-        if len(own := pd.Series(run.summary["source_accuracy"]).reindex(strength.index).dropna()) > 1:
-            leads[run.domain, run.seed] = own.iloc[-1] - own.iloc[:-1].mean()
-    if leads:
-        yield "Hypothesis 3: the strongest source helps the weaker targets most", pd.Series(leads).rename_axis(CELL)
+    sources = {name for own in results.frame["summary"] for name in own.get("source_accuracy", ())}
+    if len(ranked) > 1 and sources <= set(ranked):  # a source that was never held out has no strength
+        toward = pd.DataFrame({name: _by_run(results, RESTYLED, "source_accuracy", name) for name in ranked})
+        weak = toward.loc[ranked[: len(ranked) // 2]]
+        strongest, others = weak[ranked[-1]], weak[ranked[:-1]].mean(axis=1)
+        yield "Hypothesis 3: the strongest source helps the weaker targets", strongest - _by_run(results, PLAIN)
+        yield "Hypothesis 3: it helps them more than the other sources do", strongest - others
 
 
 def verdict(low: float | None, high: float | None) -> str:
@@ -232,13 +230,15 @@ def claims(results: Results) -> Table:
     for claim, paired in [*hypotheses(results), *stated.items()]:
         if len(differences := paired.dropna()):
             found, means = over_runs(differences), differences.groupby("domain").mean()
-            said = verdict(found["ci_low"], found["ci_high"]), f"{(means > 0).sum()} of {len(means)}"
+            favour = f"{(means > 0).sum()} of {len(means)}" if len(means) > 1 else None
+            said = verdict(found["ci_low"], found["ci_high"]), favour
             across = numbers(t_interval(means.to_numpy()), "ci_low ci_high", 100, "+.1f")
             rows.append([claim, found["n"], *numbers(found, "mean ci_low ci_high", 100, "+.1f"), *said, *across])
     notes = [
         "Points of accuracy, or of AUROC x 100; paired by domain and seed, with t intervals not adjusted for their "
         "number. Style modes run on the baseline. 'Per source' is the measure of the thesis's Table 1, and of its "
-        "hypotheses, for which a domain is as strong as its plain accuracy when held out, and single_1 restyles.",
+        "hypotheses, for which a domain is as strong as its plain accuracy when held out, and single_1 restyles; "
+        "the third needs every domain held out, and looks at the weaker half.",
         "The verdict speaks of these domains. Seeds of one domain tend to agree, so for other domains read the last "
         "interval, which is over the domains' means.",
     ]

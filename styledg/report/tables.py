@@ -13,6 +13,7 @@ from styledg.report import render
 from styledg.report.collect import AUTO_NOTE, INPER_NOTE, Results, measure
 from styledg.report.render import Cell, Number, Table
 from styledg.report.significance import Effect
+from styledg.runs import kept_epoch
 
 SPREAD_NOTE = "Percent; ± is the standard deviation over seeds, where there are several."
 
@@ -100,17 +101,13 @@ def source_by_target(results: Results) -> Table:
 
 
 def choice_of_epoch(results: Results) -> Table:
-    rules: dict[str, Callable[[Any], Any]] = {
-        "last": lambda entry: entry["epoch"],
-        "best validation": lambda entry: (entry["val_accuracy"], -entry["val_loss"]),
-        "best target (oracle)": lambda entry: entry["target_accuracy"],
-    }
-    rows = [
-        (f"{run.method}, {name}", run.fold, run.seed, max(history, key=rule)["target_accuracy"])
-        for run, record in results.trained.items()
-        if (history := record["history"]) and all("target_accuracy" in entry for entry in history)
-        for name, rule in rules.items()
-    ]
+    rows = []
+    for run, record in results.trained.items():
+        if (history := record["history"]) and all("target_accuracy" in entry for entry in history):
+            rule = "balanced" if record["settings"]["checkpoint"] == "balanced" else "best"
+            chosen = {"last": history[-1], "best validation": kept_epoch(history, rule)}
+            chosen["best target (oracle)"] = max(history, key=lambda entry: entry["target_accuracy"])
+            rows += [(f"{run.method}, {k}", run.fold, run.seed, own["target_accuracy"]) for k, own in chosen.items()]
     frame = pd.DataFrame(rows, columns=["epoch", "domain", "seed", "accuracy"])
     note = (
         "Plain predictions. The oracle's epoch is chosen by the target's labels, which no user has; it is never kept."
@@ -124,7 +121,7 @@ def measures(results: Results) -> dict[str, Table]:
     def table(name: str, title: str, columns: Mapping[str, str], note: str, needs: str) -> Table:
         own = [measured(heading, *keys.split(), domains=results.domains) for heading, keys in columns.items()]
         notes = [f"Means over the held-out domains; percent, except AUROC. {note}"]
-        frame = results.main if name == "quality" else results.rivals
+        frame = results.main if name in ("quality", "prototypes") else results.rivals
         return grouped(name, title, frame, ["pipeline"], own, notes=notes, needs=needs, ranked=name == "overview")
 
     both = ["balanced accuracy", "accuracy"][:: 1 if results.led_by_balance else -1]
