@@ -279,7 +279,7 @@ def test_a_users_report_shows_what_went_wrong_and_not_the_papers(trained, tmp_pa
     assert html.escape(first) in re.search("Confident mistakes.*?</figure>", page, re.DOTALL)[0]
     assert "data:image/jpeg" in page
     opening, worst = html.unescape(page.partition("<nav>")[0]), recall.sort_index().idxmin()
-    assert f"{balanced_accuracy_score(truth, predicted):.0%} on snow" in opening and "--sample" in opening
+    assert f"{balanced_accuracy_score(truth, predicted):.1%} on snow" in opening and "--sample" in opening
     assert f"fails most on {worst} in snow, where it finds 0% of {sum(truth == worst)} images" in opening
     for word, chosen in (("fixed", 1), ("broke", -1)):
         change = (adapted["probs"].argmax(1) == saved["labels"]).astype(int) - (truth == predicted)

@@ -92,13 +92,15 @@ def _pictures(results: Results, answers: pd.DataFrame, caption: str) -> list[Pic
 def _advice(pipeline: str, answers: pd.DataFrame) -> list[str]:
     recalls = answers.groupby(["fold", "label"])["right"].agg(["mean", "size"])
     means = recalls["mean"].groupby("fold").mean().sort_values()
-    reached = " to ".join(f"{means[fold]:.0%} on {fold}" for fold in dict.fromkeys(means.index[[0, -1]]))
+    reached = " to ".join(f"{means[fold]:.1%} on {fold}" for fold in dict.fromkeys(means.index[[0, -1]]))
     trust = f"On a domain that it has not seen, {pipeline} has a balanced accuracy of {reached}, with its first seed."
     lines = [f"{trust} A new domain may be harder."]
     fold, label = recalls["mean"].idxmin()
     if len(wrong := answers.query("fold == @fold and label == @label and not right")["predicted"]):
         found = f"finds {recalls.loc[(fold, label), 'mean']:.0%} of {recalls.loc[(fold, label), 'size']} images"
-        lines.append(f"It fails most on {label} in {fold}, where it {found}; most often it says {wrong.mode()[0]}.")
+        lines.append(
+            f"It fails most on {label} in {fold}, where it {found}; its commonest mistake is {wrong.mode()[0]}."
+        )
     return [*lines, NEXT]
 
 
