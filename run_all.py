@@ -22,7 +22,8 @@ BASELINE_MODES = ["all"]  # the thesis's eleven, for the baseline only
 # Over a probe, whose frozen stages are cached: restyling would run them again for every source.
 PROBE_METHODS = ["baseline"]
 PROBE_MODES = ["plain", "t3a", "auto"]
-DEMO_TARGETS = ["chalk", "neon"]  # two of the demo set's four domains show every stage, in half the time
+# On the demo set, the two papers' methods and two of its four domains show every stage.
+DEMO_METHODS, DEMO_TARGETS = ["baseline", "enin"], ["chalk", "neon"]
 
 
 def get_parser() -> ArgumentParser:
@@ -55,6 +56,8 @@ def plan(args: Namespace) -> tuple[dict[str, list[str]], list[str]]:
     """Each method's modes, and the held-out domains. Refuses now what would stop the chain after hours of training."""
     experiment, known = flags.open_experiment(args), catalog.lookup(args.dataset)
     recipe = train.resolve_recipe(args, experiment.preset, known, flags.recipe_changes(args))
+    if known and known.name == "demo" and not (args.source_domain or args.test_domain or args.method):
+        args.method, args.test_domain = None if recipe.linear_probe else DEMO_METHODS, DEMO_TARGETS
     args.preset, args.method = experiment.preset, args.method or (PROBE_METHODS if recipe.linear_probe else METHODS)
     model = train.check_model(recipe, methods := flags.method_names(args), weights=False)
     chosen = dict.fromkeys(methods, args.mode or (PROBE_MODES if recipe.linear_probe else MODES))
@@ -73,8 +76,6 @@ def plan(args: Namespace) -> tuple[dict[str, list[str]], list[str]]:
     if (args.no_tune or args.config) and (args.trials or args.trial_epochs or not args.per_fold):
         raise UserError("--trials, --trial-epochs and --pooled are for tuning. Drop them, or --no-tune and --config.")
     jobs.check(args)
-    if known and known.name == "demo" and not args.source_domain:
-        args.test_domain = args.test_domain or DEMO_TARGETS
     if known:  # needs no download
         folds = flags.test_domains(args, domains := list(known.counts), known)
     else:

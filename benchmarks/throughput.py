@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, Subset
 from styledg.train import PROBE
 
 TRIAL = 64 if plain.DEVICE.type == "cuda" else 16  # the largest batch that is tried
-REPEATS = 5  # of each short command, in turns; the median counts
+REPEATS = 5  # of each short command, in turns; the quickest counts
 
 
 @torch.inference_mode()
@@ -74,8 +74,8 @@ def main() -> None:
         rounds = [
             [seconds(command, fails="mistyped" in name) for name, command in commands.items()] for _ in range(REPEATS)
         ]
-        for name, own in zip(commands, medians := np.median(rounds, 0)):
-            print(f"{name}: {own:.2f} s, {own - medians[0]:+.2f} s, {own / medians[0]:.2f}x")
+        for name, own in zip(commands, best := np.min(rounds, 0)):
+            print(f"{name}: {own:.2f} s, {own - best[0]:+.2f} s, {own / best[0]:.2f}x")
 
 
 if __name__ == "__main__":
