@@ -30,7 +30,7 @@ def image_folder(folder: Path, size: int, flip: float = 0.0, crop: float = 0.0) 
     steps = [transforms.Resize((size, size)), transforms.RandomHorizontalFlip(flip), transforms.ToTensor(), normalise]
     if crop:
         steps.insert(1, transforms.RandomApply([transforms.Resize(size * 9 // 8), transforms.RandomCrop(size)], crop))
-    return torchvision.datasets.ImageFolder(folder, transforms.Compose(steps))
+    return torchvision.datasets.ImageFolder(folder, transforms.Compose(steps), allow_empty=True)
 
 
 def restyle_hook(mean: Tensor, std: Tensor) -> Callable[..., Tensor]:

@@ -16,7 +16,7 @@ from common import SOURCES, precisions, print_hardware, process, sample
 
 from styledg.modes import ELEVEN
 
-BATCH_SIZES = (32, 128, 256) if plain.DEVICE.type == "cuda" else (1, 2, 4, 8, 16, 32)
+BATCH_SIZES = (32, 128, 256) if plain.DEVICE.type == "cuda" else (2, 4, 8, 16)
 
 
 def best_batch_size(run: Path, folder: Path) -> int:

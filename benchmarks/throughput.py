@@ -1,27 +1,23 @@
-"""predict.py with DINOv2-S at 224 px, as whole processes: against timm's warm loop, and its start against torch's.
+"""predict.py --mode plain with DINOv2-S at 224 px, as a whole process, against timm's warm loop.
 
 python benchmarks/throughput.py --images 500
 """
 
 import argparse
 import os
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
 import plain
 import timm
 import torch
-from common import REPO, SOURCES, print_hardware, process, sample
+from common import SOURCES, print_hardware, process, sample
 from torch.utils.data import DataLoader, Subset
 
 from styledg.train import PROBE
 
 TRIAL = 64 if plain.DEVICE.type == "cuda" else 16  # the largest batch that is tried
-REPEATS = 5  # of each short command, in turns; the quickest counts
 
 
 @torch.inference_mode()
@@ -40,12 +36,6 @@ def timm_rate(folder: Path) -> float:
     return rate(len(images), max((TRIAL // 8, TRIAL // 4, TRIAL // 2, TRIAL), key=lambda size: rate(2 * TRIAL, size)))
 
 
-def seconds(command: list, fails: bool) -> float:
-    start, done = time.perf_counter(), subprocess.run([sys.executable, *command], capture_output=True)
-    assert bool(done.returncode) == fails, done.stderr
-    return time.perf_counter() - start
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--images", type=int, default=500)
@@ -59,23 +49,10 @@ def main() -> None:
         flags = ("--dataset", data, "--out", out, "--test-domain", "none")
         process("train.py", *flags, "--set", "views=false")
         process("extract_stats.py", *flags)
-        site, kept = sample("sketch", count, Path(scratch, "site")), Path(scratch, "site.pth")
+        site = sample("sketch", count, Path(scratch, "site"))
         flags = ("--run", out / "data/probe/baseline/none/seed42", "--csv", Path(scratch, "out.csv"), "--images")
         usual, ours = timm_rate(site), count / process("predict.py", *flags, site, "--mode", "plain").seconds
         print(f"timm {usual:.1f} images/s, predict.py --mode plain {ours:.1f}: {ours / usual:.2f}x", flush=True)
-        process("predict.py", *flags, data / SOURCES[0], "--save-site", kept)
-        commands = {
-            "import torch": ["-c", "import torch"],
-            "predict.py --help": [REPO / "predict.py", "--help"],
-            "run_all.py --help": [REPO / "run_all.py", "--help"],
-            "a mistyped flag": [REPO / "train.py", "--epocs", "1"],
-            "one image with --site": [REPO / "predict.py", *flags, next(site.glob("*/*")), "--site", kept],
-        }
-        rounds = [
-            [seconds(command, fails="mistyped" in name) for name, command in commands.items()] for _ in range(REPEATS)
-        ]
-        for name, own in zip(commands, best := np.min(rounds, 0)):
-            print(f"{name}: {own:.2f} s, {own - best[0]:+.2f} s, {own / best[0]:.2f}x")
 
 
 if __name__ == "__main__":
