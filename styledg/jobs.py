@@ -3,6 +3,8 @@
 A worker is the stage's own script, started as `script.py --job FILE` on a job pickled by the parent.
 """
 
+import atexit
+import gc
 import io
 import os
 import pickle
@@ -112,6 +114,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def script(get_parser: Callable[[], ArgumentParser], main: Callable[[Namespace], None]) -> None:
     """Every script's entry point: a user's mistake ends in a message, and only a bug in a traceback."""
+    atexit.register(gc.freeze)  # or Python searches all of torch for garbage as it ends, which takes half a second
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)  # for odd names, and for logs
     try:

@@ -139,7 +139,7 @@ def lines(found: Record, marked: int, unit: str = "images") -> Iterator[str]:
             how = "near the sources" if share <= NEAR else "some way off" if share <= FAR else "far from the sources"
             yield f"In {what} the site is {how}: {share:.0%} of its images lie where 5% of source validation do."
     if found["unfamiliar"]:
-        yield f"{found['unfamiliar']} images are unlike both the training data and the site, and need a review."
+        yield f"{found['unfamiliar']} images are unlike both the training data and the site: label or review them."
 
 
 def next_step(found: Record, kept: bool) -> str:
