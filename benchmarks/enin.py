@@ -1,11 +1,12 @@
 """Screen readings of EnIn, an input recipe and the rival methods on a small copy of PACS.
 
-    python benchmarks/enin.py runs/enin results/enin/runs.csv
+    python benchmarks/enin.py runs/enin results/enin/runs.csv [screen] [rivals] [check]
 
 `inper18_short` at 112 px for three epochs, on 800 training images of each of two sources, scored on 800 images of each
 other domain. The rule, fixed before any run: a reading replaces ours if the 95% interval of its gain on art_painting
 lies above zero; of several, the best does. Sketch has no say in that. The pilot that suggested MORE_MIXING scored both
-targets, so for that reading this is a repeat, and no independent test. RIVALS get one seed. Finished runs are kept.
+targets, so for that reading this is a repeat, and no independent test; photo and cartoon, as targets of the other two,
+are one. RIVALS get one seed. Finished runs are kept.
 """
 
 import sys
@@ -22,7 +23,8 @@ import train
 from styledg import Predictor, files, hooks
 from styledg.backbones import IMAGENET_MEAN, IMAGENET_STD
 
-SOURCES, TARGETS, SEEDS = ("cartoon", "photo"), ("art_painting", "sketch"), (1, 2, 3)
+SEEDS = 1, 2, 3
+FIRST, SECOND = ("art_painting", "sketch"), ("photo", "cartoon")  # each pair is the other's sources
 MORE_MIXING = "enin@mask_term=false@sites=-1,0,1,2@upper_share=1"
 RIVALS = "mixup", "padain", "efdmix", "rsc", "coral"
 # FACT's optimiser. A cut of the rate falls between epochs, so at two thirds of the run in place of 80%.
@@ -76,22 +78,23 @@ ADDED = {"enin_zero_outside": ZeroOutside, "enin_both": BothBranches, "fact": Fa
 SCREENED = "baseline", "enin", MORE_MIXING, "dsu", *ADDED
 
 
-def scored(out, method, seed):
+def scored(out, method, seed, targets):
     """Rows for one training. The first target is also scored after each epoch."""
-    data = out / "_".join(SOURCES)
+    sources = sorted({*FIRST, *SECOND} - set(targets))
+    data = out / "_".join(sources)
     if not data.exists():
         with_room = data.with_suffix(".partial")
-        for domain in (*SOURCES, *TARGETS):
-            common.sample(domain, 1000 if domain in SOURCES else 800, with_room)
+        for domain in (*sources, *targets):
+            common.sample(domain, 1000 if domain in sources else 800, with_room)
         with_room.rename(data)
     flags = f"--preset inper18_short --image-size 112 --epochs 3 --watch-target --method {method} --seed {seed}".split()
-    flags += ["--dataset", str(data), "--out", str(out / "runs"), "--test-domain", TARGETS[0], "--source-domain"]
+    flags += ["--dataset", str(data), "--out", str(out / "runs"), "--test-domain", targets[0], "--source-domain"]
     changes = ["split=grouped", "precision=fp32", *FACT * method.startswith("fact")]
-    train.main(train.get_parser().parse_args([*flags, *SOURCES, "--set", *changes]))
+    train.main(train.get_parser().parse_args([*flags, *sources, "--set", *changes]))
     [run] = (out / "runs" / data.name / "inper18_short" / method).glob(f"*/seed{seed}")
     history = files.read_json(run / "train.json")["history"]
     if not (other := run / "other_target.json").exists():
-        predictor, paths = Predictor(run, mode="plain"), sorted((data / TARGETS[1]).glob("*/*"))
+        predictor, paths = Predictor(run, mode="plain"), sorted((data / targets[1]).glob("*/*"))
         right = [predictor.classes[k] == path.parent.name for k, path in zip(predictor(paths).argmax(1), paths)]
         files.write_json(other, {"accuracy": sum(right) / len(right)})
     epochs = {
@@ -100,7 +103,7 @@ def scored(out, method, seed):
         "oracle": max(entry["target_accuracy"] for entry in history),
     }
     own = {"method": method, "seed": seed}
-    return [own | {"target": TARGETS[0]} | epochs, own | {"target": TARGETS[1]} | files.read_json(other)]
+    return [own | {"target": targets[0]} | epochs, own | {"target": targets[1]} | files.read_json(other)]
 
 
 def contrast(table, first, second):
@@ -117,7 +120,7 @@ def summarise(rows):
     screened = rows[rows.method.isin(SCREENED)]
     for target, own in screened.groupby("target"):
         table = 100 * own.pivot(index="method", columns="seed", values="accuracy")
-        for method in SCREENED[1:]:
+        for method in table.index.drop("baseline"):
             bases = ["baseline", "enin", *["fact"] * (method == "fact_enin")]
             print(target, method, *(f"| over {base} {contrast(table, method, base)}" for base in bases))
     for rule in ("best_validation", "oracle"):
@@ -129,10 +132,13 @@ def summarise(rows):
 if __name__ == "__main__":
     out, csv = map(Path, sys.argv[1:3])
     hooks.METHODS.update(ADDED)
-    plan = [(method, seed) for seed in SEEDS for method in SCREENED]
-    plan += [(method, 1) for method in RIVALS]
+    parts = {
+        "screen": [(method, seed, FIRST) for seed in SEEDS for method in SCREENED],
+        "rivals": [(method, 1, FIRST) for method in RIVALS],
+        "check": [(method, seed, SECOND) for seed in SEEDS for method in SCREENED[:3]],
+    }
     rows = []
-    for job in plan:
+    for job in (job for part in sys.argv[3:] or parts for job in parts[part]):
         rows += scored(out, *job)
         csv.parent.mkdir(parents=True, exist_ok=True)
         pd.DataFrame(rows).to_csv(csv, index=False)
