@@ -32,9 +32,8 @@ class Backbone(nn.Module):
         """
         super().__init__()
         self.name, self.arguments = name, list(arguments)
-        self.family: Family = FAMILIES.get("".join(name.partition(":")[:2]), timm_families.build)(
-            self, name, image_size
-        )
+        build = FAMILIES.get("".join(name.partition(":")[:2]), timm_families.build)
+        self.family: Family = build(self, name, image_size)
         self.channels = self.family.width  # of the embedding
         self.frozen: list[str] = []
         self.taps = nn.ModuleList(nn.Identity() for _ in STAGES)  # where the training methods hook on

@@ -244,7 +244,8 @@ def main(args: Namespace) -> None:
     said = verdict.lines(record, sum(table["review"]), "groups" if listed.groups else "images")
     record["verdict"] = "\n".join([*said, verdict.next_step(record, bool(args.site or args.save_site))])
     inputs = {
-        k: at and files.file_digest(at) for k, at in {"checkpoint": args.run / "model.pth", "site": args.site}.items()
+        "checkpoint": files.file_digest(args.run / "model.pth"),
+        "site": args.site and files.file_digest(args.site),
     }
     inputs |= {"seed": args.seed, "intensity": stream.reading.intensity or stream.reading.found}
     skipped = {stream.names[index]: reason for index, reason in sorted(stream.problems.items())}

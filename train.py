@@ -261,10 +261,9 @@ def method_for(recipe: Recipe, name: str) -> hooks.Method:
     return method
 
 
-def job_settings(recipe: Recipe, method: str, seed: int, data: SourceData, adopted: str | None = None) -> Settings:
+def job_settings(recipe: Recipe, method: str, seed: int, data: SourceData) -> Settings:
     """Everything that can change the weights. The target domain is no part of it."""
     identity = {"weights": backbones.weights_identity(recipe.weights), "method": method, "seed": seed}
-    identity |= {"adopted": data.classes} if adopted else {}
     return asdict(recipe) | identity | of_method(method_for(recipe, method)) | data.fingerprint()
 
 
@@ -422,7 +421,14 @@ def fit(
 
 
 def train_job(
-    run: Run, recipe: Recipe, data: SourceData, watched: Fold | None, notes: Record, args: Namespace, queued: int = 0
+    run: Run,
+    recipe: Recipe,
+    settings: Settings,
+    data: SourceData,
+    watched: Fold | None,
+    notes: Record,
+    args: Namespace,
+    queued: int = 0,
 ) -> None:
     """`queued` jobs run in this process, starting with this one; 0 if this is not the first."""
     from torch.utils.tensorboard import SummaryWriter
@@ -439,7 +445,6 @@ def train_job(
             print(f"  At this pace the training of all jobs ends in about {left}")
         return False
 
-    settings = job_settings(recipe, run.method, run.seed, data, args.adopt)
     with files.locked(run.folder):
         if runs.untrained(run.folder, settings, args.overwrite):  # another process may have done it meanwhile
             work = adopt.take_over if args.adopt else partial(fit, after_epoch=log, watched=watched)
@@ -570,10 +575,9 @@ def main(args: Namespace) -> None:
         notes["tuned"] = [name for name in config if tuning and name not in changes]
         for method, seed in product(methods, args.seed or SEEDS.get(experiment.preset, [SEED])):
             run = Run(experiment, method, test_domain, seed, sources)
-            needed = args.overwrite or untrained(
-                run, job_settings(recipe, method, seed, data, args.adopt), asked, cache
-            )
-            work = partial(train_job, run, recipe, data, watched, notes, args)
+            settings = job_settings(recipe, method, seed, data) | ({"adopted": data.classes} if args.adopt else {})
+            needed = args.overwrite or untrained(run, settings, asked, cache)
+            work = partial(train_job, run, recipe, settings, data, watched, notes, args)
             planned[run] = jobs.Job(run.name, work, run.folder / "train.log", needed, trains=True)
     if (todo := [run for run, job in planned.items() if job.needed]) and not jobs.elsewhere(args):
         planned[todo[0]] = replace(planned[todo[0]], work=partial(planned[todo[0]].work, queued=len(todo)))

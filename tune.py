@@ -185,34 +185,48 @@ def run_trial(study: Any, search: Search, number: int, args: Namespace) -> None:
     (folder / RESUME).unlink(missing_ok=True)
 
 
-def open_study(search: Search, overwrite: bool) -> Any:
-    """A killed search goes on from Optuna's storage. `overwrite` discards one that is finished, damaged or other."""
+def discard_study(search: Search) -> None:
+    for old in [search.folder / "search.json", *search.folder.glob("study.db*")]:
+        old.unlink(missing_ok=True)
+    for old in search.folder.glob("trial*"):
+        shutil.rmtree(old)
+    files.write_json(search.folder / "started.json", search.identity())
+
+
+def load_study(search: Search) -> Any:
     import optuna
     from sqlalchemy import URL
 
     optuna.logging.set_verbosity(optuna.logging.CRITICAL)
-    started, marker, database = (search.folder / name for name in ("started.json", "search.json", "study.db"))
-    if not started.exists() or (overwrite and marker.exists()):
-        for old in [marker, *search.folder.glob("study.db*")]:
-            old.unlink(missing_ok=True)
-        for old in search.folder.glob("trial*"):
-            shutil.rmtree(old)
-        files.write_json(started, search.identity())
+    database = search.folder / "study.db"
     try:
-        runs.refuse_changes(started, files.read_json(started, "Pass --overwrite."), search.identity())
-        storage = URL.create("sqlite", database=str(database.absolute())).render_as_string()
-        pruner = optuna.pruners.MedianPruner(n_startup_trials=search.budget.unpruned_trials)
         study = optuna.create_study(
-            storage=storage, study_name="search", direction="maximize", pruner=pruner, load_if_exists=True
+            storage=URL.create("sqlite", database=str(database.absolute())).render_as_string(),
+            study_name="search",
+            direction="maximize",
+            pruner=optuna.pruners.MedianPruner(n_startup_trials=search.budget.unpruned_trials),
+            load_if_exists=True,
         )
         study.get_trials()
-        return study
-    except Exception as error:  # ours, or one of SQLite, SQLAlchemy, Alembic or Optuna
-        if overwrite:
-            started.unlink()
-            return open_study(search, False)
-        damaged = UserError(f"{database} is damaged, or its disk is full ({first_line(error)}). Pass --overwrite.")
-        raise (error if isinstance(error, UserError) else damaged) from None
+    except Exception as error:  # of SQLite, SQLAlchemy, Alembic or Optuna
+        raise UserError(
+            f"{database} is damaged, or its disk is full ({first_line(error)}). Check the space, and pass --overwrite."
+        ) from None
+    return study
+
+
+def open_study(search: Search, overwrite: bool) -> Any:
+    """A killed search goes on from Optuna's storage. `overwrite` discards one that is finished, damaged or other."""
+    started = search.folder / "started.json"
+    if started.exists() and not (overwrite and (search.folder / "search.json").exists()):
+        try:
+            runs.refuse_changes(started, files.read_json(started, "Pass --overwrite."), search.identity())
+            return load_study(search)
+        except UserError:
+            if not overwrite:
+                raise
+    discard_study(search)
+    return load_study(search)
 
 
 def search_job(search: Search, args: Namespace) -> None:
@@ -331,7 +345,9 @@ def main(args: Namespace) -> None:
 
     groups, planned = [[search] for search in searches] if args.per_fold else [searches], []
     for group in groups:
-        for (number, values), search in product(enumerate(found := candidates(group)), group * (len(found) > 1)):
+        if len(found := candidates(group)) == 1:
+            continue
+        for (number, values), search in product(enumerate(found), group):
             work, marker = partial(final_job, search, values, args), final_file(search, values)
             name, needed = f"final/{search.folder.name}/candidate{number}", args.overwrite or not marker.exists()
             planned.append(jobs.Job(name, work, marker.with_suffix(".log"), needed, trains=True))

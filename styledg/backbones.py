@@ -143,9 +143,12 @@ def fetch_weights(backbone: str, weights: str, wanted: Collection[str] = ("conv1
 
     `wanted` are the network's keys, by which it is found inside a file that another trainer wrote.
     """
-    named, example = "a torchvision name (IMAGENET1K_V1)", f" (timm/{backbone.replace('tiny', 'resnet18')}.a1_in1k)"
-    named, example = (named, example) if backbone in RESNETS else (OWN_WEIGHTS, "")
-    alternatives = f"Pass --weights {named}, a Hugging Face repository{example}, a file, or none for random weights."
+    alternatives = (
+        "Pass --weights a torchvision name (IMAGENET1K_V1), a Hugging Face repository "
+        f"(timm/{backbone if backbone != 'tiny' else 'resnet18'}.a1_in1k), a file, or none for random weights."
+    )
+    if backbone not in RESNETS:
+        alternatives = f"Pass --weights {OWN_WEIGHTS}, a Hugging Face repository, a file, or none for random weights."
     path, prefix = split_prefix(weights)
     if path.is_file() and path.suffix != ".safetensors":
         with torch.serialization.safe_globals([argparse.Namespace]):  # plain data, which timm and MAE save

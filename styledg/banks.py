@@ -67,9 +67,11 @@ def stage_styles(model: Backbone, batches: Iterable[Tensor]) -> Iterator[list[Te
 
 def exact_mean(styles: Iterable[list[Tensor]]) -> list[Tensor]:
     """Per stage, (2, C). Summed per image in float64, so the batch size does not matter."""
-    totals, count = list[Any]([0.0] * len(STAGES)), 0
+    totals: list[Any] = [0.0] * len(STAGES)
+    count = 0
     for batch in styles:
-        totals, count = [total + style.double().sum(0) for total, style in zip(totals, batch)], count + len(batch[0])
+        totals = [total + style.double().sum(0) for total, style in zip(totals, batch)]
+        count += len(batch[0])
     return [(total / count).float() for total in totals]
 
 

@@ -85,8 +85,10 @@ class TrainAndScore:
         return Job(self.name, partial(self, args), self.folder / log, needed, trains=True)
 
     def unscored(self, overwrite: bool) -> list[str]:
-        found: dict[str, Any] = {mode: (*self.results(mode), self.scoring_settings(mode)) for mode in self.modes}
-        return [mode for mode, (at, arrays, own) in found.items() if runs.needs_work(at, own, overwrite, arrays)]
+        found = {mode: self.results(mode) for mode in self.modes}
+        return [
+            m for m, (at, arrays) in found.items() if runs.needs_work(at, self.scoring_settings(m), overwrite, arrays)
+        ]
 
     def __call__(self, args: Namespace) -> None:
         with files.locked(self.folder):

@@ -89,13 +89,18 @@ def parse_shares(words: Sequence[str] | None) -> str | dict[str, float] | None:
     return shares
 
 
+def expand_all(text: str) -> list[str]:
+    """`all` stands for each of the eleven, with whatever follows it: all+t3a, all@strength=0.5."""
+    if match := re.fullmatch(r"all([+@].*)?", text):
+        return [style + (match[1] or "") for style in ELEVEN]
+    return [text]
+
+
 def from_flags(names: Sequence[str], args: Namespace) -> list[Mode]:
     given = {name: vars(args).get(name) for name in ("strength", "patch_ratio", "batch_size")}
     given["class_shares"] = parse_shares(vars(args).get("class_shares"))
     given = {name: value for name, value in given.items() if value is not None}
-    # `all` stands for each of the eleven, with whatever follows it: all+t3a, all@strength=0.5.
-    texts = [re.sub(r"^all(?=[+@]|$)", style, name) for name in names for style in ELEVEN]
-    modes = {mode.name: mode for mode in (parse(text, given) for text in dict.fromkeys(texts))}
+    modes = {mode.name: mode for name in names for text in expand_all(name) for mode in [parse(text, given)]}
     for name in given.keys() - {"batch_size"}:
         if not any(name in mode.settings for mode in modes.values()):
             raise UserError(f"--{name.replace('_', '-')} has no effect on {some(list(names))}. Drop it, or add a mode.")

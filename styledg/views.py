@@ -30,9 +30,11 @@ class Restyling:
     @staticmethod
     def named(style: str, strength: float = 1.0) -> "Restyling":
         """Without stages, for what names no style."""
-        named = re.fullmatch(r"single_[0-3]|selective(?=_._)(_0)?(_1)?(_2)?(_3)?", style)
-        stages = range(4) if style == "average" else map(int, style.split("_")[1:]) if named else ()
-        return Restyling(tuple(stages), strength, style == "average")
+        stages = (
+            tuple(map(int, style.split("_")[1:])) if re.fullmatch(r"single_[0-3]|selective(_[0-3]){2,4}", style) else ()
+        )
+        stages = (0, 1, 2, 3) if style == "average" else stages if list(stages) == sorted(set(stages)) else ()
+        return Restyling(stages, strength, style == "average")
 
     def is_constant(self, model: Classifier) -> bool:
         """A fully restyled last stage pools to the source's mean, unless tokens are normalised or ride along."""

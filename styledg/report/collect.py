@@ -196,14 +196,16 @@ def _caveats(frame: pd.DataFrame, trained: dict[Run, TrainRecord]) -> list[str]:
             count = len(own) if isinstance(own := summary.get(key, 0), list | dict) else own
             applies[note.format(domain=domain, count=count, classes=some(summary["unseen_classes"]))] = count
     applies |= {f"{run.fold} held out: {leak}.": True for run in trained for leak in trained[run]["leaks"]}
-    pacs, used = known and known.name == "PACS", " ".join(["", *frame["pipeline"]])
-    applies |= {
-        f"The image counts are not those published for {known and known.name}.": known
-        and record["counts"] != known.counts,
-        AUTO_NOTE: (pacs or set(record["counts"]) in DEVELOPMENT_SETS) and "/auto" in used,
-        "Modes with class_shares were told the target's class shares, which the others do not know.": "class_shares"
-        in used,
-        INPER_NOTE: pacs and re.search(" enin|/hoper", used),
-        PRESET_NOTES.get(first.experiment.preset, ""): pacs,
-    }
-    return [note for note, holds in applies.items() if note and holds]
+    caveats = [note for note, holds in applies.items() if holds]
+    pacs = known is not None and known.name == "PACS"
+    if known and record["counts"] != known.counts:
+        caveats.append(f"The image counts are not those published for {known.name}.")
+    if (pacs or set(record["counts"]) in DEVELOPMENT_SETS) and frame["mode"].str.startswith("auto").any():
+        caveats.append(AUTO_NOTE)
+    if frame["mode"].str.contains("class_shares").any():
+        caveats.append("Modes with class_shares were told the target's class shares, which the others do not know.")
+    if pacs and frame["pipeline"].str.contains("^enin|/hoper").any():
+        caveats.append(INPER_NOTE)
+    if pacs and first.experiment.preset in PRESET_NOTES:
+        caveats.append(PRESET_NOTES[first.experiment.preset])
+    return caveats
