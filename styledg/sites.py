@@ -160,7 +160,7 @@ class Fit:
         return [(k, ranked[place]), (k, [*ranked, NEVER][place + (basis == "labels")])]
 
     def certified(self, site: Site, max_error: float) -> Site:
-        """The look that spares most review. If none does, `site` stays, with every label correcting, for review."""
+        """The look that spares most unlabelled images their review. If none does, all labels correct `site`."""
         best, accepted, used = replace(site, review_above=-1.0), 0, 0
         for size, fitted, risk in labels.looks(max_error, self.wishes.confidence):
             if size > len(self.sample):
@@ -175,9 +175,9 @@ class Fit:
             tested = [row for row in self.sample[fitted:size] if row in rank]
             wrong = np.array([predicted[row] != self.known.get(row) for row in tested], bool)  # an empty row is wrong
             count = labels.certify(np.array([rank[row] for row in tested]), wrong, len(rank), max_error, risk)
-            if count > accepted:
+            if (spared := len(set(list(rank)[:count]).difference(self.sample, self.known))) > accepted:
                 limit = NEVER if count == len(rank) else float(uncertainty[list(rank)[count - 1 : count + 1]].mean())
-                best, accepted, used = replace(site, rule=rule, review_above=limit), count, fitted
+                best, accepted, used = replace(site, rule=rule, review_above=limit), spared, fitted
         more = min(size, len(self.units.unique())) - len(self.sample)
         counts = {"accepted": accepted, "labels": len(self.sample), "fitted": used, "more_labels": more}
         self.found["certificate"] = {"max_error": max_error, "confidence": self.wishes.confidence, **counts}

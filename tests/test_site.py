@@ -272,6 +272,18 @@ def test_a_class_that_the_model_lacks_counts_against_the_bound(site, written):
     assert not site.record()["certificate"]["accepted"] and site.record()["measured"]["low"] < 0.8
 
 
+def test_a_bound_that_spares_only_labelled_images_is_none_and_costs_no_correction(site, monkeypatch):
+    rows = site.predict()
+    table, paths = labelled(site, 40, swapped)
+    monkeypatch.setattr(labels, "certify", lambda ranks, *rest: 1)  # the surest image passes
+    surest = min((row for row in rows if row["unfamiliar"] == "0"), key=lambda row: float(row["uncertainty"]))["path"]
+    table.write_text(table.read_text("utf-8-sig") + f"\n{surest};{swapped(surest)}" * (surest not in paths))
+    corrected = site.predict("--labels", table)
+    bounded = site.predict("--labels", table, "--max-error", "0.1")
+    assert [row["prediction"] for row in bounded] == [row["prediction"] for row in corrected]
+    assert "not achievable" in site.record()["verdict"]
+
+
 def test_shares_hold_after_labels_and_a_sensitivity_is_met(site):
     table, paths = labelled(site, 60)
     site.predict("--labels", table, "--class-shares", "bar=0.5", "dot=0.4")
