@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import re
 import unicodedata
 import zipfile
@@ -47,10 +48,10 @@ def spelling(name: str) -> str:
 def _grids(path: Path) -> list[list[list[Any]]]:
     """Of each sheet. A merged cell's value stands in all of its rows."""
     if path.suffix.lower() == ".jsonl":
-        import pandas as pd
-
-        frame = pd.read_json(path, lines=True, dtype=False, convert_dates=False).astype(object).fillna("")
-        return [[list(frame), *frame.to_numpy().tolist()]]
+        lines = filter(bytes.strip, path.read_bytes().splitlines())
+        records = [dict(json.loads(line, parse_constant=lambda nan: None)) for line in lines]
+        header = list(dict.fromkeys(key for record in records for key in record))
+        return [[header, *(["" if own.get(key) is None else own[key] for key in header] for own in records)]]
     import openpyxl
 
     grids = []
@@ -100,7 +101,7 @@ def read(path: Path, roles: Mapping[str, Sequence[str]], required: Sequence[str]
                     raise UserError(f"{path} has two columns called {doubled[0]}. Keep one.")
                 return _under_header(path, header, used, rows)
             likely = likely if len(likely) > 1 else list(filter(None, header))
-    except (csv.Error, ValueError, KeyError, zipfile.BadZipFile) as error:
+    except (csv.Error, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
         raise UserError(f"{path} cannot be read as a table ({first_line(error)}). Save it as CSV or .xlsx.") from None
     found = some([ascii(name[:30]) for name in likely], 12) or "nothing"
     raise UserError(
