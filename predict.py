@@ -130,7 +130,7 @@ def write_page(
     args: Namespace, root: Path, names: list[str], table: Columns, fit: Fit, record: runs.Record, reading: Reading
 ) -> None:
     chosen = {
-        "Least certain": sorted(range(len(names)), key=lambda row: -table["uncertainty"][row]),
+        "Least certain": sorted(set(range(len(names))) - set(fit.known), key=lambda row: -table["uncertainty"][row]),
         "Unfamiliar": fit.familiarity.likeness.argsort(stable=True)[: record["unfamiliar"] or 0].tolist(),
     }
 
@@ -196,7 +196,7 @@ def write_sample(args: Namespace, names: list[str], order: list[int], given: Map
     rows = [(names[row], given.get(row, "")) for place, row in ranked if place < len(places) or row in given]
     files.write_csv(args.sample, [("path", "label"), *rows])
     unit = "images" if fit.groups is None else "groups, for each of which one label is enough,"
-    print(f"Wrote a random sample of {len(places)} {unit} to {args.sample}. Label it, then pass it as --labels.")
+    print(f"Wrote a random sample of {len(places)} {unit} to {args.sample}")
 
 
 def main(args: Namespace) -> None:
@@ -241,8 +241,9 @@ def main(args: Namespace) -> None:
     record = {"format": files.FORMAT, "mode": predictor.mode.name, "n": len(names), **predictor.method.notes}
     record |= write_tables(args, stream, table, of_groups, listed.groups)
     record |= verdict.figures(fit, predictor.site.decide(predictor.site.rule(seen)))
+    record["measured_at_site"] = args.site and predictor.site.measured
     said = verdict.lines(record, sum(table["review"]), "groups" if listed.groups else "images")
-    record["verdict"] = "\n".join([*said, verdict.next_step(record, bool(args.site or args.save_site))])
+    record["verdict"] = "\n".join([*said, verdict.next_step(record, args)])
     inputs = {
         "checkpoint": files.file_digest(args.run / "model.pth"),
         "site": args.site and files.file_digest(args.site),
@@ -255,14 +256,14 @@ def main(args: Namespace) -> None:
     write_page(args, listed.root, names, table, fit, record, stream.reading)
     if skipped:
         warn(f"skipped {len(skipped)} images: {some([f'{name} ({reason})' for name, reason in skipped.items()])}")
-    print(record["verdict"])
     print(f"Wrote {len(names)} predictions to {args.csv}, {sum(table['review'])} marked for review")
     print(f"Page: {beside(args.csv, '.html')}")
     if args.save_site:
         predictor.save(args.save_site)
-        print(f"Wrote {args.save_site}. For later images of this site, pass it as --site.")
+        print(f"Wrote {args.save_site}, for --site")
     if args.sample:
         write_sample(args, names, order, given, fit)
+    print(f"\n{record['verdict']}")
 
 
 if __name__ == "__main__":

@@ -38,6 +38,7 @@ class Site:
     review_above: float = NEVER  # in doubt
     favoured: tuple[int, float] | None = None  # a class, and the probability from which it is named
     of_groups: bool = False  # those two thresholds hold for the mean of a group's images
+    measured: Record | None = None  # on a random sample, when it was fitted
 
     def decide(self, probs: Tensor) -> Tensor:
         if self.favoured is None:
@@ -202,5 +203,6 @@ class Fit:
             positive = favoured[0] if favoured else len(counts) - 1 - int(counts.flip(0).argmin())  # the rarer
             decided = (own.decide(unseen[judged]).numpy() for own in (replace(site, favoured=if_left_out), site))
             answers = unseen[judged].numpy(), np.where(truth == positive, *decided), truth
-            self.found["measured"] = labels.measure(*answers, self.engine.classes, positive, empty, wishes.confidence)
-        return site
+            measured = labels.measure(*answers, self.engine.classes, positive, empty, wishes.confidence)
+            self.found["measured"] = measured | {"unit": "images" if self.groups is None else "groups"}
+        return replace(site, measured=self.found.get("measured"))

@@ -1,6 +1,8 @@
 """How far to trust a site's predictions: the figures for predict.py's JSON, and the same in a few plain lines."""
 
 import math
+from argparse import Namespace
+from collections import Counter
 from collections.abc import Iterator, Mapping
 
 import torch
@@ -61,9 +63,10 @@ def figures(fit: Fit, predicted: Tensor) -> Record:
     here = dict(zip(engine.classes, torch.bincount(predicted, minlength=len(engine.classes)).tolist()))
     there = dict(zip(engine.classes, profile.class_counts.tolist())) if profile else None
     fell = collapsed(here, there)
+    written = Counter(fit.known.get(row, k) for row, k in enumerate(predicted.tolist()))  # labels replace predictions
     guess = (None, None) if fell or fit.known else estimate(fit, predicted, unlike)
     return {
-        "class_counts": here,
+        "class_counts": {name: written[k] for k, name in enumerate(engine.classes)},
         "source_class_counts": there,
         "collapsed": fell,
         "far_share": evidence.far_share(fit.seen, engine),
@@ -79,15 +82,15 @@ def _spelt(share: Record | None) -> str | None:
     return share and f"{share['value']:.0%} ({share['low']:.0%} to {share['high']:.0%})"  # type: ignore[return-value]
 
 
-def _measured(found: Record, unit: str) -> Iterator[str]:
+def _measured(found: Record, when: str = "") -> Iterator[str]:
     recalls = {name: own["recall"] for name, own in found["by_class"].items() if own["recall"]}
     both = [
         f"accuracy {_spelt(found | {'value': found['accuracy']})}",
         f"balanced accuracy {_spelt(found['balanced_accuracy'])}",
     ]
     first, second = both[::-1] if metrics.uneven(recall["n"] for recall in recalls.values()) else both
-    how = f"{found['labels']} random {unit}, each predicted without its label"
-    yield f"Measured {first}, and {second}, on {how}. In brackets: {100 * found['confidence']:g}% intervals."
+    how = f"{found['labels']} random {found['unit']}, each predicted without its label"
+    yield f"Measured{when} {first}, and {second}, on {how}. In brackets: {100 * found['confidence']:g}% intervals."
     if found["missing_classes"]:
         yield f"The sample has no {some(found['missing_classes'])}, whose recall is unknown. Label a larger --sample."
     elif "positive" in found:
@@ -99,13 +102,17 @@ def _measured(found: Record, unit: str) -> Iterator[str]:
     if found["unknown_class"]:
         yield f"{found['unknown_class']} of the sample are of a class that the model lacks, and count as errors."
     if found["unlabelled"]:
-        yield f"{found['unlabelled']} of the sample have no label: they widen the intervals, and count against a bound."
+        yield f"{found['unlabelled']} of the sample have no label: they were left empty, or added to the folder since."
+        yield "They widen the intervals, and count against a bound. A new --sample beside --labels lists them."
 
 
 def lines(found: Record, marked: int, unit: str = "images") -> Iterator[str]:
     """The first says whether to trust the predictions."""
     if "measured" in found:
-        yield from _measured(found["measured"], unit)
+        yield from _measured(found["measured"])
+    elif found["measured_at_site"]:
+        yield from _measured(found["measured_at_site"], " when the site file was fitted:")
+        yield "Those figures hold only for images like the ones that it was fitted on."
     elif found["labels"]:
         yield "The accuracy is unknown: the labels correct the predictions, but are not the random ones of a --sample."
     elif found["accuracy_interval"]:
@@ -120,6 +127,7 @@ def lines(found: Record, marked: int, unit: str = "images") -> Iterator[str]:
         aim = f"{100 * promise['max_error']:g}% errors at {100 * promise['confidence']:g}% confidence"
         if promise["accepted"]:
             yield f"After a review of {marked} images, the other {unit} have at most {aim}."
+            yield f"For that, {promise['fitted'] or 'none'} of the labels correct the model, and the others test it."
         elif marked:
             yield f"At most {aim} is not achievable on {promise['labels']} random labels, so all is marked for review."
             yield f"They correct the model instead. The next test takes {promise['more_labels']} more: add --sample."
@@ -135,21 +143,28 @@ def lines(found: Record, marked: int, unit: str = "images") -> Iterator[str]:
     if found["collapsed"]:
         yield "Warning: the predictions have collapsed onto few classes. If you know the shares, pass --class-shares."
     for what, key in {"style": "far_share", "content": "unlike_share"}.items():
-        if (share := found[key]) is not None:
+        if (share := found[key]) is not None and found["n"] >= labels.FEWEST:
             how = "near the sources" if share <= NEAR else "some way off" if share <= FAR else "far from the sources"
-            yield f"In {what} the site is {how}: {share:.0%} of its images lie where 5% of source validation do."
+            yield f"In {what} the site is {how}: {share:.0%} of its images are unusual, against 5% at the sources."
     if found["unfamiliar"]:
-        yield f"{found['unfamiliar']} images are unlike both the training data and the site: label or review them."
+        yield f"Unlike both the training data and the site, and so marked unless labelled: {found['unfamiliar']}."
 
 
-def next_step(found: Record, kept: bool) -> str:
-    """`kept`: a site file was read or written."""
+def next_step(found: Record, args: Namespace) -> str:
+    """`args` are predict.py's."""
+    if args.sample:
+        classes = some(list(found["class_counts"]), LISTED)
+        return f"Next: fill in the column `label` of {args.sample} ({classes}), and pass it as --labels."
+    if found["measured_at_site"]:
+        return "Next: review the marked images. If the site's images change, fit it again with a new --sample."
     if "measured" not in found:
-        return "Next: pass --sample FILE, label its images and pass it as --labels. That measures the accuracy here."
+        sample = "fit the site again with" if args.site else "pass"
+        return f"Next: {sample} --sample FILE, label its images and pass it as --labels. That measures the accuracy."
+    larger = "pass --sample with a new name beside --labels, and label the rows that it adds"
     if found["measured"]["missing_classes"] or found.get("certificate", {}).get("accepted") == 0:
-        return "Next: pass --sample with a new name beside --labels, and label the rows that it adds."
-    serve = "pass the site file as --site for later images" if kept else "keep this fit with --save-site"
-    return f"Next: if the lower ends of these intervals are good enough, {serve}; else label a larger --sample."
+        return f"Next: {larger}."
+    serve = "pass the site file as --site for later images" if args.save_site else "keep this fit with --save-site"
+    return f"Next: if the lower ends of these intervals are good enough, {serve}. If not, {larger}."
 
 
 def class_table(found: Record) -> Table:

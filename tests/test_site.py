@@ -3,6 +3,7 @@
 import csv
 import pickle
 import shutil
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -213,6 +214,7 @@ def test_wrong_flags(site, flags, words):
 def labelled(site, count, label=lambda path: path.split("/")[0]):
     """The sample, filled in and saved as a spreadsheet does it."""
     site.predict("--sample", table := site.csv.with_name(f"sample{count}.csv"), "--sample-size", count)
+    assert site.record()["verdict"].endswith(f"{table} (bar, dot, pole), and pass it as --labels.")
     paths = [row["path"] for row in csv.DictReader(table.read_text().splitlines())]
     lines = ["Path;Label", *(f"{path.replace('/', chr(92))};{label(path).upper()} " for path in paths), ";"]
     table.write_text("\r\n".join(lines), encoding="utf-8-sig")
@@ -286,7 +288,10 @@ def test_a_bound_that_spares_only_labelled_images_is_none_and_costs_no_correctio
 
 def test_shares_hold_after_labels_and_a_sensitivity_is_met(site):
     table, paths = labelled(site, 60)
-    site.predict("--labels", table, "--class-shares", "bar=0.5", "dot=0.4")
+    shared = table.with_name("shared.pth")
+    rows = site.predict("--labels", table, "--class-shares", "bar=0.5", "dot=0.4", "--save-site", shared)
+    assert site.record()["class_counts"] == Counter(row["prediction"] for row in rows)  # with the labels
+    site.predict("--site", shared)
     assert list(site.record()["class_counts"].values()) == [60, 48, 12]
     rows = site.predict("--labels", table, "--sensitivity", "dot=0.9")
     point, rest = site.record()["operating_point"], [row for row in rows if row["path"] not in paths]
@@ -349,11 +354,14 @@ def test_with_a_site_file_one_image_gets_what_it_got_in_the_folder(site, trained
         for r in site.predict("--mode", mode, "--labels", table, "--reject", "0.3", "--save-site", kept)
         if r["path"] not in paths
     ]
-    columns = ["prediction", "unfamiliar", "review"]
+    columns, measured = ["prediction", "unfamiliar", "review"], site.record()["measured"]
     for row in [next(r for r in rows if r["review"] == mark) for mark in "01"]:
         (alone,) = site.predict("--images", site.images / row["path"], "--site", kept)
         assert [alone[name] for name in columns] == [row[name] for name in columns]
         assert float(alone["p_dot"]) == pytest.approx(float(row["p_dot"]), abs=1e-3)
+    said = site.record()["verdict"]
+    assert site.record()["measured_at_site"] == measured and f"accuracy {measured['accuracy']:.0%}" in said
+    assert "unknown" not in said and "In style" not in said and "Next: review" in said
     run("export", "--run", site.run, "--site", kept, "--pt2", exported := kept.with_suffix(".pt2"))
     probs, unfamiliar, review, _ = torch.export.load(exported).module()(
         trained.pixels(site.images / row["path"] for row in rows)
