@@ -1,8 +1,9 @@
-"""The guide to one's own images, from the first command to a served site, with tiny networks for the pretrained."""
+"""The README and the guide to one's own images, up to a served site, with tiny networks for the pretrained."""
 
 import csv
 import re
 import shlex
+import shutil
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -39,6 +40,14 @@ def clinics(tmp_path, monkeypatch):
         Image.fromarray((np.asarray(image)[..., 0] > 130).astype(np.uint8)).save(Path("street/labels", name))
     Path("names.txt").write_text("ground\nshape\n")
 
+    tiny = {"backbone": "tiny", "weights": "none"}
+    presets = {"probe": replace(train.PROBE, **tiny, image_size=32), "adopted": train.Recipe(image_size=32)}
+    masks = replace(segment.PRESETS["cpu"], **tiny, iterations=2, train_size=(32, 32), test_size=(32, 32))
+    with mock.patch.dict(train.PRESETS, presets), mock.patch.dict(segment.PRESETS, cpu=masks):
+        yield {name: CLASSES[label] for name, label in truth.items()}
+
+
+def adoptable_model():
     model, paths = torchvision.models.resnet18(num_classes=2), sorted(Path("clinics").glob("*/*/*"))
     x = torch.stack([torchvision.transforms.functional.to_tensor(Image.open(path).resize((32, 32))) for path in paths])
     labels, optimizer = (
@@ -51,28 +60,34 @@ def clinics(tmp_path, monkeypatch):
         optimizer.step()
     torch.save(model.state_dict(), "mine.pth")
 
-    tiny = {"backbone": "tiny", "weights": "none"}
-    presets = {"probe": replace(train.PROBE, **tiny, image_size=32), "adopted": train.Recipe(image_size=32)}
-    masks = replace(segment.PRESETS["cpu"], **tiny, iterations=2, train_size=(32, 32), test_size=(32, 32))
-    with mock.patch.dict(train.PRESETS, presets), mock.patch.dict(segment.PRESETS, cpu=masks):
-        yield {name: CLASSES[label] for name, label in truth.items()}
 
-
-def test_the_guide_leads_to_a_served_site(clinics):
+def follow(page, labels):
+    """Run the page's examples, but for the set-up, and label the sample. Returns the run folder."""
     folder = ""
-    for kind, code in re.findall(r"```(bash|python)\n(.*?)```", (REPO / "docs/own-data.md").read_text(), re.DOTALL):
+    for kind, code in re.findall(r"```(bash|python)\n(.*?)```", (REPO / page).read_text(), re.DOTALL):
         if kind == "python":
             exec(code, {})
-        for line in code.splitlines() if kind == "bash" else ():
+        for line in code.splitlines() if kind == "bash" and "run_tests.sh" not in code else ():
             if line.startswith("run="):
                 folder = line.removeprefix("run=")
                 continue
-            _, stage, *flags = shlex.split(line.replace("$run", folder))
-            run(stage.replace("-", "_"), *flags, *["--no-figures"] * (stage == "run-all"))
+            _, stage, *flags = shlex.split(line.replace("$run", folder), comments=True)
+            run(stage.removesuffix(".py").replace("-", "_"), *flags, *["--no-figures"] * (stage == "run-all"))
             if "--sample to_label.csv" in line:
-                labelled = [f"{path},{clinics[path]}" for path in rows("to_label.csv")]
+                labelled = [f"{path},{labels[path]}" for path in rows("to_label.csv")]
                 Path("to_label.csv").write_text("\n".join(["path,label", *labelled]))
+    return folder
 
+
+def test_the_readme_alone_leads_to_a_served_site(clinics):
+    shutil.copy("new_site/img001.jpg", "one_more.png")
+    follow("README.md", clinics)
+    assert len(rows("predictions.csv")) == 90 and rows("one.csv")["one_more.png"]["prediction"] == clinics["img001.jpg"]
+
+
+def test_the_guide_leads_to_a_served_site(clinics):
+    adoptable_model()
+    folder = follow("docs/own-data.md", clinics)
     whole, served = rows("predictions.csv"), Predictor(folder, site="site.pth")
     unlabelled = [name for name, row in whole.items() if row["labelled"] == "0"]
     expected = [[float(whole[name][f"p_{k}"]) for k in CLASSES] for name in unlabelled]
