@@ -33,23 +33,30 @@ def drawn(order: Sequence[int], labels: Mapping[int, int]) -> list[int]:
     return list(order[:end]) if by_chance < CHANCE else []
 
 
-def share(hits: int, count: int, confidence: float, unknown: int = 0) -> Record | None:
+def share(hits: float, count: float, confidence: float, unknown: int = 0) -> Record | None:
     """With Clopper and Pearson's interval, for which the `unknown` cases may have gone either way."""
-    from scipy.stats import binomtest
+    from scipy.stats import beta
 
     if not count:
         return None
-    low, high = (binomtest(own, count + unknown).proportion_ci(confidence) for own in (hits, hits + unknown))
-    return {"value": hits / count, "low": float(low.low), "high": float(high.high), "n": count}
+    tail, misses = (1 - confidence) / 2, count - hits
+    low = beta.ppf(tail, hits, misses + unknown + 1) if hits else 0
+    high = beta.isf(tail, hits + unknown + 1, misses) if misses else 1
+    return {"value": hits / count, "low": float(low), "high": float(high), "n": count}
 
 
-def _mean_of(shares: Sequence[Record], missing: int) -> Record:
-    """The interval comes from those of the terms (Zou and Donner, 2008). The `missing` ones may be anything."""
+def _mean_of(shares: Sequence[Record], missing: int, confidence: float) -> Record:
+    """The interval spans two, each too narrow in some cases. The `missing` terms may be anything.
+
+    One comes from those of the terms (Zou and Donner, 2008); the other is that of one share at Kish's effective size.
+    """
     value = float(np.mean([one["value"] for one in shares]))
     below, above = (math.hypot(*(one[end] - one["value"] for one in shares)) / len(shares) for end in ("low", "high"))
+    effective = len(shares) ** 2 / sum(1 / one["n"] for one in shares)
+    pooled = share(value * effective, effective, confidence) or {}
+    low, high = min(value - below, pooled["low"]), max(value + above, pooled["high"])
     known = len(shares) / (len(shares) + missing)
-    low, high = known * (value - below), known * (value + above) + 1 - known
-    return {"value": value, "low": low, "high": high, "n": sum(one["n"] for one in shares)}
+    return {"value": value, "low": known * low, "high": known * high + 1 - known, "n": sum(one["n"] for one in shares)}
 
 
 def _auc(scores: np.ndarray, positive: np.ndarray, confidence: float) -> Record | None:
@@ -88,7 +95,8 @@ def measure(
     found = {"accuracy": overall["value"], "low": overall["low"], "high": overall["high"], "confidence": confidence}
     found |= {"labels": len(truth), "unlabelled": empty, "unknown_class": int((truth == UNKNOWN).sum())}
     missing = [name for name, own in by_class.items() if not own["recall"]]
-    found |= {"balanced_accuracy": _mean_of(recalls, len(missing)), "by_class": by_class, "missing_classes": missing}
+    balanced = _mean_of(recalls, len(missing), confidence)
+    found |= {"balanced_accuracy": balanced, "by_class": by_class, "missing_classes": missing}
     if len(classes) == 2:
         known = truth != UNKNOWN
         auc = None if empty else _auc(probs[known, positive], truth[known] == positive, confidence)

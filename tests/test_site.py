@@ -117,6 +117,16 @@ def test_the_intervals_of_the_auc_and_the_balanced_accuracy_cover():
     assert (np.mean(covered, 0) >= 0.9).all()
 
 
+@pytest.mark.parametrize("recall", [0.06, 0.94])
+def test_the_interval_of_the_balanced_accuracy_covers_with_few_labels_in_each_of_many_classes(recall):
+    truth, covered = np.arange(42) % 7, 0
+    for errors in range(43):  # each in another class, as far as that goes
+        predicted = np.where(np.arange(42) < errors, (truth + 1) % 7, truth)
+        found = labels.measure(np.eye(7)[predicted], predicted, truth, "abcdefg", 1, 0, 0.95)["balanced_accuracy"]
+        covered += stats.binom.pmf(errors, 42, 1 - recall) * (found["low"] <= recall <= found["high"])
+    assert covered >= 0.95
+
+
 @pytest.mark.parametrize("worst", [0.16, 0.3, 0.6])
 def test_a_bound_holds_though_labels_are_added_until_it_is_met(worst):
     rng, held, accepted = np.random.default_rng(0), [], []
