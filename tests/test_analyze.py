@@ -134,7 +134,7 @@ def test_the_report_opens_with_the_finding_marks_quotes_and_stands_alone(analyse
     assert finding["winner"] in text.split("\n\n")[1] and "points against baseline/plain" in finding["text"]
     assert "sketch (quoted)" in text and "The recipe differs" in text and "not those published for PACS" in text
     notes = (folder / "tables/accuracy.md").read_text()
-    assert "only sketch is an untouched test" in notes and "compared once on the target accuracy" in notes
+    assert "of its steps also scored sketch" in notes and "compared once on the target accuracy" in notes
     assert "coefficient (quoted)" not in text  # the thesis's is over four folds
     figures = {path.stem for path in folder.glob("figures/*.pdf")}
     assert figures == {

@@ -24,7 +24,7 @@ POOLED_NOTE = (
 )
 AUTO_NOTE = (
     "The rule of auto was developed on Office-31, BloodCells, BreastUltrasound and PACS without sketch. "
-    "Of their domains only sketch is an untouched test of it."
+    "Pilots that suggested some of its steps also scored sketch."
 )
 INPER_NOTE = (
     "Our readings of InPer (HoPer's stage and query, EnIn's mask term) were compared once on the target accuracy of "
