@@ -1,4 +1,4 @@
-"""The published summaries still give the published accuracies."""
+"""The published summaries still give the published accuracies, and the manual prints what is stored."""
 
 import tarfile
 from functools import cache
@@ -34,3 +34,65 @@ def test_the_report_knows_the_papers_weights_and_what_chose_the_short_recipe(ana
     assert "not comparable: epochs 5 (paper: 50), preset" in report and "(paper: IMAGENET1K" not in report
     assert "These runs are not comparable" not in report
     assert "a pilot that scored sketch" in report
+
+
+def printed(page, heading, label):
+    """The figures of the first row with that label under a heading, without their deviations."""
+    text = (REPO / page).read_text().partition(heading)[2]
+    row = next(line for line in text.splitlines() if line.startswith(f"| {label}"))
+    return [float(cell.partition("±")[0]) for cell in row.split("|")[2:-1] if cell.strip()]
+
+
+def stored(file, mode):
+    """Percent by domain, and their mean."""
+    rows = pd.read_csv(REPO / "results" / file)
+    means = 100 * rows[rows["mode"] == mode].groupby("domain")["accuracy"].mean()
+    return [*means, means.mean()]
+
+
+def as_printed(figures):
+    return pytest.approx(figures, abs=0.051)
+
+
+@pytest.mark.parametrize(
+    ("label", "file", "mode"),
+    [
+        ("script", "probe/script.csv", "class_token"),
+        ("`probe` |", "probe/accuracies.csv", "plain"),
+        ("with `auto`", "probe/accuracies.csv", "auto"),
+        ("`dino`", "dino/accuracies.csv", "plain"),
+        ("`probe` without views", "probe/without_views.csv", "plain"),
+        ("that on DINOv2-B", "probe/dinov2_base.csv", "plain"),
+        ("and with `auto`", "probe/dinov2_base.csv", "auto"),
+    ],
+)
+def test_the_manual_prints_the_stored_accuracies(label, file, mode):
+    both = stored(f"PACS/{file}", mode) + stored(f"Office31/{file}", mode)
+    assert printed("docs/results.md", "## PACS and Office-31", label) == as_printed(both)
+
+
+@pytest.mark.parametrize("mode", ["plain", "t3a", "t3a_original", "auto"])
+def test_the_manual_prints_three_seeds_of_the_cpu_preset(mode):
+    file = "PACS/cpu/default_recipe.csv"
+    assert pd.read_csv(REPO / "results" / file).groupby(["mode", "domain"])["seed"].nunique().eq(3).all()
+    assert printed("docs/results.md", "| `cpu`, accuracy", f"`{mode}`") == as_printed(stored(file, mode))
+
+
+@pytest.mark.parametrize(
+    ("label", "file", "mode"),
+    [
+        ("`probe`", "accuracies.csv", "plain"),
+        ("with `auto`", "accuracies.csv", "auto"),
+        ("`probe` on DINOv2-B", "dinov2_base.csv", "auto"),
+    ],
+)
+def test_the_readme_repeats_them(label, file, mode):
+    means = [stored(f"{data}/probe/{file}", mode)[-1] for data in ("PACS", "Office31")]
+    assert printed("README.md", "## Results", label)[:2] == as_printed(means)
+
+
+@pytest.mark.parametrize(("label", "mode"), [("`probe`", "plain"), ("with `auto`", "auto"), ("and 40", "labels")])
+def test_the_readme_prints_the_stored_figures_of_the_medical_sets(label, mode):
+    cases = pd.read_csv(REPO / "results/auto/cases.csv").query("preset == 'probe' and case == 'whole'")
+    means = 100 * cases[cases["mode"] == mode].groupby("data")["balanced"].mean()
+    assert printed("README.md", "## Results", label)[-2:] == as_printed(list(means[["BloodCells", "BreastUltrasound"]]))
