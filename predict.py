@@ -129,8 +129,9 @@ def columns(
 def write_page(
     args: Namespace, root: Path, names: list[str], table: Columns, fit: Fit, record: runs.Record, reading: Reading
 ) -> None:
+    unlabelled = [row for row in range(len(names)) if row not in fit.known]
     chosen = {
-        "Least certain": sorted(set(range(len(names))) - set(fit.known), key=lambda row: -table["uncertainty"][row]),
+        "Least certain": sorted(unlabelled, key=lambda row: -table["uncertainty"][row]),
         "Unfamiliar": fit.familiarity.likeness.argsort(stable=True)[: record["unfamiliar"] or 0].tolist(),
     }
 
@@ -242,7 +243,7 @@ def main(args: Namespace) -> None:
     record |= write_tables(args, stream, table, of_groups, listed.groups)
     record |= verdict.figures(fit, predictor.site.decide(predictor.site.rule(seen)))
     record["measured_at_site"] = args.site and predictor.site.measured
-    said = verdict.lines(record, sum(table["review"]), "groups" if listed.groups else "images")
+    said = verdict.lines(record, sum(table["review"]), fit.unit_name)
     record["verdict"] = "\n".join([*said, verdict.next_step(record, args)])
     inputs = {
         "checkpoint": files.file_digest(args.run / "model.pth"),

@@ -111,6 +111,10 @@ class Fit:
         self.unit_likeness = own.scatter_reduce(0, self.units, own, "amin")[self.units]
         self.found: Record = {}
 
+    @property
+    def unit_name(self) -> str:
+        return "images" if self.groups is None else "groups"
+
     def by_group(self, values: Tensor) -> Tensor:
         """Each row gets its group's mean."""
         if self.groups is None:
@@ -204,5 +208,5 @@ class Fit:
             decided = (own.decide(unseen[judged]).numpy() for own in (replace(site, favoured=if_left_out), site))
             answers = unseen[judged].numpy(), np.where(truth == positive, *decided), truth
             measured = labels.measure(*answers, self.engine.classes, positive, empty, wishes.confidence)
-            self.found["measured"] = measured | {"unit": "images" if self.groups is None else "groups"}
+            self.found["measured"] = measured | {"unit": self.unit_name}
         return replace(site, measured=self.found.get("measured"))
