@@ -1,12 +1,16 @@
 """Screen readings of EnIn, an input recipe and the rival methods on a small copy of PACS.
 
     python benchmarks/enin.py runs/enin results/enin/runs.csv [screen] [rivals] [check]
+    python benchmarks/enin.py runs/enin_long results/enin/long.csv long
 
 `inper18_short` at 112 px for three epochs, on 800 training images of each of two sources, scored on 800 images of each
 other domain. The rule, fixed before any run: a reading replaces ours if the 95% interval of its gain on art_painting
 lies above zero; of several, the best does. Sketch has no say in that. The pilot that suggested MORE_MIXING scored both
 targets, so for that reading this is a repeat, and no independent test; photo and cartoon, as targets of the other two,
 are one. RIVALS get one seed. Finished runs are kept.
+
+`long` trains for 30 epochs, in bfloat16 where the processor has it. It tests two explanations of EnIn's shortfall at
+once: short training, and an epoch that was chosen on the target.
 """
 
 import sys
@@ -78,7 +82,7 @@ ADDED = {"enin_zero_outside": ZeroOutside, "enin_both": BothBranches, "fact": Fa
 SCREENED = "baseline", "enin", MORE_MIXING, "dsu", *ADDED
 
 
-def scored(out, method, seed, targets):
+def scored(out, method, seed, targets, epochs=3, precision="fp32"):
     """Rows for one training. The first target is also scored after each epoch."""
     sources = sorted({*FIRST, *SECOND} - set(targets))
     data = out / "_".join(sources)
@@ -87,9 +91,10 @@ def scored(out, method, seed, targets):
         for domain in (*sources, *targets):
             common.sample(domain, 1000 if domain in sources else 800, with_room)
         with_room.rename(data)
-    flags = f"--preset inper18_short --image-size 112 --epochs 3 --watch-target --method {method} --seed {seed}".split()
+    flags = f"--preset inper18_short --image-size 112 --epochs {epochs} --watch-target".split()
+    flags += ["--method", method, "--seed", str(seed)]
     flags += ["--dataset", str(data), "--out", str(out / "runs"), "--test-domain", targets[0], "--source-domain"]
-    changes = ["split=grouped", "precision=fp32", *FACT * method.startswith("fact")]
+    changes = ["split=grouped", f"precision={precision}", *FACT * method.startswith("fact")]
     train.main(train.get_parser().parse_args([*flags, *sources, "--set", *changes]))
     [run] = (out / "runs" / data.name / "inper18_short" / method).glob(f"*/seed{seed}")
     history = files.read_json(run / "train.json")["history"]
@@ -97,13 +102,13 @@ def scored(out, method, seed, targets):
         predictor, paths = Predictor(run, mode="plain"), sorted((data / targets[1]).glob("*/*"))
         right = [predictor.classes[k] == path.parent.name for k, path in zip(predictor(paths).argmax(1), paths)]
         files.write_json(other, {"accuracy": sum(right) / len(right)})
-    epochs = {
+    by_rule = {
         "accuracy": history[-1]["target_accuracy"],
         "best_validation": train.kept_epoch(history, "best")["target_accuracy"],
         "oracle": max(entry["target_accuracy"] for entry in history),
     }
     own = {"method": method, "seed": seed}
-    return [own | {"target": targets[0]} | epochs, own | {"target": targets[1]} | files.read_json(other)]
+    return [own | {"target": targets[0]} | by_rule, own | {"target": targets[1]} | files.read_json(other)]
 
 
 def contrast(table, first, second):
@@ -137,8 +142,10 @@ if __name__ == "__main__":
         "rivals": [(method, 1, FIRST) for method in RIVALS],
         "check": [(method, seed, SECOND) for seed in SEEDS for method in SCREENED[:3]],
     }
+    wanted = sys.argv[3:] or list(parts)
+    parts["long"] = [(method, seed, FIRST, 30, "auto") for seed in SEEDS for method in ("baseline", "enin", "dsu")]
     rows = []
-    for job in (job for part in sys.argv[3:] or parts for job in parts[part]):
+    for job in (job for part in wanted for job in parts[part]):
         rows += scored(out, *job)
         csv.parent.mkdir(parents=True, exist_ok=True)
         pd.DataFrame(rows).to_csv(csv, index=False)
