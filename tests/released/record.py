@@ -3,6 +3,7 @@
 cd CHECKOUT && python PATH/TO/record.py FOLDER
 """
 
+import csv
 import os
 import shutil
 import subprocess
@@ -21,7 +22,7 @@ COMMANDS = [
     f"tune.py {EXPERIMENT} {RECIPE} --method mixstyle --trial-epochs 1",
     f"train.py {EXPERIMENT} {RECIPE} --method mixstyle --config tuned",
     f"extract_stats.py {EXPERIMENT} --method mixstyle",
-    f"tta.py {EXPERIMENT} --method mixstyle --mode plain single_1 hoper auto auto_v1",
+    f"tta.py {EXPERIMENT} --method mixstyle --mode plain single_1 hoper auto",
     "analyze.py --dataset shapes --preset demo --no-figures",
     *(
         f"predict.py --run {RUN} --images shapes/snow --csv {mode}.csv --mode {mode}"
@@ -35,12 +36,31 @@ COMMANDS = [
     f"--weights {RUN}/model.pth --iterations 2 --set train_size=48,32 test_size=48,32 precision=fp32",
 ]
 
+# By name, the run and the flags of a site file. NAME.csv has the answers of its fit, and NAME_served.csv of the file.
+SITES = {
+    "reject": (RUN, "--labels to_label.csv --reject 0.3"),
+    "sensitivity": (RUN, "--mode smooth --labels to_label.csv --sensitivity dot=0.8"),
+    "bounded": (RUN, "--mode single_1 --labels to_label.csv --max-error 0.5"),
+    "shares": (RUN, "--mode prototypes --class-shares bar=0.5"),
+    "views": ("runs/loose/probe/baseline/snow/seed42", ""),
+}
+COMMANDS += [f"predict.py --run {RUN} --images new_site --csv unlabelled.csv --sample to_label.csv"]
+for name, (run, flags) in SITES.items():
+    COMMANDS.append(f"predict.py --run {run} --images new_site --csv {name}.csv {flags} --save-site {name}.pth")
+    COMMANDS.append(f"predict.py --run {run} --images new_site --csv {name}_served.csv --site {name}.pth")
+
+
+def fill_sample(table):
+    paths = [row["path"] for row in csv.DictReader(table.read_text().splitlines())]
+    table.write_text("\n".join(["path,label", *(f"{path},{path.split('/')[0]}" for path in paths), ""]))
+
 
 def make_inputs(folder):
     from support import make_dataset
     from test_segment import make_pairs
 
     make_dataset(folder / "shapes")
+    make_dataset(folder, ["new_site"], count=30, seed=3)
     make_dataset(folder / "loose", classes=list("abcd"), count=6)
     for path in list(folder.glob("loose/*/*/*_[0-3].png")):  # a patient's folder beside single images
         (path.parent / "patient").mkdir(exist_ok=True)
@@ -58,10 +78,13 @@ def main():
             script, *flags = command.split()
             environment = os.environ | {"OMP_NUM_THREADS": "1"}
             subprocess.run([sys.executable, CHECKOUT / script, *flags], cwd=scratch, env=environment, check=True)
+            if "--sample" in flags:
+                fill_sample(Path(scratch, "to_label.csv"))
         for path in sorted(Path(scratch).rglob("*")):
             name = path.relative_to(scratch)
             # Caches, logs and pictures are no part of the format, and the trials' weights would triple the size.
             left_out = {".cache", "tensorboard"} & set(name.parts) or path.match("trial*/model.pth")
+            left_out = left_out or path.suffix == ".html"
             if path.is_file() and not left_out and path.stem not in ("matches", "predictions"):
                 tar.add(path, name)
 
