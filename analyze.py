@@ -15,9 +15,11 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from styledg import catalog, files, flags, jobs, runs
-from styledg.errors import UserError, some, warn
-from styledg.runs import Record
+from styledg import flags, selection
+from styledg.data import catalog
+from styledg.runtime import files, jobs, runs
+from styledg.runtime.errors import UserError, some, warn
+from styledg.runtime.runs import Record
 
 if TYPE_CHECKING:  # pandas, statsmodels and matplotlib would triple the time of --help
     from styledg.report.collect import Results
@@ -104,9 +106,9 @@ def load_results(args: Namespace, experiment: runs.Experiment) -> Results:
         raise UserError(f"there are no runs in {experiment.folder}. {fix}")
     known = catalog.lookup(args.dataset)
     names = sorted({name for run in selected for name in (run.test_domain, *run.sources)})
-    domains, sources = flags.test_domains(args, names, known), flags.source_domains(args, names, known)
+    domains, sources = selection.test_domains(args, names, known), selection.source_domains(args, names, known)
     wanted = {"test_domain": domains, "sources": sources and [sources], "seed": args.seed}
-    wanted["method"] = args.method and flags.method_names(args)
+    wanted["method"] = args.method and selection.method_names(args)
     results = collect.load([run for run in selected if all(vars(run)[k] in own for k, own in wanted.items() if own)])
     if results.frame.empty:
         for caveat in results.caveats:
@@ -149,7 +151,7 @@ def thesis_statistics(results: Results, reference: str | None) -> Record | None:
 def analyse_runs(args: Namespace) -> None:
     from styledg.report import collect, figures, mistakes, papers, significance, tables
 
-    experiment = flags.open_experiment(args, trained=True)
+    experiment = selection.open_experiment(args, trained=True)
     results = (everything := load_results(args, experiment)).comparable()
     rivals = results.rivals.assign(mode=results.rivals["pipeline"])
     reference = check_reference(args.reference or rivals["mode"].iloc[0], list(rivals["mode"].unique()))

@@ -6,12 +6,12 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Protocol
 
-from styledg import catalog, layouts, manifest, sheets
-from styledg.catalog import Known, plain_name
-from styledg.errors import UserError, some, warn
-from styledg.files import digest
-from styledg.images import images_below, subfolders
-from styledg.layouts import LAYOUT, NO_DOMAIN, Dataset, Sample, file_name
+from styledg.data import catalog, layouts, manifest, table_files
+from styledg.data.catalog import Known, plain_name
+from styledg.data.finding import images_below, subfolders
+from styledg.data.layouts import LAYOUT, NO_DOMAIN, Dataset, Sample, file_name
+from styledg.runtime.errors import UserError, some, warn
+from styledg.runtime.files import digest
 
 VALIDATION_SHARE = 0.2
 
@@ -41,7 +41,7 @@ def find(known: Known, data_root: Path) -> Path | None:
 
 def scan(folder: Path, known: Known | None = None, exclude: Sequence[str] = (), columns: Sequence[str] = ()) -> Dataset:
     """`folder` may also be a manifest. Files that fit a pattern of `exclude` are left out."""
-    if folder.is_file() and folder.suffix.lower() in sheets.SUFFIXES:
+    if folder.is_file() and folder.suffix.lower() in table_files.SUFFIXES:
         return manifest.read([folder], folder, exclude, columns)
     if not folder.is_dir():
         names = ", ".join(entry.name for entry in catalog.DATASETS.values())

@@ -20,10 +20,13 @@ from pathlib import Path, PurePosixPath
 
 import torch
 
-from styledg import catalog, datasets, files, flags, jobs, runs
-from styledg.catalog import Known, Source
-from styledg.errors import UserError, first_line, warn
-from styledg.images import is_image, subfolders
+from styledg import datasets, flags, selection
+from styledg.data import catalog
+from styledg.data.catalog import Known, Source
+from styledg.data.finding import subfolders
+from styledg.data.images import is_image
+from styledg.runtime import files, jobs, runs
+from styledg.runtime.errors import UserError, first_line, warn
 
 SEARCH_DEPTH = 4  # how far below an archive's top the domains may lie
 
@@ -189,7 +192,7 @@ def obtain(known: Known, attempts: Sequence[Sequence[Source]], data_root: Path) 
 
 
 def main(args: Namespace) -> None:
-    known, root = catalog.lookup(args.dataset), flags.data_root(args)
+    known, root = catalog.lookup(args.dataset), selection.data_root(args)
     if args.origins and not (known and known.sources):
         raise UserError(f"--from unpacks PACS, VLCS or OfficeHome, not {args.dataset}. Unpack your own data yourself.")
     if args.sha256 and len(args.origins or []) != 1:
@@ -203,13 +206,13 @@ def main(args: Namespace) -> None:
             raise UserError(f"{present} exists already and is left alone. Move it away, or pass another --data-root.")
         folder = present
     elif known.name == "demo":
-        folder = flags.demo_folder(args)
+        folder = selection.demo_folder(args)
     else:
         own = [Source(origin, sha256=args.sha256) for origin in args.origins or []]
         folder = obtain(known, [own] if own else [[source] for source in known.sources], root)
     if args.lists:
         fetch_lists(root)
-    flags.report_counts(str(folder), datasets.scan(folder, known, args.exclude or (), args.columns or ()))
+    selection.report_counts(str(folder), datasets.scan(folder, known, args.exclude or (), args.columns or ()))
 
 
 if __name__ == "__main__":

@@ -21,12 +21,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from styledg import adapt, files, flags, jobs, manifest, modes
-from styledg.errors import UserError, first_line
-from styledg.images import PAD_COLOUR, sides
-from styledg.predictor import Predictor
-from styledg.sites import Site
-from styledg.views import Views
+from styledg import flags, selection
+from styledg.adapt import protocol
+from styledg.adapt.views import Views
+from styledg.data import image_lists
+from styledg.data.images import PAD_COLOUR, sides
+from styledg.runtime import files, jobs
+from styledg.runtime.errors import UserError, first_line
+from styledg.site.predictor import Predictor
+from styledg.site.sites import Site
 
 TOLERANCE = 1e-4  # on any probability
 CHECKED_IMAGES = 3
@@ -48,7 +51,7 @@ def get_parser() -> ArgumentParser:
     add("--pt2", type=Path, metavar="FILE", help="for torch.export.load")
     add("--images", type=Path, help="a site's folder: the file keeps the mode's adaptation to it")
     add("--overwrite", action="store_true", help="replace files that exist")
-    modes.add_flags(parser, batch_size=False)
+    flags.add_mode_settings(parser, batch_size=False)
     return parser
 
 
@@ -107,7 +110,7 @@ def checked(kind: str, module: Frozen, samples: list[Tensor], metadata: dict[str
 
 
 def main(args: Namespace) -> None:
-    mode = modes.one_from_flags(args.mode or ("auto" if args.images else "plain"), args)
+    mode = flags.chosen_mode(args.mode or ("auto" if args.images else "plain"), args)
     targets = {kind: path for kind, path in {"onnx": args.onnx, "pt2": args.pt2}.items() if path}
     if not targets or args.onnx == args.pt2:
         raise UserError("name the files to write: --onnx FILE, --pt2 FILE, or both with two names.")
@@ -119,9 +122,9 @@ def main(args: Namespace) -> None:
         if path.is_dir() or (path.exists() and not args.overwrite):
             raise UserError(f"{path} exists. Pass another --{kind}, or --overwrite if it is a file to replace.")
         if args.images:
-            flags.refuse_output_in(args.images, path, f"--{kind}")
+            selection.refuse_output_in(args.images, path, f"--{kind}")
     predictor = Predictor(args.run, mode, "cpu", args.intensity, args.site, "fp32")
-    if (mode := predictor.mode).kind is not adapt.Method and mode.kind.frozen is adapt.Method.frozen:
+    if (mode := predictor.mode).kind is not protocol.Method and mode.kind.frozen is protocol.Method.frozen:
         raise UserError(f"{mode.name} has no fixed form to export. Pass --mode plain, or --mode auto with --images.")
     if predictor.method.adapts and not (args.images or args.site):
         raise UserError(f"{mode.name} adapts to a site. Add --images FOLDER, or pass --mode plain or single_1.")
@@ -130,7 +133,7 @@ def main(args: Namespace) -> None:
     reading, size, count = predictor.reading, predictor.engine.image_size, 0
     samples = [torch.randint(256, (CHECKED_IMAGES, *sides(size), 3), generator=torch.Generator().manual_seed(0)).byte()]
     if args.images:
-        listed = manifest.new_images(args.images, args.exclude or ())
+        listed = image_lists.new_images(args.images, args.exclude or ())
         stream = predictor.stream([listed.root / name for name in listed.names], listed.names, args.seed)
         seen, rule, _ = predictor.survey(stream)
         site, reading, count = Site(rule.with_shares(seen, predictor.shares)), stream.reading, len(stream.readable)

@@ -12,15 +12,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from styledg import adapt, auto, banks, devices, evidence, files, flags, jobs, models, runs
-from styledg.batches import in_turns
-from styledg.cache import CachedImage, SourceData
-from styledg.errors import UserError
-from styledg.runs import Run
-from styledg.settings import Settings, positive
-from styledg.views import Engine, Views
+from styledg import flags, models, selection
+from styledg.adapt import banks, profiles, protocol
+from styledg.adapt.engine import Engine
+from styledg.adapt.views import Views
+from styledg.data.batches import in_turns
+from styledg.data.pixel_cache import CachedImage, SourceData
+from styledg.runtime import devices, files, jobs, runs
+from styledg.runtime.errors import UserError
+from styledg.runtime.runs import Run
+from styledg.runtime.settings import Settings, positive
+from styledg.site import auto, evidence
+from styledg.training.style_statistics import MovingAverage
 
-# The ema estimator (thesis Eq. 15).
+# The moving average of the estimators ema and training (thesis Eq. 15).
 EMA_MOMENTUM = 0.9
 EMA_WARM_UP = 100  # updates over which the momentum rises from 0
 
@@ -48,7 +53,32 @@ def job_settings(run: Run, args: Namespace) -> Settings:
     settings = {name: vars(args)[name] for name in ("estimator", "precision", "mixed_source")}
     settings |= {"last_stage": True} if args.last_stage else {}
     ema = {"momentum": EMA_MOMENTUM, "warm_up": EMA_WARM_UP, "batch_size": args.batch_size}
-    return {"checkpoint": run.checkpoint_digest(), **settings, **(ema if args.estimator == "ema" else {})}
+    if args.estimator == "ema":
+        settings |= ema
+    settings |= {
+        "references": REFERENCES,
+        "costly_references": COSTLY_REFERENCES,
+        "validation_images": VALIDATION_IMAGES,
+    }
+    return {"checkpoint": run.checkpoint_digest(), **settings}
+
+
+def moving_average() -> MovingAverage:
+    return MovingAverage(EMA_MOMENTUM, EMA_WARM_UP)
+
+
+def exact_bank(engine: Engine, data: SourceData, validation: list[CachedImage]) -> banks.Bank:
+    """Of all four stages, for the scripts that need a bank which no run folder holds."""
+
+    def four_styles(views: Views) -> list[Tensor]:
+        return [views.style(stage).cpu() for stage in range(4)]
+
+    def styles(images: list[CachedImage]) -> Iterator[list[Tensor]]:
+        for batch in engine.stream(images) if images else ():
+            yield engine.apply([four_styles], *batch)[0]
+
+    by_domain = {name: banks.exact_mean(styles(images)) for name, images in data.by_domain.items()}
+    return banks.assemble(by_domain, styles(validation))
 
 
 def needs_bank(run: Run, settings: Settings, overwrite: bool) -> bool:
@@ -87,7 +117,7 @@ def make_bank(engine: Engine, data: SourceData, run: Run, args: Namespace, seen:
             raise UserError(f"{run.name} kept no bank while it trained. {fix}")
         by_domain = dict(zip(own, files.read_pth(run.folder / "model.pth", ["running_bank"], fix)["running_bank"]))
     elif args.estimator == "ema":
-        by_domain = {name: banks.moving_average(styles(own[name], True), EMA_MOMENTUM, EMA_WARM_UP) for name in own}
+        by_domain = {name: banks.moving_average(styles(own[name], True), moving_average()) for name in own}
     else:
         by_domain = {name: banks.exact_mean(styles(own[name])) for name in own}
     if args.mixed_source:
@@ -99,10 +129,10 @@ def make_bank(engine: Engine, data: SourceData, run: Run, args: Namespace, seen:
 
 def make_profile(
     engine: Engine, data: SourceData, references: list[CachedImage], seen: dict[str, Tensor], unseen: bool
-) -> banks.Profile:
+) -> profiles.Profile:
     def look(images: list[CachedImage], whole: bool) -> evidence.Evidence:
         method = evidence.WholeLook() if whole else evidence.Look()
-        adapt.drive(engine, {"": method}, engine.stream(images, varied=whole))
+        protocol.drive(engine, {"": method}, engine.stream(images, varied=whole))
         return evidence.rows(method.seen, slice(None))
 
     def labels(images: Sequence[CachedImage]) -> Tensor:
@@ -111,7 +141,7 @@ def make_profile(
     if missing := [image for image in references if not len(seen[image.path])]:
         seen = seen | dict(zip((image.path for image in missing), look(missing, False)["embedding"]))
     validation = sorted(data.val, key=lambda image: image.content)[:VALIDATION_IMAGES]
-    return banks.Profile(
+    return profiles.Profile(
         labels(data.train).bincount(minlength=len(data.classes)),
         torch.stack([seen[image.path] for image in references]).bfloat16(),
         held := look(validation, True),
@@ -143,11 +173,11 @@ def extract_job(run: Run, data: SourceData, args: Namespace) -> None:
 
 
 def main(args: Namespace) -> None:
-    experiment = flags.open_experiment(args, trained=True)
-    cache = flags.open_trained_data(args, experiment)
+    experiment = selection.open_experiment(args, trained=True)
+    cache = selection.open_trained_data(args, experiment)
     planned = []
-    for run in flags.trained_runs(args, experiment, cache.dataset):
-        settings, work = job_settings(run, args), partial(extract_job, run, flags.sources_of(run, cache), args)
+    for run in selection.trained_runs(args, experiment, cache.dataset):
+        settings, work = job_settings(run, args), partial(extract_job, run, selection.sources_of(run, cache), args)
         needed = needs_bank(run, settings, args.overwrite)
         planned.append(jobs.Job(run.name, work, run.folder / "extract_stats.log", needed))
     jobs.run(planned, args)

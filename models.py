@@ -10,12 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from styledg import backbones, devices, files, hooks, migrate, timm_families
-from styledg.backbones import FAMILIES, Family
-from styledg.batches import normalise
-from styledg.errors import UserError, warn
+from styledg import hooks
+from styledg.backbones import FAMILIES, timm_families, weight_files
+from styledg.backbones.family import Family
+from styledg.data.batches import normalise
+from styledg.data.images import Reading, Size, sides, size_of
 from styledg.hooks import STEM
-from styledg.images import Reading, Size, sides, size_of
+from styledg.runtime import devices, files, migrate
+from styledg.runtime.errors import UserError, warn
 
 LAST_STAGE = 3
 STAGES = range(STEM, LAST_STAGE + 1)
@@ -101,7 +103,7 @@ class Backbone(nn.Module):
     def initialise(self, weights: str) -> dict[str, Tensor]:
         """Load pretrained weights, strictly and with their normalisation, or start afresh. Returns their own head's."""
         head = self.family.load(self, weights)
-        self.normalise_by(*backbones.normalisation(weights) or ())
+        self.normalise_by(*weight_files.normalisation(weights) or ())
         return head
 
     def described(self) -> dict[str, Any]:

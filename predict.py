@@ -22,14 +22,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from styledg import adapt, devices, files, flags, jobs, labels, manifest, modes, runs, sites, verdict
-from styledg.cache import Stream
-from styledg.errors import UserError, some, warn
-from styledg.images import Reading
-from styledg.predictor import Predictor
+from styledg import flags, selection
+from styledg.adapt import restyling
+from styledg.data import image_lists
+from styledg.data.images import Reading
+from styledg.data.streams import Stream
 from styledg.report import render
-from styledg.settings import positive
-from styledg.sites import Fit
+from styledg.runtime import devices, files, jobs, runs
+from styledg.runtime.errors import UserError, some, warn
+from styledg.runtime.settings import positive
+from styledg.site import labels, sites, verdict
+from styledg.site.predictor import Predictor
+from styledg.site.sites import Fit
 
 SHOWN = 24  # images in a gallery of the page
 FITTING = "mode", "labels", "sample", "reject", "sensitivity", "class_shares", "strength", "save_site"
@@ -72,7 +76,7 @@ def get_parser() -> ArgumentParser:
     add("--reject", type=share, metavar="SHARE", help="mark this share of least certain images for review")
     add("--max-error", type=open_share, metavar="SHARE", help="with --labels: mark for review until the rest meets it")
     parser.add_argument("--overwrite", action="store_true", help="replace an edited --csv, and a file at --save-site")
-    modes.add_flags(parser)
+    flags.add_mode_settings(parser)
     flags.add_precision(parser)
     flags.add_device(parser)
     return parser
@@ -96,7 +100,7 @@ def check_flags(args: Namespace) -> None:
     if args.save_site and args.save_site.exists() and not args.overwrite:
         raise UserError(f"{args.save_site} exists. Pass another --save-site, or --overwrite.")
     runs.need_model(args.run)
-    flags.refuse_output_in(args.images, args.csv, "--csv")
+    selection.refuse_output_in(args.images, args.csv, "--csv")
     if args.csv.is_dir():
         raise UserError(f"{args.csv} is a folder. Give --csv the name of a file.")
     record = files.read_json(own[1]) if own[1].exists() and not args.overwrite else {}
@@ -201,13 +205,13 @@ def write_sample(args: Namespace, names: list[str], order: list[int], given: Map
 
 
 def main(args: Namespace) -> None:
-    mode = modes.one_from_flags(args.mode or "auto", args)
+    mode = flags.chosen_mode(args.mode or "auto", args)
     check_flags(args)
     predictor = Predictor(args.run, mode, args.device, args.intensity, args.site, args.precision)
     if args.save_site:
         predictor.need_fixed_form()
-    classes, listed = predictor.classes, manifest.new_images(args.images, args.exclude or ())
-    written, blind = manifest.site_labels(args.labels, listed, classes) if args.labels else ({}, True)
+    classes, listed = predictor.classes, image_lists.new_images(args.images, args.exclude or ())
+    written, blind = image_lists.site_labels(args.labels, listed, classes) if args.labels else ({}, True)
     wishes = sites.Wishes(predictor.shares, args.max_error, args.confidence, args.sensitivity)
     if predictor.site and not listed.groups:
         predictor.site.need_single_images()
@@ -234,7 +238,7 @@ def main(args: Namespace) -> None:
     fit = Fit(predictor.engine, seen, rule, wishes, known, sample, units if listed.groups else None)
     if predictor.site:
         fit.familiarity = replace(fit.familiarity, unfamiliar_below=predictor.site.unfamiliar_below)
-    by_variance = mode.kind is adapt.StyleTTA and not (given or args.save_site)
+    by_variance = mode.kind is restyling.StyleTTA and not (given or args.save_site)
     uncertainty = torch.as_tensor(own_uncertainty) if by_variance else None
     predictor.site, table, of_groups = answer(args, fit, predictor.site or fit.site(), uncertainty, given)
     predictor.reading = stream.reading

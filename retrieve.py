@@ -16,19 +16,23 @@ from typing import Annotated
 import numpy as np
 import torch
 
-from styledg import adapt, banks, catalog, devices, files, flags, jobs, models, modes, optim, retrieval, runs, train
-from styledg.cache import ImageCache, SourceData, cache_folder
+from styledg import extract_stats, flags, models, selection, train
+from styledg.adapt import banks, for_retrieval, modes, protocol, restyling
+from styledg.adapt.engine import Engine
+from styledg.adapt.modes import Mode
+from styledg.data import catalog
+from styledg.data.image_lists import new_images
+from styledg.data.images import Reading, decode
+from styledg.data.pixel_cache import ImageCache, SourceData, cache_folder
 from styledg.datasets import NO_DOMAIN
-from styledg.errors import UserError, some
-from styledg.images import Reading, decode
-from styledg.manifest import new_images
-from styledg.modes import Mode
-from styledg.predictor import Predictor
-from styledg.retrieval import Collection, Parts
-from styledg.runs import Record
-from styledg.settings import positive
+from styledg.runtime import devices, files, jobs, runs
+from styledg.runtime.errors import UserError, some
+from styledg.runtime.runs import Record
+from styledg.runtime.settings import positive
+from styledg.site.predictor import Predictor
 from styledg.train import Recipe
-from styledg.views import Engine
+from styledg.training import checkpoints, retrieval
+from styledg.training.retrieval import Collection, Parts
 
 
 @dataclass(frozen=True)
@@ -85,7 +89,7 @@ class Job(jobs.TrainAndScore):
             return
         torch.manual_seed(self.settings["seed"])
         model = train.make_model(self.recipe, len(self.data.classes), device := torch.device("cpu"))
-        start, share = optim.weights_on_host(model), self.recipe.learnt_share or 1
+        start, share = checkpoints.weights_on_host(model), self.recipe.learnt_share or 1
 
         def part_way(weights: Record) -> Record:
             """With the starting network's norm statistics."""
@@ -93,7 +97,7 @@ class Job(jobs.TrainAndScore):
 
         if self.settings["method"] == UNTRAINED:
             content = {"model": start, "classes": self.data.classes, "network": model.described()}
-            optim.save_run(self.folder, content, self.settings, "fp32", device, {"history": []})
+            checkpoints.save_run(self.folder, content, self.settings, "fp32", device, {"history": []})
         else:
             train.fit(self.recipe, self.settings, self.data, self.folder, args, final=part_way)
 
@@ -102,9 +106,9 @@ class Job(jobs.TrainAndScore):
         engine = Engine(models.load_checkpoint(self.folder / "model.pth", device), None, self.recipe.precision)
         made = {"precision": engine.precision, **devices.provenance(device)}
         if any(mode.style for mode in wanted):
-            extract = partial(engine.exact_bank, self.data, [])
+            extract = partial(extract_stats.exact_bank, engine, self.data, [])
             engine.bank = banks.kept(self.folder, extract, args.overwrite, device, made)
-        embed = partial(retrieval.embed, engine, self.recipe.reading, self.root, wanted=wanted, scratch=self.folder)
+        embed = partial(for_retrieval.embed, engine, self.recipe.reading, self.root, wanted=wanted, scratch=self.folder)
         queries = embed(self.target.query)
         galleries = queries if self.target.gallery == self.target.query else embed(self.target.gallery)
         for name, query, gallery in zip(names, queries, galleries):
@@ -135,14 +139,14 @@ def target_digest(collection: Collection, name: str, data: SourceData) -> str:
 
 def plan(args: Namespace, experiment: runs.Experiment, recipe: RetrievalRecipe, wanted: list[Mode]) -> list[Job]:
     exclude = args.exclude or ()
-    collection = retrieval.read(flags.data_folder(args, experiment), catalog.lookup(args.dataset), exclude)
+    collection = retrieval.read(selection.data_folder(args, experiment), catalog.lookup(args.dataset), exclude)
     of_classes = all(parts.query is parts.gallery for parts in collection.domains.values())
     if of_classes and recipe.weights != "none" and "learnt_share" not in flags.recipe_changes(args):
         recipe = replace(recipe, learnt_share=LEARNT_OF_CLASSES)
     names, planned = list(collection.domains), []
     cache = ImageCache(collection.training_set(), cache_folder(args.out) / "retrieval", exclude)
-    sources = flags.source_domains(args, names, collection.known)
-    for name in flags.test_domains(args, names, collection.known):
+    sources = selection.source_domains(args, names, collection.known)
+    for name in selection.test_domains(args, names, collection.known):
         if name == NO_DOMAIN:
             raise UserError(f"retrieval needs a domain to test on. Pass --test-domain one of: {', '.join(names)}.")
         only = sources or [other for other in names if other != name] or names  # one domain tests its own others
@@ -151,7 +155,7 @@ def plan(args: Namespace, experiment: runs.Experiment, recipe: RetrievalRecipe, 
         target = {"target": target_digest(collection, name, data)}
         scored = {mode.name: mode.recorded | target for mode in wanted}
         seeds = list(dict.fromkeys(args.seed or [train.SEED]))
-        for method in flags.method_names(args):
+        for method in selection.method_names(args):
             for seed in seeds[:1] if method == UNTRAINED and recipe.weights != "none" else seeds:
                 settings = train.job_settings(recipe, "baseline" if method == UNTRAINED else method, seed, data)
                 place = experiment.folder, f"{method}/{runs.fold_name(name, sources)}/seed{seed}"
@@ -192,28 +196,28 @@ def search(args: Namespace, wanted: list[Mode]) -> None:
     stream = predictor.stream(
         [args.query, *(listed.root / name for name in listed.names)], [str(args.query), *listed.names]
     )
-    found = retrieval.search(predictor.engine, wanted[-1], stream)
+    found = for_retrieval.search(predictor.engine, wanted[-1], stream)
     print("similarity\tpath", *(f"{similarity:.4f}\t{name}" for similarity, name in found[: args.top or TOP]), sep="\n")
 
 
 def main(args: Namespace) -> None:
-    wanted = modes.from_flags(["plain", *args.mode], Namespace())
-    if others := [mode.name for mode in wanted if mode.kind not in (adapt.Method, adapt.StyleTTA)]:
+    wanted = flags.chosen_modes(["plain", *args.mode], Namespace())
+    if others := [mode.name for mode in wanted if mode.kind not in (protocol.Method, restyling.StyleTTA)]:
         raise UserError(f"{some(others)}: these classify. Retrieval takes the style modes, such as single_1.")
     if args.run or args.query or args.images or args.top:
         search(args, wanted)
         return
     args.preset = args.preset or (
-        "demo" if args.dataset.lower() == "demo" else "reid" if flags.has_gpu(args) else "cpu"
+        "demo" if args.dataset.lower() == "demo" else "reid" if selection.has_gpu(args) else "cpu"
     )
     if args.preset not in PRESETS:
         raise UserError(
             f"retrieval has no preset '{args.preset}'. Choose from {', '.join(PRESETS)}, and add --backbone."
         )
-    experiment = replace(flags.open_experiment(args), out=args.out / "retrieve")
+    experiment = replace(selection.open_experiment(args), out=args.out / "retrieve")
     recipe = RetrievalRecipe(**vars(PRESETS[args.preset])).changed(EVERY_PRESET | flags.recipe_changes(args))
     model = train.check_model(
-        recipe, [name for name in flags.method_names(args) if name != UNTRAINED], jobs.elsewhere(args)
+        recipe, [name for name in selection.method_names(args) if name != UNTRAINED], jobs.elsewhere(args)
     )
     for mode in wanted:
         mode.method(model)

@@ -12,9 +12,11 @@ from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from types import ModuleType
 from typing import Any
 
-from styledg import analyze, catalog, download, extract_stats, flags, jobs, modes, runs, train, tta, tune
+from styledg import analyze, download, extract_stats, flags, selection, train, tta, tune
+from styledg.data import catalog
 from styledg.datasets import NO_DOMAIN
-from styledg.errors import UserError, some
+from styledg.runtime import jobs, runs
+from styledg.runtime.errors import UserError, some
 
 METHODS = ["baseline", "mixstyle", "enin"]  # rivals: dsu padain mixup
 MODES = "plain single_0 single_1 selective_0_1 hoper hoper_unfiltered t3a single_1+hoper auto".split()
@@ -37,7 +39,7 @@ def get_parser() -> ArgumentParser:
     add("--plan", action="store_true", help="check the flags, count the jobs, and stop")
     for adder in (flags.add_exclude, download.add_flags, flags.add_search, flags.add_config, flags.add_estimator):
         adder(parser)
-    modes.add_flags(parser, batch_size=False)
+    flags.add_mode_settings(parser, batch_size=False)
     for adder in (flags.add_precision, flags.add_watching, analyze.add_flags, jobs.add_flags):
         adder(parser)
     flags.add_recipe(parser, "train.py")
@@ -54,18 +56,18 @@ def stage(script: ModuleType, args: Namespace, *withheld: str, **own: Any) -> No
 
 def plan(args: Namespace) -> tuple[dict[str, list[str]], list[str]]:
     """Each method's modes, and the held-out domains. Refuses now what would stop the chain after hours of training."""
-    experiment, known = flags.open_experiment(args), catalog.lookup(args.dataset)
+    experiment, known = selection.open_experiment(args), catalog.lookup(args.dataset)
     recipe = train.resolve_recipe(args, experiment.preset, known, flags.recipe_changes(args))
     if known and known.name == "demo" and not (args.source_domain or args.test_domain or args.method):
         args.method, args.test_domain = None if recipe.linear_probe else DEMO_METHODS, DEMO_TARGETS
     args.preset, args.method = experiment.preset, args.method or (PROBE_METHODS if recipe.linear_probe else METHODS)
-    model = train.check_model(recipe, methods := flags.method_names(args), weights=False)
+    model = train.check_model(recipe, methods := selection.method_names(args), weights=False)
     chosen = dict.fromkeys(methods, args.mode or (PROBE_MODES if recipe.linear_probe else MODES))
     if "baseline" in chosen and not args.mode and not recipe.linear_probe:
         chosen["baseline"] = MODES + BASELINE_MODES
     pipelines = [f"{run.method}/{path.stem}" for run in experiment.trained() for path in run.folder.glob("tta/*.json")]
     for method, names in chosen.items():
-        for mode in modes.from_flags(["plain", *names], Namespace(**vars(args) | {"batch_size": None})):
+        for mode in flags.chosen_modes(["plain", *names], Namespace(**vars(args) | {"batch_size": None})):
             mode.method(model)
             pipelines.append(f"{method}/{mode.name}")
     if args.reference and args.reference.casefold() not in map(str.casefold, pipelines):
@@ -77,12 +79,12 @@ def plan(args: Namespace) -> tuple[dict[str, list[str]], list[str]]:
         raise UserError("--trials, --trial-epochs and --pooled are for tuning. Drop them, or --no-tune and --config.")
     jobs.check(args)
     if known:  # needs no download
-        folds = flags.test_domains(args, domains := list(known.counts), known)
+        folds = selection.test_domains(args, domains := list(known.counts), known)
     else:
-        folds = flags.held_out(args, dataset := flags.scan(args, experiment))
+        folds = selection.held_out(args, dataset := selection.scan(args, experiment))
         domains, known = list(dataset.domains), dataset.known
     for fold in folds:
-        name = runs.fold_name(fold, flags.source_domains(args, domains, known))
+        name = runs.fold_name(fold, selection.source_domains(args, domains, known))
         recipe.changed(flags.read_config(args.config, experiment, name)[0])
     seeds = args.seed or train.SEEDS.get(experiment.preset, [train.SEED])
     print(

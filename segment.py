@@ -18,12 +18,16 @@ from typing import Annotated, Literal
 
 import torch
 
-from styledg import backbones, banks, devices, files, flags, hooks, jobs, metrics, models, optim, runs, segmentation
-from styledg.cache import cache_folder
-from styledg.errors import UserError, progress, some
+from styledg import flags, hooks, models, selection
+from styledg.adapt import banks, for_segmentation
+from styledg.backbones import weight_files
+from styledg.data.pixel_cache import cache_folder
 from styledg.hooks import NotNegative, Positive
-from styledg.segmentation import Classes, DeepLab, Frames, read_image, read_label
-from styledg.settings import BelowOne, Count, Precision, Settings, changed, make_method, natural, of_method
+from styledg.runtime import devices, files, jobs, runs
+from styledg.runtime.errors import UserError, progress, some
+from styledg.runtime.settings import BelowOne, Count, Precision, Settings, changed, make_method, natural, of_method
+from styledg.training import checkpoints, class_scores, learning, optimisers, segmentation
+from styledg.training.segmentation import Classes, DeepLab, Frames, read_image, read_label
 
 Frame = Annotated[Sequence[int], lambda sides: len(sides) == 2 and min(sides) > 0, "WIDTH,HEIGHT"]
 Rates = Annotated[Sequence[int], lambda rates: rates and min(rates) > 0, "rates such as 6,12,18,24"]
@@ -51,6 +55,9 @@ class Recipe:
     poly_power: NotNegative = 0.9
     poly_horizon: Annotated[float, lambda value: value >= 1, "1 or more"] = 1.5625  # the rate would reach 0 at 31,250
     precision: Precision = "auto"
+    # The random draws start afresh after each save, so these two change the weights too.
+    saves: Count = 20  # a run saves its state so many times,
+    save_every: Count = 500  # and at least after so many iterations
 
 
 PRESETS = {
@@ -77,7 +84,6 @@ SEEDS = [42]
 METHOD_CHANGES: dict[str, Settings] = {}  # as at the top of train.py
 MODES = {"plain": None, **{f"single_{stage}": stage for stage in range(4)}}
 SCORES = {"mIoU": "miou", "mAcc": "macc"}
-SAVES, SAVE_EVERY = 20, 500  # a run saves its state so many times, and at least after so many iterations
 
 
 def get_parser() -> ArgumentParser:
@@ -101,17 +107,17 @@ def get_parser() -> ArgumentParser:
     return parser
 
 
-def make_learner(recipe: Recipe, method: hooks.Method, classes: Classes, device: torch.device) -> optim.Learner:
+def make_learner(recipe: Recipe, method: hooks.Method, classes: Classes, device: torch.device) -> learning.Learner:
     model = DeepLab(recipe.backbone, len(classes.names), recipe.output_stride, recipe.aspp_rates)
     model.initialise(recipe.weights)
     model.freeze(None, batch_norm=recipe.freeze_batch_norm)
-    groups = optim.parameter_groups(models.place(model, device), recipe.lr, recipe.head_lr_scale)
-    optimizer = optim.make_optimizer(
+    groups = optimisers.parameter_groups(models.place(model, device), recipe.lr, recipe.head_lr_scale)
+    optimizer = optimisers.make_optimizer(
         recipe.optimizer, groups, recipe.weight_decay, recipe.momentum, precision=recipe.precision
     )
     horizon = round(recipe.iterations * recipe.poly_horizon)
     schedule = torch.optim.lr_scheduler.PolynomialLR(optimizer, horizon, recipe.poly_power)
-    return optim.Learner(model, method, optimizer, schedule, recipe.precision)
+    return learning.Learner(model, method, optimizer, schedule, recipe.precision)
 
 
 @dataclass(frozen=True)
@@ -139,7 +145,7 @@ class Job(jobs.TrainAndScore):
         needed, generator = recipe.iterations * recipe.batch_size, torch.Generator().manual_seed(seed)
         order = torch.cat([torch.randperm(count, generator=generator) for _ in range(-(-needed // count))])
         batches = self.source.batches(order[:needed].view(recipe.iterations, -1).tolist()[done:], device)
-        stretch = max(1, min(recipe.iterations // SAVES, SAVE_EVERY))
+        stretch = max(1, min(recipe.iterations // recipe.saves, recipe.save_every))
         total, start = torch.zeros((), device=device), time.perf_counter()
         learner.model.train()
         bar = progress(batches, "training", recipe.iterations, initial=done)
@@ -147,17 +153,19 @@ class Job(jobs.TrainAndScore):
             torch.manual_seed(runs.derived_seed(seed, "iteration", iteration))
             total += learner.step(segmentation.in_parts(x, labels, recipe.accumulate), segmentation.pixel_loss)
             learner.schedule.step()
-            if iteration % optim.CHECK_EVERY == 0:
-                bar.set_postfix(loss=optim.finite(total) / (iteration - done), refresh=False)
+            if iteration % learning.CHECK_EVERY == 0:
+                bar.set_postfix(loss=learning.finite(total) / (iteration - done), refresh=False)
             if iteration % stretch == 0 or iteration == recipe.iterations:
-                loss, seconds = optim.finite(total) / (iteration - done), time.perf_counter() - start
+                loss, seconds = learning.finite(total) / (iteration - done), time.perf_counter() - start
                 history.append({"iteration": iteration, "loss": loss, "seconds": seconds})
                 learner.save(self.folder, self.settings, {"history": history})
                 total, start, done = torch.zeros_like(total), time.perf_counter(), iteration
-        content = {"model": optim.weights_on_host(learner.model), "classes": self.classes.names}
-        made = optim.save_run(self.folder, content, self.settings, learner.precision, device, {"history": history})
+        content = {"model": checkpoints.weights_on_host(learner.model), "classes": self.classes.names}
+        made = checkpoints.save_run(
+            self.folder, content, self.settings, learner.precision, device, {"history": history}
+        )
         with torch.no_grad():  # so that the folder can restyle without its source
-            bank = segmentation.source_bank(segmentation.load(self.folder, device), self.source, device)
+            bank = for_segmentation.source_bank(segmentation.load(self.folder, device), self.source, device)
         banks.save(bank, self.folder, {"checkpoint": made["checkpoint"]}, {"precision": "fp32"})
 
     def score(self, modes: list[str], args: Namespace) -> None:
@@ -168,11 +176,11 @@ class Job(jobs.TrainAndScore):
         bank = None
         with torch.no_grad(), devices.autocast(device, precision):
             if modes != ["plain"]:
-                extract = partial(segmentation.source_bank, model, self.source, device)
+                extract = partial(for_segmentation.source_bank, model, self.source, device)
                 bank = banks.kept(self.folder, extract, False, device, made)
-            results = segmentation.evaluate(model, self.target, [MODES[mode] for mode in modes], bank, device)
+            results = for_segmentation.evaluate(model, self.target, [MODES[mode] for mode in modes], bank, device)
         for mode, (confusion, examples) in zip(modes, results):
-            scores = metrics.segmentation_scores(confusion, self.classes.names)
+            scores = class_scores.segmentation_scores(confusion, self.classes.names)
             files.write_npz(self.results(mode)[1], examples)
             details = {"n": len(self.target.pairs), "confusion": confusion.tolist()}
             self.save_result(mode, scores | details | made)
@@ -215,11 +223,11 @@ def write_summary(folder: Path, shared: Settings, target: Frames, caveats: list[
 
 
 def experiment(args: Namespace) -> list[Job]:
-    preset = args.preset or ("inper" if flags.has_gpu(args) else "cpu")
+    preset = args.preset or ("inper" if selection.has_gpu(args) else "cpu")
     print(f"Preset {preset}" + " - not the paper's recipe; for that pass --preset inper on a GPU" * (preset == "cpu"))
     start, classes = PRESETS[preset], segmentation.read_classes(args.classes)
-    recipe = changed(start, backbones.with_weights(flags.recipe_changes(args), start.backbone, start.weights))
-    methods = {name: make_method(name, METHOD_CHANGES) for name in flags.method_names(args)}
+    recipe = changed(start, weight_files.with_weights(flags.recipe_changes(args), start.backbone, start.weights))
+    methods = {name: make_method(name, METHOD_CHANGES) for name in selection.method_names(args)}
     if recipe.batch_size % recipe.accumulate:
         raise UserError(f"accumulate must divide the batch size, {recipe.batch_size}. Change one of them.")
     if recipe.accumulate == recipe.batch_size > 1 and list(methods) != ["baseline"]:
@@ -230,7 +238,7 @@ def experiment(args: Namespace) -> list[Job]:
     tried = recipe if jobs.elsewhere(args) else replace(recipe, weights="none")
     make_learner(tried, hooks.Method(), classes, torch.device("cpu"))
     for data in filter(None, [args.source, args.target]):
-        flags.refuse_output_in(data, args.out, "--out")
+        selection.refuse_output_in(data, args.out, "--out")
     source = segmentation.check(segmentation.find_pairs(args.source, "train"), classes, cache_folder(args.out))
     absent = [name for k, name in enumerate(classes.names) if k not in source.present]
     if absent and Path(args.classes).is_file():
@@ -245,7 +253,7 @@ def experiment(args: Namespace) -> list[Job]:
     target = segmentation.check(unseen, classes, cache_folder(args.out)) if pairs else source
     print(f"{len(source.pairs)} source and {len(unseen)} target pairs, {len(classes.names)} classes")
     name = f"{args.source.resolve().name}_to_{args.target.resolve().name if pairs else 'none'}"
-    shared = asdict(recipe) | {"weights": backbones.weights_identity(recipe.weights), "source": source.fingerprint}
+    shared = asdict(recipe) | {"weights": weight_files.weights_identity(recipe.weights), "source": source.fingerprint}
     shared["classes"] = files.digest([classes.names, source.classes.index_of])
     modes = dict.fromkeys(["plain", *args.mode] if pairs else [], {"target": target.fingerprint})
     trained_on = Frames(source.pairs, source.classes, recipe.train_size, recipe.train_size)
@@ -269,13 +277,13 @@ def main(args: Namespace) -> None:
     if args.images or args.masks:
         if not (args.images and args.masks) or max(len(args.mode), len(args.seed), len(args.method or ())) > 1:
             raise UserError("masks need --images and --masks, and come from one --method, --seed and --mode.")
-        flags.refuse_output_in(args.images, args.masks, "--masks")
+        selection.refuse_output_in(args.images, args.masks, "--masks")
     run = args.run or experiment(args)[0].folder
     if args.images:
         runs.need_model(run)
         with torch.no_grad():
             stage = MODES[next(iter(args.mode), "plain")]
-            segmentation.write_masks(run, args.images, args.masks, stage, devices.pick(args.device), args.overwrite)
+            for_segmentation.write_masks(run, args.images, args.masks, stage, devices.pick(args.device), args.overwrite)
 
 
 if __name__ == "__main__":

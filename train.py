@@ -22,19 +22,24 @@ import torch
 from torch.optim import lr_scheduler
 from tqdm import tqdm
 
-from styledg import adopt, backbones, catalog, datasets, devices, files, flags, frozen, hooks, jobs, models, optim, runs
-from styledg.batches import epoch_order
-from styledg.cache import Fold, ImageCache, SourceData
-from styledg.errors import UserError, first_line, progress, some, warn
-from styledg.frozen import EMBEDDING, Labelled
+from styledg import datasets, extract_stats, flags, hooks, models, selection
+from styledg.backbones import weight_files
+from styledg.backbones.timm_families import from_hub
+from styledg.data import catalog
+from styledg.data.batches import epoch_order
+from styledg.data.images import Intensity, Reading, Size, sides, size_of
+from styledg.data.layouts import Dataset
+from styledg.data.pixel_cache import Fold, ImageCache, SourceData
 from styledg.hooks import NotNegative, Positive, Share
-from styledg.images import Intensity, Reading, Size, sides, size_of
-from styledg.layouts import Dataset
-from styledg.metrics import problems, recall_line
-from styledg.probe import fit_head, refit_under, set_head
-from styledg.runs import Record, Run, kept_epoch
-from styledg.settings import BelowOne, Count, Natural, Precision, Settings, changed, make_method, of_method
-from styledg.timm_families import from_hub
+from styledg.runtime import devices, files, jobs, runs
+from styledg.runtime.errors import UserError, first_line, progress, some, warn
+from styledg.runtime.runs import Record, Run, kept_epoch
+from styledg.runtime.settings import BelowOne, Count, Natural, Precision, Settings, changed, make_method, of_method
+from styledg.training import adopted, checkpoints, learning, optimisers, stage_cache, style_statistics, triplets
+from styledg.training.class_scores import problems, recall_line
+from styledg.training.labelled import Labelled
+from styledg.training.probe import fit_head, refit_under, set_head
+from styledg.training.stage_cache import EMBEDDING
 
 Side = Annotated[int, lambda pixels: 8 <= pixels <= 4096, "a whole number from 8 to 4096"]
 Width = Annotated[int | None, lambda pixels: pixels is None or 8 <= pixels <= 4096, "none, or 8 to 4096"]
@@ -108,7 +113,7 @@ class Recipe:
         return Reading(self.intensity, self.resize)
 
     def changed(self: AnyRecipe, changes: Settings) -> AnyRecipe:
-        new = changed(self, backbones.with_weights(changes, self.backbone, self.weights))
+        new = changed(self, weight_files.with_weights(changes, self.backbone, self.weights))
         if not new.epochs and not (new.linear_probe and new.freeze == 3 and not new.running_bank):
             raise UserError("0 epochs are for the head alone, with linear_probe and freeze=3. Pass --epochs from 1 up.")
         if new.optimizer == "sgd" and new.nesterov and not new.momentum:
@@ -246,7 +251,7 @@ def resolve_recipe(args: Namespace, preset: str, known: catalog.Known | None, ch
         raise UserError(f"there is no preset '{preset}'. Choose from: {', '.join(PRESETS)}.")
     if preset == "thesis" and known and known.name == "VLCS":
         changes = THESIS_VLCS | changes
-    if preset == "dino" and flags.has_gpu(args):
+    if preset == "dino" and selection.has_gpu(args):
         changes = DINO_ON_GPU | changes
     return PRESETS[preset].changed(changes)
 
@@ -263,7 +268,9 @@ def method_for(recipe: Recipe, name: str) -> hooks.Method:
 
 def job_settings(recipe: Recipe, method: str, seed: int, data: SourceData) -> Settings:
     """Everything that can change the weights. The target domain is no part of it."""
-    identity = {"weights": backbones.weights_identity(recipe.weights), "method": method, "seed": seed}
+    identity = {"weights": weight_files.weights_identity(recipe.weights), "method": method, "seed": seed}
+    if recipe.running_bank:
+        identity |= {"moving_average": asdict(extract_stats.moving_average())}
     return asdict(recipe) | identity | of_method(method_for(recipe, method)) | data.fingerprint()
 
 
@@ -271,7 +278,7 @@ def make_model(recipe: Recipe, classes: int, device: torch.device) -> models.Cla
     name, arguments, weights = recipe.backbone, list[str](), recipe.weights
     if hub := re.fullmatch(r"hf[-_]hub:(.+)", name):
         name, arguments = from_hub(hub[1])
-        weights = hub[1] if weights == backbones.OWN_WEIGHTS else weights
+        weights = hub[1] if weights == weight_files.OWN_WEIGHTS else weights
     model = models.Classifier(name, classes, recipe.dropout, recipe.size, [*arguments, *recipe.backbone_args])
     model.initialise(weights)
     model.normalise_by(recipe.mean, recipe.std)
@@ -280,12 +287,12 @@ def make_model(recipe: Recipe, classes: int, device: torch.device) -> models.Cla
     return models.place(model, device)
 
 
-def make_learner(recipe: Recipe, method: hooks.Method, model: models.Classifier, steps: int) -> optim.Learner:
+def make_learner(recipe: Recipe, method: hooks.Method, model: models.Classifier, steps: int) -> learning.Learner:
     """`steps` are those of one epoch."""
-    groups = optim.parameter_groups(model, recipe.lr, recipe.head_lr_scale, recipe.layer_decay, recipe.decay_norms)
+    groups = optimisers.parameter_groups(model, recipe.lr, recipe.head_lr_scale, recipe.layer_decay, recipe.decay_norms)
     momentum = recipe.momentum if recipe.optimizer == "sgd" else recipe.beta1
     more = recipe.nesterov, recipe.beta2, recipe.eps, recipe.precision
-    optimizer = optim.make_optimizer(recipe.optimizer, groups, recipe.weight_decay, momentum, *more)
+    optimizer = optimisers.make_optimizer(recipe.optimizer, groups, recipe.weight_decay, momentum, *more)
     peaks = [group["lr"] for group in optimizer.param_groups]
     plateau = recipe.plateau_factor, recipe.plateau_patience
     schedules: dict[str, Callable[[], Any]] = {
@@ -295,31 +302,35 @@ def make_learner(recipe: Recipe, method: hooks.Method, model: models.Classifier,
         "plateau": partial(lr_scheduler.ReduceLROnPlateau, optimizer, "min", *plateau),
     }
     span = recipe.average * recipe.epochs * steps
-    method = optim.WithTriplets(method, recipe.triplet) if recipe.triplet else method
-    return optim.Learner(model, method, optimizer, schedules[recipe.schedule](), recipe.precision, span)
+    method = triplets.WithTriplets(method, recipe.triplet) if recipe.triplet else method
+    return learning.Learner(model, method, optimizer, schedules[recipe.schedule](), recipe.precision, span)
 
 
 def use_cache(model: models.Classifier, recipe: Recipe, method: hooks.Method, train: Labelled, val: Labelled) -> None:
     """Run the frozen stages for what is not yet cached, and let the model start after them where it can."""
-    maps = [] if recipe.crop or recipe.running_bank else frozen.starting_maps(model, recipe.freeze, method, recipe.flip)
+    maps = (
+        []
+        if recipe.crop or recipe.running_bank
+        else stage_cache.starting_maps(model, recipe.freeze, method, recipe.flip)
+    )
     outputs = maps[:1] + [EMBEDDING] * recipe.linear_probe
     if outputs and recipe.freeze is not None and models.shares_cache(model, recipe.linear_probe):
-        outputs += frozen.shared_outputs(model, recipe.freeze)
+        outputs += stage_cache.shared_outputs(model, recipe.freeze)
     if outputs:
         # A probe's outputs take the precision of inference, so that extraction and evaluation find them.
         precision = devices.precision(recipe.precision, model.fc.weight.device, training=not recipe.linear_probe)
-        train.cache = val.cache = cache = frozen.StageCache(model, train.images[0], recipe.size, precision)
+        train.cache = val.cache = cache = stage_cache.StageCache(model, train.images[0], recipe.size, precision)
         ready = cache.fill(list(dict.fromkeys(outputs)), train.images + val.images)
         if maps and maps[0] in ready and cache.fill(maps[1:], train.images) == maps[1:]:
             model.given = maps[0].stage
 
 
-def evaluate(learner: optim.Learner, data: Labelled) -> Record:
+def evaluate(learner: learning.Learner, data: Labelled) -> Record:
     with devices.autocast(learner.device, learner.precision):
         return data.scores(data.logits(learner.kept.eval()))
 
 
-def target_accuracy(learner: optim.Learner, fold: Fold, size: Size) -> float:
+def target_accuracy(learner: learning.Learner, fold: Fold, size: Size) -> float:
     """From the pixels and in float32, as tta.py scores it on a CPU."""
     (model := models.for_inference(learner.kept)).given = None
     target = Labelled(fold.target, fold.sources.classes + fold.unseen_classes, size, learner.device, balanced=False)
@@ -352,7 +363,7 @@ def fit(
         found = {"kept_epoch": kept["epoch"], "history": history, "probe": head, **fold, **(notes or {})}
         found |= {name: value for name, value in kept.items() if name.startswith("val_")}
         content = {"model": final(weights), "network": model.described(), **fold, **more}
-        return optim.save_run(folder, content, settings, precision, device, found)
+        return checkpoints.save_run(folder, content, settings, precision, device, found)
 
     start, head = time.perf_counter(), None
     if recipe.linear_probe and train.cache:
@@ -365,15 +376,15 @@ def fit(
             seen, unseen = (part.scores(model.fc(train.cache.read(EMBEDDING, part.images))) for part in (train, val))
             only = dict(epoch=0, lr=0.0, train_loss=seen["val_loss"], **unseen, seconds=time.perf_counter() - start)
             after_epoch([only])
-            more = {"averaged_views": head["averaged_views"], "validated_head": optim.weights_on_host(model.fc)}
+            more = {"averaged_views": head["averaged_views"], "validated_head": checkpoints.weights_on_host(model.fc)}
             if data.split == "grouped":  # every choice is made and measured, so validation can teach too
                 set_head(model, examples + held, head["penalty"])
-            return save(optim.weights_on_host(model), [only], train.cache.precision, **more)
+            return save(checkpoints.weights_on_host(model), [only], train.cache.precision, **more)
 
     # A last batch of one image is dropped: it has no batch statistics and no partner.
     count = len(data.train) - (len(data.train) % recipe.batch_size == 1)
     steps = -(-count // recipe.batch_size)
-    bank = optim.RunningBank(model) if recipe.running_bank else None
+    bank = style_statistics.RunningBank(model, extract_stats.moving_average()) if recipe.running_bank else None
     learner = make_learner(recipe, method, model, steps)
     learner.parts |= {"bank": bank} if bank else {}
     state = learner.resume(folder, settings) or {"history": [], "best": None, "stopped": False}
@@ -381,7 +392,7 @@ def fit(
     if history:
         print(f"  going on after epoch {len(history)}")
     if args.compile:
-        optim.compile_stages(model, device)
+        learning.compile_stages(model, device)
     bar = progress(None, "training", recipe.epochs * steps, initial=len(history) * steps)
     while len(history) < recipe.epochs and not state["stopped"]:
         start, lr = time.perf_counter(), learner.optimizer.param_groups[0]["lr"]
@@ -395,15 +406,15 @@ def fit(
             total += learner.step([(x, labels, 1.0)], train.criterion) * len(x)
             if recipe.schedule == "onecycle":
                 learner.schedule.step()
-            if step % optim.CHECK_EVERY == 0:
-                bar.set_postfix(loss=optim.finite(total) / (step * recipe.batch_size), refresh=False)
+            if step % learning.CHECK_EVERY == 0:
+                bar.set_postfix(loss=learning.finite(total) / (step * recipe.batch_size), refresh=False)
             bar.update()
 
-        entry = dict(epoch=len(history) + 1, lr=lr, train_loss=optim.finite(total) / count, **evaluate(learner, val))
+        entry = dict(epoch=len(history) + 1, lr=lr, train_loss=learning.finite(total) / count, **evaluate(learner, val))
         entry |= {"target_accuracy": target_accuracy(learner, watched, recipe.size)} if watched else {}
         history.append(entry := entry | {"seconds": time.perf_counter() - start})
         if kept_epoch(history, recipe.checkpoint) is entry:
-            state["best"] = None if recipe.checkpoint == "last" else optim.weights_on_host(learner.kept)
+            state["best"] = None if recipe.checkpoint == "last" else checkpoints.weights_on_host(learner.kept)
             state["styles"] = bank and bank.listed()
         if recipe.schedule != "onecycle":
             learner.schedule.step(*[entry["val_loss"]] * (recipe.schedule == "plateau"))
@@ -417,7 +428,7 @@ def fit(
         )
     bar.close()
     styles = {"running_bank": state["styles"]} if bank else {}
-    return save(state["best"] or optim.weights_on_host(learner.kept), history, learner.precision, **styles)
+    return save(state["best"] or checkpoints.weights_on_host(learner.kept), history, learner.precision, **styles)
 
 
 def train_job(
@@ -447,14 +458,14 @@ def train_job(
 
     with files.locked(run.folder):
         if runs.untrained(run.folder, settings, args.overwrite):  # another process may have done it meanwhile
-            work = adopt.take_over if args.adopt else partial(fit, after_epoch=log, watched=watched)
+            work = adopted.take_over if args.adopt else partial(fit, after_epoch=log, watched=watched)
             work(recipe, settings, data, run.folder, args, notes=notes)
 
 
 def check_model(recipe: Recipe, methods: Sequence[str], weights: bool) -> models.Classifier:
     """Refuse a model that cannot be built, had, fed or trained by these methods."""
     model = make_model(recipe if weights else replace(recipe, weights="none"), 2, torch.device("cpu")).eval()
-    optim.parameter_groups(model, recipe.lr, recipe.head_lr_scale, recipe.layer_decay)
+    optimisers.parameter_groups(model, recipe.lr, recipe.head_lr_scale, recipe.layer_decay)
     if recipe.running_bank:
         model.need_maps("running_bank", "Drop it.")
     if recipe.token_drop:
@@ -502,13 +513,13 @@ def review_fold(test_domain: str, recipe: Recipe, methods: list[str], data: Sour
 
 def tuned_on(recipe: Recipe, data: SourceData) -> Settings:
     """What a search's choice holds for."""
-    model = {"backbone": recipe.backbone, "weights": backbones.weights_identity(recipe.weights)}
+    model = {"backbone": recipe.backbone, "weights": weight_files.weights_identity(recipe.weights)}
     return {**model, "image_size": recipe.image_size, "sources": data.domains, **data.fingerprint()}
 
 
 def untrained(run: Run, settings: Settings, asked: list[str], cache: ImageCache) -> bool:
     then = runs.as_released(
-        run.folder / "train.json", settings, asked, lambda: flags.sources_of(run, cache).fingerprint()
+        run.folder / "train.json", settings, asked, lambda: selection.sources_of(run, cache).fingerprint()
     )
     return runs.untrained(run.folder, then, False)
 
@@ -549,23 +560,23 @@ def report(run: Run, args: Namespace) -> None:
 
 
 def main(args: Namespace) -> None:
-    named, experiment = adopt.prepare(args), flags.open_experiment(args)
-    changes, methods = flags.recipe_changes(args), flags.method_names(args)
+    named, experiment = adopted.prepare(args), selection.open_experiment(args)
+    changes, methods = flags.recipe_changes(args), selection.method_names(args)
     recipe = resolve_recipe(args, experiment.preset, None, changes)
     if not args.adopt:
         check_model(recipe, methods, weights=jobs.elsewhere(args))  # before any image is read; nodes may be offline
     of_loop = list(asdict(recipe))[list(asdict(recipe)).index("checkpoint") :]
     if not recipe.epochs and (idle := [name for name in changes if name in of_loop]):
         warn(f"{some(idle)}: no effect with 0 epochs, where the head is fitted to convergence; pass --epochs to use")
-    cache = flags.open_data(args, experiment)
+    cache = selection.open_data(args, experiment)
     dataset, planned = cache.dataset, {}
-    sources = flags.source_domains(args, list(dataset.domains), dataset.known)
+    sources = selection.source_domains(args, list(dataset.domains), dataset.known)
     preset = asdict(resolve_recipe(args, experiment.preset, dataset.known, {}))
-    for test_domain in flags.held_out(args, dataset):
+    for test_domain in selection.held_out(args, dataset):
         config, tuning, then = flags.read_config(args.config, experiment, runs.fold_name(test_domain, sources))
         recipe = resolve_recipe(args, experiment.preset, dataset.known, config | changes)
         data = cache.sources(test_domain, recipe.size, recipe.split, recipe.reading, sources)
-        data = adopt.with_classes(data, named, args.unlabelled) if args.adopt else data
+        data = adopted.with_classes(data, named, args.unlabelled) if args.adopt else data
         review_fold(test_domain, recipe, methods, data, dataset)
         watched = watched_target(cache, test_domain, recipe, data) if args.watch_target else None
         if then and (other := [name for name, value in tuned_on(recipe, data).items() if then[name] != value]):

@@ -4,7 +4,7 @@
     python tta.py --method baseline enin --mode plain all hoper t3a tent single_1+hoper auto
     python tta.py --method enin --mode {hoper,tent}@batch_size={1,8,64}
 
-A mode's settings are the fields of its class in styledg/adapt.py. MODE@NAME=VALUE is a variant with files of its own.
+A mode's settings are the fields of its class in styledg/adapt/. MODE@NAME=VALUE is a variant with files of its own.
 """
 
 from argparse import ArgumentParser, Namespace
@@ -19,17 +19,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from styledg import adapt, banks, devices, files, flags, hooks, jobs, metrics, migrate, models, modes, runs
-from styledg.adapt import Outputs
-from styledg.banks import MIXED
-from styledg.cache import Fold, ImageCache, PixelReader, fingerprint, stream_order
+from styledg import extract_stats, flags, hooks, models, selection
+from styledg.adapt import banks, hoper, metrics, modes, profiles, protocol, restyling
+from styledg.adapt.banks import MIXED
+from styledg.adapt.engine import Engine
+from styledg.adapt.modes import Mode
+from styledg.adapt.protocol import Outputs
+from styledg.adapt.views import Views
+from styledg.data.images import Reading, sides, size_of
+from styledg.data.pixel_cache import Fold, ImageCache, PixelReader, fingerprint
+from styledg.data.streams import stream_order
 from styledg.datasets import NO_DOMAIN
-from styledg.errors import UserError, warn
-from styledg.images import Reading, sides, size_of
-from styledg.modes import Mode
-from styledg.runs import Record, Run
-from styledg.settings import Settings
-from styledg.views import Engine, Views
+from styledg.runtime import devices, files, jobs, migrate, migrate_code, runs
+from styledg.runtime.errors import UserError, warn
+from styledg.runtime.runs import Record, Run
+from styledg.runtime.settings import Settings
+from styledg.training import class_scores
 
 # What --figures keeps.
 PER_DOMAIN = 100
@@ -37,7 +42,9 @@ TARGET_IMAGES = 300  # for the embeddings before and after HoPer's perturbation
 MASKS_PER_DOMAIN = 4
 PIXEL_SIDE = 16
 EXAMPLE_CLASSES = 12
-PERTURBATION = {name: getattr(adapt.HoPer, name) for name in ("stage", "lam", "patch_ratio")}
+PERTURBATION = {name: getattr(hoper.HoPer, name) for name in ("stage", "lam", "patch_ratio")}
+
+INPUTS = "checkpoint", "bank", "profile", "target images", "precision"  # of a result, beside its mode's settings
 
 
 def get_parser() -> ArgumentParser:
@@ -45,7 +52,7 @@ def get_parser() -> ArgumentParser:
     flags.add_selection(parser)
     flags.add_exclude(parser, "as in training")
     parser.add_argument("--mode", nargs="+", default=["plain", "all"], help=f"{modes.choices()} (default: plain all)")
-    modes.add_flags(parser)
+    flags.add_mode_settings(parser)
     flags.add_precision(parser)
     parser.add_argument("--figures", action="store_true", help="save features and masks of each method's first run")
     jobs.add_flags(parser)
@@ -56,7 +63,7 @@ def open_fold(run: Run, cache: ImageCache) -> Fold:
     if run.test_domain not in cache.dataset.domains or run.record()["unlabelled"]:
         predict = runs.command("predict", "--run", str(run.folder), "--images", "FOLDER", "--csv", "FILE")
         raise UserError(f"{run.name} has no labelled held-out domain here to score. For new images run: {predict}")
-    sources, trained = flags.sources_of(run, cache), run.record()["settings"]
+    sources, trained = selection.sources_of(run, cache), run.record()["settings"]
     return cache.target(run.test_domain, sources, size_of(trained), Reading.of(trained), trained["split"])
 
 
@@ -72,6 +79,18 @@ def result_file(run: Run, mode: Mode, suffix: str) -> Path:
     return run.folder / "tta" / f"{mode.name}{suffix}"
 
 
+def as_released(marker: Path, mode: Mode, settings: Settings) -> Settings:
+    """What to compare a finished result with. One that an earlier release made keeps that release's rule."""
+    saved = runs.saved_settings(marker, "Pass --overwrite.")
+    reported_as = migrate.mode_name(mode.name, saved)
+    if reported_as != mode.name:
+        warn(f"{marker} is of an earlier rule, and is reported as {reported_as}. --overwrite takes today's rule.")
+        return saved | {name: settings[name] for name in INPUTS if name in saved and name in settings}
+    if "code" in saved and migrate_code.code_version(saved["code"], mode.kind) == settings["code"]:
+        return settings | {"code": saved["code"]}
+    return settings
+
+
 def outstanding(run: Run, fold: Fold, wanted: list[Mode], args: Namespace) -> list[tuple[Mode, Settings]]:
     """The modes still to evaluate, each with everything that can change its result."""
     inputs = {"checkpoint": run.checkpoint_digest(), "target images": fingerprint(fold.target)}
@@ -82,23 +101,21 @@ def outstanding(run: Run, fold: Fold, wanted: list[Mode], args: Namespace) -> li
         if mode.kind.needs_profile and (profile := run.folder / runs.PROFILE).exists():
             settings["profile"] = files.file_digest(profile)
         marker = result_file(run, mode, ".json")
-        saved = runs.saved_settings(marker, "Pass --overwrite.") if marker.exists() and not args.overwrite else settings
-        if (old := migrate.mode_name(mode.name, saved)) != mode.name:
-            raise UserError(f"{marker} is of an earlier rule, reported as {old}. Pass --overwrite to replace it.")
-        if runs.needs_work(marker, settings, args.overwrite, result_file(run, mode, ".npz")):
+        expected = as_released(marker, mode, settings) if marker.exists() and not args.overwrite else settings
+        if runs.needs_work(marker, expected, args.overwrite, result_file(run, mode, ".npz")):
             todo.append((mode, settings))
     return todo
 
 
 def predict_all(
-    engine: Engine, fold: Fold, methods: Mapping[str, adapt.Method], sizes: Mapping[str, int], seed: int
+    engine: Engine, fold: Fold, methods: Mapping[str, protocol.Method], sizes: Mapping[str, int], seed: int
 ) -> dict[str, Outputs]:
     """Each mode's outputs in the target's file order. Modes with one batch size share a pass."""
     order, outputs = stream_order([image.content for image in fold.target], seed), dict[str, Outputs]()
     for size in dict.fromkeys(sizes.values()):
         own = {name: method for name, method in methods.items() if sizes[name] == size}
         varied = any(method.reads_views for method in own.values())
-        outputs |= adapt.drive(engine, own, engine.stream([fold.target[row] for row in order], size, varied))
+        outputs |= protocol.drive(engine, own, engine.stream([fold.target[row] for row in order], size, varied))
     return {name: {key: values[np.argsort(order)] for key, values in own.items()} for name, own in outputs.items()}
 
 
@@ -115,13 +132,13 @@ def save(run: Run, fold: Fold, mode: Mode, outputs: dict[str, Outputs], notes: M
         arrays["source_probs"] = arrays["source_probs"].swapaxes(0, 1)
     mixed = "source_probs" in arrays and len(arrays["source_probs"]) > len(fold.sources.domains)
     trained_on = {image.content for image in fold.sources.train + fold.sources.val}
-    by_variance = mode.kind is adapt.StyleTTA and len(fold.sources.domains) > 1
+    by_variance = mode.kind is restyling.StyleTTA and len(fold.sources.domains) > 1
     summary = {
         "format": files.FORMAT,
         "mode": mode.name,
         "uncertainty_score": "summed_variance" if by_variance else "one_minus_top",
         **metrics.summarise(arrays, fold.sources.domains + [MIXED] * mixed),
-        "by_class": metrics.by_class(arrays["probs"].argmax(1), arrays["labels"], classes),
+        "by_class": class_scores.by_class(arrays["probs"].argmax(1), arrays["labels"], classes),
         "left_out": fold.left_out,
         "skipped": fold.skipped,
         "unseen_classes": fold.unseen_classes,
@@ -134,7 +151,8 @@ def save(run: Run, fold: Fold, mode: Mode, outputs: dict[str, Outputs], notes: M
 
 def needs_figures(run: Run, fold: Fold, overwrite: bool = False) -> str | None:
     """What figures.npz has to be made from, unless it is."""
-    inputs = files.digest([run.checkpoint_digest(), fingerprint(fold.target), PERTURBATION, EXAMPLE_CLASSES])
+    sizes = migrate.figure_sizes([PER_DOMAIN, TARGET_IMAGES, MASKS_PER_DOMAIN, PIXEL_SIDE])
+    inputs = files.digest([run.checkpoint_digest(), fingerprint(fold.target), PERTURBATION, EXAMPLE_CLASSES, *sizes])
     path = run.folder / "figures.npz"
     return None if path.exists() and not overwrite and files.read_npz(path)["inputs"] == inputs else inputs
 
@@ -157,7 +175,7 @@ def figure_arrays(engine: Engine, fold: Fold) -> Outputs:
     shown = np.flatnonzero(rank < MASKS_PER_DOMAIN)
     arrays["masks"] = hooks.resize_mask(arrays.pop("mask")[shown], torch.empty(0, 0, *sides(engine.image_size)))[:, 0]
     cells = {(one.domain, one.label): one for one in shuffled if one.label in fold.sources.classes[:EXAMPLE_CLASSES]}
-    return {name: adapt.host(values) for name, values in arrays.items()} | {
+    return {name: protocol.host(values) for name, values in arrays.items()} | {
         "example_names": np.array(sorted(cells)),
         "examples": PixelReader([cells[key] for key in sorted(cells)], engine.image_size)(range(len(cells))),
         "domains": np.array([image.domain for image in sample]),
@@ -177,11 +195,11 @@ def tta_job(run: Run, fold: Fold, wanted: list[Mode], figures: bool, args: Names
         evaluated = [modes.parse("plain"), *(mode for mode, _ in todo)]
         methods = {mode.name: mode.method(checkpoint.model) for mode in evaluated}
         bank = banks.load(run.folder, device, extract) if any(one.needs_bank for one in methods.values()) else None
-        profile = banks.load_profile(run.folder, extract) if any(m.needs_profile for m in methods.values()) else None
+        profile = profiles.load_profile(run.folder, extract) if any(m.needs_profile for m in methods.values()) else None
         engine = Engine(checkpoint, bank, args.precision, profile)
         if bank and max(method.deepest for method in methods.values()) >= len(bank.mean):
             print("  The bank ends with the frozen stages, so the sources pass through the others first")
-            engine.bank = engine.exact_bank(fold.sources, fold.sources.val).to(device)
+            engine.bank = extract_stats.exact_bank(engine, fold.sources, fold.sources.val).to(device)
         if todo:
             sizes = {m.name: m.settings.get("batch_size", args.batch_size or engine.batch_size) for m in evaluated}
             outputs = predict_all(engine, fold, methods, sizes, run.seed)
@@ -215,10 +233,10 @@ def summary_line(result: Record) -> str:
 
 
 def main(args: Namespace) -> None:
-    experiment = flags.open_experiment(args, trained=True)
-    wanted = modes.from_flags(args.mode, args)
-    cache = flags.open_trained_data(args, experiment)
-    selected = flags.trained_runs(args, experiment, cache.dataset)
+    experiment = selection.open_experiment(args, trained=True)
+    wanted = flags.chosen_modes(args.mode, args)
+    cache = selection.open_trained_data(args, experiment)
+    selected = selection.trained_runs(args, experiment, cache.dataset)
     if not args.test_domain:
         selected = [run for run in selected if run.test_domain != NO_DOMAIN] or selected
     todo, reviewed, illustrated = [], set(), set()
@@ -248,8 +266,8 @@ def main(args: Namespace) -> None:
             result = runs.read_summary(result_file(run, mode, ".json"))
             print(summary_line(result))
             if (scores := result["by_class"]) and not result["constant"]:
-                print(f"{'':<26}{metrics.recall_line(scores)}")
-                for problem in metrics.problems(scores):
+                print(f"{'':<26}{class_scores.recall_line(scores)}")
+                for problem in class_scores.problems(scores):
                     warn(f"{run.name} with {mode.name} {problem}")
             constant |= result["constant"]
     if constant:

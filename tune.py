@@ -18,13 +18,14 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from styledg import files, flags, jobs, runs, train
-from styledg.cache import SourceData
-from styledg.errors import UserError, first_line
-from styledg.optim import Diverged
-from styledg.runs import RESUME, Record
-from styledg.settings import Settings
+from styledg import flags, selection, train
+from styledg.data.pixel_cache import SourceData
+from styledg.runtime import files, jobs, runs
+from styledg.runtime.errors import UserError, first_line
+from styledg.runtime.runs import RESUME, Record
+from styledg.runtime.settings import Settings
 from styledg.train import Recipe
+from styledg.training.learning import Diverged
 
 # name: a list of choices, or (low, high), or (low, high, "log"); whole bounds give whole numbers.
 SPACE: Settings = {
@@ -309,20 +310,20 @@ def describe(values: Settings) -> str:
 
 
 def plan_searches(args: Namespace, experiment: runs.Experiment) -> list[Search]:
-    (method, *more_methods), (seed, *more_seeds) = flags.method_names(args), args.seed or [train.SEED]
+    (method, *more_methods), (seed, *more_seeds) = selection.method_names(args), args.seed or [train.SEED]
     if more_methods or more_seeds:
         raise UserError("tune.py searches with one method and one seed. Name one of each; all methods use the result.")
     changes = flags.recipe_changes(args)
     recipe = train.resolve_recipe(args, experiment.preset, None, changes)  # refused before any image is read
     train.check_model(recipe, [method], weights=jobs.elsewhere(args))
-    cache = flags.open_data(args, experiment)
+    cache = selection.open_data(args, experiment)
     recipe = train.resolve_recipe(args, experiment.preset, cache.dataset.known, changes)
     budget = BUDGETS.get(experiment.preset, THESIS_BUDGET)
     epochs = args.trial_epochs or min(budget.epochs, recipe.epochs)
     budget = replace(budget, trials=args.trials or budget.trials, epochs=epochs)
     searches = []
-    sources = flags.source_domains(args, list(cache.dataset.domains), cache.dataset.known)
-    for domain in flags.held_out(args, cache.dataset):
+    sources = selection.source_domains(args, list(cache.dataset.domains), cache.dataset.known)
+    for domain in selection.held_out(args, cache.dataset):
         data = cache.sources(domain, recipe.size, recipe.split, recipe.reading, sources)
         folder = experiment.folder / "tune" / runs.fold_name(domain, sources)
         searches.append(Search(folder, recipe, sorted(changes), data, method, seed, budget))
@@ -330,7 +331,7 @@ def plan_searches(args: Namespace, experiment: runs.Experiment) -> list[Search]:
 
 
 def main(args: Namespace) -> None:
-    experiment = flags.open_experiment(args)
+    experiment = selection.open_experiment(args)
     searches = plan_searches(args, experiment)
     path = experiment.folder / "tune" / runs.TUNED["tuned-per-fold" if args.per_fold else "tuned-pooled"]
     if not searches[0].recipe.epochs:

@@ -43,7 +43,7 @@ def process(script: str, *flags: Any, quiet: bool = True) -> Cost:
 
 def precisions() -> list[str]:
     """float32, and 16 bits where the hardware has them: emulated, they are only slower."""
-    from styledg import devices
+    from styledg.runtime import devices
 
     return list(dict.fromkeys(["fp32", devices.precision("auto", devices.pick(None), training=True)]))
 
@@ -51,6 +51,6 @@ def precisions() -> list[str]:
 def print_hardware() -> None:
     import torch
 
-    from styledg import devices
+    from styledg.runtime import devices
 
     print(f"{devices.describe(devices.pick(None))}, torch {torch.__version__}", flush=True)

@@ -24,8 +24,9 @@ from scipy import stats
 from torchvision.transforms import v2
 
 import train
-from styledg import Predictor, files, hooks
-from styledg.backbones import IMAGENET_MEAN, IMAGENET_STD
+from styledg import Predictor, hooks
+from styledg.data.batches import IMAGENET_MEAN, IMAGENET_STD
+from styledg.runtime import files
 
 SEEDS = 1, 2, 3
 FIRST, SECOND = ("art_painting", "sketch"), ("photo", "cartoon")  # each pair is the other's sources

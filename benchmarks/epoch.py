@@ -13,7 +13,8 @@ from statistics import median
 import plain
 from common import SOURCES, precisions, print_hardware, process, sample
 
-from styledg import files, train
+from styledg import train
+from styledg.runtime import files
 
 
 def main() -> None:

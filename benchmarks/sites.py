@@ -17,8 +17,11 @@ import numpy as np
 import pandas as pd
 import torch
 
-from styledg import Predictor, adapt, auto, evidence, extract_stats, files, flags, sites, train, tta, verdict
-from styledg.cache import stream_order
+from styledg import Predictor, extract_stats, selection, train, tta
+from styledg.adapt import protocol
+from styledg.data.streams import stream_order
+from styledg.runtime import files
+from styledg.site import auto, evidence, sites, verdict
 
 ROOT = Path(os.environ.get("DATA_ROOT", "data"))
 DATA = {  # by name: the folder, and what training leaves out
@@ -39,11 +42,11 @@ def trained(name: str, preset: str, out: Path, more: list[str]) -> Iterator[tupl
     given += ["--exclude", *left_out, *more] if left_out or more else []
     for stage in (train, extract_stats):
         stage.main(args := stage.get_parser().parse_args(given))
-    experiment = flags.open_experiment(args)
-    cache = flags.open_trained_data(args, experiment)
+    experiment = selection.open_experiment(args)
+    cache = selection.open_trained_data(args, experiment)
     args.exclude = left_out
-    whole = flags.open_data(args, experiment)
-    for run in flags.trained_runs(args, experiment, cache.dataset):
+    whole = selection.open_data(args, experiment)
+    for run in selection.trained_runs(args, experiment, cache.dataset):
         predictor, path = Predictor(run.folder, "auto"), run.folder / "benchmark.npz"
         target = whole.domain(run.test_domain, predictor.engine.image_size, predictor.reading)[0]
         left = set(tta.open_fold(run, cache).left_out)
@@ -51,7 +54,7 @@ def trained(name: str, preset: str, out: Path, more: list[str]) -> Iterator[tupl
         target = [image for image in target if image.path not in left]
         if not path.exists() or path.stat().st_mtime < (run.folder / "bank.json").stat().st_mtime:
             stream = predictor.engine.stream(target, varied=True)
-            adapt.drive(predictor.engine, {"": (look := evidence.WholeLook())}, stream)
+            protocol.drive(predictor.engine, {"": (look := evidence.WholeLook())}, stream)
             files.write_npz(path, evidence.rows(look.seen, slice(None)))
         index = {label: k for k, label in enumerate(predictor.classes)}
         yield run.test_domain, predictor, files.read_npz(path), np.array([index.get(i.label, -1) for i in target])

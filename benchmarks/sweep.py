@@ -14,7 +14,7 @@ import numpy as np
 import plain
 from common import SOURCES, precisions, print_hardware, process, sample
 
-from styledg.modes import ELEVEN
+from styledg.adapt.modes import ELEVEN
 
 BATCH_SIZES = (32, 128, 256) if plain.DEVICE.type == "cuda" else (2, 4, 8, 16)
 

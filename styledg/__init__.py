@@ -1,18 +1,33 @@
 """Style-statistics methods for domain generalisation."""
 
+import sys
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-# In a clone, the scripts and models.py, hooks.py and datasets.py stand one level up; a wheel has them in here. Either
-# way they import as styledg.models and so on, so that datasets.py cannot shadow Hugging Face's package.
+if TYPE_CHECKING:
+    from styledg.site.predictor import Predictor as Predictor
+
+
+def _join_the_clone(clone: Path) -> None:
+    """Let the files at the top of a clone import as styledg.models and so on, as they do from a wheel.
+
+    Under their bare names, datasets.py would shadow Hugging Face's package.
+    """
+    __path__.append(str(clone))
+    # The manual's `import hooks` has to be this very module, or a method that is added there would be unknown here.
+    bare = find_spec("hooks")
+    if bare and bare.origin and Path(bare.origin).resolve() == (clone / "hooks.py").resolve():
+        globals()["hooks"] = sys.modules["styledg.hooks"] = import_module("hooks")
+
+
 if not Path(__file__).with_name("hooks.py").exists():
-    __path__.append(str(Path(__file__).parent.parent))
+    _join_the_clone(Path(__file__).parent.parent)
 
 
 def __getattr__(name: str) -> Any:
-    """On demand, since most stages do not need it."""
+    """Import Predictor on demand, since most stages do not need it."""
     if name == "Predictor":
-        from styledg import predictor
-
-        return predictor.Predictor
+        return import_module("styledg.site.predictor").Predictor
     raise AttributeError(f"module 'styledg' has no attribute '{name}'")

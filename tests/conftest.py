@@ -8,7 +8,12 @@ import torch
 from hypothesis import settings
 from support import Project, make_dataset
 
-from styledg import backbones, hooks, modes
+from styledg import (
+    backbones,
+    flags,  # noqa: F401 (it brings the modes of a site)
+    hooks,
+)
+from styledg.adapt import modes
 
 pytest_plugins = ["pretend_gpu"]
 

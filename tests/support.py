@@ -16,7 +16,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from styledg import jobs, models
+from styledg import models
+from styledg.runtime import jobs
 
 REPO = Path(__file__).resolve().parent.parent
 DOMAINS = ("dusk", "fog", "noon", "snow")

@@ -3,6 +3,8 @@
 import ast
 import graphlib
 import runpy
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -11,21 +13,42 @@ import torch.nn.functional as F
 from numpy.testing import assert_allclose
 from support import REPO, RUN, same_weights
 
-from styledg import adapt, backbones, banks, cli, hooks, models, modes, settings, views
+from styledg import backbones, cli, hooks, models
+from styledg.adapt import banks, modes, profiles, protocol
+from styledg.adapt.engine import Engine
+from styledg.runtime import settings
 
 SCRIPTS = {stage.replace("-", "_") for stage in cli.STAGES}
 CPU = torch.device("cpu")
 
 
+# From the top down. A module may import from its own level and from those below.
+LEVELS = [
+    {*SCRIPTS, "cli", "flags", "selection", "__init__"},
+    {"site"},
+    {"report"},
+    {"adapt"},
+    {"training"},
+    {"backbones", "models"},
+    {"data", "datasets"},
+    {"runtime"},
+    {"hooks"},
+]
+
+
 def imports():
-    """Of each module, also those inside functions."""
-    paths = [*REPO.glob("*.py"), *REPO.glob("styledg/**/*.py")]
-    found = {path.stem: set() for path in paths}
-    for path in paths:
+    """By each module's name below styledg, what it imports from there, also inside functions."""
+    paths = {path.stem: path for path in REPO.glob("*.py")}
+    for path in REPO.glob("styledg/**/*.py"):
+        name = ".".join(path.relative_to(REPO / "styledg").with_suffix("").parts)
+        paths[name.removesuffix(".__init__")] = path
+    found = {name: set() for name in paths}
+    for name, path in paths.items():
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("styledg"):
-                package = node.module in ("styledg", "styledg.report")
-                found[path.stem] |= {alias.name for alias in node.names} if package else {node.module.split(".")[-1]}
+                for alias in node.names:
+                    whole = f"{node.module}.{alias.name}".removeprefix("styledg.")
+                    found[name].add(whole if whole in paths else whole.rpartition(".")[0] or "__init__")
     return found
 
 
@@ -34,8 +57,16 @@ def test_imports_run_one_way():
     graphlib.TopologicalSorter(graph).prepare()  # raises on a cycle
     assert {path.stem for path in REPO.glob("*.py")} == SCRIPTS | {"models", "hooks", "datasets"}
     assert not graph["hooks"]
-    for name in graph.keys() - SCRIPTS:
-        assert not graph[name] & (SCRIPTS | {"flags"}), name
+    depth = {name: number for number, level in enumerate(LEVELS) for name in level}
+    for name, imported in graph.items():
+        for other in imported:
+            assert depth[other.split(".")[0]] >= depth[name.split(".")[0]], f"{name} imports {other}"
+
+
+@pytest.mark.parametrize("order", ["import hooks, styledg.hooks", "import styledg.hooks, hooks"])
+def test_both_names_of_hooks_share_one_registry(order):
+    code = f"{order}; hooks.METHODS['mine'] = hooks.Mixup; assert 'mine' in styledg.hooks.METHODS"
+    subprocess.run([sys.executable, "-c", code], cwd=REPO, check=True)
 
 
 @pytest.mark.parametrize("name", hooks.METHODS)
@@ -56,12 +87,12 @@ def test_every_training_method_learns_is_off_in_eval_mode_and_leaves_no_trace(na
 def test_every_mode_gives_probabilities_starts_afresh_and_says_what_it_needs(_trained, name):
     folder, mode = _trained.folder / RUN, modes.parse(name.replace("style", "single_1"))
     bank = banks.load(folder, CPU, "") if mode.kind.needs_bank else None
-    profile = banks.load_profile(folder, "") if mode.kind.needs_profile else None
-    engine = views.Engine(models.load_checkpoint(folder / "model.pth", CPU), bank, "fp32", profile)
+    profile = profiles.load_profile(folder, "") if mode.kind.needs_profile else None
+    engine = Engine(models.load_checkpoint(folder / "model.pth", CPU), bank, "fp32", profile)
     method, pixels = mode.method(engine.trained), _trained.pixels(sorted(_trained.data.glob("snow/*/*")))
 
     def probs(own):
-        return adapt.drive(engine, {name: method}, [(batch, {}) for batch in own.split(8)])[name]["probs"]
+        return protocol.drive(engine, {name: method}, [(batch, {}) for batch in own.split(8)])[name]["probs"]
 
     first = probs(pixels)
     assert first.shape == (24, 3) and (first >= 0).all() and np.array_equal(first, probs(pixels))

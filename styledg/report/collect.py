@@ -10,10 +10,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from styledg import catalog, files, hooks, metrics, migrate, modes, runs
-from styledg.errors import some
-from styledg.runs import Record, Run, TrainRecord
-from styledg.settings import Settings
+from styledg import hooks
+from styledg.adapt import modes
+from styledg.data import catalog
+from styledg.runtime import files, migrate, runs
+from styledg.runtime.errors import some
+from styledg.runtime.runs import Record, Run, TrainRecord
+from styledg.runtime.settings import Settings
+from styledg.training import class_scores
 
 DEVELOPMENT_SETS = {"amazon", "dslr", "webcam"}, {"barcelona", "bccd"}, {"cairo", "poland"}
 SHARED = "(?!method|seed|precision|code)"  # the settings that comparable runs share
@@ -68,7 +72,7 @@ class Results:
     def led_by_balance(self) -> bool:
         """Where a target's classes are uneven; but the papers' data sets keep the papers' measure."""
         scored = [summary["by_class"].values() for summary in self.frame["summary"] if summary.get("by_class")]
-        uneven = any(metrics.uneven(one["images"] for one in own) for own in scored)
+        uneven = any(class_scores.uneven(one["images"] for one in own) for own in scored)
         return uneven and len(scored) == len(self.frame) and not (self.known and self.known.sources)
 
     @property

@@ -12,10 +12,11 @@ import pandas as pd
 import seaborn as sns
 from matplotlib.figure import Figure
 
-from styledg import files, metrics
+from styledg.adapt import metrics
 from styledg.report import tables
 from styledg.report.collect import ABLATED, Results
 from styledg.report.significance import CELL
+from styledg.runtime import files
 
 Drawn = Iterator[tuple[str, str, Figure]]  # file name, caption, figure
 

@@ -5,12 +5,13 @@ from pathlib import Path
 
 import pandas as pd
 
-from styledg import files, metrics
-from styledg.batches import in_turns
-from styledg.errors import some
-from styledg.images import Reading
+from styledg.data.batches import in_turns
+from styledg.data.images import Reading
 from styledg.report.collect import Results
 from styledg.report.render import Number, Picture, Table, picture
+from styledg.runtime import files
+from styledg.runtime.errors import some
+from styledg.training import class_scores
 
 MOST_RECALLS = 40  # classes in the table
 MOST_IN_MATRIX = 12  # classes; with more, the worst pairs are listed
@@ -74,7 +75,9 @@ def _confusion(pipeline: str, answers: pd.DataFrame) -> Table:
 def _never_predicted(pipeline: str, answers: pd.DataFrame) -> str | None:
     found = []
     for fold, own in answers.groupby("fold"):
-        if never := metrics.never_predicted(*(own[key].value_counts().to_dict() for key in ("label", "predicted"))):
+        if never := class_scores.never_predicted(
+            *(own[key].value_counts().to_dict() for key in ("label", "predicted"))
+        ):
             found.append(f"{some(never, 3)} in {fold}")
     return f"{pipeline} never predicts {'; '.join(found[:2])}{' and more' * (len(found) > 2)}." if found else None
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import pandas as pd
 
-from styledg import modes
-from styledg.metrics import THESIS_SCORE
+from styledg.adapt import modes
+from styledg.adapt.metrics import THESIS_SCORE
 from styledg.report.collect import Results, measure
 from styledg.report.render import Number, Table
 from styledg.report.significance import CELL, THESIS_THREE, over_runs, t_interval

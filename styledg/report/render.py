@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from styledg import files
-from styledg.images import Reading, UnreadableImage
+from styledg.data.images import Reading, UnreadableImage
+from styledg.runtime import files
 
 LATEX_SPECIALS = {
     **{character: f"\\{character}" for character in "&%$#_{}"},

@@ -13,10 +13,10 @@ from statsmodels.regression.linear_model import OLS
 from statsmodels.regression.mixed_linear_model import MixedLM, VCSpec
 from statsmodels.stats.multitest import multipletests
 
-from styledg import sheets
-from styledg.errors import UserError
-from styledg.modes import ELEVEN
-from styledg.runs import Record
+from styledg.adapt.modes import ELEVEN
+from styledg.data import table_files
+from styledg.runtime.errors import UserError
+from styledg.runtime.runs import Record
 
 # A difference from the reference: paired, with `mean`, or from a mixed model, with `coef`. None: it cannot be told.
 Effect = Record
@@ -205,18 +205,18 @@ def read_table(path: Path) -> tuple[pd.DataFrame, list[str]]:
     """The table with accuracies as fractions, and notes on how it was read. A `method` column joins the mode."""
     if path.stat().st_size > MAX_BYTES:
         raise UserError(f"{path} is over {MAX_BYTES // 10**6} MB. --table takes one row per run, up to {MAX_ROWS}.")
-    sheet = sheets.read(path, {name: [name] for name in [*COLUMNS, "method"]}, COLUMNS)
+    sheet = table_files.read(path, {name: [name] for name in [*COLUMNS, "method"]}, COLUMNS)
     if len(sheet.rows) > MAX_ROWS:
         raise UserError(f"{path} has {len(sheet.rows)} rows, and the limit is {MAX_ROWS}. Split it by experiment.")
     unit_is_percent = bool(re.search("%|percent", sheet.used["accuracy"], re.IGNORECASE))
     rows, notes = [], []
     seen: dict[tuple[str, str, str], int] = {}
     for line, cells in sheet.rows:
-        where, record = f"{path}, line {line}", {name: sheets.tidy(cells[name]) for name in sheet.used}
+        where, record = f"{path}, line {line}", {name: table_files.tidy(cells[name]) for name in sheet.used}
         if missing := [name for name in ("domain", "mode", "seed") if not record[name]]:
             raise UserError(f"{where} has no {missing[0]}. Fill in every cell, and remove totals and notes.")
         mode = f"{record['method']}/{record['mode']}" if record.get("method") else record["mode"]
-        key = (record["domain"], mode, sheets.spelling(record["seed"]))
+        key = (record["domain"], mode, table_files.spelling(record["seed"]))
         if key in seen:
             raise UserError(f"{where} repeats the domain, mode and seed of line {seen[key]}. Keep one of them.")
         seen[key] = line
@@ -229,7 +229,7 @@ def read_table(path: Path) -> tuple[pd.DataFrame, list[str]]:
     table = pd.DataFrame(rows, columns=[*COLUMNS, "percent", "line"])
     table["percent"] |= unit_is_percent
     for column in ("domain", "mode"):
-        for names in table[column].groupby(table[column].map(sheets.spelling)).unique():
+        for names in table[column].groupby(table[column].map(table_files.spelling)).unique():
             if len(names) > 1:
                 raise UserError(f"{path} has the {column} '{names[0]}' and also '{names[1]}'. Spell it one way.")
     return _as_fractions(table, path)[COLUMNS], notes

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from styledg import files
 from styledg.report import render
 from styledg.report.collect import AUTO_NOTE, INPER_NOTE, Results, measure
 from styledg.report.render import Cell, Number, Table
 from styledg.report.significance import Effect
-from styledg.runs import kept_epoch
+from styledg.runtime import files
+from styledg.runtime.runs import kept_epoch
 
 SPREAD_NOTE = "Percent; ± is the standard deviation over seeds, where there are several."
 

@@ -1,0 +1,18 @@
+"""Networks: their families, their pretrained weights, and the adoption of a trained classifier."""
+
+from collections.abc import Callable
+
+from torch import nn
+
+from styledg.backbones.family import RESNETS, Family
+from styledg.backbones.resnet import ResNet
+from styledg.backbones.torchvision_families import Sequentials
+from styledg.data.images import Size
+
+__all__ = ["FAMILIES", "Family"]
+
+# By the name that --backbone takes, or its start up to a colon. Any other name goes to timm_families.
+FAMILIES: dict[str, Callable[[nn.Module, str, Size | None], Family]] = {
+    **dict.fromkeys(RESNETS, ResNet),
+    "torchvision:": Sequentials,
+}

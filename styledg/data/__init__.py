@@ -1,0 +1,1 @@
+"""From files to pixels: layouts, tables, decoding, copies, and the pixel cache."""

@@ -1,0 +1,2 @@
+# For type checkers, which do not follow __path__.
+from extract_stats import *  # noqa: F403

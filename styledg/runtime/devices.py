@@ -1,0 +1,120 @@
+"""Where and in what precision the arithmetic runs."""
+
+import ctypes
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+from styledg.runtime import runs
+from styledg.runtime.errors import UserError, first_line
+from styledg.runtime.runs import Record
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def pick(name: str | None) -> torch.device:
+    """The named device, checked, or the best one present."""
+    if name is None:
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    try:
+        device = torch.device(name)
+        torch.zeros(1, device=device).cpu()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise UserError(
+            f"this build of torch cannot use a device '{name}' here ({first_line(error)[:70]}). "
+            "Install one that suits the GPU and its driver, or pass --device cpu."
+        ) from None
+    if device.type == "cuda":
+        torch.backends.cudnn.benchmark = not torch.are_deterministic_algorithms_enabled()
+        torch.backends.cudnn.allow_tf32 = False  # on by default: float32 convolutions would keep 10 bits of 23
+    return device
+
+
+def make_deterministic() -> None:
+    """For the rest of this process: the same bits on the same GPU and versions, at some cost in speed."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    torch.backends.cudnn.benchmark = False
+
+
+def provenance(device: torch.device) -> Record:
+    gpu = device.type == "cuda"
+    arithmetic = {
+        "tf32": gpu and (torch.backends.cudnn.allow_tf32 or torch.backends.cuda.matmul.allow_tf32),
+        "cudnn_benchmark": gpu and torch.backends.cudnn.benchmark,
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+    }
+    versions = {name: metadata.version(name) for name in ("torch", "torchvision", "numpy", "pillow")}
+    return {
+        "hardware": describe(device),
+        "git_revision": _git_revision(),
+        "versions": {"python": platform.python_version(), **versions},
+        "stage": Path(sys.argv[0]).name,
+        "arithmetic": arithmetic,
+    }
+
+
+@cache
+def _git_revision() -> str | None:
+    if not (runs.HERE / ".git").exists() or not shutil.which("git"):  # an installed copy may lie in another repository
+        return None
+    command = ["git", "-C", str(runs.HERE), "describe", "--always", "--dirty", "--abbrev=12"]
+    return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
+
+
+def layout(device: torch.device) -> torch.memory_format:
+    """Of maps. On Apple's MPS, batch-norm has given wrong gradients for channels-last (pytorch/pytorch#175189)."""
+    return torch.contiguous_format if device.type == "mps" else torch.channels_last
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large feature maps back to the kernel, and faulting them in again slows every layer.
+
+    This lasts for the whole process, so only our own scripts call it, and never a library call.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        for option in (trim_threshold, mmap_threshold):
+            ctypes.CDLL(None).mallopt(option, 1 << 30)
+
+
+def precision(name: str, device: torch.device, training: bool) -> str:
+    """What `auto` means here: 16 bits where the hardware has them, except for inference on a CPU."""
+    if name != "auto":
+        return name
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.get_device_capability(device)[0] >= 8 else "fp16"
+    return "bf16" if training and device.type == "cpu" and "avx512_bf16" in _cpu_info().get("flags", "") else "fp32"
+
+
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    if precision == "fp32":  # switches off any autocast around it
+        return torch.autocast("cuda" if device.type == "cuda" else "cpu", enabled=False)
+    return torch.autocast(device.type, DTYPES[precision])
+
+
+def gradient_scaler(device: torch.device, precision: str) -> torch.amp.GradScaler:
+    """Does nothing except under fp16, where small gradients would round to zero."""
+    return torch.amp.GradScaler(device.type if precision == "fp16" else "cpu", enabled=precision == "fp16")
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    name = _cpu_info().get("model name", platform.machine())
+    if device.type != "cpu":
+        return f"{name}, {device.type}"
+    threads = torch.get_num_threads()
+    return f"{name}, {threads} {'thread' if threads == 1 else 'threads'}"
+
+
+def _cpu_info() -> dict[str, str]:
+    lines = Path("/proc/cpuinfo").read_text().splitlines() if sys.platform == "linux" else []
+    return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}

@@ -1,0 +1,204 @@
+"""Reading and writing our file formats. Writes are atomic, and reads never run code."""
+
+import csv
+import hashlib
+import io
+import json
+import os
+import shutil
+import uuid
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import torch
+from filelock import FileLock, Timeout
+
+from styledg.runtime.errors import UserError
+
+FORMAT = 1  # of every file that holds a "format" key
+ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError)
+SPARE_BYTES = 50_000_000  # that filling a cache leaves on its disk
+
+
+@contextmanager
+def atomic(path: Path, text: bool = False) -> Iterator[IO[Any]]:
+    """A file that takes the name `path` only once it is whole and on disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{uuid.uuid4().hex}.partial")
+    options: dict[str, Any] = {"encoding": "utf-8", "errors": "backslashreplace", "newline": ""} if text else {}
+    try:
+        with temporary.open("w" if text else "wb", **options) as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    except OSError as error:
+        if error.errno and error.filename in (None, str(temporary)):
+            error.filename = str(path)
+        raise
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other processes out of one of our folders. The lock dies with its process."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock")
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        print(f"Waiting for another process that works in {folder}")
+        lock.acquire()
+    try:
+        remove_partial(folder)
+        remove_partial(folder / "tta")
+        yield
+    finally:
+        lock.release()
+
+
+def remove_partial(folder: Path) -> None:
+    """Only under the folder's lock."""
+    for left_by_a_kill in folder.glob(".*.partial"):
+        left_by_a_kill.unlink()
+
+
+def size_text(count: float) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+
+
+def free_bytes(folder: Path) -> int:
+    return shutil.disk_usage(folder).free
+
+
+def need_room(cache: Path, count: int, content: str) -> None:
+    if count + SPARE_BYTES > (free := free_bytes(cache)):
+        raise UserError(
+            f"{content} need {size_text(count + SPARE_BYTES)} in {cache}, and its disk has {size_text(free)} free. "
+            "Free some space, lower --image-size, or point $STYLEDG_CACHE at another disk."
+        )
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def sha256(path: Path) -> str:
+    return _sha256(path, stamp(path))
+
+
+@lru_cache(maxsize=16)  # a stage asks for its checkpoint's several times
+def _sha256(path: Path, stamp: tuple[int, ...]) -> str:
+    running = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            running.update(block)
+    return running.hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    return sha256(path)[:16]
+
+
+def stamp(path: Path) -> tuple[int, int, int]:
+    """Changes whenever the file does: ctime catches a replacement that keeps size and mtime."""
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path, text=True) as file:
+        file.write(text)
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    write_text(path, json.dumps(content, indent=1, allow_nan=False) + "\n")
+
+
+def read_json(path: Path, fix: str = "Delete it and run its stage again.") -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON ({error}). {fix}") from None
+    return _known_format(path, content, fix)
+
+
+def is_whole(path: Path) -> bool:
+    """Of a .pth or .npz file, both of which are zip archives with checksums."""
+    return _is_whole(path, stamp(path))
+
+
+@cache
+def _is_whole(path: Path, stamp: tuple[int, ...]) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except ZIP_ERRORS:
+        return False
+
+
+def need_whole(path: Path, fix: str) -> None:
+    if not is_whole(path):
+        raise UserError(f"{path} is cut short or damaged. {fix}")
+
+
+def write_pth(path: Path, content: Mapping[str, Any]) -> None:
+    buffer = io.BytesIO()  # torch's own writer would hide a full disk behind a RuntimeError
+    torch.save(content, buffer)
+    with atomic(path) as file:
+        file.write(buffer.getbuffer())
+
+
+def read_pth(path: Path, keys: Sequence[str], fix: str) -> dict[str, Any]:
+    with path.open("rb") as file:
+        try:
+            # torch.load checks no CRC, and its reader of the pre-zip format runs code before torch 2.6.
+            if file.read(4) != b"PK\x03\x04" or zipfile.ZipFile(file).testzip():
+                raise zipfile.BadZipFile
+            file.seek(0)
+            content = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception:
+            raise UserError(f"{path} is damaged, or is not a torch zip file of plain tensors. {fix}") from None
+    if missing := [key for key in keys if key not in _known_format(path, content, fix)]:
+        raise UserError(f"{path} is another kind of file: it lacks {', '.join(missing)}. {fix}")
+    return _known_format(path, content, fix)
+
+
+def write_npz(path: Path, arrays: Mapping[str, Any]) -> None:
+    with atomic(path) as file:
+        np.savez_compressed(file, **arrays)
+
+
+def read_npz(path: Path) -> dict[str, Any]:
+    try:
+        with np.load(path, allow_pickle=False) as arrays:
+            return dict(arrays)
+    except (FileNotFoundError, *ZIP_ERRORS):
+        flags = "--overwrite --figures" if path.stem == "figures" else "--overwrite"
+        raise UserError(f"{path} is missing or damaged. Run tta.py again with {flags}.") from None
+
+
+def write_csv(path: Path, rows: Iterable[Sequence[Any]]) -> None:
+    with atomic(path, text=True) as file:
+        csv.writer(file).writerows([_as_text(cell) for cell in row] for row in rows)
+
+
+def _as_text(cell: Any) -> Any:
+    """A leading apostrophe keeps a spreadsheet from running a name as a formula."""
+    dangerous = isinstance(cell, str) and (cell.lstrip()[:1] in tuple("=+-@") or cell[:1] in ("\t", "\r"))
+    return f"'{cell}" if dangerous else cell
+
+
+def _known_format(path: Path, content: Any, fix: str) -> dict[str, Any]:
+    if not isinstance(content, dict):
+        raise UserError(f"{path} is another kind of file. {fix}")
+    if content.get("format", FORMAT) != FORMAT:
+        raise UserError(f"{path} has format {content['format']}, and this styledg reads {FORMAT}. Update styledg.")
+    return content

@@ -1,0 +1,27 @@
+"""Saving a trained model."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from styledg.runtime import devices, files, runs
+from styledg.runtime.runs import Record
+from styledg.runtime.settings import Settings
+
+
+def weights_on_host(model: nn.Module) -> dict[str, Tensor]:
+    state = model.state_dict()
+    return {key: value.to("cpu", copy=True, memory_format=torch.contiguous_format) for key, value in state.items()}
+
+
+def save_run(
+    folder: Path, content: Record, settings: Settings, precision: str, device: torch.device, notes: Record
+) -> Record:
+    """Write model.pth, then train.json with the `notes`, which marks the training done."""
+    (folder / "train.json").unlink(missing_ok=True)  # it must never describe other weights than those beside it
+    files.write_pth(folder / "model.pth", {"format": files.FORMAT, **content, "config": settings})
+    made = {"checkpoint": files.file_digest(folder / "model.pth"), "precision": precision, **devices.provenance(device)}
+    files.write_json(folder / "train.json", record := {"format": files.FORMAT, "settings": settings, **made, **notes})
+    (folder / runs.RESUME).unlink(missing_ok=True)
+    return record

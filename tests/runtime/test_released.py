@@ -1,0 +1,110 @@
+"""What each release wrote. tests/released/record.py made the recordings."""
+
+import csv
+import re
+import shutil
+import tarfile
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+from PIL import Image
+from support import QUICK, REPO, Project, listing, run
+
+from styledg import Predictor
+from styledg.runtime import migrate
+
+RUN = "mixstyle/snow/seed42"
+FOLD = ("--test-domain", "snow", "--method", "mixstyle")
+
+
+def unpacked(revision, folder):
+    with tarfile.open(REPO / f"tests/released/{revision}.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return Project(folder / "shapes", folder / "runs")
+
+
+@pytest.fixture(params=["392bacb", "ce92033", "a6e2373"])
+def released(request, tmp_path):
+    return unpacked(request.param, tmp_path)
+
+
+def rows(path):
+    return list(csv.DictReader(path.read_text().splitlines()))
+
+
+def test_every_stage_skips_it_as_finished(released):
+    before = listing(released.folder / RUN)
+    assert released.run("tune", *FOLD, *QUICK, "--trial-epochs", "1").out.count("Jobs: 0 to run") == 2
+    assert "0 to run" in released.run("train", *FOLD, *QUICK, "--config", "tuned").out
+    assert "0 to run" in released.run("extract_stats", *FOLD).out
+    assert "0 to run" in released.run("tta", *FOLD, "--mode", "plain", "single_1", "hoper").out
+    assert listing(released.folder / RUN) == before
+    assert (
+        "triplet: 0.0 -> 1" in released.attempt("train", *FOLD, *QUICK, "--config", "tuned", "--set", "triplet=1").error
+    )
+
+
+@pytest.mark.parametrize("revision", ["ce92033", "a6e2373"])
+def test_its_probe_retrieval_and_segmentation_are_finished_too(revision, tmp_path):
+    shapes = unpacked(revision, tmp_path)
+    loose, weights = Project(tmp_path / "loose", shapes.out, "probe"), shapes.folder / RUN / "model.pth"
+    model = ("--backbone", "tiny", "--weights", weights)
+    fold = ("--test-domain", "snow", *model, "--image-size", "32")
+    assert "0 to run" in loose.run("train", *fold, "--set", "split=stratified").out
+    assert "0 to run" in loose.run("extract_stats").out and "0 to run" in loose.run("tta", "--mode", "plain").out
+    loose.run("tta", "--mode", "single_0")
+    assert_allclose(loose.npz("single_0")["plain_probs"], loose.npz("plain")["probs"], atol=1e-4)
+    assert "0 to run" in loose.run("retrieve", *fold, "--preset", "demo", "--method", "untrained").out
+    street = ("--source", tmp_path / "day", "--target", tmp_path / "dusk", "--classes", "camvid", "--out", shapes.out)
+    recipe = "--preset cpu --device cpu --iterations 2 --set train_size=48,32 test_size=48,32 precision=fp32"
+    printed = run("segment", *street, *model, *recipe.split()).out
+    assert "0 to run" in printed and "Left out" not in printed
+
+
+def test_a_new_mode_is_evaluated_and_analysed_beside_its_own(released):
+    accuracies = released.folder / "analysis/accuracies.csv"
+    before = {row["mode"]: row["accuracy"] for row in rows(accuracies)}
+    rule = migrate.mode_name("auto", migrate.settings(released.json("tta/auto", RUN)["settings"]))
+    before = {re.sub(r"^auto\b", rule, mode): accuracy for mode, accuracy in before.items()}
+    shutil.rmtree(accuracies.parent)
+    released.run("tta", *FOLD, "--mode", "single_0")
+    assert_allclose(released.npz("single_0", RUN)["plain_probs"], released.npz("plain", RUN)["probs"], atol=1e-5)
+    assert "not comparable" not in released.run("analyze", "--no-figures").out
+    added = str(released.json("tta/single_0", RUN)["accuracy"])
+    assert {row["mode"]: row["accuracy"] for row in rows(accuracies)} == before | {"single_0": added}
+
+
+@pytest.mark.parametrize("mode", ["plain", "single_1"])
+def test_it_predicts_the_same(released, tmp_path, mode):
+    flags = ("--run", released.folder / RUN, "--images", released.data / "snow", "--csv", tmp_path / "now.csv")
+    run("predict", *flags, "--mode", mode)
+    for then, now in zip(rows(tmp_path / f"{mode}.csv"), rows(tmp_path / "now.csv"), strict=True):
+        assert now["prediction"] == then["prediction"]
+        numbers = [name for name in then if name.startswith(("p_", "confidence", "uncertainty"))]
+        assert_allclose([float(now[name]) for name in numbers], [float(then[name]) for name in numbers], atol=1e-4)
+
+
+def test_todays_auto_runs_on_it(released, tmp_path):
+    flags = ("--run", released.folder / RUN, "--images", released.data / "snow", "--csv", tmp_path / "now.csv")
+    run("predict", *flags)
+    assert len(rows(tmp_path / "now.csv")) == 24
+    again = released.run("tta", *FOLD, "--mode", "auto")
+    assert "0 to run" in again.out and "earlier rule" in again.err
+
+
+def test_an_unfinished_moving_average_goes_on():
+    model = torch.nn.BatchNorm1d(2)
+    averaged = torch.optim.swa_utils.AveragedModel(model)
+    then = {"model": model.state_dict(), "average": {"weight": torch.tensor([3.0, 4])}}
+    averaged.load_state_dict(migrate.saved_states(then)["averaged"])
+    assert averaged.module.weight.tolist() == [3, 4] and averaged.n_averaged == 1
+
+
+def test_it_still_reads_deep_pixels_from_0_to_65535(released, tmp_path):
+    grey = np.asarray(Image.open(next(released.data.glob("snow/*/*"))).convert("L")) // 8
+    Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / "deep.png")
+    predictor = Predictor(released.folder / RUN)
+    assert 4095 < 257 * int(grey.max()) < 8192
+    assert_allclose(predictor(tmp_path / "deep.png"), predictor(grey), atol=1e-5)
