@@ -18,11 +18,23 @@ from styledg.runtime.runs import Record
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
+# Two options of glibc's mallopt, as malloc.h numbers them.
+M_TRIM_THRESHOLD = -1
+M_MMAP_THRESHOLD = -3
+
+
+def _best_device() -> str:
+    if torch.cuda.is_available():
+        return "cuda"
+    if torch.backends.mps.is_available():
+        return "mps"
+    return "cpu"
+
 
 def pick(name: str | None) -> torch.device:
-    """The named device, checked, or the best one present."""
+    """The named device, or else the best one present. It is tried once, so that a broken one fails early."""
     if name is None:
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        name = _best_device()
     try:
         device = torch.device(name)
         torch.zeros(1, device=device).cpu()
@@ -33,18 +45,20 @@ def pick(name: str | None) -> torch.device:
         ) from None
     if device.type == "cuda":
         torch.backends.cudnn.benchmark = not torch.are_deterministic_algorithms_enabled()
-        torch.backends.cudnn.allow_tf32 = False  # on by default: float32 convolutions would keep 10 bits of 23
+        # TF32 is on by default, and float32 convolutions would then keep only 10 of their 23 bits.
+        torch.backends.cudnn.allow_tf32 = False
     return device
 
 
 def make_deterministic() -> None:
-    """For the rest of this process: the same bits on the same GPU and versions, at some cost in speed."""
+    """Give the same bits on the same GPU and versions, for the rest of this process. It costs some speed."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)
     torch.backends.cudnn.benchmark = False
 
 
 def provenance(device: torch.device) -> Record:
+    """What a result records about the hardware and software that made it."""
     gpu = device.type == "cuda"
     arithmetic = {
         "tf32": gpu and (torch.backends.cudnn.allow_tf32 or torch.backends.cuda.matmul.allow_tf32),
@@ -63,14 +77,19 @@ def provenance(device: torch.device) -> Record:
 
 @cache
 def _git_revision() -> str | None:
-    if not (runs.HERE / ".git").exists() or not shutil.which("git"):  # an installed copy may lie in another repository
+    # An installed copy may lie inside another repository, whose revision is not ours.
+    if not (runs.HERE / ".git").exists() or not shutil.which("git"):
         return None
     command = ["git", "-C", str(runs.HERE), "describe", "--always", "--dirty", "--abbrev=12"]
-    return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
+    revision = subprocess.run(command, capture_output=True, text=True).stdout.strip()
+    return revision or None
 
 
 def layout(device: torch.device) -> torch.memory_format:
-    """Of maps. On Apple's MPS, batch-norm has given wrong gradients for channels-last (pytorch/pytorch#175189)."""
+    """The memory format of feature maps.
+
+    On Apple's MPS, batch-norm has given wrong gradients for channels-last (pytorch/pytorch#175189).
+    """
     return torch.contiguous_format if device.type == "mps" else torch.channels_last
 
 
@@ -80,8 +99,7 @@ def keep_freed_memory() -> None:
     This lasts for the whole process, so only our own scripts call it, and never a library call.
     """
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        for option in (trim_threshold, mmap_threshold):
+        for option in (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD):
             ctypes.CDLL(None).mallopt(option, 1 << 30)
 
 
@@ -90,8 +108,11 @@ def precision(name: str, device: torch.device, training: bool) -> str:
     if name != "auto":
         return name
     if device.type == "cuda":
-        return "bf16" if torch.cuda.get_device_capability(device)[0] >= 8 else "fp16"
-    return "bf16" if training and device.type == "cpu" and "avx512_bf16" in _cpu_info().get("flags", "") else "fp32"
+        major_version = torch.cuda.get_device_capability(device)[0]
+        return "bf16" if major_version >= 8 else "fp16"
+    if training and device.type == "cpu" and "avx512_bf16" in _cpu_info().get("flags", ""):
+        return "bf16"
+    return "fp32"
 
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:
@@ -101,20 +122,29 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
 
 
 def gradient_scaler(device: torch.device, precision: str) -> torch.amp.GradScaler:
-    """Does nothing except under fp16, where small gradients would round to zero."""
-    return torch.amp.GradScaler(device.type if precision == "fp16" else "cpu", enabled=precision == "fp16")
+    """A scaler that does nothing except under fp16, where small gradients would round to zero."""
+    if precision == "fp16":
+        return torch.amp.GradScaler(device.type, enabled=True)
+    return torch.amp.GradScaler("cpu", enabled=False)
 
 
 def describe(device: torch.device) -> str:
+    """The hardware's name, as results record it."""
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     name = _cpu_info().get("model name", platform.machine())
     if device.type != "cpu":
         return f"{name}, {device.type}"
     threads = torch.get_num_threads()
-    return f"{name}, {threads} {'thread' if threads == 1 else 'threads'}"
+    unit = "thread" if threads == 1 else "threads"
+    return f"{name}, {threads} {unit}"
 
 
 def _cpu_info() -> dict[str, str]:
-    lines = Path("/proc/cpuinfo").read_text().splitlines() if sys.platform == "linux" else []
-    return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+    """The fields of /proc/cpuinfo, which only Linux has."""
+    info = {}
+    if sys.platform == "linux":
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            key, _, value = line.partition(":")
+            info[key.strip()] = value.strip()
+    return info

@@ -21,29 +21,36 @@ from filelock import FileLock, Timeout
 
 from styledg.runtime.errors import UserError
 
-FORMAT = 1  # of every file that holds a "format" key
+FORMAT = 1  # the version in every file that has a "format" key
 ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError)
-SPARE_BYTES = 50_000_000  # that filling a cache leaves on its disk
+ZIP_SIGNATURE = b"PK\x03\x04"
+SPARE_BYTES = 50_000_000  # a cache leaves at least this much free on its disk
 
 
 @contextmanager
 def atomic(path: Path, text: bool = False) -> Iterator[IO[Any]]:
-    """A file that takes the name `path` only once it is whole and on disk."""
+    """Write to a temporary file, which takes the name `path` only once it is whole and on disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{uuid.uuid4().hex}.partial")
-    options: dict[str, Any] = {"encoding": "utf-8", "errors": "backslashreplace", "newline": ""} if text else {}
     try:
-        with temporary.open("w" if text else "wb", **options) as file:
+        with _open_for_writing(temporary, text) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(path)
     except OSError as error:
+        # The message should name the file that the user knows.
         if error.errno and error.filename in (None, str(temporary)):
             error.filename = str(path)
         raise
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def _open_for_writing(path: Path, text: bool) -> IO[Any]:
+    if text:
+        return path.open("w", encoding="utf-8", errors="backslashreplace", newline="")
+    return path.open("wb")
 
 
 @contextmanager
@@ -65,13 +72,16 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def remove_partial(folder: Path) -> None:
-    """Only under the folder's lock."""
-    for left_by_a_kill in folder.glob(".*.partial"):
-        left_by_a_kill.unlink()
+    """Delete the temporary files that a killed process left. The caller must hold the folder's lock."""
+    for leftover in folder.glob(".*.partial"):
+        leftover.unlink()
 
 
 def size_text(count: float) -> str:
-    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+    """A number of bytes in GB or MB."""
+    if count >= 1e9:
+        return f"{count / 1e9:.1f} GB"
+    return f"{count / 1e6:.1f} MB"
 
 
 def free_bytes(folder: Path) -> int:
@@ -79,14 +89,18 @@ def free_bytes(folder: Path) -> int:
 
 
 def need_room(cache: Path, count: int, content: str) -> None:
-    if count + SPARE_BYTES > (free := free_bytes(cache)):
+    """Refuse to write `count` bytes to a cache whose disk would fill up. `content` names them in the message."""
+    needed = count + SPARE_BYTES
+    free = free_bytes(cache)
+    if needed > free:
         raise UserError(
-            f"{content} need {size_text(count + SPARE_BYTES)} in {cache}, and its disk has {size_text(free)} free. "
+            f"{content} need {size_text(needed)} in {cache}, and its disk has {size_text(free)} free. "
             "Free some space, lower --image-size, or point $STYLEDG_CACHE at another disk."
         )
 
 
 def digest(value: Any) -> str:
+    """A short digest of any value that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -94,21 +108,23 @@ def sha256(path: Path) -> str:
     return _sha256(path, stamp(path))
 
 
-@lru_cache(maxsize=16)  # a stage asks for its checkpoint's several times
+@lru_cache(maxsize=16)  # a script asks for its checkpoint's digest several times
 def _sha256(path: Path, stamp: tuple[int, ...]) -> str:
-    running = hashlib.sha256()
+    """`stamp` is part of the cache's key, so that a changed file is read again."""
+    hasher = hashlib.sha256()
     with path.open("rb") as file:
         while block := file.read(1 << 20):
-            running.update(block)
-    return running.hexdigest()
+            hasher.update(block)
+    return hasher.hexdigest()
 
 
 def file_digest(path: Path) -> str:
+    """A short digest of a file's content."""
     return sha256(path)[:16]
 
 
 def stamp(path: Path) -> tuple[int, int, int]:
-    """Changes whenever the file does: ctime catches a replacement that keeps size and mtime."""
+    """A value that changes whenever the file does. The ctime catches a replacement that keeps size and mtime."""
     status = path.stat()
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
@@ -131,7 +147,7 @@ def read_json(path: Path, fix: str = "Delete it and run its stage again.") -> di
 
 
 def is_whole(path: Path) -> bool:
-    """Of a .pth or .npz file, both of which are zip archives with checksums."""
+    """Whether a .pth or .npz file is undamaged. Both kinds are zip archives with checksums."""
     return _is_whole(path, stamp(path))
 
 
@@ -157,18 +173,21 @@ def write_pth(path: Path, content: Mapping[str, Any]) -> None:
 
 
 def read_pth(path: Path, keys: Sequence[str], fix: str) -> dict[str, Any]:
+    """Load a dictionary of tensors that must have these keys. `fix` ends the message of any error."""
     with path.open("rb") as file:
         try:
             # torch.load checks no CRC, and its reader of the pre-zip format runs code before torch 2.6.
-            if file.read(4) != b"PK\x03\x04" or zipfile.ZipFile(file).testzip():
+            if file.read(len(ZIP_SIGNATURE)) != ZIP_SIGNATURE or zipfile.ZipFile(file).testzip():
                 raise zipfile.BadZipFile
             file.seek(0)
-            content = torch.load(file, map_location="cpu", weights_only=True)
+            loaded = torch.load(file, map_location="cpu", weights_only=True)
         except Exception:
             raise UserError(f"{path} is damaged, or is not a torch zip file of plain tensors. {fix}") from None
-    if missing := [key for key in keys if key not in _known_format(path, content, fix)]:
+    content = _known_format(path, loaded, fix)
+    missing = [key for key in keys if key not in content]
+    if missing:
         raise UserError(f"{path} is another kind of file: it lacks {', '.join(missing)}. {fix}")
-    return _known_format(path, content, fix)
+    return content
 
 
 def write_npz(path: Path, arrays: Mapping[str, Any]) -> None:
@@ -187,16 +206,22 @@ def read_npz(path: Path) -> dict[str, Any]:
 
 def write_csv(path: Path, rows: Iterable[Sequence[Any]]) -> None:
     with atomic(path, text=True) as file:
-        csv.writer(file).writerows([_as_text(cell) for cell in row] for row in rows)
+        writer = csv.writer(file)
+        for row in rows:
+            writer.writerow([_escape_formula(cell) for cell in row])
 
 
-def _as_text(cell: Any) -> Any:
+def _escape_formula(cell: Any) -> Any:
     """A leading apostrophe keeps a spreadsheet from running a name as a formula."""
-    dangerous = isinstance(cell, str) and (cell.lstrip()[:1] in tuple("=+-@") or cell[:1] in ("\t", "\r"))
-    return f"'{cell}" if dangerous else cell
+    if not isinstance(cell, str):
+        return cell
+    if cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r")):
+        return f"'{cell}"
+    return cell
 
 
 def _known_format(path: Path, content: Any, fix: str) -> dict[str, Any]:
+    """Return a file's content, once it is known to be a dictionary in the format that this version reads."""
     if not isinstance(content, dict):
         raise UserError(f"{path} is another kind of file. {fix}")
     if content.get("format", FORMAT) != FORMAT:

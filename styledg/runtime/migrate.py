@@ -1,4 +1,7 @@
-"""What earlier releases wrote, as this one would have written it. In memory only: results are bound to file digests."""
+"""Read what earlier releases wrote as if this one had written it.
+
+Nothing on disk is changed, because results are bound to the digests of their input files.
+"""
 
 from collections.abc import Collection
 from typing import Any
@@ -32,12 +35,16 @@ CLASSIFIER: Record = {
     "std": None,
 }
 SEGMENTER = {"accumulate": 1, "saves": 20, "save_every": 500}
-WHOLE_RANGE = "whole"  # as Reading.found: data of over 12 bits were read from 0 to 65,535
 BANK = {"mixed_source": False, "references": 4000, "costly_references": 1000, "validation_images": 1000}
 RUNNING_BANK = {"moving_average": {"momentum": 0.9, "warm_up": 100}}
+
+# A job's kind is told by a setting that only that kind has.
+LACKING_BY_TELLTALE: dict[str, Record] = {"image_size": CLASSIFIER, "output_stride": SEGMENTER, "estimator": BANK}
+
+WHOLE_RANGE = "whole"  # a value of Reading.found: releases read data of over 12 bits from 0 to 65,535
 FIGURE_SIZES = [100, 300, 4, 16]
 
-# Where presets have changed since, as (then, now).
+# The defaults that have changed since a release, as pairs of (old value, new value).
 MOVED: dict[str, set[tuple[Any, Any]]] = {
     "balance": {("off", "on"), ("auto", "on")},
     "checkpoint": {("best", "balanced")},
@@ -48,36 +55,47 @@ MOVED: dict[str, set[tuple[Any, Any]]] = {
 
 
 def settings(saved: Record) -> Record:
-    """Of any kind of job, which is told by a setting that only it has."""
+    """The saved settings of any kind of job, with those that its release lacked."""
     if "code" in saved:
-        method = hooks.METHODS.get(saved.get("method", "").partition("@")[0])
+        method_name = saved.get("method", "").partition("@")[0]
+        method = hooks.METHODS.get(method_name)
         saved = saved | {"code": code_version(saved["code"], method)}
     if saved.get("running_bank"):
         saved = RUNNING_BANK | saved
-    for sign, lacking in (("image_size", CLASSIFIER), ("output_stride", SEGMENTER), ("estimator", BANK)):
-        if sign in saved:
+    for telltale, lacking in LACKING_BY_TELLTALE.items():
+        if telltale in saved:
             return lacking | saved
     return saved
 
 
 def moved_defaults(saved: Record, wanted: Record, asked: Collection[str]) -> Record:
-    """What a release chose otherwise for the same command and images."""
-    moved = [
-        name for name, pairs in MOVED.items() if name not in asked and (saved.get(name), wanted.get(name)) in pairs
-    ]
-    return {name: saved.get(name) for name in moved}
+    """The saved values that differ from the wanted ones only because a default has changed.
+
+    `asked` names the settings that the user gave. Those are not defaults.
+    """
+    moved = {}
+    for name, moves in MOVED.items():
+        old = saved.get(name)
+        new = wanted.get(name)
+        if name not in asked and (old, new) in moves:
+            moved[name] = old
+    return moved
 
 
 def figure_sizes(sizes: list[int]) -> list[int]:
-    """Those that the digest in figures.npz covers. Releases used FIGURE_SIZES, and left them out of it."""
+    """The sizes that the digest in figures.npz covers. Releases used FIGURE_SIZES, and left them out of it."""
     return [] if sizes == FIGURE_SIZES else sizes
 
 
 def found_range(saved: Record) -> str | None:
-    return None if "code" in saved or saved.get("intensity") else WHOLE_RANGE
+    """The intensity range that a release took when none was given. A later run, which records its code, gives None."""
+    if "code" in saved or saved.get("intensity"):
+        return None
+    return WHOLE_RANGE
 
 
 def train_record(record: Record) -> Record:
+    """A train.json, with the keys that a release lacked."""
     lacking: Record = {
         "exclude": [],
         "leaks": [],
@@ -92,29 +110,33 @@ def train_record(record: Record) -> Record:
 
 
 def summary(record: Record) -> Record:
+    """A mode's summary, with the keys that a release lacked."""
     return {"by_class": {}} | record
 
 
 def profile(content: Record) -> Record:
-    """The two restylings of `blend` were once kept apart."""
-    seen = content["validation"]
-    if "single_0" not in seen:
+    """A profile.pth in today's form. Releases kept the two restylings of `blend` apart."""
+    validation = content["validation"]
+    if "single_0" not in validation:
         return content
-    blend = {"blend": (seen["plain"] + seen["single_0"] + seen["single_1"]) / 3}
-    return content | {"validation": seen | blend | {"varied": (seen["embedding"] + 2 * seen["restyled_embedding"]) / 3}}
+    blend = (validation["plain"] + validation["single_0"] + validation["single_1"]) / 3
+    varied = (validation["embedding"] + 2 * validation["restyled_embedding"]) / 3
+    return content | {"validation": validation | {"blend": blend, "varied": varied}}
 
 
 def saved_states(states: Record) -> Record:
-    """Of resume.pth. A moving average was once kept without the weights that do not move."""
+    """A resume.pth in today's form. Releases kept a moving average without the weights that do not move."""
     if "average" not in states:
         return states
-    whole = {f"module.{key}": value for key, value in (states["model"] | states["average"]).items()}
-    return states | {"averaged": whole | {"n_averaged": torch.tensor(1)}}
+    weights = states["model"] | states["average"]
+    averaged = {f"module.{key}": value for key, value in weights.items()}
+    averaged["n_averaged"] = torch.tensor(1)
+    return states | {"averaged": averaged}
 
 
 def mode_name(name: str, saved: Record) -> str:
     """Earlier rules of `auto` are known by their settings, and are never reported as today's."""
-    base, at, changes = name.partition("@")
+    base, separator, changes = name.partition("@")
     if base != "auto":
         return name
     if "code" not in saved:
@@ -123,4 +145,4 @@ def mode_name(name: str, saved: Record) -> str:
         rule = "auto_v3"
     else:
         return name
-    return f"{rule}{at}{changes}"
+    return f"{rule}{separator}{changes}"

@@ -18,12 +18,14 @@ from styledg.runtime import files, migrate
 from styledg.runtime.errors import UserError, some, warn
 from styledg.runtime.settings import Settings
 
-HERE = Path(hooks.__file__).resolve().parent  # holds the scripts
+HERE = Path(hooks.__file__).resolve().parent  # the folder that holds the scripts
 
 RESUME = "resume.pth"
 PROFILE = "profile.pth"
-TUNED = {"tuned-per-fold": "best_per_fold.json", "tuned-pooled": "best.json"}  # in tune/, by the word of --config
-FROM = "@from="  # in the name of a fold with chosen sources
+# The file in tune/ that each of these values of --config stands for.
+TUNED = {"tuned-per-fold": "best_per_fold.json", "tuned-pooled": "best.json"}
+FROM = "@from="  # in a fold's name, it stands between the target and the chosen sources
+OVERWRITE_FIX = "Pass --overwrite to make it again."
 
 Record = dict[str, Any]  # a part of a JSON file; docs/formats.md describes them
 
@@ -45,13 +47,13 @@ class TrainRecord(TypedDict):
     counts: dict[str, int]  # images per domain
     sources: list[str]
     classes: list[str]
-    unlabelled: bool  # the sources of an adopted model may be
+    unlabelled: bool  # the sources of an adopted model may have no labels
     train_files: list[str]
     val_files: list[str]
     leaks: list[str]  # warnings about the split
     tuning: str | None  # pooled or per_fold
     tuned: list[str]  # the settings that tuning chose
-    changed: list[str]  # those that differ from the preset
+    changed: list[str]  # the settings that differ from the preset
 
 
 class Summary(TypedDict):
@@ -82,28 +84,33 @@ class Experiment:
     out: Path
     name: str
     preset: str
-    flags: tuple[str, ...]  # that select it, for the commands in messages
+    flags: tuple[str, ...]  # the flags that select it, for the commands in messages
 
     @property
     def folder(self) -> Path:
         return self.out / self.name / self.preset
 
     def trained(self) -> list["Run"]:
-        found = (marker.parts[-4:-1] for marker in self.folder.glob("*/*/seed*/train.json"))
+        """The runs whose training has finished."""
         runs = []
-        for method, fold, seed in found:
-            target, sources = split_fold(fold)
-            runs += [Run(self, method, target, int(seed[4:]), sources)] if seed[4:].isdigit() else []
+        for marker in self.folder.glob("*/*/seed*/train.json"):
+            method, fold, seed_folder = marker.parent.parts[-3:]
+            seed = seed_folder.removeprefix("seed")
+            if seed.isdigit():
+                target, sources = split_fold(fold)
+                runs.append(Run(self, method, target, int(seed), sources))
         return sorted(runs, key=lambda run: (run.method, run.test_domain, run.sources, run.seed))
 
 
 @dataclass(frozen=True)
 class Run:
+    """One method, fold and seed of an experiment."""
+
     experiment: Experiment
     method: str
     test_domain: str
     seed: int
-    sources: tuple[str, ...] = ()  # none: every other domain
+    sources: tuple[str, ...] = ()  # empty means every other domain
 
     @property
     def fold(self) -> str:
@@ -117,60 +124,82 @@ class Run:
     def folder(self) -> Path:
         return self.experiment.folder / self.name
 
-    def command(self, stage: str, *more: str) -> str:
-        selection = ("--method", self.method, "--test-domain", self.test_domain, "--seed", str(self.seed))
-        sources = ("--source-domain", *self.sources) if self.sources else ()
-        return command(stage, *self.experiment.flags, *selection, *sources, *more)
+    def command(self, stage: str, *extra_flags: str) -> str:
+        """The command that runs a stage on this run alone."""
+        selection = ["--method", self.method, "--test-domain", self.test_domain, "--seed", str(self.seed)]
+        if self.sources:
+            selection += ["--source-domain", *self.sources]
+        return command(stage, *self.experiment.flags, *selection, *extra_flags)
+
+    def _retrain_fix(self) -> str:
+        return f"Copy it again, or run: {self.command('train', '--overwrite')}"
 
     def record(self) -> TrainRecord:
-        path, fix = self.folder / "train.json", f"Copy it again, or run: {self.command('train', '--overwrite')}"
-        return _validated(path, migrate.train_record(files.read_json(path, fix)), TrainRecord, fix)
+        path = self.folder / "train.json"
+        fix = self._retrain_fix()
+        content = migrate.train_record(files.read_json(path, fix))
+        return _validated(path, content, TrainRecord, fix)
 
     def checkpoint_digest(self) -> str:
-        if not (self.folder / "model.pth").exists() or not (self.folder / "train.json").exists():
+        """The digest of model.pth. A missing or damaged checkpoint is refused."""
+        checkpoint = self.folder / "model.pth"
+        if not checkpoint.exists() or not (self.folder / "train.json").exists():
             raise UserError(f"there is no checkpoint in {self.folder}. Run: {self.command('train')}")
-        files.need_whole(self.folder / "model.pth", f"Copy it again, or run: {self.command('train', '--overwrite')}")
-        return files.file_digest(self.folder / "model.pth")
+        files.need_whole(checkpoint, self._retrain_fix())
+        return files.file_digest(checkpoint)
 
     def bank_digest(self) -> str:
+        """The digest of bank.pth. A missing, damaged or stale bank is refused."""
+        bank = self.folder / "bank.pth"
+        marker = self.folder / "bank.json"
         extract = self.command("extract_stats")
-        if not (self.folder / "bank.pth").exists() or not (self.folder / "bank.json").exists():
+        if not bank.exists() or not marker.exists():
             raise UserError(f"there is no style bank in {self.folder}. Run: {extract}")
-        files.need_whole(self.folder / "bank.pth", again := f"Run: {extract} --overwrite")
-        if saved_settings(self.folder / "bank.json", again).get("checkpoint") != self.checkpoint_digest():
-            raise UserError(f"the bank in {self.folder} comes from another checkpoint. {again}")
-        return files.file_digest(self.folder / "bank.pth")
+        fix = f"Run: {extract} --overwrite"
+        files.need_whole(bank, fix)
+        if saved_settings(marker, fix).get("checkpoint") != self.checkpoint_digest():
+            raise UserError(f"the bank in {self.folder} comes from another checkpoint. {fix}")
+        return files.file_digest(bank)
 
 
 def fold_name(test_domain: str, sources: Sequence[str]) -> str:
-    listed = ",".join(name.replace("%", "%25").replace(",", "%2C") for name in sources)
-    return f"{test_domain}{FROM}{listed}" if sources else test_domain
+    """A fold's folder, such as `sketch` or `sketch@from=cartoon,photo`. Commas in a source's name are escaped."""
+    if not sources:
+        return test_domain
+    escaped = [name.replace("%", "%25").replace(",", "%2C") for name in sources]
+    return f"{test_domain}{FROM}{','.join(escaped)}"
 
 
 def split_fold(name: str) -> tuple[str, tuple[str, ...]]:
+    """The target and the chosen sources that `fold_name` joined."""
     target, _, listed = name.partition(FROM)
-    return target, tuple(map(unquote, filter(None, listed.split(","))))
+    sources = tuple(unquote(source) for source in listed.split(",") if source)
+    return target, sources
 
 
 _adapter = cache(TypeAdapter)
 
 
 def _validated(path: Path, content: Record, kind: Any, fix: str) -> Any:
+    """Return a file's content, once it is known to fit the TypedDict `kind`."""
     try:
         _adapter(kind).validate_python(content, strict=True)
     except ValidationError as error:
-        wrong = some([str(one["loc"][0]) for one in error.errors()], 3)
-        raise UserError(f"{path} is damaged, or another kind of file: it lacks {wrong}. {fix}") from None
+        bad_keys = [str(problem["loc"][0]) for problem in error.errors()]
+        raise UserError(f"{path} is damaged, or another kind of file: it lacks {some(bad_keys, 3)}. {fix}") from None
     return content
 
 
 def saved_settings(marker: Path, fix: str) -> Settings:
-    return migrate.settings(_validated(marker, files.read_json(marker, fix), Marker, fix)["settings"])
+    """The settings in the JSON file that marks a job done."""
+    content = _validated(marker, files.read_json(marker, fix), Marker, fix)
+    return migrate.settings(content["settings"])
 
 
 def read_summary(path: Path) -> Record:
     fix = "If tta.py wrote it, run that again with --overwrite; if not, move it out of the folder."
-    summary = _validated(path, migrate.summary(files.read_json(path, fix)), Summary, fix)
+    content = migrate.summary(files.read_json(path, fix))
+    summary = _validated(path, content, Summary, fix)
     summary["settings"] = migrate.settings(summary["settings"])
     if summary["mode"] != path.stem:
         raise UserError(f"{path} is not the summary of a mode called {path.stem}. {fix}")
@@ -179,32 +208,47 @@ def read_summary(path: Path) -> Record:
 
 def command(stage: str, *flags: str) -> str:
     """A stage's command, as this user would type it."""
-    script = HERE / f"{stage}.py"
-    if not (HERE / "pyproject.toml").exists():
+    is_clone = (HERE / "pyproject.toml").exists()
+    if not is_clone:
         return shlex.join(["styledg", stage.replace("_", "-"), *flags])
-    return shlex.join(["python", script.name if Path.cwd() == HERE else str(script), *flags])
+    script = HERE / f"{stage}.py"
+    typed = script.name if Path.cwd() == HERE else str(script)
+    return shlex.join(["python", typed, *flags])
+
+
+def _as_json(value: Any) -> Any:
+    """A value as it comes back from a JSON file, where a tuple turns into a list."""
+    return json.loads(json.dumps(value))
 
 
 def differences(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
-    saved, wanted = json.loads(json.dumps([migrate.settings(dict(saved)), wanted]))
-    names = [k for k in wanted | saved if saved.get(k) != wanted.get(k) and (k != "code" or k in saved)]
-    return [f"{name}: {saved.get(name)} -> {wanted.get(name)}" for name in names]
+    """A line such as "lr: 0.01 -> 0.001" for each setting that differs."""
+    old = _as_json(migrate.settings(dict(saved)))
+    new = _as_json(wanted)
+    lines = []
+    for name in new | old:
+        if name == "code" and name not in old:  # early releases did not record their code
+            continue
+        if old.get(name) != new.get(name):
+            lines.append(f"{name}: {old.get(name)} -> {new.get(name)}")
+    return lines
 
 
 def refuse_changes(path: Path, saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
-    if changed := differences(saved, wanted):
+    changed = differences(saved, wanted)
+    if changed:
         fix = "Pass --overwrite to replace it, or another --out to keep both."
         raise UserError(f"{path} was made with other settings or inputs ({some(changed, 8)}).\n{fix}")
 
 
 def needs_work(marker: Path, settings: Mapping[str, Any], overwrite: bool, *outputs: Path) -> bool:
-    """False for a finished job with these settings; an error for one with others."""
+    """Whether a job still has to run. One that finished with other settings, or has a damaged output, is refused."""
     if overwrite or not marker.exists():
         return True
-    refuse_changes(marker, saved_settings(marker, "Pass --overwrite to make it again."), settings)
+    refuse_changes(marker, saved_settings(marker, OVERWRITE_FIX), settings)
     for output in outputs:
         if output.suffix in (".pth", ".npz") and output.exists():
-            files.need_whole(output, "Pass --overwrite to make it again.")
+            files.need_whole(output, OVERWRITE_FIX)
     return not all(output.exists() for output in outputs)
 
 
@@ -213,20 +257,31 @@ def untrained(folder: Path, settings: Settings, overwrite: bool) -> bool:
 
 
 def kept_epoch(history: list[Record], rule: str) -> Record:
+    """The entry of the epoch that a checkpoint rule keeps. Of equal scores, the lower validation loss wins."""
+    if rule == "last":
+        return history[-1]
     score = "val_balanced_accuracy" if rule == "balanced" else "val_accuracy"
-    return history[-1] if rule == "last" else max(history, key=lambda entry: (entry[score], -entry["val_loss"]))
+    return max(history, key=lambda entry: (entry[score], -entry["val_loss"]))
 
 
 def as_released(
     marker: Path, settings: Settings, asked: Sequence[str], stored: Callable[[], Settings] = dict
 ) -> Settings:
-    """What to compare a finished job with. An earlier release's keeps its defaults, and its `stored` images."""
-    if not marker.exists() or "code" in (saved := saved_settings(marker, "Pass --overwrite to make it again.")):
+    """The settings to compare a finished job with.
+
+    A job of an earlier release keeps that release's defaults, except for the settings that the user `asked` for.
+    It also keeps its images, whose settings `stored` gives.
+    """
+    if not marker.exists():
         return settings
-    then = settings | migrate.moved_defaults(saved, settings, asked) | stored()
-    if moved := differences(then, settings):
+    saved = saved_settings(marker, OVERWRITE_FIX)
+    if "code" in saved:  # those releases did not record their code
+        return settings
+    released = settings | migrate.moved_defaults(saved, settings, asked) | stored()
+    moved = differences(released, settings)
+    if moved:
         warn(f"{marker.parent} stays as an earlier release made it; --overwrite takes today's defaults ({some(moved)})")
-    return then
+    return released
 
 
 def derived_seed(*parts: Any) -> int:
@@ -235,28 +290,51 @@ def derived_seed(*parts: Any) -> int:
 
 
 def need_model(run: Path) -> None:
-    if not (run / "model.pth").is_file():
-        below = next(run.rglob("train.json"), None)
-        fix = f"Try --run {below.parent}" if below else "Point --run at a folder that train.py wrote."
-        raise UserError(f"there is no model.pth in {run}. {fix}")
+    """Refuse a --run without a model. If a run lies below it, the message suggests that one."""
+    if (run / "model.pth").is_file():
+        return
+    below = next(run.rglob("train.json"), None)
+    fix = f"Try --run {below.parent}" if below else "Point --run at a folder that train.py wrote."
+    raise UserError(f"there is no model.pth in {run}. {fix}")
 
 
 def extract_command(run: Path) -> str:
-    """As whole as the run's place allows: a copied folder has to get its bank where it was trained."""
-    run, fix = run.absolute(), "Copy it again, or delete it: model.pth is enough to predict."
-    record = files.read_json(run / "train.json", fix) if (run / "train.json").exists() else {}
-    if len(run.parents) < 6 or not re.fullmatch(r"seed\d+", run.name) or not record.get("data_folder"):
+    """The command that extracts a run folder's bank.
+
+    Its flags are read from the path `<out>/<data set>/<preset>/<method>/<fold>/seed<N>`. A folder that was copied
+    elsewhere gets the bare command, and has to get its bank where it was trained.
+    """
+    run = run.absolute()
+    record = {}
+    if (run / "train.json").exists():
+        record = files.read_json(run / "train.json", "Copy it again, or delete it: model.pth is enough to predict.")
+    in_place = len(run.parents) >= 6 and re.fullmatch(r"seed\d+", run.name)
+    if not in_place or not record.get("data_folder"):
         return command("extract_stats")
-    out, data, (name, preset, method, fold, seed) = run.parents[4], Path(record["data_folder"]), run.parts[-5:]
-    folder = data if data.is_file() else next((folder for folder in [data, *data.parents] if folder.name == name), name)
-    experiment = Experiment(out, name, preset, ("--dataset", str(folder), "--out", str(out), "--preset", preset))
+
+    out = run.parents[4]
+    name, preset, method, fold, seed_folder = run.parts[-5:]
+    dataset = _dataset_flag(Path(record["data_folder"]), name)
+    experiment = Experiment(out, name, preset, ("--dataset", dataset, "--out", str(out), "--preset", preset))
     target, sources = split_fold(fold)
-    return Run(experiment, method, target, int(seed[4:]), sources).command("extract_stats")
+    seed = int(seed_folder.removeprefix("seed"))
+    return Run(experiment, method, target, seed, sources).command("extract_stats")
+
+
+def _dataset_flag(data: Path, name: str) -> str:
+    """The value of --dataset that leads to these data and gives the experiment this name."""
+    if data.is_file():
+        return str(data)
+    for folder in [data, *data.parents]:
+        if folder.name == name:
+            return str(folder)
+    return name
 
 
 def read_bound(path: Path, keys: Sequence[str], extract: str) -> Record:
-    """A file that was made from the model.pth beside it, by the command `extract`."""
-    content = files.read_pth(path, [*keys, "settings"], again := f"Run: {extract} --overwrite")
+    """Read a file that must have been made from the model.pth beside it. `extract` is the command that makes it."""
+    fix = f"Run: {extract} --overwrite"
+    content = files.read_pth(path, [*keys, "settings"], fix)
     if content["settings"]["checkpoint"] != files.file_digest(path.with_name("model.pth")):
-        raise UserError(f"{path} comes from another checkpoint than the model.pth beside it. {again}")
+        raise UserError(f"{path} comes from another checkpoint than the model.pth beside it. {fix}")
     return content

@@ -1,6 +1,6 @@
 """Settings: the fields of a dataclass, changed by text or JSON, checked by their types, and recorded with a run.
 
-A field's type is its check. `Annotated[type, test, words]` adds a rule, as in `hooks.Share`.
+A field's type is its check. `Annotated[type, test, description]` adds a rule, as in `hooks.Share`.
 """
 
 import re
@@ -24,8 +24,11 @@ Natural = Annotated[int, lambda value: value >= 0, "a whole number from 0 up"]
 BelowOne = Annotated[float, lambda value: 0 <= value < 1, "a number from 0 to below 1"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
+KEYWORDS = {"true": True, "false": False, "none": None}
+
 
 def natural(text: str) -> int:
+    """The type of a flag that takes a whole number from 0 up."""
     if not text.isdecimal():
         raise ArgumentTypeError(f"'{text}' is not a whole number from 0 up")
     if int(text) >= 2**64:
@@ -34,12 +37,14 @@ def natural(text: str) -> int:
 
 
 def positive(text: str) -> int:
-    if not text.isdecimal() or not int(text):
+    """The type of a flag that takes a whole number from 1 up."""
+    if not text.isdecimal() or int(text) == 0:
         raise ArgumentTypeError(f"'{text}' is not a whole number from 1 up")
     return int(text)
 
 
 def parse_value(text: str) -> Any:
+    """Read typed text as a list, an integer, a float or a keyword. Anything else stays text."""
     if "," in text:
         return [parse_value(part.strip()) for part in text.split(",")]
     if re.fullmatch(r"-?\d{1,99}", text):
@@ -47,33 +52,41 @@ def parse_value(text: str) -> Any:
     try:
         return float(text)
     except ValueError:
-        return {"true": True, "false": False, "none": None}.get(text.lower(), text)
+        return KEYWORDS.get(text.lower(), text)
 
 
 def assignments(texts: Sequence[str]) -> Settings:
-    pairs = [text.partition("=") for text in texts]
-    if wrong := [name for name, _, value in pairs if not value]:
-        raise UserError(f"'{wrong[0]}' sets nothing. Write NAME=VALUE.")
-    return {name.replace("-", "_"): parse_value(value) for name, _, value in pairs}
+    """Read texts of the form NAME=VALUE."""
+    changes = {}
+    for text in texts:
+        name, _, value = text.partition("=")
+        if not value:
+            raise UserError(f"'{name}' sets nothing. Write NAME=VALUE.")
+        changes[name.replace("-", "_")] = parse_value(value)
+    return changes
 
 
 def spell(value: Any) -> str:
+    """A value as it is written in the name of a variant."""
+    if isinstance(value, str):
+        return value
     if isinstance(value, list):
-        return ",".join(map(spell, value))
-    if isinstance(value, dict):  # of users' names, which may not suit a file's
+        return ",".join(spell(entry) for entry in value)
+    if isinstance(value, dict):  # its keys are the user's names, which may not suit a file name
         return files.digest(value)[:8]
-    return value if isinstance(value, str) else str(value).lower().removesuffix(".0")
+    return str(value).lower().removesuffix(".0")
 
 
 def split_variant(text: str) -> tuple[str, Settings]:
-    """`enin@patch_ratio=0.5@p=1` to its base name and its changes."""
+    """Split a variant such as `enin@patch_ratio=0.5@p=1` into its base name and its changes."""
     base, *changes = text.lower().split("@")
     return base, assignments(changes)
 
 
 def variant_name(base: str, changes: Mapping[str, Any]) -> str:
-    """One spelling per variant: the name of its folder or file."""
-    return "@".join([base, *(f"{name}={spell(changes[name])}" for name in sorted(changes))])
+    """The one spelling of a variant, which names its folder or file."""
+    spelled = [f"{name}={spell(changes[name])}" for name in sorted(changes)]
+    return "@".join([base, *spelled])
 
 
 @cache
@@ -81,49 +94,83 @@ def _adapter(kind: Any) -> TypeAdapter[Any]:
     return TypeAdapter(kind, config=ConfigDict(strict=True, allow_inf_nan=False))
 
 
+def _has_type(value: Any, kind: Any) -> bool:
+    try:
+        _adapter(kind).validate_python(value)
+    except ValidationError:
+        return False
+    return True
+
+
+def _readings(value: Any) -> list[Any]:
+    """What a value may mean: itself, a list of one, or a name. Text cannot tell these apart."""
+    itself = list(value) if isinstance(value, tuple) else value
+    return [itself, [value], spell(value).lower()]
+
+
 def checked(name: str, value: Any, hint: Any, owner: str) -> Any:
-    """Text cannot tell a list of one from its entry, nor a name from a number, so the type decides."""
-    kind, test, words = get_args(hint) if get_origin(hint) is Annotated else (hint, lambda value: True, None)
-    for reading in (list(value) if isinstance(value, tuple) else value, [value], spell(value).lower()):
-        try:
-            _adapter(kind).validate_python(reading)
-        except ValidationError:
-            continue
-        if test(reading):
-            return reading
-        break
+    """The first reading of a value that has the setting's type. It must also pass the type's test, if there is one."""
+    kind = hint
+    test = None
+    description = None
+    if get_origin(hint) is Annotated:
+        kind, test, description = get_args(hint)
+
+    for reading in _readings(value):
+        if _has_type(reading, kind):
+            if test is None or test(reading):
+                return reading
+            break
+
     if get_origin(kind) is Literal:
-        words = f"one of {', '.join(map(spell, get_args(kind)))}"
-    raise UserError(f"{name} of {owner} must be {words or getattr(kind, '__name__', kind)}, not {value!r}.")
+        description = "one of " + ", ".join(spell(choice) for choice in get_args(kind))
+    elif not description:
+        description = getattr(kind, "__name__", kind)
+    raise UserError(f"{name} of {owner} must be {description}, not {value!r}.")
+
+
+def _lacks_dataclass_decorator(kind: Any) -> bool:
+    """Whether a class declares fields, but has no constructor of its own to take them."""
+    annotations = vars(kind).get("__annotations__", {})
+    declares_fields = any("ClassVar" not in str(hint) for hint in annotations.values())
+    return declares_fields and "__init__" not in vars(kind)
 
 
 def resolve(kind: Any, changes: Mapping[str, Any], owner: str) -> Settings:
-    """A class's settings with `changes`, every value checked: the defaults too, since users edit them."""
-    own = vars(kind).get("__annotations__", {})
-    if "__init__" not in vars(kind) and any("ClassVar" not in str(hint) for hint in own.values()):
+    """A class's settings with `changes` applied. Every value is checked, the defaults too, since users edit them."""
+    if _lacks_dataclass_decorator(kind):
         raise UserError(f"the class of {owner} has fields but is no dataclass. Put @dataclass(eq=False) above it.")
-    defaults = {field.name: field.default for field in fields(kind)} if is_dataclass(kind) else {}
-    if unknown := [name for name in changes if name not in defaults]:
-        raise UserError(f"{owner} has no setting '{unknown[0]}'. Its settings: {', '.join(defaults) or 'none'}.")
+    defaults = {}
+    if is_dataclass(kind):
+        defaults = {field.name: field.default for field in fields(kind)}
+    for name in changes:
+        if name not in defaults:
+            raise UserError(f"{owner} has no setting '{name}'. Its settings: {', '.join(defaults) or 'none'}.")
     hints = get_type_hints(kind, include_extras=True)
-    return {name: checked(name, value, hints[name], owner) for name, value in (defaults | dict(changes)).items()}
+    values = defaults | dict(changes)
+    return {name: checked(name, value, hints[name], owner) for name, value in values.items()}
 
 
 def changed(recipe: Kind, changes: Mapping[str, Any]) -> Kind:
+    """A checked copy of a recipe with `changes` applied."""
     kind: Any = type(recipe)
-    return kind(**resolve(kind, {**vars(recipe), **changes}, "the recipe"))
+    values = resolve(kind, {**vars(recipe), **changes}, "the recipe")
+    return kind(**values)
 
 
 def make_method(name: str, changes: Mapping[str, Settings]) -> hooks.Method:
-    """The training method of a name or variant. `changes` are a script's, by method."""
-    base, own = split_variant(name)
-    if unknown := [name for name in (base, *changes) if name not in hooks.METHODS]:
-        raise UserError(f"there is no method '{unknown[0]}'. Choose from: {', '.join(hooks.METHODS)}.")
-    return hooks.METHODS[base](**resolve(hooks.METHODS[base], changes.get(base, {}) | own, base))
+    """Build a training method from its name or variant. `changes` holds a script's settings for each method."""
+    base, variant_changes = split_variant(name)
+    for method_name in (base, *changes):
+        if method_name not in hooks.METHODS:
+            raise UserError(f"there is no method '{method_name}'. Choose from: {', '.join(hooks.METHODS)}.")
+    kind = hooks.METHODS[base]
+    values = resolve(kind, changes.get(base, {}) | variant_changes, base)
+    return kind(**values)
 
 
 def of_method(method: hooks.Method) -> Settings:
-    """What a run records of one that is not attached, under names that cannot clash with a recipe's."""
-    return {f"method.{name}": value for name, value in vars(method).items()} | {
-        "code": code_versions.version(type(method))
-    }
+    """What a run records of a method, which must not be attached yet. The prefix avoids the names of a recipe."""
+    recorded = {f"method.{name}": value for name, value in vars(method).items()}
+    recorded["code"] = code_versions.version(type(method))
+    return recorded
