@@ -18,12 +18,19 @@ STAGES = {
 }
 
 
+def print_usage() -> None:
+    print("usage: styledg <stage> [flags]; styledg <stage> --help lists them\n")
+    for stage, purpose in STAGES.items():
+        print(f"  {stage:<15}{purpose}")
+
+
 def main() -> None:
-    name = sys.argv.pop(1) if sys.argv[1:] else "--help"
+    # The stage's name is taken out of sys.argv, so that its script sees only its own flags.
+    name = sys.argv.pop(1) if len(sys.argv) > 1 else "--help"
     if name in ("-h", "--help"):
-        print("usage: styledg <stage> [flags]; styledg <stage> --help lists them\n")
-        print("\n".join(f"  {stage:<15}{purpose}" for stage, purpose in STAGES.items()))
+        print_usage()
     elif name.replace("_", "-") in STAGES:
-        runpy.run_module(f"styledg.{name.replace('-', '_')}", run_name="__main__", alter_sys=True)
+        module = name.replace("-", "_")
+        runpy.run_module(f"styledg.{module}", run_name="__main__", alter_sys=True)
     else:
         sys.exit(f"error: there is no stage '{name}'. Choose from: {', '.join(STAGES)}.")

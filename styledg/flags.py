@@ -15,18 +15,17 @@ from styledg.data.layouts import LAYOUT
 from styledg.runtime import files, runs, settings
 from styledg.runtime.errors import UserError, some
 from styledg.runtime.runs import Experiment
-from styledg.runtime.settings import (
-    Precision,
-    Settings,
-    natural,
-    positive,
-)
+from styledg.runtime.settings import Precision, Settings, natural, positive
 from styledg.site import auto  # noqa: F401 (it adds the modes of a site to those that --mode takes)
 
 PRESETS = ("thesis", "inper18", "inper18_short", "inper50", "cpu", "demo", "probe", "dino")
+# These flags set the recipe's setting of the same name. No script has them all.
+RECIPE_FLAGS = ("backbone", "weights", "batch_size", "lr", "epochs", "image_size", "intensity", "iterations")
 
 
 class Parser(ArgumentParser):
+    """A parser that keeps its description's layout, and reports a mistake in one line."""
+
     def __init__(self, description: str | None) -> None:
         super().__init__(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
         self._negative_number_matcher = re.compile(r"-\.?\d")  # so that --intensity -1000,400 is a value
@@ -37,8 +36,17 @@ class Parser(ArgumentParser):
 
 def add_data(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--dataset", default="PACS", help=f"PACS (default), VLCS, OfficeHome, demo, a {LAYOUT} folder or a table")
-    add("--columns", nargs="+", metavar="ROLE=HEADING", help="of a table: path=id_code label=diagnosis")
+    add(
+        "--dataset",
+        default="PACS",
+        help=f"the data set: PACS (default), VLCS, OfficeHome, demo, a {LAYOUT} folder or a table",
+    )
+    add(
+        "--columns",
+        nargs="+",
+        metavar="ROLE=HEADING",
+        help="which columns of a table to read, such as path=id_code label=diagnosis",
+    )
     add("--data-root", type=Path, help="where named data sets live (default: $DATA_ROOT, else data)")
     add("--out", type=Path, default=Path("runs"), help="where runs go (default: runs)")
 
@@ -46,50 +54,72 @@ def add_data(parser: ArgumentParser) -> None:
 def add_selection(
     parser: ArgumentParser, methods: str = "baseline", seeds: str = "the trained ones", presets: str = ""
 ) -> None:
+    """Add the flags that select runs. `methods`, `seeds` and `presets` describe the script's defaults for --help."""
+    if not presets:
+        presets = f"{', '.join(PRESETS)} (default: probe; for the papers' data sets, thesis with a GPU and else cpu)"
     add_data(parser)
     add = parser.add_argument
-    usual = f"{', '.join(PRESETS)} (default: probe; for the papers' data sets thesis with a GPU, else cpu)"
-    add("--preset", help=presets or usual)
-    add("--test-domain", nargs="+", metavar="NAME", help="held-out domains, or none (default: every domain)")
-    add("--source-domain", nargs="+", metavar="NAME", help="train on these only (default: every other domain)")
+    add("--preset", help=presets)
+    add("--test-domain", nargs="+", metavar="NAME", help="the domains to hold out, or none (default: each in turn)")
+    add("--source-domain", nargs="+", metavar="NAME", help="train on these domains only (default: every other domain)")
     add("--method", nargs="+", metavar="NAME", help=f"training methods or their variants (default: {methods})")
-    add("--seed", nargs="+", type=natural, help=f"(default: {seeds})")
+    add("--seed", nargs="+", type=natural, help=f"the seeds of the runs (default: {seeds})")
     add_device(parser)
 
 
 def add_device(parser: ArgumentParser) -> None:
-    parser.add_argument("--device", help="a torch device (default: the best present)")
+    parser.add_argument("--device", help="the torch device to run on (default: the best one present)")
 
 
 def add_exclude(parser: ArgumentParser, default: str = "none") -> None:
-    what = f"leave out the files and folders that fit, such as '*_mask.png' or masks (default: {default})"
-    parser.add_argument("--exclude", nargs="+", action="extend", metavar="PATTERN", help=what)
+    parser.add_argument(
+        "--exclude",
+        nargs="+",
+        action="extend",
+        metavar="PATTERN",
+        help=f"leave out the files and folders that match, such as '*_mask.png' or masks (default: {default})",
+    )
+
+
+def _parse_intensity(text: str) -> Any:
+    return settings.checked("intensity", settings.parse_value(text), Intensity, "the images")
 
 
 def add_intensity(parser: Any, default: str = "") -> None:
-    what = f"black and white in deep pixels: image (each one's own range) or LOW,HIGH {default}"
     parser.add_argument(
         "--intensity",
-        type=lambda text: settings.checked("intensity", settings.parse_value(text), Intensity, "the images"),
-        help=what,
+        type=_parse_intensity,
+        help="the values that become black and white in images of over 8 bits: "
+        f"LOW,HIGH, or the word image for each image's own range {default}",
     )
 
 
 def add_config(parser: ArgumentParser) -> None:
-    parser.add_argument("--config", help="a JSON file of settings; tuned for what tune.py chose, or tuned-pooled")
+    parser.add_argument(
+        "--config", help="a JSON file of settings, or the word tuned or tuned-pooled for what tune.py chose"
+    )
 
 
 def add_watching(parser: ArgumentParser) -> None:
-    parser.add_argument("--watch-target", action="store_true", help="record its accuracy by epoch; it chooses nothing")
+    parser.add_argument(
+        "--watch-target",
+        action="store_true",
+        help="record the target's accuracy after each epoch; no choice depends on it",
+    )
 
 
 def add_site(parser: ArgumentParser, mode: str) -> None:
-    """What predict.py and export.py share."""
+    """Add the flags that predict.py and export.py share."""
     add = parser.add_argument
-    add("--run", type=Path, required=True, help="a run folder: the one that holds model.pth")
+    add("--run", type=Path, required=True, help="the run folder, which holds model.pth")
     add("--mode", help=f"any one mode of tta.py (default: {mode})")
-    add("--site", type=Path, metavar="FILE", help="what predict.py --save-site kept; each image is then answered alone")
-    add("--seed", type=natural, default=0, help="of the images' order, and of the sample")
+    add(
+        "--site",
+        type=Path,
+        metavar="FILE",
+        help="a file from predict.py --save-site; each image is then answered alone",
+    )
+    add("--seed", type=natural, default=0, help="the seed of the images' order and of the sample")
     add_exclude(parser)
     add_intensity(parser, "(default: the run's, else as the images show it)")
 
@@ -97,101 +127,195 @@ def add_site(parser: ArgumentParser, mode: str) -> None:
 def add_model(parser: ArgumentParser, script: str) -> Any:
     group = parser.add_argument_group("recipe (default: the preset's)")
     add = group.add_argument
-    add("--backbone", help=f"{', '.join(RESNETS)}, or a timm name, which brings its own weights")
-    add("--weights", help="a torchvision weights name, a Hugging Face repository, a file, pretrained, or none")
-    add("--batch-size", type=int)
-    add("--lr", type=float)
-    add("--set", nargs="+", action="extend", default=[], metavar="NAME=VALUE", help=f"any setting atop {script}")
+    add("--backbone", help=f"the network: {', '.join(RESNETS)}, or a timm name, which brings its own weights")
+    add(
+        "--weights",
+        help="the starting weights: a torchvision name, a Hugging Face repository, a file, pretrained, or none",
+    )
+    add("--batch-size", type=int, help="images per training step")
+    add("--lr", type=float, help="the learning rate")
+    add(
+        "--set",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NAME=VALUE",
+        help=f"change any setting at the top of {script}",
+    )
     return group
 
 
 def add_recipe(parser: ArgumentParser, script: str) -> None:
-    add = (group := add_model(parser, script)).add_argument
-    add("--epochs", type=int)
-    add("--image-size", type=int, help="the height; --set width=N gives another width")
+    group = add_model(parser, script)
+    add = group.add_argument
+    add("--epochs", type=int, help="passes over the training images")
+    add("--image-size", type=int, help="the side of the input in pixels; --set width=N gives it another width")
     add("--compile", action="store_true", help="use torch.compile, with CUDA graphs on a GPU; needs a C++ compiler")
     add_intensity(group)
 
 
 def recipe_changes(args: Namespace) -> Settings:
-    names = "backbone", "weights", "batch_size", "lr", "epochs", "image_size", "intensity", "iterations"
-    return settings.assignments(args.set) | {
-        name: value for name in names if (value := vars(args).get(name)) is not None
-    }
+    """The settings that the user gave. A flag of its own, such as --lr, wins over --set."""
+    changes = settings.assignments(args.set)
+    for name in RECIPE_FLAGS:
+        value = getattr(args, name, None)
+        if value is not None:
+            changes[name] = value
+    return changes
+
+
+def _config_path(name: str, experiment: Experiment) -> Path:
+    """The file that --config stands for. The word `tuned` takes whichever of tune.py's files exists."""
+    tuned = {word: experiment.folder / "tune" / file for word, file in runs.TUNED.items()}
+    if name == "tuned":
+        existing = [path for path in tuned.values() if path.exists()]
+        return existing[0] if existing else tuned["tuned-per-fold"]
+    return tuned.get(name, Path(name))
 
 
 def read_config(name: str | None, experiment: Experiment, fold: str) -> tuple[Settings, str | None, Settings]:
-    """The changes to the preset for one fold; how tune.py selected them, if it did; and what it was `tuned_on`."""
+    """Read --config for one fold.
+
+    Returns the changes to the preset, how tune.py selected them (per_fold or pooled, or None if it did not), and what
+    they were tuned on.
+    """
     if name is None:
         return {}, None, {}
-    tuned = {word: experiment.folder / "tune" / file for word, file in runs.TUNED.items()}
-    tuned["tuned"] = next((path for path in tuned.values() if path.exists()), tuned["tuned-per-fold"])
-    path = tuned.get(name, Path(name))
-    tune = runs.command("tune", *experiment.flags, *["--pooled"] * ("pooled" in name))
+    path = _config_path(name, experiment)
+    tune_flags = list(experiment.flags)
+    if "pooled" in name:
+        tune_flags.append("--pooled")
+    tune = runs.command("tune", *tune_flags)
     if not path.is_file():
         raise UserError(f"there is no configuration {path}. Check --config, or run: {tune}")
+
     config = files.read_json(path, "Correct it, or drop --config.")
-    if not config.get("selection"):  # written by hand, or there was nothing to search
-        return {} if "selection" in config else config, None, {}
-    # Another fold's recipe alone was chosen on this fold's target. Training on every domain has no target.
-    if fold not in config["folds"] and (config["selection"], fold) != ("pooled", datasets.NO_DOMAIN):
+    if "selection" not in config:  # the file was written by hand
+        return config, None, {}
+    selection = config["selection"]
+    if not selection:  # tune.py had nothing to search
+        return {}, None, {}
+
+    # Another fold's recipe was chosen on this fold's target, so it may not be used here. A pooled recipe may still
+    # train on every domain, since that run has no target.
+    pooled_without_target = selection == "pooled" and fold == datasets.NO_DOMAIN
+    if fold not in config["folds"] and not pooled_without_target:
         raise UserError(f"{path} was tuned for {', '.join(config['folds'])}, not for {fold}. Run: {tune}")
-    chosen = config["folds"][fold] if config["selection"] == "per_fold" else config
-    return chosen["recipe"], config["selection"], config.get("tuned_on", {}).get(fold, {})
+    chosen = config["folds"][fold] if selection == "per_fold" else config
+    tuned_on = config.get("tuned_on", {}).get(fold, {})
+    return chosen["recipe"], selection, tuned_on
 
 
 def add_search(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--per-fold", action="store_true", default=True, help="choose for each fold from its own sources (default)")
-    add("--pooled", action="store_false", dest="per_fold", help="as the thesis: one choice, where targets have a say")
-    add("--trials", type=positive, help="per fold (default: the preset's budget)")
-    add("--trial-epochs", type=positive, help="(default: the preset's budget, at most --epochs)")
+    add(
+        "--per-fold",
+        action="store_true",
+        default=True,
+        help="choose each fold's settings from its own sources (default)",
+    )
+    add(
+        "--pooled",
+        action="store_false",
+        dest="per_fold",
+        help="make one choice for all folds, as the thesis does; the targets then influence it",
+    )
+    add("--trials", type=positive, help="trials per fold (default: the preset's budget)")
+    add("--trial-epochs", type=positive, help="epochs per trial (default: the preset's budget, at most --epochs)")
 
 
 def add_precision(parser: ArgumentParser) -> None:
-    parser.add_argument("--precision", choices=get_args(Precision), default="auto", help="auto: 16 bits only on a GPU")
+    parser.add_argument(
+        "--precision",
+        choices=get_args(Precision),
+        default="auto",
+        help="the precision of inference (default: auto, which takes 16 bits only on a GPU)",
+    )
 
 
 def add_estimator(parser: ArgumentParser) -> None:
-    what = "exact (default); ema: a moving average afterwards; training: the one that running_bank=true kept"
-    parser.add_argument("--estimator", choices=("exact", "ema", "training"), default="exact", help=what)
-    parser.add_argument("--mixed-source", action="store_true", help="add MixStyle's mean mixture as a further source")
+    add = parser.add_argument
+    add(
+        "--estimator",
+        choices=("exact", "ema", "training"),
+        default="exact",
+        help="how the style bank is estimated: exact (default), ema for a moving average after training, "
+        "or training for the bank that running_bank=true kept",
+    )
+    add("--mixed-source", action="store_true", help="add MixStyle's mean mixture as a further source")
 
 
 def add_mode_settings(parser: ArgumentParser, batch_size: bool = True) -> None:
     add = parser.add_argument
-    add("--strength", type=float, help="of restyling: 0 keeps the image's statistics, 1 (default) takes the source's")
+    add(
+        "--strength",
+        type=float,
+        help="how far to restyle: 0 keeps the image's statistics, and 1 (default) takes the source's",
+    )
     add("--patch-ratio", type=float, help="the side of HoPer's patches as a share of the map's (default: 0.25)")
-    add("--class-shares", nargs="+", metavar="SHARES", help="balanced, source, or NAME=SHARE ... (default: unknown)")
+    add(
+        "--class-shares",
+        nargs="+",
+        metavar="SHARES",
+        help="the target's class shares: balanced, source, or NAME=SHARE ... (default: unknown)",
+    )
     if batch_size:
-        add("--batch-size", type=positive, help="only tent, bn and t3a_original depend on it (their default: 64)")
+        add(
+            "--batch-size",
+            type=positive,
+            help="images per batch; only tent, bn and t3a_original depend on it (their default: 64)",
+        )
 
 
 def parse_shares(words: Sequence[str] | None) -> str | dict[str, float] | None:
-    if not words or (len(words) == 1 and words[0] in ("balanced", "source")):
-        return words[0] if words else None
+    """Read --class-shares: `balanced`, `source`, or a share for each class, such as dog=0.9 or dog=90%."""
+    if not words:
+        return None
+    if len(words) == 1 and words[0] in ("balanced", "source"):
+        return words[0]
     shares = {}
     for word in words:
         name, _, text = word.rpartition("=")
-        if not name or name in shares or not re.fullmatch(r"(\d{1,9}\.?\d*|\.\d+)%?", text):
+        is_share = re.fullmatch(r"(\d{1,9}\.?\d*|\.\d+)%?", text)
+        if not name or name in shares or not is_share:
             raise UserError(f"--class-shares cannot use '{word}'. Pass balanced, source, or each class once: dog=0.9")
-        shares[name] = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+        if text.endswith("%"):
+            shares[name] = float(text.removesuffix("%")) / 100
+        else:
+            shares[name] = float(text)
     return shares
 
 
+def _mode_changes(args: Namespace) -> Settings:
+    """The settings of modes that the user gave as flags."""
+    values = {
+        "strength": getattr(args, "strength", None),
+        "patch_ratio": getattr(args, "patch_ratio", None),
+        "batch_size": getattr(args, "batch_size", None),
+        "class_shares": parse_shares(getattr(args, "class_shares", None)),
+    }
+    return {name: value for name, value in values.items() if value is not None}
+
+
 def chosen_modes(names: Sequence[str], args: Namespace) -> list[Mode]:
-    given = {name: vars(args).get(name) for name in ("strength", "patch_ratio", "batch_size")}
-    given["class_shares"] = parse_shares(vars(args).get("class_shares"))
-    given = {name: value for name, value in given.items() if value is not None}
-    modes = {mode.name: mode for name in names for text in expand_all(name) for mode in [parse(text, given)]}
-    for name in given.keys() - {"batch_size"}:
-        if not any(name in mode.settings for mode in modes.values()):
-            raise UserError(f"--{name.replace('_', '-')} has no effect on {some(list(names))}. Drop it, or add a mode.")
+    """The named modes, each once, with the flags' settings. A flag that changes none of them is refused."""
+    changes = _mode_changes(args)
+    modes = {}
+    for name in names:
+        for text in expand_all(name):
+            mode = parse(text, changes)
+            modes[mode.name] = mode
+    for setting in changes:
+        if setting == "batch_size":  # every mode runs in batches, even if its result does not depend on their size
+            continue
+        if not any(setting in mode.settings for mode in modes.values()):
+            flag = "--" + setting.replace("_", "-")
+            raise UserError(f"{flag} has no effect on {some(list(names))}. Drop it, or add a mode.")
     return list(modes.values())
 
 
 def chosen_mode(name: str, args: Namespace) -> Mode:
-    mode, *others = chosen_modes([name], args)
-    if others:
+    modes = chosen_modes([name], args)
+    if len(modes) > 1:
         raise UserError("this takes one mode, and `all` is eleven. Name one, such as single_1.")
-    return mode
+    return modes[0]
