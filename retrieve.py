@@ -8,6 +8,7 @@
 """
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -28,24 +29,28 @@ from styledg.datasets import NO_DOMAIN
 from styledg.runtime import devices, files, jobs, runs
 from styledg.runtime.errors import UserError, some
 from styledg.runtime.runs import Record
-from styledg.runtime.settings import positive
+from styledg.runtime.settings import Settings, positive
 from styledg.site.predictor import Predictor
 from styledg.train import Recipe
 from styledg.training import checkpoints, retrieval
 from styledg.training.retrieval import Collection, Parts
 
+LearntShare = Annotated[float | None, lambda share: share is None or 0 < share <= 1, "none, or above 0 up to 1"]
+
 
 @dataclass(frozen=True)
 class RetrievalRecipe(Recipe):
-    # Of the way from the starting weights to the trained ones (Wortsman et al., 2022). None: all of it.
-    learnt_share: Annotated[float | None, lambda own: own is None or 0 < own <= 1, "none, or above 0 up to 1"] = None
+    # The saved weights lie this share of the way from the starting weights to the trained ones (Wortsman et al., 2022).
+    # None keeps the trained ones.
+    learnt_share: LearntShare = None
 
 
-# A few classes teach a pretrained network to forget all others. People are new to it, and keep the whole way.
+# The default learnt_share on a data set of classes, where training on a few makes a pretrained network forget all
+# others. People are new to the network, so re-identification keeps the trained weights.
 LEARNT_OF_CLASSES = 0.2
 # train.py explains the settings, and holds the changes to the training methods.
 PRESETS = {
-    # After MixStyle's re-identification. For batch-hard triplets too: triplet=1.0, batches="classes".
+    # This follows MixStyle's re-identification. To add batch-hard triplets, set triplet=1.0 and batches="classes".
     "reid": Recipe(
         image_size=256, width=128, epochs=60, batch_size=32, flip=0.5, optimizer="adam", lr=3e-4, schedule="step"
     ),
@@ -53,8 +58,9 @@ PRESETS = {
     "demo": replace(train.PRESETS["demo"], flip=0.5, weight_decay=0.05),
 }
 EVERY_PRESET = {"checkpoint": "last", "balance": "off", "split": "stratified"}
-UNTRAINED = "untrained"  # as a method: the pretrained backbone as it is
-TOP = 10
+UNTRAINED = "untrained"  # the --method that scores the pretrained backbone as it is
+TOP = 10  # how many matches a search lists
+# The headings of the summary table, and their keys in retrieval.json.
 SCORES = {"mAP": "mAP", "rank 1": "rank1", "rank 5": "rank5", "rank 10": "rank10"}
 
 
@@ -67,160 +73,244 @@ def get_parser() -> ArgumentParser:
     flags.add_recipe(parser, "train.py")
     add = parser.add_argument_group("searching a folder").add_argument
     add("--run", type=Path, help="a run folder of retrieve.py or train.py")
-    add("--query", type=Path, metavar="IMAGE")
-    add("--images", type=Path, metavar="FOLDER")
-    add("--top", type=positive, help=f"how many to list (default: {TOP})")
+    add("--query", type=Path, metavar="IMAGE", help="the image to find matches for")
+    add("--images", type=Path, metavar="FOLDER", help="the folder to search")
+    add("--top", type=positive, help=f"how many matches to list (default: {TOP})")
     jobs.add_flags(parser)
     return parser
 
 
 @dataclass(frozen=True)
 class Job(jobs.TrainAndScore):
+    """Train one method with one seed, and rank the gallery of one target domain."""
+
     recipe: RetrievalRecipe
     data: SourceData
     root: Path
     target: Parts
 
-    outputs = "retrieval.json", "retrieval.npz"
+    outputs = ("retrieval.json", "retrieval.npz")
 
     def train(self, args: Namespace) -> None:
-        if self.settings["method"] != UNTRAINED and (self.recipe.learnt_share or 1) == 1:
+        untrained = self.settings["method"] == UNTRAINED
+        share = self.recipe.learnt_share or 1
+        if not untrained and share == 1:
             train.fit(self.recipe, self.settings, self.data, self.folder, args)
             return
+
+        # The same seed gives the weights that training starts from.
         torch.manual_seed(self.settings["seed"])
-        model = train.make_model(self.recipe, len(self.data.classes), device := torch.device("cpu"))
-        start, share = checkpoints.weights_on_host(model), self.recipe.learnt_share or 1
-
-        def part_way(weights: Record) -> Record:
-            """With the starting network's norm statistics."""
-            return start | {key: start[key].lerp(weights[key], share) for key, _ in model.named_parameters()}
-
-        if self.settings["method"] == UNTRAINED:
+        cpu = torch.device("cpu")
+        model = train.make_model(self.recipe, len(self.data.classes), cpu)
+        start = checkpoints.weights_on_host(model)
+        if untrained:
             content = {"model": start, "classes": self.data.classes, "network": model.described()}
-            checkpoints.save_run(self.folder, content, self.settings, "fp32", device, {"history": []})
-        else:
-            train.fit(self.recipe, self.settings, self.data, self.folder, args, final=part_way)
+            checkpoints.save_run(self.folder, content, self.settings, "fp32", cpu, {"history": []})
+            return
+
+        def part_way(trained: Record) -> Record:
+            """Move the parameters toward the trained ones. The norm statistics stay those of the starting network."""
+            moved = {key: start[key].lerp(trained[key], share) for key, _ in model.named_parameters()}
+            return start | moved
+
+        train.fit(self.recipe, self.settings, self.data, self.folder, args, final=part_way)
 
     def score(self, names: list[str], args: Namespace) -> None:
-        device, wanted = devices.pick(args.device), list(map(modes.parse, names))
-        engine = Engine(models.load_checkpoint(self.folder / "model.pth", device), None, self.recipe.precision)
-        made = {"precision": engine.precision, **devices.provenance(device)}
+        device = devices.pick(args.device)
+        wanted = [modes.parse(name) for name in names]
+        checkpoint = models.load_checkpoint(self.folder / "model.pth", device)
+        engine = Engine(checkpoint, None, self.recipe.precision)
+        provenance = {"precision": engine.precision, **devices.provenance(device)}
         if any(mode.style for mode in wanted):
             extract = partial(extract_stats.exact_bank, engine, self.data, [])
-            engine.bank = banks.kept(self.folder, extract, args.overwrite, device, made)
+            engine.bank = banks.kept(self.folder, extract, args.overwrite, device, provenance)
+
         embed = partial(for_retrieval.embed, engine, self.recipe.reading, self.root, wanted=wanted, scratch=self.folder)
-        queries = embed(self.target.query)
+        queries = embed(self.target.query)  # one entry for each mode
         galleries = queries if self.target.gallery == self.target.query else embed(self.target.gallery)
+
         for name, query, gallery in zip(names, queries, galleries):
-            scores, (marker, arrays) = retrieval.score(query, gallery), self.results(name)
-            examples = retrieval.examples(query, gallery, self.target.query, self.target.gallery)
-            marker.unlink(missing_ok=True)
-            sides = {"query": vars(query), "gallery": vars(gallery)}
-            with files.atomic(arrays) as file:  # features do not compress
-                np.savez(file, **{f"{side}_{key}": own[key] for side, own in sides.items() for key in own})
-            fold = {"domain": self.folder.parent.name, "sources": self.data.domains}
-            self.save_result(name, {**fold, **scores, "examples": examples, **made})
+            scores = retrieval.score(query, gallery)
+            result = {
+                "domain": self.folder.parent.name,
+                "sources": self.data.domains,
+                **scores,
+                "examples": retrieval.examples(query, gallery, self.target.query, self.target.gallery),
+                **provenance,
+            }
+            arrays = {f"query_{key}": values for key, values in vars(query).items()}
+            arrays |= {f"gallery_{key}": values for key, values in vars(gallery).items()}
+
+            marker, arrays_path = self.results(name)
+            marker.unlink(missing_ok=True)  # an old result must never stand beside new arrays
+            with files.atomic(arrays_path) as file:
+                np.savez(file, **arrays)  # features do not compress
+            self.save_result(name, result)
             print(f"  {name}: mAP {scores['mAP']:.1%}, rank 1 {scores['rank1']:.1%}")
 
 
 def target_digest(collection: Collection, name: str, data: SourceData) -> str:
-    """Also refuses a test image that was trained on."""
+    """A digest of a target's queries and gallery. A test image that is also a training image is refused."""
     parts = collection.domains[name]
     if not parts.query:
         raise UserError(f"{name} has no image of an identity to test. Add some, or pass another --test-domain.")
     contents = {shot.path: files.file_digest(collection.root / shot.path) for shot in parts.query + parts.gallery}
-    trained = {image.content for image in data.train + data.val}
-    if copies := [path for path, content in contents.items() if content in trained]:
+    source_contents = {image.content for image in data.train + data.val}
+    copies = [path for path, content in contents.items() if content in source_contents]
+    if copies:
         raise UserError(
             f"{len(copies)} test images are also training images: {some(copies)}. Remove or --exclude them."
         )
     return files.digest([parts.query, parts.gallery, contents])
 
 
-def plan(args: Namespace, experiment: runs.Experiment, recipe: RetrievalRecipe, wanted: list[Mode]) -> list[Job]:
-    exclude = args.exclude or ()
-    collection = retrieval.read(selection.data_folder(args, experiment), catalog.lookup(args.dataset), exclude)
+def with_default_share(recipe: RetrievalRecipe, collection: Collection, args: Namespace) -> RetrievalRecipe:
+    """Apply LEARNT_OF_CLASSES to a pretrained network on a data set of classes, unless the user set a share."""
+    # In a data set of classes, the same images are the queries and the gallery.
     of_classes = all(parts.query is parts.gallery for parts in collection.domains.values())
     if of_classes and recipe.weights != "none" and "learnt_share" not in flags.recipe_changes(args):
-        recipe = replace(recipe, learnt_share=LEARNT_OF_CLASSES)
-    names, planned = list(collection.domains), []
+        return replace(recipe, learnt_share=LEARNT_OF_CLASSES)
+    return recipe
+
+
+def training_domains(target: str, sources: Sequence[str], domains: list[str]) -> Sequence[str]:
+    """The chosen sources, or else every other domain. A lone domain trains on its identities that are not tested."""
+    if sources:
+        return sources
+    others = [domain for domain in domains if domain != target]
+    return others or domains
+
+
+def seeds_for(method: str, recipe: RetrievalRecipe, args: Namespace) -> list[int]:
+    seeds = list(dict.fromkeys(args.seed or [train.SEED]))
+    if method == UNTRAINED and recipe.weights != "none":  # pretrained weights are the same for every seed
+        return seeds[:1]
+    return seeds
+
+
+def job_settings(
+    recipe: RetrievalRecipe, method: str, seed: int, data: SourceData, folder: Path, args: Namespace
+) -> Settings:
+    """Everything that can change the weights in a job's folder."""
+    training_method = "baseline" if method == UNTRAINED else method
+    settings = train.job_settings(recipe, training_method, seed, data)
+    settings["method"] = method
+    if args.overwrite:
+        return settings
+    return runs.as_released(folder / "train.json", settings, list(flags.recipe_changes(args)))
+
+
+def plan(args: Namespace, experiment: runs.Experiment, recipe: RetrievalRecipe, wanted: list[Mode]) -> list[Job]:
+    """One job for each target, method and seed."""
+    exclude = args.exclude or ()
+    collection = retrieval.read(selection.data_folder(args, experiment), catalog.lookup(args.dataset), exclude)
+    recipe = with_default_share(recipe, collection, args)
     cache = ImageCache(collection.training_set(), cache_folder(args.out) / "retrieval", exclude)
-    sources = selection.source_domains(args, names, collection.known)
-    for name in selection.test_domains(args, names, collection.known):
-        if name == NO_DOMAIN:
-            raise UserError(f"retrieval needs a domain to test on. Pass --test-domain one of: {', '.join(names)}.")
-        only = sources or [other for other in names if other != name] or names  # one domain tests its own others
-        data, parts = cache.sources(name, recipe.size, recipe.split, recipe.reading, only), collection.domains[name]
-        print(f"{name}: {len(parts.query)} queries, {len(parts.gallery)} in the gallery")
-        target = {"target": target_digest(collection, name, data)}
-        scored = {mode.name: mode.recorded | target for mode in wanted}
-        seeds = list(dict.fromkeys(args.seed or [train.SEED]))
+    domains = list(collection.domains)
+    sources = selection.source_domains(args, domains, collection.known)
+
+    planned = []
+    for target in selection.test_domains(args, domains, collection.known):
+        if target == NO_DOMAIN:
+            raise UserError(f"retrieval needs a domain to test on. Pass --test-domain one of: {', '.join(domains)}.")
+        trained_on = training_domains(target, sources, domains)
+        data = cache.sources(target, recipe.size, recipe.split, recipe.reading, trained_on)
+        parts = collection.domains[target]
+        print(f"{target}: {len(parts.query)} queries, {len(parts.gallery)} in the gallery")
+        digest = target_digest(collection, target, data)
+        mode_settings = {mode.name: mode.recorded | {"target": digest} for mode in wanted}
         for method in selection.method_names(args):
-            for seed in seeds[:1] if method == UNTRAINED and recipe.weights != "none" else seeds:
-                settings = train.job_settings(recipe, "baseline" if method == UNTRAINED else method, seed, data)
-                place = experiment.folder, f"{method}/{runs.fold_name(name, sources)}/seed{seed}"
-                settings["method"] = method
-                if not args.overwrite:
-                    settings = runs.as_released(Path(*place, "train.json"), settings, list(flags.recipe_changes(args)))
-                planned.append(Job(*place, settings, scored, recipe, data, collection.root, parts))
+            for seed in seeds_for(method, recipe, args):
+                name = f"{method}/{runs.fold_name(target, sources)}/seed{seed}"
+                settings = job_settings(recipe, method, seed, data, experiment.folder / name, args)
+                job = Job(experiment.folder, name, settings, mode_settings, recipe, data, collection.root, parts)
+                planned.append(job)
     return planned
 
 
 def write_summary(planned: list[Job]) -> None:
+    """Save the table of all scores, and a picture of the last result's matches."""
     import pandas as pd
 
-    from styledg.report import figures, tables
+    from styledg.report import tables
 
-    folder, first = planned[0].experiment, planned[0]
-    frame = pd.DataFrame([files.read_json(job.results(mode)[0]) for job in planned for mode in job.modes])
-    folds = dict.fromkeys(f"{row.domain} from {' + '.join(row.sources)}" for row in frame.itertuples())
-    notes = [f"No tested identity was trained on. Targets and their sources: {'; '.join(folds)}."]
+    results = []
+    for job in planned:
+        for mode in job.modes:
+            marker, _ = job.results(mode)
+            results.append(files.read_json(marker))
+
+    folder = planned[0].experiment
+    folds = [f"{result['domain']} from {' + '.join(result['sources'])}" for result in results]
+    notes = [f"No tested identity was trained on. Targets and their sources: {'; '.join(dict.fromkeys(folds))}."]
     title = f"Retrieval: {folder.parent.name}, preset {folder.name}"
-    tables.save_scores(frame, folder / "retrieval", title, ["method", "mode", "domain"], SCORES, notes)
+    tables.save_scores(pd.DataFrame(results), folder / "retrieval", title, ["method", "mode", "domain"], SCORES, notes)
+    draw_matches(planned[-1], results[-1])
 
-    def picture(path: str) -> np.ndarray:
-        return Reading(resize="pad").square(decode(first.root / path, first.recipe.intensity), 112)
 
-    last, said = frame.iloc[-1], {True: "right", False: "wrong", None: "query"}
-    listed = ([(one["query"], None), *one["matches"]] for one in last["examples"])
-    figure = figures.sheet([[(picture(path), said[right]) for path, right in row] for row in listed])
-    figure.suptitle(f"{last['method']}/{last['mode']} on {last['domain']}")
-    figures.save(figure, folder, "matches")
+def draw_matches(job: Job, result: Record) -> None:
+    """Save a sheet with one row for each example: its query, and then its best matches."""
+    from styledg.report import figures
+
+    def thumbnail(path: str) -> np.ndarray:
+        image = decode(job.root / path, job.recipe.intensity)
+        return Reading(resize="pad").square(image, 112)
+
+    rows = []
+    for example in result["examples"]:
+        row = [(thumbnail(example["query"]), "query")]
+        for path, is_right in example["matches"]:
+            row.append((thumbnail(path), "right" if is_right else "wrong"))
+        rows.append(row)
+    figure = figures.sheet(rows)
+    figure.suptitle(f"{result['method']}/{result['mode']} on {result['domain']}")
+    figures.save(figure, job.experiment, "matches")
 
 
 def search(args: Namespace, wanted: list[Mode]) -> None:
+    """Print the images of a folder that are most like the query. `wanted` holds plain, and then the --mode if any."""
     if not (args.run and args.query and args.images) or len(wanted) > 2:
         raise UserError("a search needs all of --run, --query and --images, and takes one --mode. Correct the flags.")
-    predictor = Predictor(args.run, wanted[-1], args.device, args.intensity)
-    listed = new_images(args.images, args.exclude or ())
-    stream = predictor.stream(
-        [args.query, *(listed.root / name for name in listed.names)], [str(args.query), *listed.names]
-    )
-    found = for_retrieval.search(predictor.engine, wanted[-1], stream)
-    print("similarity\tpath", *(f"{similarity:.4f}\t{name}" for similarity, name in found[: args.top or TOP]), sep="\n")
+    mode = wanted[-1]
+    predictor = Predictor(args.run, mode, args.device, args.intensity)
+    gallery = new_images(args.images, args.exclude or ())
+    paths = [args.query] + [gallery.root / name for name in gallery.names]
+    names = [str(args.query), *gallery.names]
+    matches = for_retrieval.search(predictor.engine, mode, predictor.stream(paths, names))
+    print("similarity\tpath")
+    for similarity, name in matches[: args.top or TOP]:
+        print(f"{similarity:.4f}\t{name}")
+
+
+def chosen_preset(args: Namespace) -> str:
+    if args.preset:
+        if args.preset not in PRESETS:
+            choices = ", ".join(PRESETS)
+            raise UserError(f"retrieval has no preset '{args.preset}'. Choose from {choices}, and add --backbone.")
+        return args.preset
+    if args.dataset.lower() == "demo":
+        return "demo"
+    return "reid" if selection.has_gpu(args) else "cpu"
 
 
 def main(args: Namespace) -> None:
     wanted = flags.chosen_modes(["plain", *args.mode], Namespace())
-    if others := [mode.name for mode in wanted if mode.kind not in (protocol.Method, restyling.StyleTTA)]:
-        raise UserError(f"{some(others)}: these classify. Retrieval takes the style modes, such as single_1.")
+    classifying = [mode.name for mode in wanted if mode.kind not in (protocol.Method, restyling.StyleTTA)]
+    if classifying:
+        raise UserError(f"{some(classifying)}: these classify. Retrieval takes the style modes, such as single_1.")
     if args.run or args.query or args.images or args.top:
         search(args, wanted)
         return
-    args.preset = args.preset or (
-        "demo" if args.dataset.lower() == "demo" else "reid" if selection.has_gpu(args) else "cpu"
-    )
-    if args.preset not in PRESETS:
-        raise UserError(
-            f"retrieval has no preset '{args.preset}'. Choose from {', '.join(PRESETS)}, and add --backbone."
-        )
+
+    args.preset = chosen_preset(args)
     experiment = replace(selection.open_experiment(args), out=args.out / "retrieve")
-    recipe = RetrievalRecipe(**vars(PRESETS[args.preset])).changed(EVERY_PRESET | flags.recipe_changes(args))
-    model = train.check_model(
-        recipe, [name for name in selection.method_names(args) if name != UNTRAINED], jobs.elsewhere(args)
-    )
+    preset = RetrievalRecipe(**vars(PRESETS[args.preset]))
+    recipe = preset.changed(EVERY_PRESET | flags.recipe_changes(args))
+    training_methods = [name for name in selection.method_names(args) if name != UNTRAINED]
+    model = train.check_model(recipe, training_methods, jobs.elsewhere(args))
     for mode in wanted:
-        mode.method(model)
+        mode.method(model)  # refuses a mode that does not suit the model
+
     planned = plan(args, experiment, recipe, wanted)
     jobs.run([job.job(args, "retrieve.log") for job in planned], args)
     with files.locked(experiment.folder):

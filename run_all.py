@@ -9,108 +9,178 @@ Finished jobs are skipped, so the same command goes on after an interruption.
 """
 
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
-from styledg import analyze, download, extract_stats, flags, selection, train, tta, tune
+from styledg import analyze, download, extract_stats, flags, models, selection, train, tta, tune
 from styledg.data import catalog
 from styledg.datasets import NO_DOMAIN
 from styledg.runtime import jobs, runs
 from styledg.runtime.errors import UserError, some
 
-METHODS = ["baseline", "mixstyle", "enin"]  # rivals: dsu padain mixup
-MODES = "plain single_0 single_1 selective_0_1 hoper hoper_unfiltered t3a single_1+hoper auto".split()
-BASELINE_MODES = ["all"]  # the thesis's eleven, for the baseline only
-# Over a probe, whose frozen stages are cached: restyling would run them again for every source.
+METHODS = ["baseline", "mixstyle", "enin"]  # their rivals are dsu, padain and mixup
+MODES = ["plain", "single_0", "single_1", "selective_0_1", "hoper", "hoper_unfiltered", "t3a", "single_1+hoper", "auto"]
+BASELINE_MODES = ["all"]  # the thesis's eleven modes, which only the baseline gets
+# A probe's frozen stages are cached, and restyling would run them again for every source. So a probe gets fewer.
 PROBE_METHODS = ["baseline"]
 PROBE_MODES = ["plain", "t3a", "auto"]
 # On the demo set, the two papers' methods and two of its four domains show every stage.
-DEMO_METHODS, DEMO_TARGETS = ["baseline", "enin"], ["chalk", "neon"]
+DEMO_METHODS = ["baseline", "enin"]
+DEMO_TARGETS = ["chalk", "neon"]
 
 
 def get_parser() -> ArgumentParser:
     parser = flags.Parser(__doc__)
     add = parser.add_argument
-    add("name", metavar="DATASET", help="as --dataset")
+    add("name", metavar="DATASET", help="the data set, as for --dataset")
     flags.add_selection(parser, " ".join(METHODS), "the preset's")
-    add("--mode", nargs="+", help="(default: the lists at the top of run_all.py)")
-    add("--no-tune", action="store_true", help="train with the preset's values")
-    add("--figures", action=BooleanOptionalAction, default=True)
+    add("--mode", nargs="+", help="the test-time modes (default: the lists at the top of run_all.py)")
+    add("--no-tune", action="store_true", help="skip tuning, and train with the preset's values")
+    add("--figures", action=BooleanOptionalAction, default=True, help="draw the report's figures")
     add("--plan", action="store_true", help="check the flags, count the jobs, and stop")
-    for adder in (flags.add_exclude, download.add_flags, flags.add_search, flags.add_config, flags.add_estimator):
-        adder(parser)
+    flags.add_exclude(parser)
+    download.add_flags(parser)
+    flags.add_search(parser)
+    flags.add_config(parser)
+    flags.add_estimator(parser)
     flags.add_mode_settings(parser, batch_size=False)
-    for adder in (flags.add_precision, flags.add_watching, analyze.add_flags, jobs.add_flags):
-        adder(parser)
+    flags.add_precision(parser)
+    flags.add_watching(parser)
+    analyze.add_flags(parser)
+    jobs.add_flags(parser)
     flags.add_recipe(parser, "train.py")
     return parser
 
 
-def stage(script: ModuleType, args: Namespace, *withheld: str, **own: Any) -> None:
-    """Run it with those of our flags that it has, and with its `own`."""
-    print(f"\n== {script.__name__.rpartition('.')[2]}")
-    defaults = vars(script.get_parser().parse_args([]))
-    shared = {name: value for name, value in vars(args).items() if name in defaults and name not in withheld}
-    script.main(Namespace(**defaults | shared | own))
+def run_stage(script: ModuleType, args: Namespace, withheld: Sequence[str] = (), **overrides: Any) -> None:
+    """Run a stage with those of our flags that it has. The `withheld` ones keep the stage's defaults."""
+    stage_name = script.__name__.rpartition(".")[2]
+    print(f"\n== {stage_name}")
+    values = vars(script.get_parser().parse_args([]))
+    for name, value in vars(args).items():
+        if name in values and name not in withheld:
+            values[name] = value
+    values.update(overrides)
+    script.main(Namespace(**values))
+
+
+def fill_in_selection(args: Namespace, known: catalog.Known | None, recipe: train.Recipe) -> None:
+    """Set the methods, and the demo's targets, that the user left open."""
+    is_demo = known is not None and known.name == "demo"
+    whole_demo = is_demo and not (args.source_domain or args.test_domain or args.method)
+    if whole_demo:
+        args.test_domain = DEMO_TARGETS
+    if args.method:
+        return
+    if recipe.linear_probe:
+        args.method = PROBE_METHODS
+    elif whole_demo:
+        args.method = DEMO_METHODS
+    else:
+        args.method = METHODS
+
+
+def modes_for(method: str, args: Namespace, recipe: train.Recipe) -> list[str]:
+    if args.mode:
+        return args.mode
+    if recipe.linear_probe:
+        return PROBE_MODES
+    if method == "baseline":
+        return MODES + BASELINE_MODES
+    return MODES
+
+
+def check_modes(
+    args: Namespace, experiment: runs.Experiment, model: models.Classifier, modes_by_method: dict[str, list[str]]
+) -> None:
+    """Refuse a mode that does not suit the model, and a --reference for which there will be no results."""
+    pipelines = []
+    for run in experiment.trained():
+        for summary in run.folder.glob("tta/*.json"):
+            pipelines.append(f"{run.method}/{summary.stem}")
+
+    mode_args = Namespace(**vars(args))
+    mode_args.batch_size = None  # here --batch-size is training's
+    for method, names in modes_by_method.items():
+        for mode in flags.chosen_modes(["plain", *names], mode_args):
+            mode.method(model)
+            pipelines.append(f"{method}/{mode.name}")
+
+    if args.reference and args.reference.casefold() not in [name.casefold() for name in pipelines]:
+        listed = some(list(dict.fromkeys(pipelines)), 20)
+        raise UserError(f"there will be no results for '{args.reference}'. Pass --reference one of: {listed}.")
+
+
+def check_flags(args: Namespace, recipe: train.Recipe) -> None:
+    if args.estimator == "training" and not recipe.running_bank:
+        raise UserError("--estimator training needs the bank that training keeps. Add --set running_bank=true.")
+    skips_tuning = args.no_tune or args.config
+    has_tuning_flags = args.trials or args.trial_epochs or not args.per_fold
+    if skips_tuning and has_tuning_flags:
+        raise UserError("--trials, --trial-epochs and --pooled are for tuning. Drop them, or --no-tune and --config.")
+    jobs.check(args)
+
+
+def checked_targets(
+    args: Namespace, experiment: runs.Experiment, known: catalog.Known | None, recipe: train.Recipe
+) -> list[str]:
+    """The held-out domains. A --config that does not suit one of them is refused."""
+    if known:  # the catalogue lists its domains, so it need not be downloaded yet
+        domains = list(known.counts)
+        targets = selection.test_domains(args, domains, known)
+    else:
+        dataset = selection.scan(args, experiment)
+        domains = list(dataset.domains)
+        targets = selection.held_out(args, dataset)
+        known = dataset.known
+    sources = selection.source_domains(args, domains, known)
+    for target in targets:
+        changes, _, _ = flags.read_config(args.config, experiment, runs.fold_name(target, sources))
+        recipe.changed(changes)
+    return targets
 
 
 def plan(args: Namespace) -> tuple[dict[str, list[str]], list[str]]:
     """Each method's modes, and the held-out domains. Refuses now what would stop the chain after hours of training."""
-    experiment, known = selection.open_experiment(args), catalog.lookup(args.dataset)
+    experiment = selection.open_experiment(args)
+    known = catalog.lookup(args.dataset)
     recipe = train.resolve_recipe(args, experiment.preset, known, flags.recipe_changes(args))
-    if known and known.name == "demo" and not (args.source_domain or args.test_domain or args.method):
-        args.method, args.test_domain = None if recipe.linear_probe else DEMO_METHODS, DEMO_TARGETS
-    args.preset, args.method = experiment.preset, args.method or (PROBE_METHODS if recipe.linear_probe else METHODS)
-    model = train.check_model(recipe, methods := selection.method_names(args), weights=False)
-    chosen = dict.fromkeys(methods, args.mode or (PROBE_MODES if recipe.linear_probe else MODES))
-    if "baseline" in chosen and not args.mode and not recipe.linear_probe:
-        chosen["baseline"] = MODES + BASELINE_MODES
-    pipelines = [f"{run.method}/{path.stem}" for run in experiment.trained() for path in run.folder.glob("tta/*.json")]
-    for method, names in chosen.items():
-        for mode in flags.chosen_modes(["plain", *names], Namespace(**vars(args) | {"batch_size": None})):
-            mode.method(model)
-            pipelines.append(f"{method}/{mode.name}")
-    if args.reference and args.reference.casefold() not in map(str.casefold, pipelines):
-        listed = some(list(dict.fromkeys(pipelines)), 20)
-        raise UserError(f"there will be no results for '{args.reference}'. Pass --reference one of: {listed}.")
-    if args.estimator == "training" and not recipe.running_bank:
-        raise UserError("--estimator training needs the bank that training keeps. Add --set running_bank=true.")
-    if (args.no_tune or args.config) and (args.trials or args.trial_epochs or not args.per_fold):
-        raise UserError("--trials, --trial-epochs and --pooled are for tuning. Drop them, or --no-tune and --config.")
-    jobs.check(args)
-    if known:  # needs no download
-        folds = selection.test_domains(args, domains := list(known.counts), known)
-    else:
-        folds = selection.held_out(args, dataset := selection.scan(args, experiment))
-        domains, known = list(dataset.domains), dataset.known
-    for fold in folds:
-        name = runs.fold_name(fold, selection.source_domains(args, domains, known))
-        recipe.changed(flags.read_config(args.config, experiment, name)[0])
+    args.preset = experiment.preset
+    fill_in_selection(args, known, recipe)
+
+    methods = selection.method_names(args)
+    model = train.check_model(recipe, methods, weights=False)
+    modes_by_method = {method: modes_for(method, args, recipe) for method in methods}
+    check_modes(args, experiment, model, modes_by_method)
+    check_flags(args, recipe)
+    targets = checked_targets(args, experiment, known, recipe)
+
     seeds = args.seed or train.SEEDS.get(experiment.preset, [train.SEED])
     print(
-        f"Jobs per stage: {len(methods) * len(folds) * len(seeds)} = methods ({', '.join(methods)}) x "
-        f"folds ({', '.join(folds)}) x seeds ({', '.join(map(str, seeds))}), in {experiment.folder}"
+        f"Jobs per stage: {len(methods) * len(targets) * len(seeds)} = methods ({', '.join(methods)}) x "
+        f"folds ({', '.join(targets)}) x seeds ({', '.join(map(str, seeds))}), in {experiment.folder}"
     )
-    return chosen, folds
+    return modes_by_method, targets
 
 
 def main(args: Namespace) -> None:
     args.dataset = args.name
-    chosen, folds = plan(args)
+    modes_by_method, targets = plan(args)
     if args.plan:
         return
-    stage(download, args)
+    run_stage(download, args)
     if not args.no_tune and not args.config:
-        stage(tune, args, "method", "seed")
+        run_stage(tune, args, withheld=["method", "seed"])
         args.config = "tuned-per-fold" if args.per_fold else "tuned-pooled"
-    stage(train, args)
-    stage(extract_stats, args, "batch_size")
-    if folds == [NO_DOMAIN]:
+    run_stage(train, args)
+    run_stage(extract_stats, args, withheld=["batch_size"])
+    if targets == [NO_DOMAIN]:
         print("\nNo domain is held out, so there is nothing to score. For new images, give predict.py a run above.")
         return
-    for method, names in chosen.items():
-        stage(tta, args, "batch_size", method=[method], mode=names)
-    stage(analyze, args, "method", "seed", "test_domain", "source_domain", no_figures=not args.figures)
+    for method, names in modes_by_method.items():
+        run_stage(tta, args, withheld=["batch_size"], method=[method], mode=names)
+    run_stage(analyze, args, withheld=["method", "seed", "test_domain", "source_domain"], no_figures=not args.figures)
 
 
 if __name__ == "__main__":

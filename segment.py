@@ -7,14 +7,14 @@
 A folder holds Cityscapes' leftImg8bit/ and gtFine/, or images/ and labels/ with matching names, as GTA5 does.
 """
 
+import math
 import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from itertools import product
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import torch
 
@@ -25,9 +25,13 @@ from styledg.data.pixel_cache import cache_folder
 from styledg.hooks import NotNegative, Positive
 from styledg.runtime import devices, files, jobs, runs
 from styledg.runtime.errors import UserError, progress, some
+from styledg.runtime.runs import Record
 from styledg.runtime.settings import BelowOne, Count, Precision, Settings, changed, make_method, natural, of_method
 from styledg.training import checkpoints, class_scores, learning, optimisers, segmentation
 from styledg.training.segmentation import Classes, DeepLab, Frames, read_image, read_label
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 Frame = Annotated[Sequence[int], lambda sides: len(sides) == 2 and min(sides) > 0, "WIDTH,HEIGHT"]
 Rates = Annotated[Sequence[int], lambda rates: rates and min(rates) > 0, "rates such as 6,12,18,24"]
@@ -53,16 +57,17 @@ class Recipe:
     momentum: BelowOne = 0.9  # beta1 for adam and adamw
     weight_decay: NotNegative = 5e-4
     poly_power: NotNegative = 0.9
-    poly_horizon: Annotated[float, lambda value: value >= 1, "1 or more"] = 1.5625  # the rate would reach 0 at 31,250
+    # The rate would reach 0 after this multiple of the iterations, which is at iteration 31,250 here.
+    poly_horizon: Annotated[float, lambda value: value >= 1, "1 or more"] = 1.5625
     precision: Precision = "auto"
     # The random draws start afresh after each save, so these two change the weights too.
-    saves: Count = 20  # a run saves its state so many times,
-    save_every: Count = 500  # and at least after so many iterations
+    saves: Count = 20  # how many times a run saves its state
+    save_every: Count = 500  # the most iterations between two saves
 
 
 PRESETS = {
     "inper": Recipe(),
-    # Ours, for two cores.
+    # This recipe is ours, and is small enough for two cores.
     "cpu": Recipe(
         backbone="resnet18",
         weights="timm/{backbone}.a1_in1k",
@@ -81,26 +86,42 @@ PRESETS = {
     ),
 }
 SEEDS = [42]
-METHOD_CHANGES: dict[str, Settings] = {}  # as at the top of train.py
-MODES = {"plain": None, **{f"single_{stage}": stage for stage in range(4)}}
+METHOD_CHANGES: dict[str, Settings] = {}  # changes to each method's settings, as at the top of train.py
+# The stage that each mode restyles.
+MODES = {"plain": None, "single_0": 0, "single_1": 1, "single_2": 2, "single_3": 3}
+# The headings of the summary table, and their keys in segment.json.
 SCORES = {"mIoU": "miou", "mAcc": "macc"}
 
 
 def get_parser() -> ArgumentParser:
     parser = flags.Parser(__doc__)
     add = parser.add_argument
-    add("--source", type=Path, metavar="DIR", help="to train on (Cityscapes: its train split)")
-    add("--target", type=Path, metavar="DIR", help="to score on (Cityscapes: its val split)")
-    add("--classes", help="cityscapes (raw ids, GTA5's too), camvid, or a file with a class per line")
-    add("--method", nargs="+", metavar="NAME", help="those of train.py that act on maps or pixels (default: baseline)")
-    add("--mode", nargs="+", choices=MODES, default=[], help="scored beside plain: restyle stage K toward the source")
-    add("--seed", nargs="+", type=natural, default=SEEDS, help=f"(default: {SEEDS[0]})")
-    add("--preset", choices=PRESETS, help="(default: inper with a GPU, else cpu)")
+    add("--source", type=Path, metavar="DIR", help="the folder to train on (of Cityscapes, its train split)")
+    add("--target", type=Path, metavar="DIR", help="the folder to score on (of Cityscapes, its val split)")
+    add(
+        "--classes",
+        help="the classes: cityscapes (its raw ids, which GTA5 uses too), camvid, or a file with one class per line",
+    )
+    add(
+        "--method",
+        nargs="+",
+        metavar="NAME",
+        help="training methods of train.py that act on maps or pixels (default: baseline)",
+    )
+    add(
+        "--mode",
+        nargs="+",
+        choices=MODES,
+        default=[],
+        help="modes to score beside plain; single_K restyles stage K toward the source",
+    )
+    add("--seed", nargs="+", type=natural, default=SEEDS, help=f"the seeds of the runs (default: {SEEDS[0]})")
+    add("--preset", choices=PRESETS, help="the recipe to start from (default: inper with a GPU, else cpu)")
     add("--out", type=Path, default=Path("runs"), help="where runs go (default: runs)")
-    add("--iterations", type=int, help="the schedule is scaled to it (default: the preset's)")
+    add("--iterations", type=int, help="training steps; the schedule is scaled to them (default: the preset's)")
     add("--images", type=Path, metavar="DIR", help="images without labels, for which masks are written")
-    add("--masks", type=Path, metavar="DIR", help="where they go; a --mode restyles")
-    add("--run", type=Path, help="the run folder that writes them (default: the one trained from --source)")
+    add("--masks", type=Path, metavar="DIR", help="where the masks go; with a --mode, the images are restyled")
+    add("--run", type=Path, help="the run whose model makes the masks (default: the one trained from --source)")
     flags.add_model(parser, "segment.py")
     flags.add_device(parser)
     jobs.add_flags(parser)
@@ -111,7 +132,8 @@ def make_learner(recipe: Recipe, method: hooks.Method, classes: Classes, device:
     model = DeepLab(recipe.backbone, len(classes.names), recipe.output_stride, recipe.aspp_rates)
     model.initialise(recipe.weights)
     model.freeze(None, batch_norm=recipe.freeze_batch_norm)
-    groups = optimisers.parameter_groups(models.place(model, device), recipe.lr, recipe.head_lr_scale)
+    placed = models.place(model, device)
+    groups = optimisers.parameter_groups(placed, recipe.lr, recipe.head_lr_scale)
     optimizer = optimisers.make_optimizer(
         recipe.optimizer, groups, recipe.weight_decay, recipe.momentum, precision=recipe.precision
     )
@@ -122,146 +144,267 @@ def make_learner(recipe: Recipe, method: hooks.Method, classes: Classes, device:
 
 @dataclass(frozen=True)
 class Job(jobs.TrainAndScore):
+    """Train one method with one seed on the source, and score it on the target."""
+
     recipe: Recipe
     classes: Classes
     source: Frames
     target: Frames
 
-    outputs = "segment.json", "examples.npz"
+    outputs = ("segment.json", "examples.npz")
 
     def scoring_settings(self, mode: str) -> Settings:
         return self.settings | super().scoring_settings(mode)
 
     def train(self, args: Namespace) -> None:
         device = devices.pick(args.device)
-        recipe = self.recipe
-        seed = self.settings["seed"]
-        count = len(self.source.pairs)
-        torch.manual_seed(seed)
-        learner = make_learner(recipe, make_method(self.settings["method"], METHOD_CHANGES), self.classes, device)
-        history = (learner.resume(self.folder, self.settings) or {"history": []})["history"]
-        if done := history[-1]["iteration"] if history else 0:
-            print(f"  going on after iteration {done}")
-        needed, generator = recipe.iterations * recipe.batch_size, torch.Generator().manual_seed(seed)
-        order = torch.cat([torch.randperm(count, generator=generator) for _ in range(-(-needed // count))])
-        batches = self.source.batches(order[:needed].view(recipe.iterations, -1).tolist()[done:], device)
-        stretch = max(1, min(recipe.iterations // recipe.saves, recipe.save_every))
-        total, start = torch.zeros((), device=device), time.perf_counter()
-        learner.model.train()
-        bar = progress(batches, "training", recipe.iterations, initial=done)
-        for iteration, (x, labels) in enumerate(bar, done + 1):
-            torch.manual_seed(runs.derived_seed(seed, "iteration", iteration))
-            total += learner.step(segmentation.in_parts(x, labels, recipe.accumulate), segmentation.pixel_loss)
-            learner.schedule.step()
-            if iteration % learning.CHECK_EVERY == 0:
-                bar.set_postfix(loss=learning.finite(total) / (iteration - done), refresh=False)
-            if iteration % stretch == 0 or iteration == recipe.iterations:
-                loss, seconds = learning.finite(total) / (iteration - done), time.perf_counter() - start
-                history.append({"iteration": iteration, "loss": loss, "seconds": seconds})
-                learner.save(self.folder, self.settings, {"history": history})
-                total, start, done = torch.zeros_like(total), time.perf_counter(), iteration
+        torch.manual_seed(self.settings["seed"])
+        method = make_method(self.settings["method"], METHOD_CHANGES)
+        learner = make_learner(self.recipe, method, self.classes, device)
+        history = self.run_iterations(learner, device)
+
         content = {"model": checkpoints.weights_on_host(learner.model), "classes": self.classes.names}
-        made = checkpoints.save_run(
+        record = checkpoints.save_run(
             self.folder, content, self.settings, learner.precision, device, {"history": history}
         )
-        with torch.no_grad():  # so that the folder can restyle without its source
+        # The bank is saved now, so that the folder can restyle without its source.
+        with torch.no_grad():
             bank = for_segmentation.source_bank(segmentation.load(self.folder, device), self.source, device)
-        banks.save(bank, self.folder, {"checkpoint": made["checkpoint"]}, {"precision": "fp32"})
+        banks.save(bank, self.folder, {"checkpoint": record["checkpoint"]}, {"precision": "fp32"})
+
+    def batch_rows(self) -> list[list[int]]:
+        """The source images of each iteration, as indices. Each pass over the source has an order of its own."""
+        count = len(self.source.pairs)
+        needed = self.recipe.iterations * self.recipe.batch_size
+        passes = math.ceil(needed / count)
+        generator = torch.Generator().manual_seed(self.settings["seed"])
+        order = torch.cat([torch.randperm(count, generator=generator) for _ in range(passes)])
+        return order[:needed].view(self.recipe.iterations, -1).tolist()
+
+    def run_iterations(self, learner: learning.Learner, device: torch.device) -> list[Record]:
+        """Train on from the last saved state. Returns the history, which has one entry for each save."""
+        recipe = self.recipe
+        state = learner.resume(self.folder, self.settings)
+        history = state["history"] if state else []
+        last_saved = history[-1]["iteration"] if history else 0
+        if last_saved:
+            print(f"  going on after iteration {last_saved}")
+        batches = self.source.batches(self.batch_rows()[last_saved:], device)
+        save_interval = max(1, min(recipe.iterations // recipe.saves, recipe.save_every))
+
+        loss_sum = torch.zeros((), device=device)  # since the last save
+        start = time.perf_counter()
+        learner.model.train()
+        bar = progress(batches, "training", recipe.iterations, initial=last_saved)
+        for iteration, (x, labels) in enumerate(bar, last_saved + 1):
+            torch.manual_seed(runs.derived_seed(self.settings["seed"], "iteration", iteration))
+            loss_sum += learner.step(segmentation.in_parts(x, labels, recipe.accumulate), segmentation.pixel_loss)
+            learner.schedule.step()
+            steps = iteration - last_saved
+            if iteration % learning.CHECK_EVERY == 0:
+                bar.set_postfix(loss=learning.finite(loss_sum) / steps, refresh=False)
+            if iteration % save_interval == 0 or iteration == recipe.iterations:
+                loss = learning.finite(loss_sum) / steps
+                seconds = time.perf_counter() - start
+                history.append({"iteration": iteration, "loss": loss, "seconds": seconds})
+                learner.save(self.folder, self.settings, {"history": history})
+                loss_sum = torch.zeros_like(loss_sum)
+                start = time.perf_counter()
+                last_saved = iteration
+        return history
 
     def score(self, modes: list[str], args: Namespace) -> None:
         device = devices.pick(args.device)
         precision = devices.precision(self.recipe.precision, device, training=False)
-        made = {"precision": precision, **devices.provenance(device)}
+        provenance = {"precision": precision, **devices.provenance(device)}
         model = segmentation.load(self.folder, device)
+        stages = [MODES[mode] for mode in modes]
         bank = None
         with torch.no_grad(), devices.autocast(device, precision):
             if modes != ["plain"]:
                 extract = partial(for_segmentation.source_bank, model, self.source, device)
-                bank = banks.kept(self.folder, extract, False, device, made)
-            results = for_segmentation.evaluate(model, self.target, [MODES[mode] for mode in modes], bank, device)
+                bank = banks.kept(self.folder, extract, False, device, provenance)
+            results = for_segmentation.evaluate(model, self.target, stages, bank, device)
+
         for mode, (confusion, examples) in zip(modes, results):
             scores = class_scores.segmentation_scores(confusion, self.classes.names)
-            files.write_npz(self.results(mode)[1], examples)
+            _, examples_path = self.results(mode)
+            files.write_npz(examples_path, examples)
             details = {"n": len(self.target.pairs), "confusion": confusion.tolist()}
-            self.save_result(mode, scores | details | made)
+            self.save_result(mode, scores | details | provenance)
             print(f"  {mode}: mIoU {scores['miou']:.1%}, mAcc {scores['macc']:.1%}")
 
 
-def write_summary(folder: Path, shared: Settings, target: Frames, caveats: list[str]) -> None:
-    """Of every current result in the folder that has the `shared` settings, and its method's present ones."""
+def is_current(result: Record, run: Path, shared: Settings) -> bool:
+    """Whether a result has the `shared` settings, its method's present settings, and the run's present checkpoint."""
+    method = make_method(result["method"], METHOD_CHANGES)
+    expected = result["settings"] | shared | of_method(method)
+    if not (run / "train.json").exists():
+        return False
+    expected["checkpoint"] = files.read_json(run / "train.json")["checkpoint"]
+    return not runs.differences(result["settings"], expected)
+
+
+def read_results(folder: Path, shared: Settings) -> tuple[list[Record], list[str]]:
+    """The current results in an experiment's folder, and the folders of the stale ones."""
+    # A result is METHOD/seedN/segment.json for plain, and METHOD/seedN/MODE/segment.json for any other mode.
+    paths = [path.relative_to(folder) for path in folder.glob("*/seed*/**/segment.json")]
+    paths.sort(key=lambda path: (path.parts[0], len(path.parts), path))  # by method, with plain first
+    current = []
+    stale = []
+    for path in paths:
+        result = files.read_json(folder / path)
+        method_folder, seed_folder = path.parts[:2]
+        if is_current(result, folder / method_folder / seed_folder, shared):
+            current.append(result | {"folder": folder / path.parent})
+        else:
+            stale.append(path.parent.as_posix())
+    return current, stale
+
+
+def save_tables(frame: "pd.DataFrame", folder: Path, target: Frames, notes: list[str]) -> None:
+    """Save the table of mean scores, and the table of each class's IoU."""
     import pandas as pd
 
-    from styledg.report import figures, render, tables
+    from styledg.report import render, tables
 
-    results, others = [], []
-    for path in sorted(
-        folder.glob("*/seed*/**/segment.json"), key=lambda at: (at.parts[len(folder.parts)], len(at.parts), at)
-    ):
-        result, trained = files.read_json(path), folder.joinpath(*path.relative_to(folder).parts[:2], "train.json")
-        like = shared | of_method(make_method(result["method"], METHOD_CHANGES))
-        like["checkpoint"] = trained.exists() and files.read_json(trained)["checkpoint"]
-        if runs.differences(result["settings"], result["settings"] | like):
-            others.append(path.parent.relative_to(folder).as_posix())
-        else:
-            results.append(result | {"folder": path.parent})
-    frame, names = pd.DataFrame(results), target.classes.names
-    notes = caveats + [f"Left out, as made with other settings or data: {some(others)}."] * bool(others)
     title = f"{folder.parent.name}, preset {folder.name}, {len(target.pairs)} target images"
     table = tables.save_scores(frame, folder / "segmentation", title, ["method", "mode"], SCORES, notes)
-    by_class = [pd.DataFrame(list(own["iou"]), dtype=float) for _, own in frame.groupby(["method", "mode"], sort=False)]
-    rows = [[k, *(tables.over_seeds(own[[k]].dropna(), column=k) for own in by_class)] for k in names]
-    header = ["class", *(f"{method}/{mode}" for method, mode, *_ in table.rows)]
+
+    ious = []  # for each method and mode, a frame of (seeds, classes)
+    for _, results in frame.groupby(["method", "mode"], sort=False):
+        ious.append(pd.DataFrame(list(results["iou"]), dtype=float))
+    rows = []
+    for name in target.classes.names:
+        cells = [tables.over_seeds(iou[[name]].dropna(), column=name) for iou in ious]
+        rows.append([name, *cells])
+    header = ["class"] + [f"{method}/{mode}" for method, mode, *_ in table.rows]
     render.save(render.Table("per_class", f"IoU: {title}", header, rows, table.notes), folder)
+
+
+def draw_predictions(frame: "pd.DataFrame", folder: Path, target: Frames) -> None:
+    """Save a few target images beside their labels and each method's plain prediction."""
+    from styledg.report import figures
 
     shown = frame[frame["mode"] == "plain"].drop_duplicates("method")
     examples = {row.method: files.read_npz(row.folder / "examples.npz") for row in shown.itertuples()}
-    pairs = [target.pairs[int(index)] for index in next(iter(examples.values()))]
+    # The keys of examples.npz are the indices of its images, and every method has the same ones.
+    indices = next(iter(examples.values())).keys()
+    pairs = [target.pairs[int(index)] for index in indices]
     truth = [read_label(pair.label, target.classes) for pair in pairs]
-    images = [read_image(pair.image, label.shape[::-1]) for pair, label in zip(pairs, truth)]
-    maps = {"truth": truth} | {method: list(saved.values()) for method, saved in examples.items()}
-    figures.save(figures.segmentations(images, maps, names), folder, "predictions")
+    images = []
+    for pair, label in zip(pairs, truth):
+        height, width = label.shape
+        images.append(read_image(pair.image, (width, height)))
+    maps = {"truth": truth}
+    for method, predictions in examples.items():
+        maps[method] = list(predictions.values())
+    figures.save(figures.segmentations(images, maps, target.classes.names), folder, "predictions")
 
 
-def experiment(args: Namespace) -> list[Job]:
-    preset = args.preset or ("inper" if selection.has_gpu(args) else "cpu")
-    print(f"Preset {preset}" + " - not the paper's recipe; for that pass --preset inper on a GPU" * (preset == "cpu"))
-    start, classes = PRESETS[preset], segmentation.read_classes(args.classes)
-    recipe = changed(start, weight_files.with_weights(flags.recipe_changes(args), start.backbone, start.weights))
-    methods = {name: make_method(name, METHOD_CHANGES) for name in selection.method_names(args)}
+def write_summary(folder: Path, shared: Settings, target: Frames, caveats: list[str]) -> None:
+    """Summarise every current result in the folder, also those that earlier commands made."""
+    import pandas as pd
+
+    results, stale = read_results(folder, shared)
+    notes = list(caveats)
+    if stale:
+        notes.append(f"Left out, as made with other settings or data: {some(stale)}.")
+    frame = pd.DataFrame(results)
+    save_tables(frame, folder, target, notes)
+    draw_predictions(frame, folder, target)
+
+
+def chosen_preset(args: Namespace) -> str:
+    preset = args.preset
+    if not preset:
+        preset = "inper" if selection.has_gpu(args) else "cpu"
+    if preset == "cpu":
+        print("Preset cpu - not the paper's recipe; for that pass --preset inper on a GPU")
+    else:
+        print(f"Preset {preset}")
+    return preset
+
+
+def check_training(recipe: Recipe, methods: dict[str, hooks.Method], classes: Classes, args: Namespace) -> None:
+    """Refuse a wrong recipe, method or network before any image is read."""
     if recipe.batch_size % recipe.accumulate:
         raise UserError(f"accumulate must divide the batch size, {recipe.batch_size}. Change one of them.")
-    if recipe.accumulate == recipe.batch_size > 1 and list(methods) != ["baseline"]:
+    split_into_single_images = recipe.batch_size > 1 and recipe.accumulate == recipe.batch_size
+    if split_into_single_images and list(methods) != ["baseline"]:
         raise UserError("a part of one image has no partner to take a style from. Lower accumulate.")
-    if unfit := [name for name, method in methods.items() if isinstance(method, hooks.EmbeddingMethod)]:
-        raise UserError(f"{unfit[0]} needs one embedding per image. Pass a --method that acts on maps, such as enin.")
-    # A wrong network is refused before any image is read, and nodes may be offline.
-    tried = recipe if jobs.elsewhere(args) else replace(recipe, weights="none")
-    make_learner(tried, hooks.Method(), classes, torch.device("cpu"))
-    for data in filter(None, [args.source, args.target]):
-        selection.refuse_output_in(data, args.out, "--out")
+    for name, method in methods.items():
+        if isinstance(method, hooks.EmbeddingMethod):
+            raise UserError(f"{name} needs one embedding per image. Pass a --method that acts on maps, such as enin.")
+    # The weights are fetched now only for jobs that run elsewhere, since a cluster's nodes may be offline.
+    trial = recipe if jobs.elsewhere(args) else replace(recipe, weights="none")
+    make_learner(trial, hooks.Method(), classes, torch.device("cpu"))
+
+
+def open_source(args: Namespace, classes: Classes) -> segmentation.Checked:
+    """The source's pairs. Every class of a user's own list must occur in its labels."""
     source = segmentation.check(segmentation.find_pairs(args.source, "train"), classes, cache_folder(args.out))
-    absent = [name for k, name in enumerate(classes.names) if k not in source.present]
+    absent = [name for index, name in enumerate(classes.names) if index not in source.present]
     if absent and Path(args.classes).is_file():
         fix = f"Number it as the masks do, with lines such as `255 {absent[0]}`, or remove it."
         raise UserError(f"no label of {args.source} shows {some(absent)}, of {args.classes}. {fix}")
-    pairs = segmentation.find_pairs(args.target, "val") if args.target else []
-    seen = set(source.contents)
-    unseen = [pair for pair in pairs if files.file_digest(pair.image) not in seen]
+    return source
+
+
+def target_pairs(args: Namespace, source: segmentation.Checked) -> tuple[list[segmentation.Pair], list[str]]:
+    """The target's pairs whose image is not a source image too, and a note for the tables if any is left out."""
+    if not args.target:
+        return [], []
+    pairs = segmentation.find_pairs(args.target, "val")
+    source_contents = set(source.contents)
+    unseen = [pair for pair in pairs if files.file_digest(pair.image) not in source_contents]
     if pairs and not unseen:
         raise UserError(f"every image of {args.target} is a source image too. Pass another --target.")
-    notes = [f"{len(pairs) - len(unseen)} target images are source images too, and are not scored."] * (pairs != unseen)
-    target = segmentation.check(unseen, classes, cache_folder(args.out)) if pairs else source
-    print(f"{len(source.pairs)} source and {len(unseen)} target pairs, {len(classes.names)} classes")
-    name = f"{args.source.resolve().name}_to_{args.target.resolve().name if pairs else 'none'}"
-    shared = asdict(recipe) | {"weights": weight_files.weights_identity(recipe.weights), "source": source.fingerprint}
-    shared["classes"] = files.digest([classes.names, source.classes.index_of])
-    modes = dict.fromkeys(["plain", *args.mode] if pairs else [], {"target": target.fingerprint})
+    notes = []
+    if len(unseen) < len(pairs):
+        notes.append(f"{len(pairs) - len(unseen)} target images are source images too, and are not scored.")
+    return unseen, notes
+
+
+def experiment(args: Namespace) -> list[Job]:
+    """Train every method with every seed, score them if there is a target, and return their jobs."""
+    preset = chosen_preset(args)
+    classes = segmentation.read_classes(args.classes)
+    defaults = PRESETS[preset]
+    changes = weight_files.with_weights(flags.recipe_changes(args), defaults.backbone, defaults.weights)
+    recipe = changed(defaults, changes)
+    methods = {name: make_method(name, METHOD_CHANGES) for name in selection.method_names(args)}
+    check_training(recipe, methods, classes, args)
+
+    selection.refuse_output_in(args.source, args.out, "--out")
+    if args.target:
+        selection.refuse_output_in(args.target, args.out, "--out")
+    source = open_source(args, classes)
+    pairs, notes = target_pairs(args, source)
+    if pairs:
+        target = segmentation.check(pairs, classes, cache_folder(args.out))
+        target_name = args.target.resolve().name
+        modes = {mode: {"target": target.fingerprint} for mode in ["plain", *args.mode]}
+    else:  # the model is trained only to write masks
+        target = source
+        target_name = "none"
+        modes = {}
+    print(f"{len(source.pairs)} source and {len(pairs)} target pairs, {len(classes.names)} classes")
+
+    folder = args.out / "segment" / f"{args.source.resolve().name}_to_{target_name}" / preset
+    shared = asdict(recipe) | {
+        "weights": weight_files.weights_identity(recipe.weights),
+        "source": source.fingerprint,
+        "classes": files.digest([classes.names, source.classes.index_of]),
+    }
     trained_on = Frames(source.pairs, source.classes, recipe.train_size, recipe.train_size)
-    scored_on, folder = Frames(unseen, target.classes, recipe.test_size, None), args.out / "segment" / name / preset
+    scored_on = Frames(pairs, target.classes, recipe.test_size, None)
     planned = []
-    for (name, method), seed in product(methods.items(), dict.fromkeys(args.seed)):
-        settings = shared | of_method(method) | {"method": name, "seed": seed}
-        planned.append(Job(folder, f"{name}/seed{seed}", settings, modes, recipe, classes, trained_on, scored_on))
+    for name, method in methods.items():
+        for seed in dict.fromkeys(args.seed):
+            settings = shared | of_method(method) | {"method": name, "seed": seed}
+            planned.append(Job(folder, f"{name}/seed{seed}", settings, modes, recipe, classes, trained_on, scored_on))
+
     jobs.run([job.job(args, "segment.log") for job in planned], args)
     if pairs:
         with files.locked(folder):
@@ -269,21 +412,32 @@ def experiment(args: Namespace) -> list[Job]:
     return planned
 
 
-def main(args: Namespace) -> None:
-    if not (args.run and args.images) and not (args.source and args.classes and (args.target or args.images)):
+def check_flags(args: Namespace) -> None:
+    uses_a_run = args.run and args.images
+    trains = args.source and args.classes and (args.target or args.images)
+    if not uses_a_run and not trains:
         raise UserError(
             "pass --source, --classes and --target to score, or --images and --masks with --run or --source."
         )
     if args.images or args.masks:
-        if not (args.images and args.masks) or max(len(args.mode), len(args.seed), len(args.method or ())) > 1:
+        names_several = len(args.mode) > 1 or len(args.seed) > 1 or len(args.method or ()) > 1
+        if not (args.images and args.masks) or names_several:
             raise UserError("masks need --images and --masks, and come from one --method, --seed and --mode.")
         selection.refuse_output_in(args.images, args.masks, "--masks")
-    run = args.run or experiment(args)[0].folder
+
+
+def main(args: Namespace) -> None:
+    check_flags(args)
+    run = args.run
+    if not run:
+        planned = experiment(args)
+        run = planned[0].folder
     if args.images:
         runs.need_model(run)
+        mode = args.mode[0] if args.mode else "plain"
+        device = devices.pick(args.device)
         with torch.no_grad():
-            stage = MODES[next(iter(args.mode), "plain")]
-            for_segmentation.write_masks(run, args.images, args.masks, stage, devices.pick(args.device), args.overwrite)
+            for_segmentation.write_masks(run, args.images, args.masks, MODES[mode], device, args.overwrite)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ A mode's settings are the fields of its class in styledg/adapt/. MODE@NAME=VALUE
 from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping
 from functools import partial
-from itertools import groupby
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ from styledg.adapt.modes import Mode
 from styledg.adapt.protocol import Outputs
 from styledg.adapt.views import Views
 from styledg.data.images import Reading, sides, size_of
-from styledg.data.pixel_cache import Fold, ImageCache, PixelReader, fingerprint
+from styledg.data.pixel_cache import CachedImage, Fold, ImageCache, PixelReader, fingerprint
 from styledg.data.streams import stream_order
 from styledg.datasets import NO_DOMAIN
 from styledg.runtime import devices, files, jobs, migrate, migrate_code, runs
@@ -37,42 +37,59 @@ from styledg.runtime.settings import Settings
 from styledg.training import class_scores
 
 # What --figures keeps.
-PER_DOMAIN = 100
+PER_DOMAIN = 100  # images of each domain whose features are saved
 TARGET_IMAGES = 300  # for the embeddings before and after HoPer's perturbation
 MASKS_PER_DOMAIN = 4
-PIXEL_SIDE = 16
-EXAMPLE_CLASSES = 12
+PIXEL_SIDE = 16  # images are shrunk to this side, so that their pixels can serve as features
+EXAMPLE_CLASSES = 12  # this many classes get one example from each domain
 PERTURBATION = {name: getattr(hoper.HoPer, name) for name in ("stage", "lam", "patch_ratio")}
 
-INPUTS = "checkpoint", "bank", "profile", "target images", "precision"  # of a result, beside its mode's settings
+# What a result depends on, beside its mode's settings.
+INPUTS = ("checkpoint", "bank", "profile", "target images", "precision")
+
+INDENT = " " * 26  # of the further lines that are printed under a mode's accuracy
 
 
 def get_parser() -> ArgumentParser:
     parser = flags.Parser(__doc__)
     flags.add_selection(parser)
     flags.add_exclude(parser, "as in training")
-    parser.add_argument("--mode", nargs="+", default=["plain", "all"], help=f"{modes.choices()} (default: plain all)")
+    parser.add_argument(
+        "--mode",
+        nargs="+",
+        default=["plain", "all"],
+        help=f"the modes to evaluate: {modes.choices()} (default: plain all)",
+    )
     flags.add_mode_settings(parser)
     flags.add_precision(parser)
-    parser.add_argument("--figures", action="store_true", help="save features and masks of each method's first run")
+    parser.add_argument(
+        "--figures",
+        action="store_true",
+        help="for the report's figures, save features and masks of each method's first run",
+    )
     jobs.add_flags(parser)
     return parser
 
 
 def open_fold(run: Run, cache: ImageCache) -> Fold:
+    """A run's source data and its held-out images."""
     if run.test_domain not in cache.dataset.domains or run.record()["unlabelled"]:
         predict = runs.command("predict", "--run", str(run.folder), "--images", "FOLDER", "--csv", "FILE")
         raise UserError(f"{run.name} has no labelled held-out domain here to score. For new images run: {predict}")
-    sources, trained = selection.sources_of(run, cache), run.record()["settings"]
+    sources = selection.sources_of(run, cache)
+    trained = run.record()["settings"]
     return cache.target(run.test_domain, sources, size_of(trained), Reading.of(trained), trained["split"])
 
 
 def review_fold(name: str, fold: Fold) -> None:
+    """Warn of the target's images that cannot be classified correctly, or that are not scored."""
     if fold.unseen_classes:
         warn(f"only {name} has the classes {', '.join(fold.unseen_classes)}: their images count as errors")
     if fold.left_out:
-        rest = "" if fold.target else ", which leaves none; if its patients are others, give them ids of their own"
-        warn(f"{len(fold.left_out)} images of {name} have a copy or their group in the sources: not scored{rest}")
+        message = f"{len(fold.left_out)} images of {name} have a copy or their group in the sources: not scored"
+        if not fold.target:
+            message += ", which leaves none; if its patients are others, give them ids of their own"
+        warn(message)
 
 
 def result_file(run: Run, mode: Mode, suffix: str) -> Path:
@@ -80,12 +97,13 @@ def result_file(run: Run, mode: Mode, suffix: str) -> Path:
 
 
 def as_released(marker: Path, mode: Mode, settings: Settings) -> Settings:
-    """What to compare a finished result with. One that an earlier release made keeps that release's rule."""
+    """The settings to compare a finished result with. One that an earlier release made keeps that release's rule."""
     saved = runs.saved_settings(marker, "Pass --overwrite.")
     reported_as = migrate.mode_name(mode.name, saved)
     if reported_as != mode.name:
         warn(f"{marker} is of an earlier rule, and is reported as {reported_as}. --overwrite takes today's rule.")
-        return saved | {name: settings[name] for name in INPUTS if name in saved and name in settings}
+        current_inputs = {name: settings[name] for name in INPUTS if name in saved and name in settings}
+        return saved | current_inputs
     if "code" in saved and migrate_code.code_version(saved["code"], mode.kind) == settings["code"]:
         return settings | {"code": saved["code"]}
     return settings
@@ -94,142 +112,290 @@ def as_released(marker: Path, mode: Mode, settings: Settings) -> Settings:
 def outstanding(run: Run, fold: Fold, wanted: list[Mode], args: Namespace) -> list[tuple[Mode, Settings]]:
     """The modes still to evaluate, each with everything that can change its result."""
     inputs = {"checkpoint": run.checkpoint_digest(), "target images": fingerprint(fold.target)}
-    bank = {"bank": run.bank_digest()} if any(mode.kind.needs_bank for mode in wanted) else {}
-    todo = []
+    bank_digest = None
+    if any(mode.kind.needs_bank for mode in wanted):
+        bank_digest = run.bank_digest()
+    profile = run.folder / runs.PROFILE
+
+    pending = []
     for mode in wanted:
-        settings = {**mode.recorded, "precision": args.precision, **inputs, **(bank if mode.kind.needs_bank else {})}
-        if mode.kind.needs_profile and (profile := run.folder / runs.PROFILE).exists():
+        settings = {**mode.recorded, "precision": args.precision, **inputs}
+        if mode.kind.needs_bank:
+            settings["bank"] = bank_digest
+        if mode.kind.needs_profile and profile.exists():
             settings["profile"] = files.file_digest(profile)
         marker = result_file(run, mode, ".json")
-        expected = as_released(marker, mode, settings) if marker.exists() and not args.overwrite else settings
+        expected = settings
+        if marker.exists() and not args.overwrite:
+            expected = as_released(marker, mode, settings)
         if runs.needs_work(marker, expected, args.overwrite, result_file(run, mode, ".npz")):
-            todo.append((mode, settings))
-    return todo
+            pending.append((mode, settings))
+    return pending
 
 
 def predict_all(
-    engine: Engine, fold: Fold, methods: Mapping[str, protocol.Method], sizes: Mapping[str, int], seed: int
+    engine: Engine, fold: Fold, methods: Mapping[str, protocol.Method], batch_sizes: Mapping[str, int], seed: int
 ) -> dict[str, Outputs]:
-    """Each mode's outputs in the target's file order. Modes with one batch size share a pass."""
-    order, outputs = stream_order([image.content for image in fold.target], seed), dict[str, Outputs]()
-    for size in dict.fromkeys(sizes.values()):
-        own = {name: method for name, method in methods.items() if sizes[name] == size}
-        varied = any(method.reads_views for method in own.values())
-        outputs |= protocol.drive(engine, own, engine.stream([fold.target[row] for row in order], size, varied))
-    return {name: {key: values[np.argsort(order)] for key, values in own.items()} for name, own in outputs.items()}
+    """Each mode's outputs in the target's file order. Modes with the same batch size share a pass."""
+    order = stream_order([image.content for image in fold.target], seed)
+    images = [fold.target[row] for row in order]
+    streamed: dict[str, Outputs] = {}
+    for batch_size in dict.fromkeys(batch_sizes.values()):
+        sharing = {name: method for name, method in methods.items() if batch_sizes[name] == batch_size}
+        reads_views = any(method.reads_views for method in sharing.values())
+        streamed |= protocol.drive(engine, sharing, engine.stream(images, batch_size, reads_views))
+
+    file_order = np.argsort(order)
+    outputs = {}
+    for name, arrays in streamed.items():
+        outputs[name] = {key: values[file_order] for key, values in arrays.items()}
+    return outputs
 
 
 def save(run: Run, fold: Fold, mode: Mode, outputs: dict[str, Outputs], notes: Mapping[str, Any]) -> None:
+    """Write a mode's per-image arrays, and then the summary that marks it done."""
     classes = fold.sources.classes + fold.unseen_classes
-    index = {name: number for number, name in enumerate(classes)}
+    class_index = {name: number for number, name in enumerate(classes)}
     arrays = outputs[mode.name] | {
         "paths": np.array([image.path for image in fold.target]),
-        "labels": np.array([index[image.label] for image in fold.target]),
+        "labels": np.array([class_index[image.label] for image in fold.target]),
         "classes": np.array(classes),
         "plain_probs": outputs["plain"]["probs"],
     }
+    source_names = list(fold.sources.domains)
     if "source_probs" in arrays:
-        arrays["source_probs"] = arrays["source_probs"].swapaxes(0, 1)
-    mixed = "source_probs" in arrays and len(arrays["source_probs"]) > len(fold.sources.domains)
-    trained_on = {image.content for image in fold.sources.train + fold.sources.val}
+        arrays["source_probs"] = arrays["source_probs"].swapaxes(0, 1)  # to (sources, images, classes)
+        if len(arrays["source_probs"]) > len(source_names):  # the bank was extracted with --mixed-source
+            source_names.append(MIXED)
+
+    source_contents = {image.content for image in fold.sources.train + fold.sources.val}
     by_variance = mode.kind is restyling.StyleTTA and len(fold.sources.domains) > 1
     summary = {
         "format": files.FORMAT,
         "mode": mode.name,
         "uncertainty_score": "summed_variance" if by_variance else "one_minus_top",
-        **metrics.summarise(arrays, fold.sources.domains + [MIXED] * mixed),
+        **metrics.summarise(arrays, source_names),
         "by_class": class_scores.by_class(arrays["probs"].argmax(1), arrays["labels"], classes),
         "left_out": fold.left_out,
         "skipped": fold.skipped,
         "unseen_classes": fold.unseen_classes,
-        "copies_of_source_files": [image.path for image in fold.target if image.content in trained_on],
+        "copies_of_source_files": [image.path for image in fold.target if image.content in source_contents],
+        **notes,
     }
-    result_file(run, mode, ".json").unlink(missing_ok=True)
+    marker = result_file(run, mode, ".json")
+    marker.unlink(missing_ok=True)  # an old summary must never stand beside new arrays
     files.write_npz(result_file(run, mode, ".npz"), arrays)
-    files.write_json(result_file(run, mode, ".json"), {**summary, **notes})
+    files.write_json(marker, summary)
 
 
-def needs_figures(run: Run, fold: Fold, overwrite: bool = False) -> str | None:
-    """What figures.npz has to be made from, unless it is."""
+def figure_inputs(run: Run, fold: Fold) -> str:
+    """A digest of everything that figures.npz is made from."""
     sizes = migrate.figure_sizes([PER_DOMAIN, TARGET_IMAGES, MASKS_PER_DOMAIN, PIXEL_SIDE])
-    inputs = files.digest([run.checkpoint_digest(), fingerprint(fold.target), PERTURBATION, EXAMPLE_CLASSES, *sizes])
+    return files.digest([run.checkpoint_digest(), fingerprint(fold.target), PERTURBATION, EXAMPLE_CLASSES, *sizes])
+
+
+def needs_figures(run: Run, fold: Fold, overwrite: bool) -> bool:
     path = run.folder / "figures.npz"
-    return None if path.exists() and not overwrite and files.read_npz(path)["inputs"] == inputs else inputs
+    if overwrite or not path.exists():
+        return True
+    return bool(files.read_npz(path)["inputs"] != figure_inputs(run, fold))
+
+
+def has_damaged_figures(run: Run) -> bool:
+    path = run.folder / "figures.npz"
+    return path.exists() and not files.is_whole(path)
+
+
+def figure_features(views: Views) -> dict[str, Tensor]:
+    """A batch's shrunk pixels, its pooled features at each stage, its perturbed features and its entropy masks."""
+    pooled = {f"stage{stage}": views.plain(stage).float().mean((2, 3)) for stage in range(4)}
+    return {
+        "pixels": F.adaptive_avg_pool2d(views.x.cpu(), PIXEL_SIDE).flatten(1),
+        **pooled,
+        "perturbed": views.perturbed_features(**PERTURBATION),
+        "mask": views.mask(),
+    }
+
+
+def figure_sample(images: list[CachedImage], target_domain: str) -> tuple[list[CachedImage], np.ndarray]:
+    """The first images of each domain, and the rank of each within its domain. `images` is sorted by domain."""
+    sample = []
+    ranks = []
+    for domain, domain_images in groupby(images, lambda image: image.domain):
+        count = TARGET_IMAGES if domain == target_domain else PER_DOMAIN
+        for rank, image in enumerate(islice(domain_images, count)):
+            sample.append(image)
+            ranks.append(rank)
+    return sample, np.array(ranks)
+
+
+def class_examples(engine: Engine, images: list[CachedImage], classes: list[str]) -> Outputs:
+    """One image for each pair of a domain and one of these classes."""
+    examples = {(image.domain, image.label): image for image in images if image.label in classes}
+    names = sorted(examples)
+    read_pixels = PixelReader([examples[name] for name in names], engine.image_size)
+    return {"example_names": np.array(names), "examples": read_pixels(range(len(names)))}
 
 
 def figure_arrays(engine: Engine, fold: Fold) -> Outputs:
     """What the figures that need a model are drawn from: features of a sample of every domain, and entropy masks."""
-
-    def look(views: Views) -> dict[str, Tensor]:
-        pooled = {f"stage{stage}": views.plain(stage).float().mean((2, 3)) for stage in range(4)}
-        pixels = F.adaptive_avg_pool2d(views.x.cpu(), PIXEL_SIDE).flatten(1)
-        return {"pixels": pixels, **pooled, "perturbed": views.perturbed_features(**PERTURBATION), "mask": views.mask()}
-
+    # Sorting by the digest of their content shuffles each domain's images, in the same way every time.
     shuffled = sorted(fold.sources.val + fold.target, key=lambda image: (image.domain, image.content))
-    most = {fold.target[0].domain: TARGET_IMAGES}
-    by_domain = groupby(shuffled, lambda image: image.domain)
-    ranked = [pair for name, own in by_domain for pair in zip(range(most.get(name, PER_DOMAIN)), own)]
-    rank, sample = np.array([k for k, _ in ranked]), [image for _, image in ranked]
-    looks = [engine.apply([look], *batch)[0] for batch in engine.stream(sample)]
-    arrays = {name: torch.cat([one[name].cpu() for one in looks]) for name in looks[0]}
-    shown = np.flatnonzero(rank < MASKS_PER_DOMAIN)
-    arrays["masks"] = hooks.resize_mask(arrays.pop("mask")[shown], torch.empty(0, 0, *sides(engine.image_size)))[:, 0]
-    cells = {(one.domain, one.label): one for one in shuffled if one.label in fold.sources.classes[:EXAMPLE_CLASSES]}
-    return {name: protocol.host(values) for name, values in arrays.items()} | {
-        "example_names": np.array(sorted(cells)),
-        "examples": PixelReader([cells[key] for key in sorted(cells)], engine.image_size)(range(len(cells))),
+    sample, ranks = figure_sample(shuffled, fold.target[0].domain)
+    batches = [engine.apply([figure_features], *batch)[0] for batch in engine.stream(sample)]
+    features = {}
+    for name in batches[0]:
+        features[name] = torch.cat([batch[name].cpu() for batch in batches])
+
+    shown = np.flatnonzero(ranks < MASKS_PER_DOMAIN)
+    masks = features.pop("mask")[shown]
+    like_an_image = torch.empty(0, 0, *sides(engine.image_size))  # only its height and width are read
+    features["masks"] = hooks.resize_mask(masks, like_an_image)[:, 0]
+
+    read_pixels = PixelReader(sample, engine.image_size)
+    return {
+        **{name: protocol.host(values) for name, values in features.items()},
+        **class_examples(engine, shuffled, fold.sources.classes[:EXAMPLE_CLASSES]),
         "domains": np.array([image.domain for image in sample]),
         "labels": np.array([image.label for image in sample]),
-        "balanced": rank < PER_DOMAIN,
+        "balanced": ranks < PER_DOMAIN,
         "shown": shown,
-        "images": PixelReader(sample, engine.image_size)(shown.tolist()),
+        "images": read_pixels(shown.tolist()),
     }
 
 
+def save_figure_arrays(run: Run, fold: Fold, engine: Engine) -> None:
+    if engine.trained.family.uncut:
+        warn(f"no features and masks are saved for the figures: {engine.trained.family.uncut}")
+        return
+    origin = {"inputs": figure_inputs(run, fold), "checkpoint": run.checkpoint_digest()}
+    files.write_npz(run.folder / "figures.npz", figure_arrays(engine, fold) | origin)
+
+
+def make_engine(
+    run: Run,
+    fold: Fold,
+    checkpoint: models.Checkpoint,
+    methods: list[protocol.Method],
+    precision: str,
+    device: torch.device,
+) -> Engine:
+    """The model, with the style bank and the profile if any of the methods needs them."""
+    extract = run.command("extract_stats")
+    bank = None
+    if any(method.needs_bank for method in methods):
+        bank = banks.load(run.folder, device, extract)
+    profile = None
+    if any(method.needs_profile for method in methods):
+        profile = profiles.load_profile(run.folder, extract)
+    engine = Engine(checkpoint, bank, precision, profile)
+    if bank and max(method.deepest for method in methods) >= len(bank.mean):
+        print("  The bank ends with the frozen stages, so the sources pass through the others first")
+        engine.bank = extract_stats.exact_bank(engine, fold.sources, fold.sources.val).to(device)
+    return engine
+
+
 def tta_job(run: Run, fold: Fold, wanted: list[Mode], figures: bool, args: Namespace) -> None:
+    """Evaluate one run in the wanted modes that it still lacks."""
     with files.locked(run.folder):
-        todo = outstanding(run, fold, wanted, args)
+        pending = outstanding(run, fold, wanted, args)
         device = devices.pick(args.device)
-        extract = run.command("extract_stats")
         checkpoint = models.load_checkpoint(run.folder / "model.pth", device)
-        evaluated = [modes.parse("plain"), *(mode for mode, _ in todo)]
+        # Every result holds the plain model's probabilities too.
+        evaluated = [modes.parse("plain")] + [mode for mode, _ in pending]
         methods = {mode.name: mode.method(checkpoint.model) for mode in evaluated}
-        bank = banks.load(run.folder, device, extract) if any(one.needs_bank for one in methods.values()) else None
-        profile = profiles.load_profile(run.folder, extract) if any(m.needs_profile for m in methods.values()) else None
-        engine = Engine(checkpoint, bank, args.precision, profile)
-        if bank and max(method.deepest for method in methods.values()) >= len(bank.mean):
-            print("  The bank ends with the frozen stages, so the sources pass through the others first")
-            engine.bank = extract_stats.exact_bank(engine, fold.sources, fold.sources.val).to(device)
-        if todo:
-            sizes = {m.name: m.settings.get("batch_size", args.batch_size or engine.batch_size) for m in evaluated}
-            outputs = predict_all(engine, fold, methods, sizes, run.seed)
-            made = {"precision": engine.precision, **devices.provenance(device)}
-            for mode, settings in todo:
-                own = {"settings": settings, "constant": mode.is_constant(engine.trained), **methods[mode.name].notes}
-                save(run, fold, mode, outputs, own | made)
-        if figures and engine.trained.family.uncut:
-            warn(f"no features and masks are saved for the figures: {engine.trained.family.uncut}")
-        elif figures:
-            origin = {"inputs": needs_figures(run, fold, overwrite=True), "checkpoint": run.checkpoint_digest()}
-            files.write_npz(run.folder / "figures.npz", figure_arrays(engine, fold) | origin)
+        engine = make_engine(run, fold, checkpoint, list(methods.values()), args.precision, device)
+
+        if pending:
+            default_size = args.batch_size or engine.batch_size
+            batch_sizes = {mode.name: mode.settings.get("batch_size", default_size) for mode in evaluated}
+            outputs = predict_all(engine, fold, methods, batch_sizes, run.seed)
+            provenance = {"precision": engine.precision, **devices.provenance(device)}
+            for mode, settings in pending:
+                notes = {
+                    "settings": settings,
+                    "constant": mode.is_constant(engine.trained),
+                    **methods[mode.name].notes,
+                    **provenance,
+                }
+                save(run, fold, mode, outputs, notes)
+        if figures:
+            save_figure_arrays(run, fold, engine)
 
 
-def summary_line(result: Record) -> str:
+def plan(selected: list[Run], cache: ImageCache, wanted: list[Mode], args: Namespace) -> dict[Run, jobs.Job]:
+    """The job of each run that has images to score."""
+    planned = {}
+    planned_domains = set()
+    planned_methods = set()
+    for run in selected:
+        run.checkpoint_digest()  # if there is no checkpoint, this names the command that trains one
+        fold = open_fold(run, cache)
+        if run.test_domain not in planned_domains:
+            review_fold(run.test_domain, fold)
+        if not fold.target:
+            continue
+
+        first_of_method = run.method not in planned_methods
+        figures = args.figures and first_of_method and needs_figures(run, fold, args.overwrite)
+        if args.overwrite and has_damaged_figures(run):
+            figures = True
+        pending = outstanding(run, fold, wanted, args)
+        work = partial(tta_job, run, fold, wanted, figures, args)
+        planned[run] = jobs.Job(run.name, work, run.folder / "tta.log", needed=bool(pending or figures))
+        planned_domains.add(run.test_domain)
+        planned_methods.add(run.method)
+    return planned
+
+
+def accuracy_line(result: Record) -> str:
     line = f"  {result['mode']:<22} {result['accuracy']:6.1%} (plain {result['plain_accuracy']:.1%})"
     if "source_accuracy" in result:
         sources = ", ".join(f"{name} {value:.1%}" for name, value in result["source_accuracy"].items())
         line += f"  restyled only {result['restyled_accuracy']:.1%}"
         line += f"  per source {result['mean_source_accuracy']:.1%} ({sources})"
     if "admitted_share" in result:
-        right = result["admitted_accuracy"]
-        line += f"  admitted {result['admitted_share']:.1%}" + ("" if right is None else f", {right:.1%} of them right")
+        line += f"  admitted {result['admitted_share']:.1%}"
+        if result["admitted_accuracy"] is not None:
+            line += f", {result['admitted_accuracy']:.1%} of them right"
     if "auto" in result:
         line += f"  chose {result['auto']['choice']}: {result['auto']['reason']}"
     if result["constant"]:
-        return f"{line}  constant*"
-    scores = {name: score["auroc"] for name, score in result["uncertainty"].items() if name != metrics.THESIS_SCORE}
-    aurocs = ", ".join(f"{name} {'undefined' if value is None else f'{value:.2f}'}" for name, value in scores.items())
-    return f"{line}\n{'':<26}AUROC for errors: {aurocs}"
+        line += "  constant*"
+    return line
+
+
+def auroc_line(result: Record) -> str:
+    """How well each uncertainty score tells the errors from the right answers."""
+    parts = []
+    for name, score in result["uncertainty"].items():
+        if name == metrics.THESIS_SCORE:
+            continue
+        auroc = "undefined" if score["auroc"] is None else f"{score['auroc']:.2f}"
+        parts.append(f"{name} {auroc}")
+    return f"AUROC for errors: {', '.join(parts)}"
+
+
+def print_results(scored: list[Run], wanted: list[Mode]) -> None:
+    any_constant = False
+    for run in scored:
+        heading = str(run.folder / "tta")
+        if run.record()["tuning"] == "pooled":
+            heading += " (tuned on pooled folds: the target had a say)"
+        print(heading)
+        for mode in wanted:
+            result = runs.read_summary(result_file(run, mode, ".json"))
+            print(accuracy_line(result))
+            if result["constant"]:
+                any_constant = True
+                continue
+            print(INDENT + auroc_line(result))
+            if result["by_class"]:
+                print(INDENT + class_scores.recall_line(result["by_class"]))
+                for problem in class_scores.problems(result["by_class"]):
+                    warn(f"{run.name} with {mode.name} {problem}")
+    if any_constant:
+        print(f"* {modes.CONSTANT_NOTE}")
 
 
 def main(args: Namespace) -> None:
@@ -237,41 +403,16 @@ def main(args: Namespace) -> None:
     wanted = flags.chosen_modes(args.mode, args)
     cache = selection.open_trained_data(args, experiment)
     selected = selection.trained_runs(args, experiment, cache.dataset)
-    if not args.test_domain:
-        selected = [run for run in selected if run.test_domain != NO_DOMAIN] or selected
-    todo, reviewed, illustrated = [], set(), set()
-    for run in list(selected):
-        run.checkpoint_digest()  # names the command to run if there is none
-        fold = open_fold(run, cache)
-        if run.test_domain not in reviewed:
-            review_fold(run.test_domain, fold)
-        if not fold.target:
-            selected.remove(run)
-            continue
-        figures = args.figures and run.method not in illustrated and bool(needs_figures(run, fold, args.overwrite))
-        if args.overwrite and (saved := run.folder / "figures.npz").exists():
-            figures |= not files.is_whole(saved)
-        reviewed.add(run.test_domain)
-        illustrated.add(run.method)
-        work, needed = partial(tta_job, run, fold, wanted, figures, args), outstanding(run, fold, wanted, args)
-        todo.append(jobs.Job(run.name, work, run.folder / "tta.log", bool(needed or figures)))
-    if not selected:
+    # A run without a held-out domain is passed over. If there is no other, open_fold says what to do with it.
+    with_target = [run for run in selected if run.test_domain != NO_DOMAIN]
+    if with_target and not args.test_domain:
+        selected = with_target
+
+    planned = plan(selected, cache, wanted, args)
+    if not planned:
         raise UserError("no image is left to score. Hold out a domain that shares nothing with the sources.")
-    jobs.run(todo, args)
-    constant = False
-    for run in selected:
-        pooled = run.record()["tuning"] == "pooled"
-        print(run.folder / "tta", *["(tuned on pooled folds: the target had a say)"] * pooled)
-        for mode in wanted:
-            result = runs.read_summary(result_file(run, mode, ".json"))
-            print(summary_line(result))
-            if (scores := result["by_class"]) and not result["constant"]:
-                print(f"{'':<26}{class_scores.recall_line(scores)}")
-                for problem in class_scores.problems(scores):
-                    warn(f"{run.name} with {mode.name} {problem}")
-            constant |= result["constant"]
-    if constant:
-        print(f"* {modes.CONSTANT_NOTE}")
+    jobs.run(list(planned.values()), args)
+    print_results(list(planned), wanted)
 
 
 if __name__ == "__main__":
