@@ -1,7 +1,7 @@
 """From cached pixels to network input: the order of an epoch, and batches on the device, augmented there."""
 
-import itertools
-from collections import defaultdict
+import math
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cache
 from typing import TypeVar
@@ -18,142 +18,206 @@ Item = TypeVar("Item")
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
-CROP_ZOOM = 1.125  # Dassl's: 224 out of 252
+CROP_ZOOM = 1.125  # Dassl crops 224 pixels out of 252.
 ZOOM = 0.65  # the share of each side that the zoomed view keeps
-GREY_DEVIATION = 56.0
-BLUR = 4  # the blurred view has a pixel for so many
-RESIDENT_SHARE = 1 / 3  # of the free GPU memory that images may take
+GREY_DEVIATION = 56.0  # the standard deviation of the grey view's pixels
+BLUR = 4  # The blurred view averages squares with this side.
+RESIDENT_SHARE = 1 / 3  # the share of the free GPU memory that images may take
+PER_CLASS = 4  # how many images of one class stand together in `by_class`
 
 
 class Batches:
     """uint8 images, kept on the GPU when they fit and read from the cache otherwise."""
 
     def __init__(self, images: Sequence[CachedImage], size: Size, device: torch.device) -> None:
-        self.read, self.count, self.size, self.device = PixelReader(images, size), len(images), size, device
-        self.resident: Tensor | None = None
-        if (
-            device.type == "cuda"
-            and self.count * image_bytes(size) < RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]
-        ):
+        self.read = PixelReader(images, size)
+        self.count = len(images)
+        self.size = size
+        self.device = device
+        self.resident: Tensor | None = None  # all the images, if they are kept on the device
+        if self._fits_on_gpu():
             self.make_resident()
 
+    def _fits_on_gpu(self) -> bool:
+        if self.device.type != "cuda":
+            return False
+        free_bytes, _ = torch.cuda.mem_get_info(self.device)
+        return self.count * image_bytes(self.size) < RESIDENT_SHARE * free_bytes
+
     def make_resident(self) -> None:
-        resident = torch.empty((self.count, *sides(self.size), 3), dtype=torch.uint8, device=self.device)
+        """Copy all the images to the device."""
+        height, width = sides(self.size)
+        resident = torch.empty((self.count, height, width, 3), dtype=torch.uint8, device=self.device)
         for pixels, indices in self(torch.arange(self.count), 256):
             resident[indices] = pixels
         self.resident = resident
 
     def __call__(self, order: Tensor, batch_size: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """(pixels (B, H, W, 3), their indices (B,)) on the device. The last batch may be short."""
-        for on_host, indices in zip(order.split(batch_size), order.to(self.device).split(batch_size)):
+        """Yield pixels (B, H, W, 3) and their indices (B,), both on the device. The last batch may be short."""
+        host_batches = order.split(batch_size)
+        device_batches = order.to(self.device).split(batch_size)
+        for host_indices, indices in zip(host_batches, device_batches):
             if self.resident is not None:
                 yield self.resident[indices], indices
             else:
-                yield to_device(torch.from_numpy(self.read(on_host.tolist())), self.device), indices
+                pixels = torch.from_numpy(self.read(host_indices.tolist()))
+                yield to_device(pixels, self.device), indices
 
 
 def inference_batch_size(size: Size, device: torch.device, precision: str) -> int:
-    """On a CPU, small batches keep the maps in cache."""
-    at_224 = 64 if device.type != "cpu" else 8 if precision == "fp32" else 20
-    return min(max(at_224 * image_bytes(224) // image_bytes(size), 1), 256)
+    """Scale the batch size for 224 pixels to `size`. On a CPU, small batches keep the feature maps in cache."""
+    if device.type != "cpu":
+        batch_size_at_224 = 64
+    elif precision == "fp32":
+        batch_size_at_224 = 8
+    else:
+        batch_size_at_224 = 20
+    scaled = batch_size_at_224 * image_bytes(224) // image_bytes(size)
+    return min(max(scaled, 1), 256)
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
-@cache
 def _scale_and_shift(device: torch.device, mean: tuple[float, ...], std: tuple[float, ...]) -> tuple[Tensor, Tensor]:
-    centre, spread = torch.tensor(mean, device=device), torch.tensor(std, device=device)
-    return 1 / (255 * spread), -centre / spread
+    """Write (pixels / 255 - mean) / std as pixels * scale + shift."""
+    channel_mean = torch.tensor(mean, device=device)
+    channel_std = torch.tensor(std, device=device)
+    scale = 1 / (255 * channel_std)
+    shift = -channel_mean / channel_std
+    return scale, shift
+
+
+_cached_scale_and_shift = cache(_scale_and_shift)
 
 
 def normalise(pixels: Tensor, mean: tuple[float, ...] = IMAGENET_MEAN, std: tuple[float, ...] = IMAGENET_STD) -> Tensor:
-    """(B, H, W, 3) uint8 to (B, 3, H, W) float32, in the device's layout."""
-    tracing = torch.compiler.is_compiling()  # a tracer's tensors are fake, and must not be kept
-    constants = _scale_and_shift.__wrapped__ if tracing else _scale_and_shift
-    scale, shift = constants(pixels.device, mean, std)
+    """Turn (B, H, W, 3) uint8 into (B, 3, H, W) float32, in the device's layout."""
+    if torch.compiler.is_compiling():  # A tracer's tensors are fake, and must not be kept.
+        scale, shift = _scale_and_shift(pixels.device, mean, std)
+    else:
+        scale, shift = _cached_scale_and_shift(pixels.device, mean, std)
     x = (pixels * scale).add_(shift).permute(0, 3, 1, 2)
-    return x if devices.layout(x.device) == torch.channels_last else x.contiguous()
+    if devices.layout(x.device) == torch.channels_last:
+        return x
+    return x.contiguous()
+
+
+def _random_crops(x: Tensor) -> Tensor:
+    """Enlarge each image of (B, 3, H, W), and cut its former size out of it at a random place."""
+    count, _, height, width = x.shape
+    large_height = round(height * CROP_ZOOM)
+    large_width = round(width * CROP_ZOOM)
+    enlarged = F.interpolate(x, (large_height, large_width), mode="bilinear").permute(0, 2, 3, 1)
+    top, left = torch.randint(large_height - height + 1, (2, count, 1), device=x.device)
+    if width != height:  # The one draw above serves both offsets only for a square.
+        left = torch.randint(large_width - width + 1, (count, 1), device=x.device)
+    images = torch.arange(count, device=x.device)  # (B,)
+    rows = top + torch.arange(height, device=x.device)  # (B, H)
+    columns = left + torch.arange(width, device=x.device)  # (B, W)
+    cropped = enlarged[images[:, None, None], rows[:, :, None], columns[:, None]]  # (B, H, W, 3)
+    return cropped.permute(0, 3, 1, 2)
+
+
+def _replace_at_random(x: Tensor, replacement: Tensor, probability: float) -> Tensor:
+    is_replaced = torch.rand(x.shape[0], 1, 1, 1, device=x.device) < probability
+    return torch.where(is_replaced, replacement, x)
 
 
 def augment(x: Tensor, flip: float, crop: float) -> Tensor:
-    """Flip each image with probability `flip`; with probability `crop`, cut it out of an enlarged copy."""
-    count, _, height, width = x.shape
+    """Cut each image out of an enlarged copy with probability `crop`, and flip it with probability `flip`."""
     if crop:
-        large = round(height * CROP_ZOOM), round(width * CROP_ZOOM)
-        enlarged = F.interpolate(x, large, mode="bilinear").permute(0, 2, 3, 1)
-        top, left = torch.randint(large[0] - height + 1, (2, count, 1), device=x.device)
-        if width != height:
-            left = torch.randint(large[1] - width + 1, (count, 1), device=x.device)
-        rows, columns = top + torch.arange(height, device=x.device), left + torch.arange(width, device=x.device)
-        cropped = enlarged[torch.arange(count, device=x.device)[:, None, None], rows[:, :, None], columns[:, None]]
-        x = torch.where(torch.rand(count, 1, 1, 1, device=x.device) < crop, cropped.permute(0, 3, 1, 2), x)
+        x = _replace_at_random(x, _random_crops(x), crop)
     if flip:
-        x = torch.where(torch.rand(count, 1, 1, 1, device=x.device) < flip, x.flip(3), x)
+        x = _replace_at_random(x, x.flip(3), flip)
     return x.contiguous(memory_format=devices.layout(x.device))
 
 
 def _zoomed(x: Tensor) -> Tensor:
-    top, left = (round(side * (1 - ZOOM) / 2) for side in x.shape[2:])
-    return F.interpolate(x[..., top : x.shape[2] - top, left : x.shape[3] - left], x.shape[2:], mode="bilinear")
+    height, width = x.shape[2:]
+    top = round(height * (1 - ZOOM) / 2)
+    left = round(width * (1 - ZOOM) / 2)
+    centre = x[..., top : height - top, left : width - left]
+    return F.interpolate(centre, x.shape[2:], mode="bilinear")
 
 
 def _grey(x: Tensor) -> Tensor:
-    """At one brightness and contrast."""
+    """Take the colour out, and bring every image to the same brightness and contrast."""
     centred = x.mean(1, keepdim=True) - x.mean((1, 2, 3), keepdim=True)
     deviation = centred.square().mean((2, 3), keepdim=True).sqrt()
-    return (127.5 + GREY_DEVIATION * centred / (deviation + 0.25)).clamp(0, 255).expand_as(x)
+    grey = 127.5 + GREY_DEVIATION * centred / (deviation + 0.25)
+    return grey.clamp(0, 255).expand_as(x)
 
 
 def _blurred(x: Tensor) -> Tensor:
     return F.interpolate(F.avg_pool2d(x, BLUR), x.shape[2:], mode="bilinear")
 
 
-# What differs between two labs' images of one thing: scale, colour and sharpness. On (B, 3, H, W) from 0 to 255.
+# Two labs' images of one thing differ in scale, colour and sharpness. These take (B, 3, H, W) from 0 to 255.
 VARIATIONS = {"zoomed": _zoomed, "grey": _grey, "blurred": _blurred}
 
 
 def varied(pixels: Tensor, view: str) -> Tensor:
-    """(B, H, W, 3) as they are, flipped, or in one of VARIATIONS."""
+    """Return pixels (B, H, W, 3) in one of VARIATIONS, flipped, or as they are."""
     if view in VARIATIONS:
-        return VARIATIONS[view](pixels.permute(0, 3, 1, 2).float()).permute(0, 2, 3, 1).contiguous()
-    return pixels.flip(2) if view == "flipped" else pixels
+        x = pixels.permute(0, 3, 1, 2).float()
+        return VARIATIONS[view](x).permute(0, 2, 3, 1).contiguous()
+    if view == "flipped":
+        return pixels.flip(2)
+    return pixels
 
 
-PER_CLASS = 4  # images of one class that stand together
+def _members_by_group(groups: Tensor) -> list[Tensor]:
+    """Return the indices of each group's members, given the group of each index."""
+    _, sizes = groups.unique(return_counts=True)
+    return list(groups.argsort(stable=True).split(sizes.tolist()))
 
 
-def _members(groups: Tensor) -> list[Tensor]:
-    return list(groups.argsort(stable=True).split(groups.unique(return_counts=True)[1].tolist()))
-
-
-def _drawn(members: Tensor, count: int) -> Tensor:
-    """One shuffle after another, so that none repeats before all have had their turn."""
-    return torch.cat([members[torch.randperm(len(members))] for _ in range(-(-count // len(members)))])[:count]
+def _draw(members: Tensor, count: int) -> Tensor:
+    """Draw from one shuffle after another, so that no member repeats before all have had their turn."""
+    rounds = math.ceil(count / len(members))
+    shuffles = [members[torch.randperm(len(members))] for _ in range(rounds)]
+    return torch.cat(shuffles)[:count]
 
 
 def by_domain(domains: Tensor) -> Tensor:
-    """The sources take turns. An epoch keeps its length, so small ones repeat and large ones are cut short."""
-    members = _members(domains)
-    turns = -(-len(domains) // len(members))
-    return torch.stack([_drawn(own, turns) for own in members], 1).flatten()[: len(domains)]
+    """Let the sources take turns. An epoch keeps its length, so small ones repeat and large ones are cut short."""
+    members_by_domain = _members_by_group(domains)
+    turns = math.ceil(len(domains) / len(members_by_domain))
+    draws = [_draw(members, turns) for members in members_by_domain]
+    return torch.stack(draws, 1).flatten()[: len(domains)]
 
 
 def by_class(labels: Tensor) -> Tensor:
-    """Shuffled runs of one class, so that every image has positives in its batch (Hermans et al., 2017)."""
-    drawn = [_drawn(own, -(-len(own) // PER_CLASS) * PER_CLASS) for own in _members(labels)]
-    runs = torch.cat(drawn).view(-1, PER_CLASS)
-    return runs[torch.randperm(len(runs))].flatten()[: len(labels)]
+    """Shuffle short runs of one class, so that every image has positives in its batch (Hermans et al., 2017)."""
+    draws = []
+    for members in _members_by_group(labels):
+        run_count = math.ceil(len(members) / PER_CLASS)
+        draws.append(_draw(members, run_count * PER_CLASS))
+    runs = torch.cat(draws).view(-1, PER_CLASS)
+    shuffled = runs[torch.randperm(len(runs))]
+    return shuffled.flatten()[: len(labels)]
 
 
 def epoch_order(kind: str, labels: Tensor, domains: Tensor) -> Tensor:
+    """Return the indices of one epoch's images. Any `kind` but domains and classes is a plain shuffle."""
     if kind == "domains":
         return by_domain(domains)
-    return by_class(labels.cpu()) if kind == "classes" else torch.randperm(len(labels))
+    if kind == "classes":
+        return by_class(labels.cpu())
+    return torch.randperm(len(labels))
 
 
 def in_turns(items: Iterable[Item], group: Callable[[Item], Hashable]) -> list[Item]:
-    """The first of each group, then the second of each, and so on, so that any start of the list is spread evenly."""
-    turns: defaultdict[Hashable, Iterator[int]] = defaultdict(itertools.count)
-    return sorted(items, key=lambda item: next(turns[group(item)]))
+    """List the first of each group, then the second of each, and so on, so that any start is spread evenly."""
+    turns_taken: Counter[Hashable] = Counter()
+    with_turns = []
+    for item in items:
+        key = group(item)
+        with_turns.append((turns_taken[key], item))
+        turns_taken[key] += 1
+    with_turns.sort(key=lambda pair: pair[0])
+    return [item for _, item in with_turns]
