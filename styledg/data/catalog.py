@@ -1,29 +1,14 @@
-"""The named data sets: what is published about them, and the demo set, which is drawn here."""
+"""The named data sets: what is published about them, and the demo set, which is built here."""
 
 import tempfile
 import unicodedata
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy as np
-from PIL import Image
-
+from styledg.data import demo_styles
 from styledg.runtime.errors import UserError
 
-
-@dataclass(frozen=True)
-class Source:
-    """Files of a Hugging Face data set repository, or an archive at a URL."""
-
-    location: str
-    pattern: str = ""
-    revision: str = "main"
-    sha256: str | None = None  # of the one file
-    lists: bool = False  # fetch PACS_LISTS with it
-
-
-# The official validation lists, as RSC's repository keeps them, and their lines.
+# PACS's official validation lists, as RSC's repository keeps them, and the number of lines in each.
 PACS_LISTS = (
     "https://raw.githubusercontent.com/DeLightCMU/RSC/8295dc7cecab11320ba8018363187dee956c7e87/"
     "Domain_Generalization/data/correct_txt_lists"
@@ -32,7 +17,20 @@ PACS_LIST_LINES = {"art_painting": 208, "cartoon": 237, "photo": 171, "sketch": 
 
 
 @dataclass(frozen=True)
+class Source:
+    """Files of a Hugging Face data set repository, or an archive at a URL or path."""
+
+    location: str
+    pattern: str = ""  # the files to take from a repository; empty for an archive
+    revision: str = "main"
+    sha256: str | None = None  # for a source of one file
+    lists: bool = False  # whether PACS_LISTS are fetched with it
+
+
+@dataclass(frozen=True)
 class Known:
+    """What is published about a named data set."""
+
     name: str
     counts: dict[str, int]  # images per domain
     folders: tuple[str, ...] = ()  # other names of the top folder
@@ -41,13 +39,23 @@ class Known:
     sources: tuple[Source, ...] = ()
 
     def domain(self, spelling: str) -> str | None:
-        names = {plain_name(name): name for name in self.counts} | self.domain_aliases
+        """Return the published name of the domain that is spelt so, or None if there is none."""
+        names = {plain_name(name): name for name in self.counts}
+        names.update(self.domain_aliases)
         return names.get(plain_name(spelling))
 
 
 def plain_name(name: str) -> str:
-    """A name without what people spell differently: case, spaces, underscores, hyphens."""
-    return "".join(c for c in unicodedata.normalize("NFC", name).casefold() if c not in " _-")
+    """Strip a name of what people spell differently: case, spaces, underscores and hyphens."""
+    folded = unicodedata.normalize("NFC", name).casefold()
+    return "".join(character for character in folded if character not in " _-")
+
+
+def published_domain(known: Known | None, spelling: str) -> str:
+    """Return a domain's published name if it has one, and otherwise the name as it is spelt."""
+    if known is None:
+        return spelling
+    return known.domain(spelling) or spelling
 
 
 DATASETS = {
@@ -89,69 +97,25 @@ def lookup(name: str) -> Known | None:
 
 
 def recognise(domains: list[str]) -> Known | None:
-    """The named data set that has exactly these domains, in any spelling."""
+    """Return the named data set that has exactly these domains, in any spelling."""
     for known in DATASETS.values():
-        if sorted(known.domain(name) or "" for name in domains) == sorted(known.counts):
+        published = [known.domain(name) or "" for name in domains]
+        if sorted(published) == sorted(known.counts):
             return known
     return None
 
 
-SIDE = 64
-
-
-def _paint(stroke: np.ndarray, ink: np.ndarray, ground: np.ndarray) -> np.ndarray:
-    return stroke[..., None] * ink + (1 - stroke[..., None]) * ground
-
-
-def _chalk(stroke: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    board = np.array([40, 75, 55]) + rng.normal(0, 8, 3) + rng.normal(0, 7, (SIDE, SIDE, 1))
-    return _paint(stroke * rng.uniform(0.45, 1, stroke.shape), np.array([235, 235, 225]), board)
-
-
-def _ink(stroke: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    pen = np.clip(5 * (stroke - 0.4), 0, 1)
-    return _paint(pen, np.array([250, 250, 255]), np.array([25, 40, 120]) + rng.normal(0, 12, 3))
-
-
-def _neon(stroke: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    tube = np.exp(-(((stroke - 0.55) / 0.22) ** 2))
-    return _paint(np.maximum(tube, 0.6 * stroke), rng.permutation([255, 60, rng.uniform(60, 255)]), np.full(3, 8))
-
-
-def _weave(stroke: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    rows, columns = np.mgrid[:SIDE, :SIDE] * rng.uniform(0.7, 1.1)
-    cloth = np.array([165, 120, 85]) + rng.normal(0, 10, 3) + 18 * (np.sin(rows) + np.sin(columns))[..., None]
-    return _paint(0.8 * stroke, np.array([255, 225, 150]), cloth)
-
-
-STYLES: dict[str, Callable[[np.ndarray, np.random.Generator], np.ndarray]] = {
-    "chalk": _chalk,
-    "ink": _ink,
-    "neon": _neon,
-    "weave": _weave,
-}
-
-
 def build_demo(folder: Path) -> None:
-    """scikit-learn's digits, dealt out to the styles. Files are named by the digit's index, which is used once."""
-    from sklearn.datasets import load_digits
-
-    digits = load_digits()
-    rng = np.random.default_rng(0)
+    """Draw the demo set beside `folder`, and give it that name once it is whole."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".demo-") as scratch:
         staged = Path(scratch) / "demo"
-        for turn, index in enumerate(np.argsort(digits.target, kind="stable")):
-            style = list(STYLES)[turn % len(STYLES)]
-            small = Image.fromarray((digits.images[index] / 16).astype(np.float32))
-            stroke = np.asarray(small.resize((SIDE, SIDE), Image.Resampling.BICUBIC)).clip(0, 1)
-            path = staged / style / str(digits.target[index]) / f"{index:04d}.png"
-            path.parent.mkdir(parents=True, exist_ok=True)
-            Image.fromarray(STYLES[style](stroke, rng).clip(0, 255).astype(np.uint8)).save(path, compress_level=1)
+        demo_styles.draw_digits(staged)
         try:
             staged.rename(folder)
         except OSError:
-            if not all((folder / style).is_dir() for style in STYLES):  # else another process was quicker
+            another_process_was_quicker = all((folder / style).is_dir() for style in demo_styles.STYLES)
+            if not another_process_was_quicker:
                 raise UserError(
                     f"{folder} is in the way of the demo set. Move it, or pass another --data-root."
                 ) from None
