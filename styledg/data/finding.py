@@ -3,24 +3,38 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from styledg.data.images import DICOM_SUFFIXES, SUFFIXES, UnreadableImage, _start_of, open_image, suffix_of, visible
+from styledg.data.images import (
+    DICOM_SUFFIXES,
+    SUFFIXES,
+    UnreadableImage,
+    has_dicom_mark,
+    open_image,
+    read_header,
+    suffix_of,
+    visible,
+)
 from styledg.runtime.errors import some
 
-NOTES = set("txt md csv tsv json jsonl xml yaml yml ini db log html xlsx py ipynb".split())
+NOTE_SUFFIXES = set("txt md csv tsv json jsonl xml yaml yml ini db log html xlsx py ipynb".split())
+PICTURE_SUFFIXES = SUFFIXES - DICOM_SUFFIXES
 MASK_WORD = r"(masks?|seg|segmentations?|labels?|gt|ground.?truth|annotations?)"
 IMAGE_FOLDERS = ("images", "image", "imgs", "img")
-MASK_COLOURS = 8  # a picture with no more is a mask, if it is named after an image beside it
+MASK_COLOURS = 8  # A picture with no more colours than this is a mask, if it is named after an image beside it.
 
 
 def describe_suffixes(paths: Iterable[Path]) -> str:
+    """Count files by suffix for a message, as in "3 .psd files, 2 files without a suffix"."""
     counts = Counter(suffix_of(path.name) for path in paths)
-    return some(
-        [f"{n} .{suffix} files" if suffix else f"{n} files without a suffix" for suffix, n in counts.most_common()]
-    )
+    descriptions = []
+    for suffix, count in counts.most_common():
+        if suffix:
+            descriptions.append(f"{count} .{suffix} files")
+        else:
+            descriptions.append(f"{count} files without a suffix")
+    return some(descriptions)
 
 
 def subfolders(folder: Path) -> list[Path]:
@@ -31,79 +45,114 @@ def _files_in(folder: Path) -> list[Path]:
     return sorted(Path(entry) for entry in os.scandir(folder) if visible(entry.name) and not entry.is_dir())
 
 
-def _folders_below(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Links are followed, but not in circles."""
-    if folder.resolve() not in above:
-        yield folder
-        for child in subfolders(folder):
-            yield from _folders_below(child, above | {folder.resolve()})
+def _folders_below(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Yield the folder and all below it. Links are followed, but not in circles."""
+    resolved = folder.resolve()
+    if resolved in ancestors:
+        return
+    yield folder
+    for child in subfolders(folder):
+        yield from _folders_below(child, ancestors | {resolved})
 
 
 def _stem_without_mask(stem: str) -> str:
+    """Turn x_mask or x_mask_2 into x."""
     return re.sub(rf"[-_. ]{MASK_WORD}([-_ ]?\d+)?$", "", stem, flags=re.IGNORECASE)
 
 
-def _names_masks(name: str) -> bool:
+def _has_mask_word(name: str) -> bool:
     return re.search(rf"(?<![a-z]){MASK_WORD}(?![a-z])", name.lower()) is not None
 
 
-def _few_colours(path: Path) -> bool:
-    with suppress(UnreadableImage), open_image(path) as file:
-        return file.mode in ("1", "L", "P", "RGB", "RGBA") and file.getcolors(MASK_COLOURS) is not None
-    return False
+def _has_few_colours(path: Path) -> bool:
+    try:
+        with open_image(path) as file:
+            return file.mode in ("1", "L", "P", "RGB", "RGBA") and file.getcolors(MASK_COLOURS) is not None
+    except UnreadableImage:
+        return False
 
 
-def _masks_among(paths: Sequence[Path]) -> Iterator[Path]:
-    """x_mask.png beside x.png. With as few colours also x_anything.png, x.png beside x.jpg, and mask_1 beside img_1."""
-    by_stem = defaultdict(list)
+def _is_mask(path: Path, paths_by_stem: Mapping[str, Sequence[Path]], some_lack_mask_word: bool) -> bool:
+    """x_mask.png beside x.png is a mask by its name alone. A weaker hint counts only for a picture of few colours."""
+    bare_stem = _stem_without_mask(path.stem)
+    if bare_stem != path.stem and bare_stem in paths_by_stem:
+        return True
+    # x_anything.png lies beside x.png.
+    with_ending = re.fullmatch(r"(.+)[-_. ][a-zA-Z]+\d*", path.stem)
+    extends_another_name = with_ending is not None and with_ending[1] in paths_by_stem
+    # x.png lies beside a photograph x.jpg.
+    has_colourful_namesake = any(not _has_few_colours(other) for other in paths_by_stem[path.stem] if other != path)
+    # mask_1.png lies beside img_1.png.
+    is_called_mask = some_lack_mask_word and _has_mask_word(path.stem)
+    return (extends_another_name or has_colourful_namesake or is_called_mask) and _has_few_colours(path)
+
+
+def _masks_among(paths: Sequence[Path]) -> set[Path]:
+    paths_by_stem = defaultdict(list)
     for path in paths:
-        by_stem[path.stem].append(path)
-    mixed = not all(map(_names_masks, by_stem))
-    for path in paths:
-        if (bare := _stem_without_mask(path.stem)) != path.stem and bare in by_stem:
-            yield path
-            continue
-        longer = (named := re.fullmatch(r"(.+)[-_. ][a-zA-Z]+\d*", path.stem)) and named[1] in by_stem
-        twin = any(not _few_colours(other) for other in by_stem[path.stem] if other != path)
-        yield from [path] if (longer or twin or (mixed and _names_masks(path.stem))) and _few_colours(path) else []
+        paths_by_stem[path.stem].append(path)
+    some_lack_mask_word = not all(_has_mask_word(stem) for stem in paths_by_stem)
+    return {path for path in paths if _is_mask(path, paths_by_stem, some_lack_mask_word)}
 
 
 def holds_masks(folder: Path) -> bool:
-    """A folder such as masks/, whose files are named after the images beside it, or which lies beside images/."""
-    if not _names_masks(folder.name):
+    """Whether it is a folder such as masks/ that lies beside images/, or beside the images that its files name."""
+    if not _has_mask_word(folder.name):
         return False
-    if any(other.name.lower() in IMAGE_FOLDERS and _files_in(other) for other in subfolders(folder.parent)):
-        return True
-    stems = {path.stem for path in _files_in(folder.parent)}
-    own = [_stem_without_mask(path.stem) in stems for path in _files_in(folder)]
-    return 2 * sum(own) > len(own)
-
-
-def images_in(folder: Path) -> list[Path]:
-    """Without masks. A DICOM file gives way to a picture of its name beside it, which is its export."""
-    named = {path: suffix_of(path.name) for path in _files_in(folder) if path.name != "DICOMDIR"}
-    pictures = {path for path, suffix in named.items() if suffix in SUFFIXES - DICOM_SUFFIXES}
-    others = (path for path, suffix in named.items() if path not in pictures and suffix not in NOTES)
-    scans = {path for path in others if named[path] in DICOM_SUFFIXES or _is_dicom(path)}
-    masks = set(_masks_among(found := sorted(pictures | scans)))
-    exports = {path.stem for path in pictures - masks}
-    return [path for path in found if path not in masks and not (path in scans and {path.stem, path.name} & exports)]
-
-
-def images_below(folder: Path) -> Iterator[Path]:
-    """Every image at any depth."""
-    for below in _folders_below(folder):
-        yield from images_in(below) if below == folder or not holds_masks(below) else ()
-
-
-def others_below(folder: Path) -> Iterator[Path]:
-    """The files that are passed over, but for notes and tables, which nobody takes for images."""
-    images = set(images_below(folder))
-    every = (path for below in _folders_below(folder) for path in _files_in(below))
-    return (path for path in every if path not in images and suffix_of(path.name) not in NOTES)
+    for sibling in subfolders(folder.parent):
+        if sibling.name.lower() in IMAGE_FOLDERS and _files_in(sibling):
+            return True
+    stems_beside = {path.stem for path in _files_in(folder.parent)}
+    paths = _files_in(folder)
+    named_after_image = sum(_stem_without_mask(path.stem) in stems_beside for path in paths)
+    return 2 * named_after_image > len(paths)
 
 
 def _is_dicom(path: Path) -> bool:
-    with suppress(OSError):  # Pillow then reports it
-        return _start_of(path)[128:] == b"DICM"
-    return False
+    """Scanners write DICOM under any name, so a file with an unknown suffix is opened to see."""
+    suffix = suffix_of(path.name)
+    if suffix in DICOM_SUFFIXES:
+        return True
+    if suffix in NOTE_SUFFIXES or path.name == "DICOMDIR":
+        return False
+    try:
+        return has_dicom_mark(read_header(path))
+    except OSError:
+        return False
+
+
+def images_in(folder: Path) -> list[Path]:
+    """List a folder's images without masks. A DICOM file gives way to a picture of its name, which is its export."""
+    pictures = set()
+    dicom_files = set()
+    for path in _files_in(folder):
+        if suffix_of(path.name) in PICTURE_SUFFIXES:
+            pictures.add(path)
+        elif _is_dicom(path):
+            dicom_files.add(path)
+    candidates = sorted(pictures | dicom_files)
+    masks = _masks_among(candidates)
+    picture_stems = {path.stem for path in pictures - masks}
+    exported = {path for path in dicom_files if path.stem in picture_stems or path.name in picture_stems}
+    return [path for path in candidates if path not in masks and path not in exported]
+
+
+def images_below(folder: Path) -> Iterator[Path]:
+    """Yield every image at any depth."""
+    for below in _folders_below(folder):
+        if below == folder or not holds_masks(below):
+            yield from images_in(below)
+
+
+def has_images(folder: Path) -> bool:
+    """Whether there is an image at any depth."""
+    return next(images_below(folder), None) is not None
+
+
+def others_below(folder: Path) -> Iterator[Path]:
+    """Yield the files that are passed over, except for notes and tables, which nobody takes for images."""
+    images = set(images_below(folder))
+    for below in _folders_below(folder):
+        for path in _files_in(below):
+            if path not in images and suffix_of(path.name) not in NOTE_SUFFIXES:
+                yield path

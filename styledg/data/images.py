@@ -1,7 +1,6 @@
-"""Image files: finding them, and decoding them as a viewer shows them."""
+"""Image files: telling them by name, and decoding them as a viewer shows them."""
 
 import io
-import math
 import os
 import re
 import warnings
@@ -17,30 +16,40 @@ import numpy as np
 from PIL import Image, ImageCms, ImageOps
 from torch import Tensor
 
-from styledg.data import deep_pixels
+from styledg.data import deep_pixels, dicom
 from styledg.data.deep_pixels import Deep
 from styledg.runtime import migrate
 from styledg.runtime.errors import first_line
 
-# Those that need an extra count as images without it, so that they are reported as unreadable, with the fix.
-DICOM_SUFFIXES, HEIF_SUFFIXES = {"dcm", "dicom", "ima"}, {"heic", "heif"}
-SUFFIXES = {"jpg", "jpeg", "jfif", "png", "bmp", "gif", "tif", "tiff", "webp", "ppm", "pgm", "avif"}
-SUFFIXES |= DICOM_SUFFIXES | HEIF_SUFFIXES
-PAD_COLOUR = (128, 128, 128)
+DICOM_SUFFIXES = {"dcm", "dicom", "ima"}
+HEIF_SUFFIXES = {"heic", "heif"}
+PILLOW_SUFFIXES = {"jpg", "jpeg", "jfif", "png", "bmp", "gif", "tif", "tiff", "webp", "ppm", "pgm", "avif"}
+# Files that need an extra count as images without it, so that they are reported as unreadable, with the fix.
+SUFFIXES = PILLOW_SUFFIXES | DICOM_SUFFIXES | HEIF_SUFFIXES
+
+HEADER_BYTES = 132  # DICOM's mark ends here, and those of the other formats come earlier.
+TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")  # TIFF and BigTIFF, in both byte orders
 LFS_POINTER = b"version https://git-lfs"
 
-Given: TypeAlias = str | os.PathLike[str] | Image.Image | np.ndarray | Tensor
+PAD_COLOUR = (128, 128, 128)
+RANGE_OF_12_BITS = "0,4095"
+RANGE_OF_16_BITS = "0,65535"
+
+Given: TypeAlias = str | os.PathLike[str] | Image.Image | np.ndarray | Tensor  # an image as a caller may pass it
 Size = int | tuple[int, int]  # of the network's input: a square's side, or height and width
 
 
 def _is_intensity(text: str | None) -> bool:
-    ends = re.fullmatch(r"(-?\d+\.?\d*(?:e[-+]?\d+)?),(-?\d+\.?\d*(?:e[-+]?\d+)?)", text or "")
-    return text in (None, "image") or bool(ends and float(ends[1]) < float(ends[2]))
+    if text is None or text == "image":
+        return True
+    number = r"(-?\d+\.?\d*(?:e[-+]?\d+)?)"
+    ends = re.fullmatch(f"{number},{number}", text or "")
+    return ends is not None and float(ends[1]) < float(ends[2])
 
 
 Intensity = Annotated[str | None, _is_intensity, "image, or LOW,HIGH with LOW below HIGH, such as 0,4095"]
 
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # `open_image` refuses these
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # `open_image` refuses these images.
 
 
 class UnreadableImage(Exception):
@@ -56,27 +65,35 @@ def is_image(name: str) -> bool:
 
 
 def suffix_of(name: str) -> str:
-    return name.rpartition(".")[2].lower() if "." in name else ""
+    """Return the suffix in lower case, without its dot."""
+    if "." not in name:
+        return ""
+    return name.rpartition(".")[2].lower()
 
 
 @cache
 def extras() -> tuple[str, ...]:
-    """The optional decoders that are installed."""
-    present = tuple(name for name in ("pydicom", "pillow_heif") if find_spec(name))
-    if "pillow_heif" in present:
+    """Name the optional decoders that are installed, and register the one for HEIF with Pillow."""
+    installed = tuple(name for name in ("pydicom", "pillow_heif") if find_spec(name))
+    if "pillow_heif" in installed:
         import pillow_heif
 
         pillow_heif.register_heif_opener()
-    return present
+    return installed
 
 
-def _start_of(path: Path) -> bytes:
+def read_header(path: Path) -> bytes:
+    """Return the first bytes of a file, which tell its format."""
     with path.open("rb") as file:
-        return file.read(132)
+        return file.read(HEADER_BYTES)
+
+
+def has_dicom_mark(header: bytes) -> bool:
+    return header[128:] == b"DICM"
 
 
 def _why_unknown(path: Path) -> str:
-    if _start_of(path).startswith(LFS_POINTER):
+    if read_header(path).startswith(LFS_POINTER):
         return "a Git LFS pointer, not the image; run: git lfs pull"
     if suffix_of(path.name) in HEIF_SUFFIXES and "pillow_heif" not in extras():
         return "HEIF needs an extra; run: pip install pillow-heif"
@@ -84,7 +101,8 @@ def _why_unknown(path: Path) -> str:
 
 
 @contextmanager
-def reasons(path: Path) -> Iterator[None]:
+def _errors_as_unreadable(path: Path) -> Iterator[None]:
+    """Turn whatever a decoder raises into an UnreadableImage that gives the reason."""
     try:
         yield
     except Image.DecompressionBombError:
@@ -93,96 +111,177 @@ def reasons(path: Path) -> Iterator[None]:
         raise UnreadableImage(f"unreadable: {_why_unknown(path)}") from None
     except (UnreadableImage, MemoryError):
         raise
-    except Exception as error:  # four libraries and their plug-ins raise many kinds
+    except Exception as error:  # Four libraries and their plug-ins raise many kinds.
         raise UnreadableImage(f"unreadable: {first_line(error)}") from None
 
 
 @contextmanager
 def open_image(path: Path) -> Iterator[Image.Image]:
-    extras()
-    with reasons(path), Image.open(path) as file:
-        if file.width * file.height > (Image.MAX_IMAGE_PIXELS or math.inf):  # Pillow only warns up to twice that
-            raise Image.DecompressionBombError
+    """Open a file with Pillow. Any failure, also while it is open, becomes an UnreadableImage."""
+    extras()  # This registers the HEIF decoder.
+    with _errors_as_unreadable(path), Image.open(path) as file:
+        deep_pixels.refuse_if_too_large(file.width * file.height)  # Pillow only warns, up to twice its limit.
         yield file
 
 
 def pixel_count(path: Path) -> int:
-    with suppress(UnreadableImage), open_image(path) as file:
-        return file.width * file.height
-    return 0
+    """Return the number of pixels without decoding them, or 0 if Pillow cannot open the file."""
+    try:
+        with open_image(path) as file:
+            return file.width * file.height
+    except UnreadableImage:
+        return 0
+
+
+def _has_deep_mode(image: Image.Image) -> bool:
+    return image.mode.startswith(("I", "F"))
+
+
+def _is_deep_png_with_channels(file: Image.Image, header: bytes) -> bool:
+    """Whether it is a 16-bit PNG that is not plain grey. Pillow would cut it to 8 bits."""
+    if file.format != "PNG":
+        return False
+    bit_depth = header[24]
+    colour_type = header[25]
+    return bit_depth == 16 and colour_type != 0
 
 
 def _deep_tiff(path: Path) -> Deep | None:
-    """Smaller pages are previews."""
+    """Read a TIFF of more than 8 bits, and return None for any other. A stack is refused in both cases."""
     import tifffile
 
     with tifffile.TiffFile(path) as file:
         first: Any = file.pages[0]
-        if (pages := sum(page.size >= first.size for page in file.pages)) > 1:
-            raise UnreadableImage(f"refused: a stack of {pages} pages; save each page, or a projection, as a file")
-        if first.imagewidth * first.imagelength > (Image.MAX_IMAGE_PIXELS or math.inf):
-            raise Image.DecompressionBombError
-        return deep_pixels.from_tiff(first) if np.max(first.bitspersample) > 8 else None
+        full_pages = sum(page.size >= first.size for page in file.pages)  # Smaller pages are previews.
+        if full_pages > 1:
+            raise UnreadableImage(f"refused: a stack of {full_pages} pages; save each page, or a projection, as a file")
+        deep_pixels.refuse_if_too_large(first.imagewidth * first.imagelength)
+        if np.max(first.bitspersample) > 8:
+            return deep_pixels.from_tiff(first)
+        return None
 
 
 def _from_array(array: np.ndarray | Tensor) -> Image.Image | Deep:
     values = array.detach().cpu().numpy() if isinstance(array, Tensor) else array
-    if values.ndim == 3 and values.shape[0] in (1, 3, 4) and values.shape[2] > 4:
+    channels_come_first = values.ndim == 3 and values.shape[0] in (1, 3, 4) and values.shape[2] > 4
+    if channels_come_first:
         values = np.moveaxis(values, 0, 2)
-    if values.ndim not in (2, 3) or not values.size or values.shape[2:] > (4,):
+    channels = values.shape[2] if values.ndim == 3 else 1
+    if values.ndim not in (2, 3) or values.size == 0 or channels > 4:
         raise UnreadableImage(f"of shape {tuple(array.shape)}; pass (H, W), (H, W, C) or (C, H, W)")
-    if values.dtype.kind == "f" and values.shape[2:] == (3,) and values.min() < 0:
+    if values.dtype.kind == "f" and channels == 3 and values.min() < 0:
         raise UnreadableImage("normalised already; pass its values from 0 to 1, or from 0 to 255")
-    found = deep_pixels.from_channels(values.astype(np.uint8) * 255 if values.dtype == bool else values)
-    return found.shown("0,255") if found.values.dtype == np.uint8 else found
+    if values.dtype == bool:
+        values = values.astype(np.uint8) * 255
+    image = deep_pixels.from_channels(values)
+    if image.values.dtype == np.uint8:
+        return image.shown("0,255")
+    return image
 
 
-def load(given: Given, windowed: bool = True, only_deep: bool = False) -> Image.Image | Deep:
-    """Upright. With `only_deep`, an ordinary file is not decoded, and gives a blank."""
-    if isinstance(given, np.ndarray | Tensor):
-        return _from_array(given)
-    if isinstance(given, Image.Image):
-        upright: Any = ImageOps.exif_transpose(given)
-        return Deep(np.asarray(upright)) if given.mode.startswith(("I", "F")) else upright
-    with reasons(path := Path(given)):
-        if (start := _start_of(path))[128:] == b"DICM" or suffix_of(path.name) in DICOM_SUFFIXES:
-            if "pydicom" not in extras():
-                raise UnreadableImage("unreadable: DICOM needs an extra; run: pip install pydicom 'pylibjpeg[libjpeg]'")
-            return deep_pixels.from_dicom(path, windowed)
-        if start[:4] in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+") and (found := _deep_tiff(path)):
-            return found
-        with open_image(path) as file:
-            if file.format == "PNG" and start[24] == 16 and start[25]:  # Pillow cuts all but grey to 8 bits
-                import imagecodecs
-
-                return deep_pixels.from_channels(imagecodecs.png_decode(path.read_bytes()))
-            return Image.new("L", (1, 1)) if only_deep and not file.mode.startswith(("I", "F")) else load(file)
+def _from_pillow(image: Image.Image) -> Image.Image | Deep:
+    upright: Any = ImageOps.exif_transpose(image)
+    if _has_deep_mode(image):
+        return Deep(np.asarray(upright))
+    return upright
 
 
-def decode(given: Given, intensity: str | None = None, found: str | None = None) -> Image.Image:
-    """In sRGB, over white."""
-    image = own.shown(intensity or found) if isinstance(own := load(given, intensity is None), Deep) else own
+def _from_file(path: Path, windowed: bool, only_deep: bool) -> Image.Image | Deep:
+    header = read_header(path)
+    if has_dicom_mark(header) or suffix_of(path.name) in DICOM_SUFFIXES:
+        if "pydicom" not in extras():
+            raise UnreadableImage("unreadable: DICOM needs an extra; run: pip install pydicom 'pylibjpeg[libjpeg]'")
+        return dicom.read(path, windowed)
+    if header.startswith(TIFF_MARKS):
+        deep = _deep_tiff(path)
+        if deep is not None:
+            return deep
+    with open_image(path) as file:
+        if _is_deep_png_with_channels(file, header):
+            import imagecodecs
+
+            return deep_pixels.from_channels(imagecodecs.png_decode(path.read_bytes()))
+        if only_deep and not _has_deep_mode(file):
+            return Image.new("L", (1, 1))
+        return _from_pillow(file)
+
+
+def load(source: Given, windowed: bool = True, only_deep: bool = False) -> Image.Image | Deep:
+    """Return the image upright. With `only_deep`, an ordinary file is not decoded, and gives a blank."""
+    if isinstance(source, np.ndarray | Tensor):
+        return _from_array(source)
+    if isinstance(source, Image.Image):
+        return _from_pillow(source)
+    path = Path(source)
+    with _errors_as_unreadable(path):
+        return _from_file(path, windowed, only_deep)
+
+
+def decode(source: Given, intensity: str | None = None, found_range: str | None = None) -> Image.Image:
+    """Return the image in sRGB, over white. `intensity` overrules a DICOM's window, and `found_range` does not."""
+    image = load(source, windowed=intensity is None)
+    if isinstance(image, Deep):
+        image = image.shown(intensity or found_range)
     profile = image.info.get("icc_profile")
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    with suppress(ImageCms.PyCMSError):  # viewers pass over a profile that is broken, or for other channels
-        tagged = image if image.mode in ("L", "CMYK") else image.convert("RGB")
-        image = (profile and ImageCms.applyTransform(tagged, _to_srgb(profile, tagged.mode))) or image
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    if profile:
+        image = _apply_profile(image, profile)
     return image.convert("RGB")
 
 
+def _apply_profile(image: Image.Image, profile: bytes) -> Image.Image:
+    """Convert to sRGB. Like a viewer, pass over a profile that is broken, or that is for other channels."""
+    with suppress(ImageCms.PyCMSError):
+        tagged = image if image.mode in ("L", "CMYK") else image.convert("RGB")
+        return ImageCms.applyTransform(tagged, _transform_to_srgb(profile, tagged.mode)) or image
+    return image
+
+
 @lru_cache(maxsize=16)
-def _to_srgb(profile: bytes, mode: str) -> Any:
-    exact = ImageCms.Flags.NOOPTIMIZE if mode == "L" else ImageCms.Flags.NONE  # its short cut is coarse in dark greys
-    return ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB", flags=exact)
+def _transform_to_srgb(profile: bytes, mode: str) -> Any:
+    # The optimised transform is coarse in dark greys.
+    flags = ImageCms.Flags.NOOPTIMIZE if mode == "L" else ImageCms.Flags.NONE
+    return ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB", flags=flags)
 
 
 def sides(size: Size) -> tuple[int, int]:
+    """Return the height and the width."""
     return (size, size) if isinstance(size, int) else size
 
 
 def size_of(settings: Mapping[str, Any]) -> Size:
-    return (settings["image_size"], settings["width"]) if settings.get("width") else settings["image_size"]
+    if settings.get("width"):
+        return settings["image_size"], settings["width"]
+    return settings["image_size"]
+
+
+def _deep_images(sources: Sequence[Given]) -> Iterator[Deep]:
+    for source in sources:
+        try:
+            image = load(source, only_deep=True)
+        except UnreadableImage:
+            continue
+        if isinstance(image, Deep):
+            yield image
+
+
+def _needs_16_bits(value_range: str) -> bool:
+    return deep_pixels.holds(RANGE_OF_16_BITS, value_range) and not deep_pixels.holds(RANGE_OF_12_BITS, value_range)
+
+
+def _padded(image: Image.Image, width: int, height: int) -> Image.Image:
+    """Scale the image to fit the frame, and centre it on grey."""
+    scale = min(width / image.width, height / image.height)
+    scaled_width = max(1, round(image.width * scale))
+    scaled_height = max(1, round(image.height * scale))
+    scaled = image.resize((scaled_width, scaled_height), Image.Resampling.BILINEAR)
+    left = (width - scaled_width) // 2
+    top = (height - scaled_height) // 2
+    canvas = Image.new("RGB", (width, height), PAD_COLOUR)
+    canvas.paste(scaled, (left, top))
+    return canvas
 
 
 @dataclass(frozen=True)
@@ -196,35 +295,32 @@ class Reading:
     @staticmethod
     def of(settings: Mapping[str, Any]) -> "Reading":
         return Reading(
-            settings.get("intensity"), settings.get("resize", "stretch"), migrate.found_range(dict(settings))
+            intensity=settings.get("intensity"),
+            resize=settings.get("resize", "stretch"),
+            found=migrate.found_range(dict(settings)),
         )
 
     def for_images(self, images: Sequence[Given], where: str) -> "Reading":
-        """With the range of their deep pixels, if that is still open."""
-
-        def deep_ones() -> Iterator[Deep]:
-            for image in images:
-                with suppress(UnreadableImage):
-                    yield from [own] if isinstance(own := load(image, only_deep=True), Deep) else []
-
+        """Return this reading with the range of the images' deep pixels, if that is still open."""
         if self.intensity or self.found not in (None, migrate.WHOLE_RANGE):
             return self
-        found = deep_pixels.common_range(deep_ones(), where)
-        whole = self.found and found and deep_pixels.holds("0,65535", found) and not deep_pixels.holds("0,4095", found)
-        return replace(self, found="0,65535" if whole else found)
+        value_range = deep_pixels.common_range(_deep_images(images), where)
+        if self.found == migrate.WHOLE_RANGE and value_range and _needs_16_bits(value_range):
+            value_range = RANGE_OF_16_BITS
+        return replace(self, found=value_range)
 
-    def picture(self, given: Given) -> Image.Image:
-        return decode(given, self.intensity, None if self.found == migrate.WHOLE_RANGE else self.found)
+    def picture(self, source: Given) -> Image.Image:
+        """Decode an image at its full size."""
+        found_range = None if self.found == migrate.WHOLE_RANGE else self.found
+        return decode(source, self.intensity, found_range)
 
     def square(self, image: Image.Image, size: Size) -> np.ndarray:
-        """(height, width, 3) uint8: the one preprocessing that training, evaluation and prediction share."""
-        smooth, frame = Image.Resampling.BILINEAR, sides(size)[::-1]
+        """Resize to (height, width, 3) uint8. Training, evaluation and prediction share this one preprocessing."""
+        height, width = sides(size)
         if self.resize == "crop":
-            return np.asarray(ImageOps.fit(image, frame, smooth))
-        if self.resize == "pad":
-            scale = min(room / side for room, side in zip(frame, image.size))
-            width, height = (max(1, round(side * scale)) for side in image.size)
-            canvas = Image.new("RGB", frame, PAD_COLOUR)
-            canvas.paste(image.resize((width, height), smooth), ((frame[0] - width) // 2, (frame[1] - height) // 2))
-            return np.asarray(canvas)
-        return np.asarray(image.resize(frame, smooth))
+            resized = ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
+        elif self.resize == "pad":
+            resized = _padded(image, width, height)
+        else:
+            resized = image.resize((width, height), Image.Resampling.BILINEAR)
+        return np.asarray(resized)
