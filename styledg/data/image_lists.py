@@ -1,68 +1,97 @@
-"""What --images names: a folder, one image, or a table of paths and groups."""
+"""A new site's images as --images names them, and their labels as --labels gives them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from styledg.data import table_files
-from styledg.data.finding import (
-    describe_suffixes,
-    images_below,
-    others_below,
-)
+from styledg.data.finding import describe_suffixes, images_below, others_below
 from styledg.data.layouts import UNKNOWN_FIX, excluded
-from styledg.data.manifest import HEADINGS, NO_LABEL, _check_cells, _groups, listed_files
-from styledg.data.table_files import spelling
+from styledg.data.table_files import heading_key, spelling
+from styledg.data.table_rows import HEADINGS, NO_LABEL, PATH_AND_GROUP, Rows, check_cells, groups_of, listed_files
 from styledg.runtime.errors import UserError, some, warn
 
 
 class NewImages(NamedTuple):
     root: Path
-    names: list[str]
-    groups: dict[str, str]
-    passed_over: list[str]
+    names: list[str]  # the images' paths, relative to the root
+    groups: dict[str, str]  # by name
+    passed_over: list[str]  # the files that are not images
 
 
-def new_images(given: Path, exclude: Sequence[str]) -> NewImages:
-    """What --images names: a folder, one image, or a table of paths and groups."""
-    if given.is_file() and given.suffix.lower() not in table_files.SUFFIXES:
-        return NewImages(given.parent, [given.name], {}, [])
-    if given.is_file():
-        sheet = table_files.read(given, {role: HEADINGS[role] for role in ("path", "group")}, ["path"])
-        _check_cells(given, rows := listed_files(given, sheet, given.parent, exclude))
-        return NewImages(given.parent, sorted(rows), _groups(rows), [])
-    if not given.is_dir():
-        raise UserError(f"{given} is not a folder. Point --images at the folder that holds the images.")
-    listed = ([path.relative_to(given).as_posix() for path in find(given)] for find in (images_below, others_below))
-    names, passed_over = (sorted(name for name in own if not excluded(name, exclude)) for own in listed)
-    others = describe_suffixes(map(Path, passed_over))
+def new_images(path: Path, exclude: Sequence[str]) -> NewImages:
+    """List what --images names: a table of paths and groups, one image, or a folder."""
+    if table_files.is_table(path):
+        return _from_table(path, exclude)
+    if path.is_file():
+        return NewImages(path.parent, [path.name], {}, [])
+    if not path.is_dir():
+        raise UserError(f"{path} is not a folder. Point --images at the folder that holds the images.")
+    return _from_folder(path, exclude)
+
+
+def _from_table(table: Path, exclude: Sequence[str]) -> NewImages:
+    sheet = table_files.read(table, PATH_AND_GROUP, ["path"])
+    rows = listed_files(table, sheet, table.parent, exclude)
+    check_cells(table, rows)
+    return NewImages(table.parent, sorted(rows), groups_of(rows), [])
+
+
+def _wanted_names(paths: Iterable[Path], folder: Path, exclude: Sequence[str]) -> list[str]:
+    names = [path.relative_to(folder).as_posix() for path in paths]
+    return sorted(name for name in names if not excluded(name, exclude))
+
+
+def _from_folder(folder: Path, exclude: Sequence[str]) -> NewImages:
+    names = _wanted_names(images_below(folder), folder, exclude)
+    passed_over = _wanted_names(others_below(folder), folder, exclude)
+    other_files = describe_suffixes(Path(name) for name in passed_over)
     if not names:
-        fix = f"It has {others}. {UNKNOWN_FIX}" if others else "Point --images at a folder of images."
-        raise UserError(f"there are no images in {given} or below it. {fix}")
-    if others:
-        warn(f"passed over {others}, such as {passed_over[0]}")
-    return NewImages(given, names, {}, passed_over)
+        fix = f"It has {other_files}. {UNKNOWN_FIX}" if passed_over else "Point --images at a folder of images."
+        raise UserError(f"there are no images in {folder} or below it. {fix}")
+    if passed_over:
+        warn(f"passed over {other_files}, such as {passed_over[0]}")
+    return NewImages(folder, names, {}, passed_over)
 
 
 def site_labels(table: Path, images: NewImages, classes: Sequence[str]) -> tuple[dict[str, str], bool]:
-    """Labels by image, spelt as in `classes` where they fit one; and whether they were given without predictions."""
-    sheet = table_files.read(
-        table, {"path": HEADINGS["path"], "label": [*HEADINGS["label"], "prediction"]}, ["path", "label"]
-    )
-    rows, present = listed_files(table, sheet, images.root, names=images.names), set(images.names)
-    if outside := [f"line {line} ({path})" for path, (line, _) in rows.items() if path not in present]:
-        raise UserError(f"{table} names files that are not among the images to predict: {some(outside)}. Remove them.")
-    spelt = {spelling(name): name for name in classes} | {name: name for name in classes}
-    texts = {path: cells["label"] for path, (_, cells) in rows.items()}
-    found = {
-        path: spelt.get(text) or spelt.get(spelling(text), text)
-        for path, text in texts.items()
-        if text in spelt or text.casefold() not in NO_LABEL
-    }
-    if not set(found.values()) & set(classes):
-        raise UserError(f"{table} has no label that the model knows. Take them from: {some(list(classes), 40)}.")
-    if unknown := {name: rows[path][0] for path, name in found.items() if name not in classes}:
-        warn(f"the model lacks {some([f'{k!r} (line {line})' for k, line in unknown.items()])}, which count as errors")
-    if not (blind := table_files.column(sheet.used["label"]) != "prediction"):
+    """Return the labels by image, and whether they are blind: given as labels, and not as checked predictions."""
+    roles = {"path": HEADINGS["path"], "label": [*HEADINGS["label"], "prediction"]}
+    sheet = table_files.read(table, roles, ["path", "label"])
+    rows = listed_files(table, sheet, images.root, names=images.names)
+    _refuse_other_files(table, rows, images)
+    labels = _labels_spelt_as_classes(rows, classes)
+    _report_unknown_labels(table, rows, labels, classes)
+    blind = heading_key(sheet.used["label"]) != "prediction"
+    if not blind:
         print(f"Every prediction in {table} is taken as checked. To pass only some, add a column `label`.")
-    return found, blind
+    return labels, blind
+
+
+def _refuse_other_files(table: Path, rows: Rows, images: NewImages) -> None:
+    names = set(images.names)
+    outside = [f"line {row.line} ({path})" for path, row in rows.items() if path not in names]
+    if outside:
+        raise UserError(f"{table} names files that are not among the images to predict: {some(outside)}. Remove them.")
+
+
+def _labels_spelt_as_classes(rows: Rows, classes: Sequence[str]) -> dict[str, str]:
+    """Spell each label as the class that it fits, if any. A blank or "NA" is no label, unless a class is called so."""
+    class_by_spelling = {spelling(name): name for name in classes}
+    class_by_spelling.update({name: name for name in classes})  # An exact name beats another class's loose spelling.
+    labels = {}
+    for path, row in rows.items():
+        text = row.cells["label"]
+        if text in class_by_spelling or text.casefold() not in NO_LABEL:
+            labels[path] = class_by_spelling.get(text) or class_by_spelling.get(spelling(text), text)
+    return labels
+
+
+def _report_unknown_labels(table: Path, rows: Rows, labels: Mapping[str, str], classes: Sequence[str]) -> None:
+    """Warn of labels that the model lacks, and stop if there are no others."""
+    if set(classes).isdisjoint(labels.values()):
+        raise UserError(f"{table} has no label that the model knows. Take them from: {some(list(classes), 40)}.")
+    line_by_label = {label: rows[path].line for path, label in labels.items() if label not in classes}
+    if line_by_label:
+        unknown = [f"{label!r} (line {line})" for label, line in line_by_label.items()]
+        warn(f"the model lacks {some(unknown)}, which count as errors")

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import unicodedata
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from styledg.data.catalog import Known, plain_name
 from styledg.data.finding import (
     IMAGE_FOLDERS,
     describe_suffixes,
+    has_images,
     holds_masks,
     images_below,
     images_in,
@@ -24,25 +26,44 @@ from styledg.data.finding import (
 )
 from styledg.runtime.errors import UserError, some, warn
 
-NO_DOMAIN = "none"  # as a test domain: train on every domain
+NO_DOMAIN = "none"  # As a test domain, this means training on every domain.
 LAYOUT = "<domain>/<class>/<image>"
-# The names of a user's own split, and the part that each means. Dassl's `full` is its `train` and `crossval`.
+UNKNOWN_FIX = "Convert them to PNG or TIFF, or pass --exclude."  # the advice for files of an unknown kind
+
+# The words for the parts of a user's own split, and the part that each means. Dassl's `full` is `train` and `crossval`.
 PART_WORDS = {
     **dict.fromkeys(("train", "training", "full"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "crossval", "dev", "eval", "evaluation"), "val"),
     **dict.fromkeys(("test", "testing", "holdout"), "test"),
 }
-PART_ENDINGS = (
-    "",
-    *(gap + word for gap in ("", "_", "-", " ") for word in ("set", "data", "dataset", "images", "split")),
-)
-PARTS = {word + ending: part for word, part in PART_WORDS.items() for ending in PART_ENDINGS}
+
+
+def _part_names() -> dict[str, str]:
+    """Extend PART_WORDS by names such as trainset, val_images and "test data"."""
+    names = {}
+    for word, part in PART_WORDS.items():
+        names[word] = part
+        for gap in ("", "_", "-", " "):
+            for ending in ("set", "data", "dataset", "images", "split"):
+                names[word + gap + ending] = part
+    return names
+
+
+PARTS = _part_names()
 
 
 def name_a_split(names: Iterable[str]) -> bool:
-    """Whether a training part and another stand among them, as in seg_train and seg_test."""
-    found = {PART_WORDS.get(word) for name in names for word in re.findall("[a-z]+", name.lower()) if word != "full"}
-    return "train" in found and bool(found & {"val", "test"})
+    """Whether the names speak of a training part and of another, as seg_train and seg_test do."""
+    parts = set()
+    for name in names:
+        for word in re.findall("[a-z]+", name.lower()):
+            if word in PART_WORDS and word != "full":
+                parts.add(PART_WORDS[word])
+    return "train" in parts and ("val" in parts or "test" in parts)
+
+
+def _all_are_parts(names: Iterable[str]) -> bool:
+    return all(name.lower() in PARTS for name in names)
 
 
 class Sample(NamedTuple):
@@ -52,6 +73,8 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True)
 class Dataset:
+    """The files of a data set by domain. No image has been decoded yet."""
+
     root: Path  # the folder that holds the domains
     domains: dict[str, list[Sample]]
     known: Known | None
@@ -61,11 +84,13 @@ class Dataset:
 
     @property
     def domains_are_parts(self) -> bool:
-        """One site, whose train, val and test are listed as domains."""
-        return bool(self.parts) and all(name.lower() in PARTS for name in self.domains)
+        """Whether this is one site, whose train, val and test are listed as domains."""
+        return bool(self.parts) and _all_are_parts(self.domains)
 
     def honours_parts(self, split: str) -> bool:
-        return split == "given" or self.domains_are_parts or bool(self.manifest and self.parts)
+        """Whether the user's own split applies when `split` is asked for."""
+        manifest_has_split = self.manifest is not None and bool(self.parts)
+        return split == "given" or self.domains_are_parts or manifest_has_split
 
     def sources(self, test_domain: str) -> list[str]:
         sources = [name for name in self.domains if name != test_domain]
@@ -77,12 +102,18 @@ class Dataset:
         return {name: len(samples) for name, samples in self.domains.items()}
 
     def count_mismatch(self, known: Known) -> str:
+        """Describe the domains whose image counts differ from the published ones. The text is empty if none do."""
         counts = self.counts()
-        return ", ".join(
-            f"{name} has {counts.get(name, 0)} (published: {known.counts.get(name, 0)})"
-            for name in known.counts | counts
-            if counts.get(name) != known.counts.get(name)
-        )
+        mismatches = []
+        for name in known.counts | counts:
+            if counts.get(name) != known.counts.get(name):
+                mismatches.append(f"{name} has {counts.get(name, 0)} (published: {known.counts.get(name, 0)})")
+        return ", ".join(mismatches)
+
+
+def absolute_with_links(path: Path) -> Path:
+    """Make a path absolute without resolving it, so that a link keeps its name and its place."""
+    return Path(os.path.abspath(path))  # noqa: PTH100
 
 
 def file_name(path: str) -> str:
@@ -90,196 +121,290 @@ def file_name(path: str) -> str:
 
 
 def in_order(samples: list[Sample]) -> list[Sample]:
-    """By class and file name, not by path, so that every layout gives the same order."""
+    """Sort by class and file name, not by path, so that every layout gives the same order."""
     return sorted(samples, key=lambda sample: (sample.label.casefold(), file_name(sample.path), sample.path))
 
 
 def excluded(path: str, patterns: Sequence[str]) -> bool:
-    """A pattern may fit the whole relative path, or any tail of it. Letter case is ignored."""
+    """Whether a pattern fits the relative path, or any stretch of its folders and name. Letter case is ignored."""
     path = unicodedata.normalize("NFC", path).casefold()
-    wanted = (unicodedata.normalize("NFC", pattern).casefold().replace("\\", "/").rstrip("/") for pattern in patterns)
-    return any(fnmatchcase(f"/{path}/", f"*/{pattern}/*") for pattern in wanted)
+    for pattern in patterns:
+        pattern = unicodedata.normalize("NFC", pattern).casefold()
+        pattern = pattern.replace("\\", "/").rstrip("/")
+        if fnmatchcase(f"/{path}/", f"*/{pattern}/*"):
+            return True
+    return False
 
 
 def check_classes(domains: dict[str, list[Sample]]) -> None:
-    classes = {name: {sample.label for sample in samples} for name, samples in domains.items()}
-    for name, own in classes.items():
-        others = set().union(*(labels for other, labels in classes.items() if other != name))
-        respelled = {label for label in own - others if plain_name(label) in map(plain_name, others - own)}
-        if others and (respelled or 2 * len(own & others) < min(len(own), len(others))):
+    """Refuse a domain that spells a class differently from the others, or that shares too few classes with them."""
+    classes_by_domain = {name: {sample.label for sample in samples} for name, samples in domains.items()}
+    for name, classes in classes_by_domain.items():
+        other_classes: set[str] = set()
+        for other_name in classes_by_domain:
+            if other_name != name:
+                other_classes |= classes_by_domain[other_name]
+        only_here = classes - other_classes
+        only_elsewhere = other_classes - classes
+        respelled = {plain_name(label) for label in only_here} & {plain_name(label) for label in only_elsewhere}
+        shares_under_half = 2 * len(classes & other_classes) < min(len(classes), len(other_classes))
+        if respelled or shares_under_half:
             raise UserError(
                 f"the class names of {name} do not match the other domains'. Only in {name}: "
-                f"{some(sorted(own - others))}; only elsewhere: {some(sorted(others - own))}.\n"
+                f"{some(sorted(only_here))}; only elsewhere: {some(sorted(only_elsewhere))}.\n"
                 "Give each class the same name in every domain. If these are one site's classes, use a manifest."
             )
 
 
-UNKNOWN_FIX = "Convert them to PNG or TIFF, or pass --exclude."
-
-
 def read_folders(folder: Path, known: Known | None, exclude: Sequence[str] = (), quiet: bool = False) -> Dataset:
-    return _Reader(_unwrap(folder, known), known, exclude, quiet).dataset(folder)
+    """List a data set whose folders give its domains and classes. `quiet` drops the warnings."""
+    return _FolderReader(folder, known, exclude, quiet).read()
 
 
 def read_unlabelled(folder: Path, exclude: Sequence[str]) -> Dataset:
-    """Each folder in it is a domain, unless it holds images itself."""
-    own = {"site": folder} if images_in(folder) else {child.name: child for child in _with_images(folder)}
-    listed = {name: [path.relative_to(folder).as_posix() for path in images_below(own[name])] for name in own}
-    return Dataset(
-        folder, {name: [Sample(path, "") for path in listed[name] if not excluded(path, exclude)] for name in own}, None
-    )
+    """List images without labels. Each subfolder is a domain, unless `folder` holds images itself and is one site."""
+    if images_in(folder):
+        domain_folders = {"site": folder}
+    else:
+        domain_folders = {child.name: child for child in _subfolders_with_images(folder)}
+    domains = {}
+    for name, domain_folder in domain_folders.items():
+        paths = [path.relative_to(folder).as_posix() for path in images_below(domain_folder)]
+        domains[name] = [Sample(path, "") for path in paths if not excluded(path, exclude)]
+    return Dataset(folder, domains, None)
 
 
 def wider_data_set(dataset: Dataset) -> Path | None:
-    """The folder above, if this single site is one of its domains."""
-    site = Path(os.path.abspath(dataset.root))  # noqa: PTH100 (a link keeps its place)
+    """Return the folder above, if this single site is one of its domains."""
+    site = absolute_with_links(dataset.root)
     with suppress(UserError, OSError):
-        classes = {child.name for child in subfolders(site)}
-        siblings = (other for other in subfolders(site.parent) if other != site)
-        if any(classes == {child.name for child in subfolders(other)} for other in siblings):  # before a long scan
-            read_folders(site.parent, None, quiet=True)
+        classes = _subfolder_names(site)
+        siblings = [folder for folder in subfolders(site.parent) if folder != site]
+        if any(_subfolder_names(sibling) == classes for sibling in siblings):  # This check can spare a long scan.
+            read_folders(site.parent, None, quiet=True)  # This raises if the folder is no data set.
             return site.parent
     return None
 
 
-def _with_images(folder: Path) -> list[Path]:
-    return [child for child in subfolders(folder) if next(images_below(child), None)]
+def _subfolder_names(folder: Path) -> set[str]:
+    return {child.name for child in subfolders(folder)}
+
+
+def _subfolders_with_images(folder: Path) -> list[Path]:
+    return [child for child in subfolders(folder) if has_images(child)]
 
 
 def _unwrap(folder: Path, known: Known | None) -> Path:
     """Step into the wrappers of DomainBed's (`kfold/`) and Dassl's (`images/`) archives."""
-    wrappers = {plain_name(name) for name in ("kfold", "images", *((known.name, *known.folders) if known else ()))}
-    while len(children := _with_images(folder)) == 1 and plain_name(children[0].name) in wrappers:
+    wrapper_names = ["kfold", "images"]
+    if known:
+        wrapper_names += [known.name, *known.folders]
+    wrappers = {plain_name(name) for name in wrapper_names}
+    while True:
+        children = _subfolders_with_images(folder)
+        if len(children) != 1 or plain_name(children[0].name) not in wrappers:
+            return folder
         if any(images_in(grandchild) for grandchild in subfolders(children[0])):
-            break  # a single domain that happens to be called so
+            return folder  # The child is a single domain that happens to have a wrapper's name.
         folder = children[0]
-    return folder
 
 
-class _Reader:
-    def __init__(self, root: Path, known: Known | None, exclude: Sequence[str], quiet: bool) -> None:
-        self.root, self.known, self.exclude = root, known, exclude
-        self.warn = (lambda message: None) if quiet else warn
+class _FolderReader:
+    """One pass over a data set's folders, which collects groups and parts on the way."""
+
+    def __init__(self, folder: Path, known: Known | None, exclude: Sequence[str], quiet: bool) -> None:
+        self.folder = folder  # as the user named it
+        self.root = _unwrap(folder, known)
+        self.known = known
+        self.exclude = exclude
+        self.quiet = quiet
         self.groups: dict[str, str] = {}
         self.parts: dict[str, str] = {}
-        self.nested = False  # some class has no image of its own
-        self.class_parents: list[Path] = []
+        self.nested = False  # whether some domain has all of its images in folders below its classes
+        self.class_parents: list[Path] = []  # the folders that hold class folders
 
-    def relative(self, path: Path) -> str:
-        return "/".join(path.parts[len(self.root.parts) :])
-
-    def wanted(self, path: Path) -> bool:
-        return not excluded(self.relative(path), self.exclude)
-
-    def children(self, folder: Path) -> list[Path]:
-        """Without a folder of masks, and without an images/ that is all that a class holds."""
-        found = [own for own in subfolders(folder) if not holds_masks(own) and any(map(self.wanted, images_below(own)))]
-        return [] if len(found) == 1 and found[0].name.lower() in IMAGE_FOLDERS and images_in(found[0]) else found
-
-    def direct(self, folder: Path) -> list[Path]:
-        return list(filter(self.wanted, images_in(folder) if self.children(folder) else images_below(folder)))
-
-    def dataset(self, given: Path) -> Dataset:
+    def read(self) -> Dataset:
         folders = self.children(self.root)
         if not folders:
-            found = (
-                "holds images but no domain folders or class folders" if self.direct(self.root) else "holds no images"
-            )
-            others = [path for path in others_below(self.root) if self.wanted(path)]
-            fix = (
-                f"It has {describe_suffixes(others)}. {UNKNOWN_FIX}"
-                if others
-                else f"Point --dataset at a {LAYOUT} folder."
-            )
-            raise UserError(f"{given} {found}. {fix}")
-        domains: dict[str, list[Sample]] = {}
-        if all(map(self.direct, folders)) and not all(map(self.children, folders)):  # <class>/<image>
-            name = Path(os.path.abspath(given)).name  # noqa: PTH100 (a link keeps its name)
-            domains["site" if plain_name(name) == NO_DOMAIN else name] = self.domain(self.root)
-            if len(folders) < 2 or name_a_split(child.name for child in folders):
-                raise UserError(
-                    f"the images in {some([str(f) for f in folders])} are in no class folders. "
-                    f"Sort them into {LAYOUT}, or list them in a manifest."
-                )
-        else:
-            self.known = self.known or catalog.recognise([child.name for child in folders])
-            for child in folders:
-                name = (self.known and self.known.domain(child.name)) or child.name
-                if plain_name(name) in map(plain_name, [*domains, NO_DOMAIN]):
-                    raise UserError(
-                        f"the name of {child} is taken by another domain or by '{NO_DOMAIN}'. Rename the folder."
-                    )
-                domains[name] = self.domain(child)
-            if len(folders) == 1 and self.nested:
-                self.refuse_if_too_high(folders[0])
-        labels = {sample.label for own in domains.values() for sample in own}
-        if name_a_split(labels) and all(label.lower() in PARTS for label in labels):
-            raise UserError(f"{given} has its split below the classes. Arrange it as <part>/<class>/<image>.")
-        if not self.parts and all(name.lower() in PARTS for name in domains):
-            self.groups = {path: group.partition("/")[2] for path, group in self.groups.items()}  # one site's patients
-            self.parts = {sample.path: PARTS[name.lower()] for name, own in domains.items() for sample in own}
+            raise self.no_folders_error()
+        domains = self.read_single_site(folders) if self.are_class_folders(folders) else self.read_domains(folders)
+        labels = {sample.label for samples in domains.values() for sample in samples}
+        if name_a_split(labels) and _all_are_parts(labels):
+            raise UserError(f"{self.folder} has its split below the classes. Arrange it as <part>/<class>/<image>.")
+        if not self.parts and _all_are_parts(domains):
+            self.take_domains_as_parts(domains)
         check_classes(domains)
-        self.review_others(folders, labels)
+        self.review_other_files(folders, labels)
         return Dataset(self.root, dict(sorted(domains.items())), self.known, self.groups, self.parts)
 
-    def refuse_if_too_high(self, only: Path) -> None:
-        """One site with folders below its classes, or a data set one level down? The latter, if that reads."""
+    def warn(self, message: str) -> None:
+        if not self.quiet:
+            warn(message)
+
+    def names_below_root(self, path: Path) -> tuple[str, ...]:
+        return path.parts[len(self.root.parts) :]
+
+    def relative(self, path: Path) -> str:
+        return "/".join(self.names_below_root(path))
+
+    def is_wanted(self, path: Path) -> bool:
+        return not excluded(self.relative(path), self.exclude)
+
+    def wanted(self, paths: Iterable[Path]) -> list[Path]:
+        return [path for path in paths if self.is_wanted(path)]
+
+    def children(self, folder: Path) -> list[Path]:
+        """List the subfolders with wanted images, except for masks and for an images/ that is all a class holds."""
+        children = []
+        for child in subfolders(folder):
+            if not holds_masks(child) and any(self.is_wanted(path) for path in images_below(child)):
+                children.append(child)
+        if len(children) == 1 and children[0].name.lower() in IMAGE_FOLDERS and images_in(children[0]):
+            return []
+        return children
+
+    def direct_images(self, folder: Path) -> list[Path]:
+        """List the wanted images that belong to the folder itself, and not to one of its `children`."""
+        if self.children(folder):
+            return self.wanted(images_in(folder))
+        return self.wanted(images_below(folder))
+
+    def any_has_direct_images(self, folders: Sequence[Path]) -> bool:
+        return any(self.direct_images(folder) for folder in folders)
+
+    def are_class_folders(self, folders: Sequence[Path]) -> bool:
+        """Whether the layout is <class>/<image>: each folder has images, and some folder has nothing below it."""
+        all_have_images = all(self.direct_images(folder) for folder in folders)
+        return all_have_images and not all(self.children(folder) for folder in folders)
+
+    def no_folders_error(self) -> UserError:
+        if self.direct_images(self.root):
+            cause = "holds images but no domain folders or class folders"
+        else:
+            cause = "holds no images"
+        other_files = self.wanted(others_below(self.root))
+        if other_files:
+            fix = f"It has {describe_suffixes(other_files)}. {UNKNOWN_FIX}"
+        else:
+            fix = f"Point --dataset at a {LAYOUT} folder."
+        return UserError(f"{self.folder} {cause}. {fix}")
+
+    def read_single_site(self, class_folders: Sequence[Path]) -> dict[str, list[Sample]]:
+        """Read the root as one domain, which is named after the user's folder."""
+        name = absolute_with_links(self.folder).name
+        if plain_name(name) == NO_DOMAIN:
+            name = "site"
+        samples = self.read_domain(self.root)
+        if len(class_folders) < 2 or name_a_split(folder.name for folder in class_folders):
+            raise UserError(
+                f"the images in {some([str(folder) for folder in class_folders])} are in no class folders. "
+                f"Sort them into {LAYOUT}, or list them in a manifest."
+            )
+        return {name: samples}
+
+    def read_domains(self, folders: Sequence[Path]) -> dict[str, list[Sample]]:
+        if self.known is None:
+            self.known = catalog.recognise([folder.name for folder in folders])
+        domains = {}
+        taken_names = {NO_DOMAIN}
+        for folder in folders:
+            name = catalog.published_domain(self.known, folder.name)
+            if plain_name(name) in taken_names:
+                raise UserError(
+                    f"the name of {folder} is taken by another domain or by '{NO_DOMAIN}'. Rename the folder."
+                )
+            taken_names.add(plain_name(name))
+            domains[name] = self.read_domain(folder)
+        if len(folders) == 1 and self.nested:
+            self.refuse_if_too_high(folders[0])
+        return domains
+
+    def refuse_if_too_high(self, only_folder: Path) -> None:
+        """A lone folder is one site with groups below its classes, unless it reads as a whole data set."""
         try:
-            read_folders(only, None, self.exclude, quiet=True)
+            read_folders(only_folder, None, self.exclude, quiet=True)
         except UserError:
             return
         raise UserError(
-            f"the images in {only} lie too deep, so {self.root} is one level too high for {LAYOUT}. "
-            f"Try --dataset {only}\nIf it is one site with groups below its classes, list it in a manifest."
+            f"the images in {only_folder} lie too deep, so {self.root} is one level too high for {LAYOUT}. "
+            f"Try --dataset {only_folder}\nIf it is one site with groups below its classes, list it in a manifest."
         )
 
-    def domain(self, folder: Path) -> list[Sample]:
-        classes = self.children(folder)
-        if not classes:
+    def take_domains_as_parts(self, domains: dict[str, list[Sample]]) -> None:
+        """The domains are one site's train, val and test. A group loses its prefix, since it is the same in each."""
+        self.groups = {path: group.partition("/")[2] for path, group in self.groups.items()}
+        for name, samples in domains.items():
+            for sample in samples:
+                self.parts[sample.path] = PARTS[name.lower()]
+
+    def read_domain(self, folder: Path) -> list[Sample]:
+        """Read a domain's class folders, which may lie below images/ or below the parts of a split."""
+        children = self.children(folder)
+        if not children:
             raise UserError(
                 f"{folder} holds images but no class folders. Sort them into {LAYOUT}, or if they have no labels, "
                 f"pass --exclude {shlex.quote(folder.name)}"
             )
-        if loose := self.direct(folder):
-            listed = some([path.name for path in loose])
-            self.warn(f"{len(loose)} images in {folder} are in no class folder and are not used: {listed}")
-        parents, names = [folder], {child.name.lower() for child in classes}
-        if names == {"images"} and not self.direct(classes[0]):  # Office-31 as it is downloaded
-            return self.domain(classes[0])
-        if names <= set(PARTS) and not any(map(self.direct, classes)):
-            repeated = {"train", "crossval", "val"} if "full" in names else set()
-            parents = [part for part in classes if part.name.lower() not in repeated]
-            classes = [child for part in parents for child in self.children(part)]
-        self.class_parents += parents
-        self.nested |= not any(map(self.direct, classes))
-        numbered = {str(index): name for index, name in enumerate(self.known.numbered_classes)} if self.known else {}
-        if not {child.name for child in classes} <= set(numbered):
-            numbered = {}
+        loose_images = self.direct_images(folder)
+        if loose_images:
+            examples = some([path.name for path in loose_images])
+            self.warn(f"{len(loose_images)} images in {folder} are in no class folder and are not used: {examples}")
+        names = {child.name.lower() for child in children}
+        if names == {"images"} and not self.direct_images(children[0]):  # Office-31 is downloaded like this.
+            return self.read_domain(children[0])
+
+        if _all_are_parts(names) and not self.any_has_direct_images(children):
+            repeated_in_full = {"train", "crossval", "val"} if "full" in names else set()
+            part_folders = [child for child in children if child.name.lower() not in repeated_in_full]
+            class_folders = [child for part in part_folders for child in self.children(part)]
+            self.class_parents += part_folders
+        else:
+            class_folders = children
+            self.class_parents.append(folder)
+        if not self.any_has_direct_images(class_folders):
+            self.nested = True
+
         samples = []
-        for child in classes:
-            label = numbered.get(child.name, unicodedata.normalize("NFC", child.name))
-            for path in filter(self.wanted, images_below(child)):
-                samples.append(sample := Sample(self.relative(path), label))
-                below = [name for name in path.parts[len(child.parts) : -1] if name.lower() not in IMAGE_FOLDERS]
-                if below:  # one name under two classes is one group
-                    self.groups[sample.path] = f"{self.relative(folder)}/{below[0]}"
-                if child.parent != folder:
-                    self.parts[sample.path] = PARTS[child.parent.name.lower()]
+        for class_folder, label in zip(class_folders, self.labels_of(class_folders)):
+            samples += self.read_class(class_folder, label, folder)
         return in_order(samples)
 
-    def review_others(self, domains: list[Path], classes: set[str]) -> None:
-        """Name the files that are no images, and stop where a class or a domain has nothing else."""
-        others = [path for path in others_below(self.root) if self.wanted(path)]
-        by_folder: dict[Path, list[Path]] = {}
-        for path in others:
-            top = self.root / path.parts[len(self.root.parts)]
-            if top not in domains and classes & set(path.parts[len(self.root.parts) : -1]):
-                by_folder.setdefault(top, []).append(path)
+    def labels_of(self, class_folders: Sequence[Path]) -> list[str]:
+        """A folder's name is its label. Where a named data set only numbers its classes, the catalog has the names."""
+        if self.known:
+            label_by_number = {str(number): name for number, name in enumerate(self.known.numbered_classes)}
+            if all(folder.name in label_by_number for folder in class_folders):
+                return [label_by_number[folder.name] for folder in class_folders]
+        return [unicodedata.normalize("NFC", folder.name) for folder in class_folders]
+
+    def read_class(self, class_folder: Path, label: str, domain_folder: Path) -> list[Sample]:
+        """The folder below a class names an image's group, and a folder between domain and class names its part."""
+        samples = []
+        for path in self.wanted(images_below(class_folder)):
+            sample = Sample(self.relative(path), label)
+            samples.append(sample)
+            names_below_class = path.parts[len(class_folder.parts) : -1]
+            group_names = [name for name in names_below_class if name.lower() not in IMAGE_FOLDERS]
+            if group_names:  # One name under two classes is one group.
+                self.groups[sample.path] = f"{self.relative(domain_folder)}/{group_names[0]}"
+            if class_folder.parent != domain_folder:
+                self.parts[sample.path] = PARTS[class_folder.parent.name.lower()]
+        return samples
+
+    def review_other_files(self, top_folders: Sequence[Path], classes: set[str]) -> None:
+        """Name the files that are not images, and stop where a class or a domain has nothing else."""
+        other_files = self.wanted(others_below(self.root))
+        files_by_folder = defaultdict(list)  # for the folders that look like a domain or a class
+        for path in other_files:
+            names = self.names_below_root(path)
+            top_folder = self.root / names[0]
+            if top_folder not in top_folders and classes.intersection(names[:-1]):
+                files_by_folder[top_folder].append(path)
             for folder in path.parents:
                 if folder.parent in self.class_parents:
-                    by_folder.setdefault(folder, []).append(path)
-        for folder, own in by_folder.items():
-            if not next(images_below(folder), None):
-                raise UserError(f"{folder} would be left empty: it has only {describe_suffixes(own)}. {UNKNOWN_FIX}")
-        if others:
-            self.warn(f"passed over {describe_suffixes(others)}, such as {self.relative(others[0])}")
+                    files_by_folder[folder].append(path)
+        for folder, paths in files_by_folder.items():
+            if not has_images(folder):
+                raise UserError(f"{folder} would be left empty: it has only {describe_suffixes(paths)}. {UNKNOWN_FIX}")
+        if other_files:
+            self.warn(f"passed over {describe_suffixes(other_files)}, such as {self.relative(other_files[0])}")
