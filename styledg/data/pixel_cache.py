@@ -1,4 +1,8 @@
-"""Images decoded and resized: once into a cache that every fold, seed and stage shares, or as a stream."""
+"""Images decoded and resized: once into a cache that every fold, seed and stage shares, or as a stream.
+
+A store holds one domain at one size in three files: the pixels (.uint8), small copies for finding twins (.small),
+and an index (.json). Each has a row for every file of the domain, readable or not.
+"""
 
 import hashlib
 import math
@@ -16,37 +20,44 @@ import numpy as np
 from styledg import datasets
 from styledg.data import copies
 from styledg.data.images import Given, Reading, Size, UnreadableImage, extras, pixel_count, sides
-from styledg.data.layouts import PARTS
-from styledg.datasets import Dataset
+from styledg.data.layouts import PARTS, Dataset
 from styledg.runtime import files
 from styledg.runtime.errors import UserError, progress, some, warn
 
 DECODE_CHUNK = 64  # images in memory at once
 SMALL = 64  # the side of the copies by which twins are found
-DECODER = 2  # goes up when a file would give other pixels than it did
+DECODER = 2  # This goes up when a file would give other pixels than it did.
 LARGE_IMAGE = 8_000_000  # pixels
 
 Parts = Mapping[str, str] | None  # by path: train or val
-Decoded = tuple[np.ndarray, np.ndarray] | str  # the pixels and a small copy for finding twins, or why there are none
+
+
+class Decoded(NamedTuple):
+    pixels: np.ndarray
+    small_copy: np.ndarray  # for finding twins
 
 
 class CachedImage(NamedTuple):
     path: str
     label: str
     domain: str
-    content: str  # digest of the file's bytes
-    store: str  # the cache file, and the image's row in it
-    row: int
-    picture: str  # digest of the pixels
+    content: str  # the digest of the file's bytes
+    store: str  # the cache file that holds the pixels
+    row: int  # the image's place in that file
+    picture: str  # the digest of the pixels
 
     @property
     def cache(self) -> Path:
+        """The folder of the whole cache."""
         return Path(self.store).parent.parent
 
     @property
     def preparation(self) -> str:
-        """Names all that lies between the file's bytes and its pixels."""
+        """The size that the image was brought to, as its store's folder names it, such as 224px."""
         return Path(self.store).parent.name.rpartition("-")[0]
+
+
+LoadedDomain = tuple[list[CachedImage], dict[str, str]]  # the readable images, and by path why the others are not
 
 
 @dataclass(frozen=True)
@@ -58,7 +69,7 @@ class SourceData:
     train: list[CachedImage]
     val: list[CachedImage]
     split: str
-    skipped: dict[str, str]
+    skipped: dict[str, str]  # by path, why an image cannot be read
     notes: list[str]  # on the split
 
     def fingerprint(self) -> dict[str, str]:
@@ -66,25 +77,33 @@ class SourceData:
 
     @property
     def by_domain(self) -> dict[str, list[CachedImage]]:
-        """The training images."""
+        """The training images of each domain."""
         return {name: [image for image in self.train if image.domain == name] for name in self.domains}
 
 
 @dataclass(frozen=True)
 class Fold:
+    """The sources, and the held-out domain that goes with them."""
+
     sources: SourceData
     target: list[CachedImage]  # the images that are scored
-    skipped: dict[str, str]
-    left_out: list[str]  # those of which the sources have a copy, a near copy or the group
+    skipped: dict[str, str]  # by path, why a target image cannot be read
+    left_out: list[str]  # the target's paths of which the sources have a copy, a near copy or the group
 
     @property
     def unseen_classes(self) -> list[str]:
-        return datasets.class_list({image.label for image in self.target} - set(self.sources.classes))
+        target_classes = {image.label for image in self.target}
+        return datasets.class_list(target_classes - set(self.sources.classes))
 
 
 def fingerprint(images: Sequence[CachedImage]) -> str:
-    """Follows content, names and labels, but not the data set's place or its files' dates."""
-    return f"{len(images)} files, {files.digest([image[:4] for image in images])}"
+    """Identify images by content, names and labels, but not by the data set's place or its files' dates."""
+    identities = [(image.path, image.label, image.domain, image.content) for image in images]
+    return f"{len(images)} files, {files.digest(identities)}"
+
+
+def digest_of(pixels: np.ndarray) -> str:
+    return hashlib.sha256(pixels.tobytes()).hexdigest()[:16]
 
 
 def image_bytes(size: Size) -> int:
@@ -95,151 +114,231 @@ def cache_folder(out: Path) -> Path:
     return Path(os.environ.get("STYLEDG_CACHE") or out / ".cache").absolute()
 
 
-def decode_files(images: Sequence[Given], size: Size, reading: Reading) -> Iterator[Decoded]:
-    def read(given: Given) -> Decoded:
+def decode_files(images: Sequence[Given], size: Size, reading: Reading) -> Iterator[Decoded | str]:
+    """Decode in threads, and yield in order each image's pixels, or the reason why it has none."""
+
+    def decode(source: Given) -> Decoded | str:
         try:
-            return reading.square(image := reading.picture(given), size), Reading().square(image, SMALL)
+            picture = reading.picture(source)
+            return Decoded(reading.square(picture, size), Reading().square(picture, SMALL))
         except UnreadableImage as reason:
             return str(reason)
 
-    def if_small(given: Given) -> Decoded | None:
-        return None if isinstance(given, Path) and pixel_count(given) > LARGE_IMAGE else read(given)
+    def decode_unless_large(source: Given) -> Decoded | str | None:
+        if isinstance(source, Path) and pixel_count(source) > LARGE_IMAGE:
+            return None
+        return decode(source)
 
-    step = max(1, min(DECODE_CHUNK, LARGE_IMAGE // math.prod(sides(size))))
-    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        for chunk in (images[start : start + step] for start in range(0, len(images), step)):
-            # Large ones wait for this thread, so that memory does not grow with the threads.
-            yield from (small or read(given) for given, small in zip(chunk, pool.map(if_small, chunk)))
+    chunk_size = max(1, min(DECODE_CHUNK, LARGE_IMAGE // math.prod(sides(size))))
+    threads = min(8, os.cpu_count() or 1)
+    with ThreadPoolExecutor(threads) as pool:
+        for start in range(0, len(images), chunk_size):
+            chunk = images[start : start + chunk_size]
+            for source, decoded in zip(chunk, pool.map(decode_unless_large, chunk)):
+                # Large images wait for this thread, so that memory does not grow with the threads.
+                yield decode(source) if decoded is None else decoded
 
 
 class ImageCache:
+    """A data set's decoded images, by domain and by fold."""
+
     def __init__(self, dataset: Dataset, folder: Path, exclude: Sequence[str] = ()) -> None:
         """Each `exclude` gets stores of its own, or it would replace those that a running job reads."""
-        self.dataset, self.folder, self.exclude = dataset, folder, sorted(set(exclude))
-        self.ranges: dict[str, str] = {}  # by domain, as its deep pixels show them
-        self._twins: dict[str, dict[str, str]] = {}
-        self._loaded: dict[tuple[str, Size, Reading], tuple[list[CachedImage], dict[str, str]]] = {}
+        self.dataset = dataset
+        self.folder = folder
+        self.exclude = sorted(set(exclude))
+        self.ranges: dict[str, str] = {}  # by domain, the range that its deep pixels show
+        self._twins: dict[str, dict[str, str]] = {}  # by the images' fingerprint
+        self._loaded: dict[tuple[str, Size, Reading], LoadedDomain] = {}
 
-    def domain(self, name: str, size: Size, reading: Reading) -> tuple[list[CachedImage], dict[str, str]]:
-        """The readable images of a domain, and why each of the others was skipped."""
-        if (name, size, reading) not in self._loaded:
-            readable, skipped = self._loaded[name, size, reading] = self._load(name, size, reading)
-            reasons = [f"{path} ({reason})" for path, reason in skipped.items()]
-            if skipped:
-                warn(f"skipped {len(skipped)} of the images in {name}: {some(reasons, 20)}")
-            lost = {sample.label for sample in self.dataset.domains[name]} - {image.label for image in readable}
-            if lost:
-                what = f"the class {min(lost)} in {name}" if readable else name
-                first = next(s.path for s in self.dataset.domains[name] if s.label == min(lost))
-                raise UserError(
-                    f"no image of {what} can be read, such as {first} ({skipped[first]}).\n"
-                    "Mend or replace those files, or leave them out with --exclude."
-                )
-        return self._loaded[name, size, reading]
+    def domain(self, name: str, size: Size, reading: Reading) -> LoadedDomain:
+        """Return the readable images of a domain, and why each of the others was skipped."""
+        key = (name, size, reading)
+        if key not in self._loaded:
+            readable, skipped = self._load(name, size, reading)
+            self._loaded[key] = (readable, skipped)
+            self._report_skipped(name, readable, skipped)
+        return self._loaded[key]
 
     def sources(
         self, test_domain: str, size: Size, split: str, reading: Reading, only: Sequence[str] = (), stored: Parts = None
     ) -> SourceData:
-        """`stored` gives the paths' parts in a finished run, which keeps its split whatever the rules are now."""
-        readable, skipped = [], {}
+        """Load and split the domains other than `test_domain`, or those in `only`.
+
+        `stored` gives the paths' parts in a finished run, which keeps its split whatever the rules are now.
+        """
+        images = []
+        skipped = {}
         for name in only or self.dataset.sources(test_domain):
-            own, unreadable = self.domain(name, size, reading)
-            readable += own
+            readable, unreadable = self.domain(name, size, reading)
+            images += readable
             skipped.update(unreadable)
         if stored is None:
-            split, parts, notes = datasets.divide(self.dataset, readable, split, partial(self.twins, readable))
+            split, parts, notes = datasets.divide(self.dataset, images, split, partial(self.twins, images))
         else:
-            unused = {path: "test" for path, part in self.dataset.parts.items() if part != "train"}
-            parts, notes = dict.fromkeys((one.path for one in readable), "train") | unused | dict(stored), []
-        train, val = ([image for image in readable if parts[image.path] == part] for part in ("train", "val"))
-        names = list(dict.fromkeys(image.domain for image in train))
+            parts = self._restore_parts(images, stored)
+            notes = []
+        train = [image for image in images if parts[image.path] == "train"]
+        val = [image for image in images if parts[image.path] == "val"]
+        domains = list(dict.fromkeys(image.domain for image in train))
         classes = datasets.class_list(image.label for image in train + val)
-        if (len(classes) < 2 and classes != [""]) or len(train) < 2 or not val:
-            unit = "groups or distinct images" if split == "grouped" else "images"
-            raise UserError(
-                f"the source domains ({', '.join(names)}) give {len(classes)} classes, {len(train)} training and "
-                f"{len(val)} validation images. Add images: at least two classes, and two {unit} in each."
-            )
-        return SourceData(names, classes, train, val, split, skipped, notes)
+        data = SourceData(domains, classes, train, val, split, skipped, notes)
+        _check_enough_to_train(data)
+        return data
 
     def target(self, name: str, sources: SourceData, size: Size, reading: Reading, split: str) -> Fold:
+        """Load the held-out domain. Outside the papers' protocol, images that are tied to a source's are left out."""
         images, skipped = self.domain(name, size, reading)
-        seen, left_out = sources.train + sources.val, []
+        left_out = []
         if not datasets.is_published(self.dataset, split):
-            ties = [self.dataset.groups, self.twins(seen + images)]
-            left_out = datasets.tied_to([image.path for image in seen], [image.path for image in images], ties)
-        scored = {image.path for image in images}.difference(left_out)
-        return Fold(sources, [image for image in images if image.path in scored], skipped, left_out)
+            source_images = sources.train + sources.val
+            ties = [self.dataset.groups, self.twins(source_images + images)]
+            source_paths = [image.path for image in source_images]
+            target_paths = [image.path for image in images]
+            left_out = datasets.tied_to(source_paths, target_paths, ties)
+        unscored = set(left_out)
+        scored = [image for image in images if image.path not in unscored]
+        return Fold(sources, scored, skipped, left_out)
 
     def twins(self, images: Sequence[CachedImage]) -> dict[str, str]:
-        """By path, a name that copies and near copies share."""
-        if (key := fingerprint(images)) not in self._twins:
-            small = PixelReader(
-                [one._replace(store=str(Path(one.store).with_suffix(".small"))) for one in images], SMALL
-            )
-            self._twins[key] = dict(zip((one.path for one in images), map(str, copies.families(small, len(images)))))
+        """Give each path a name that its copies and near copies share."""
+        key = fingerprint(images)
+        if key not in self._twins:
+            small_copies = [image._replace(store=str(_small_store(Path(image.store)))) for image in images]
+            families = copies.families(PixelReader(small_copies, SMALL), len(images))
+            self._twins[key] = {image.path: str(family) for image, family in zip(images, families)}
         return self._twins[key]
 
-    def _load(self, name: str, size: Size, reading: Reading) -> tuple[list[CachedImage], dict[str, str]]:
-        first = next((part for part in self.dataset.domains if PARTS.get(part.lower()) == "train"), name)
-        if self.dataset.domains_are_parts and name != first:  # one site has one range
-            self.domain(first, size, reading)
-            reading = replace(reading, found=self.ranges.get(first, reading.found))
+    def _restore_parts(self, images: Sequence[CachedImage], stored: Mapping[str, str]) -> dict[str, str]:
+        """A path that the run did not store is for training, unless the user's own split holds it back."""
+        parts = {image.path: "train" for image in images}
+        for path, part in self.dataset.parts.items():
+            if part != "train":
+                parts[path] = "test"
+        parts.update(stored)
+        return parts
+
+    def _report_skipped(self, name: str, readable: Sequence[CachedImage], skipped: Mapping[str, str]) -> None:
+        """Warn of unreadable images, and stop if a class has no others."""
+        if skipped:
+            reasons = [f"{path} ({reason})" for path, reason in skipped.items()]
+            warn(f"skipped {len(skipped)} of the images in {name}: {some(reasons, 20)}")
+        samples = self.dataset.domains[name]
+        lost_classes = {sample.label for sample in samples} - {image.label for image in readable}
+        if lost_classes:
+            label = min(lost_classes)
+            what = f"the class {label} in {name}" if readable else name
+            example = next(sample.path for sample in samples if sample.label == label)
+            raise UserError(
+                f"no image of {what} can be read, such as {example} ({skipped[example]}).\n"
+                "Mend or replace those files, or leave them out with --exclude."
+            )
+
+    def _load(self, name: str, size: Size, reading: Reading) -> LoadedDomain:
+        reading = self._with_training_range(name, size, reading)
         samples = self.dataset.domains[name]
         paths = [self.dataset.root / sample.path for sample in samples]
-        preparation = f"{size}px" if isinstance(size, int) else f"{size[0]}x{size[1]}px"
-        origin = [str((self.dataset.manifest or self.dataset.root).resolve()), name, *self.exclude, asdict(reading)]
-        folder = self.folder / f"{preparation}-{files.digest(origin)}"
-        stamps = [(sample.path, path.exists() and files.stamp(path)) for sample, path in zip(samples, paths)]
-        store, index = folder / f"{files.digest([stamps, extras(), DECODER])}.uint8", {}
-        with files.locked(folder):
-            with suppress(UserError, FileNotFoundError):  # missing or damaged
-                if store.stat().st_size == len(paths) * image_bytes(size) and store.with_suffix(".small").exists():
-                    index = files.read_json(store.with_suffix(".json"))
+        store = self._store_path(name, paths, size, reading)
+        with files.locked(store.parent):
+            index = _read_index(store, len(paths), size)
             if "entries" not in index:
-                for outdated in folder.glob("[!.]*"):
+                for outdated in store.parent.glob("[!.]*"):  # all but the lock
                     outdated.unlink()
-                needed = len(paths) * (image_bytes(size) + image_bytes(SMALL))
-                files.need_room(self.folder, needed, f"the images of {name}")
+                needed_bytes = len(paths) * (image_bytes(size) + image_bytes(SMALL))
+                files.need_room(self.folder, needed_bytes, f"the images of {name}")
                 index = _fill(store, paths, size, reading.for_images(paths, name), name)
         if index["range"]:
             self.ranges[name] = index["range"]
             print(f"The deep pixels of {name} are read as with --intensity {index['range']}")
-        readable, skipped = [], {}
+        readable = []
+        skipped = {}
         for row, (sample, entry) in enumerate(zip(samples, index["entries"])):
             if isinstance(entry, str):
                 skipped[sample.path] = entry
             else:
-                readable.append(CachedImage(*sample, name, entry[0], str(store), row, entry[1]))
+                content, picture = entry
+                readable.append(CachedImage(sample.path, sample.label, name, content, str(store), row, picture))
         return readable, skipped
+
+    def _with_training_range(self, name: str, size: Size, reading: Reading) -> Reading:
+        """One site has one range, so its val and test parts are read with that of its train part."""
+        training_parts = [part for part in self.dataset.domains if PARTS.get(part.lower()) == "train"]
+        if not self.dataset.domains_are_parts or not training_parts or name == training_parts[0]:
+            return reading
+        self.domain(training_parts[0], size, reading)  # Loading it finds its range.
+        return replace(reading, found=self.ranges.get(training_parts[0], reading.found))
+
+    def _store_path(self, name: str, paths: Sequence[Path], size: Size, reading: Reading) -> Path:
+        """The folder's name follows what is read and how. The file's name follows the files' state and the decoders."""
+        preparation = f"{size}px" if isinstance(size, int) else f"{size[0]}x{size[1]}px"
+        origin = (self.dataset.manifest or self.dataset.root).resolve()
+        folder_digest = files.digest([str(origin), name, *self.exclude, asdict(reading)])
+        stamps = []
+        for sample, path in zip(self.dataset.domains[name], paths):
+            stamp = files.stamp(path) if path.exists() else False
+            stamps.append((sample.path, stamp))
+        file_digest = files.digest([stamps, extras(), DECODER])
+        return self.folder / f"{preparation}-{folder_digest}" / f"{file_digest}.uint8"
+
+
+def _check_enough_to_train(data: SourceData) -> None:
+    is_unlabelled = data.classes == [""]
+    has_enough_classes = len(data.classes) >= 2 or is_unlabelled
+    if has_enough_classes and len(data.train) >= 2 and data.val:
+        return
+    unit = "groups or distinct images" if data.split == "grouped" else "images"
+    raise UserError(
+        f"the source domains ({', '.join(data.domains)}) give {len(data.classes)} classes, {len(data.train)} training "
+        f"and {len(data.val)} validation images. Add images: at least two classes, and two {unit} in each."
+    )
+
+
+def _small_store(store: Path) -> Path:
+    return store.with_suffix(".small")
+
+
+def _read_index(store: Path, count: int, size: Size) -> dict[str, Any]:
+    """Return a store's index. It is empty if any of the store's files is missing or damaged."""
+    with suppress(UserError, FileNotFoundError):
+        if store.stat().st_size == count * image_bytes(size) and _small_store(store).exists():
+            return files.read_json(store.with_suffix(".json"))
+    return {}
 
 
 def _fill(store: Path, paths: Sequence[Path], size: Size, reading: Reading, name: str) -> dict[str, Any]:
-    """The index has an entry for each file: the digests of its bytes and of its pixels, or why it cannot be read."""
+    """Write a store, and return its index.
+
+    The index has an entry for each file: the digests of its bytes and of its pixels, or why it cannot be read.
+    """
     entries: list[list[str] | str] = []
-    decoded = progress(decode_files(paths, size, reading), f"decoding {name}", len(paths))
-    with files.atomic(store) as file, files.atomic(store.with_suffix(".small")) as small:
-        for path, found in zip(paths, decoded):
-            blank = isinstance(found, str)
-            file.write(bytes(image_bytes(size)) if blank else found[0])
-            small.write(bytes(image_bytes(SMALL)) if blank else found[1])
-            entries.append(found if isinstance(found, str) else [files.file_digest(path), digest_of(found[0])])
-    files.write_json(store.with_suffix(".json"), index := {"entries": entries, "range": reading.found})
+    decoded_images = progress(decode_files(paths, size, reading), f"decoding {name}", len(paths))
+    with files.atomic(store) as pixel_file, files.atomic(_small_store(store)) as small_file:
+        for path, decoded in zip(paths, decoded_images):
+            if isinstance(decoded, str):  # An unreadable file keeps its row, filled with zeros.
+                pixel_file.write(bytes(image_bytes(size)))
+                small_file.write(bytes(image_bytes(SMALL)))
+                entries.append(decoded)
+            else:
+                pixel_file.write(decoded.pixels)
+                small_file.write(decoded.small_copy)
+                entries.append([files.file_digest(path), digest_of(decoded.pixels)])
+    index = {"entries": entries, "range": reading.found}
+    files.write_json(store.with_suffix(".json"), index)
     return index
 
 
-def digest_of(pixels: np.ndarray) -> str:
-    return hashlib.sha256(pixels.tobytes()).hexdigest()[:16]
-
-
 class PixelReader:
-    """Rows of the memory-mapped cache, so that a data set need not fit in memory."""
+    """Reads rows of the memory-mapped cache, so that a data set need not fit in memory."""
 
     def __init__(self, images: Sequence[CachedImage], size: Size) -> None:
-        self.images, self.size = images, size
+        self.images = images
+        self.size = size
 
     def __call__(self, indices: Sequence[int]) -> np.ndarray:
-        images, shape = [self.images[index] for index in indices], (-1, *sides(self.size), 3)
-        # Mapped for this call alone, or every page that was ever read would count as memory.
-        maps = {store: np.memmap(store, np.uint8, "r").reshape(shape) for store in {image.store for image in images}}
-        return np.stack([maps[image.store][image.row] for image in images])
+        """Return the images at these indices as (B, H, W, 3) uint8."""
+        images = [self.images[index] for index in indices]
+        height, width = sides(self.size)
+        stores = {image.store for image in images}
+        # The stores are mapped for this call alone, or every page that was ever read would count as memory.
+        mapped = {store: np.memmap(store, np.uint8, "r").reshape(-1, height, width, 3) for store in stores}
+        return np.stack([mapped[image.store][image.row] for image in images])
