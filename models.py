@@ -1,7 +1,8 @@
 """The one interface to every network: a stem, four stages, an embedding and a head."""
 
 import copy
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -22,35 +23,42 @@ from styledg.runtime.errors import UserError, warn
 LAST_STAGE = 3
 STAGES = range(STEM, LAST_STAGE + 1)
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d)
+NORMS = (*BATCH_NORMS, nn.LayerNorm, nn.GroupNorm)
 
 
 class Backbone(nn.Module):
     """A stage's output has whatever shape its family likes. `to_map` and `from_map` show it as (B, C, H, W)."""
 
     def __init__(self, name: str, image_size: Size | None = None, arguments: Sequence[str] = ()) -> None:
-        """`name` is one of our ResNets or one of timm's. A transformer is built for one size, by default its own.
+        """`name` is one of our ResNets or one of timm's names, and `arguments` are NAME=VALUE for timm.
 
-        `arguments` are NAME=VALUE, for timm.
+        A transformer is built for one image size, by default its own.
         """
         super().__init__()
-        self.name, self.arguments = name, list(arguments)
-        build = FAMILIES.get("".join(name.partition(":")[:2]), timm_families.build)
+        self.name = name
+        self.arguments = list(arguments)
+        start, colon, _ = name.partition(":")
+        build = FAMILIES.get(start + colon, timm_families.build)
         self.family: Family = build(self, name, image_size)
-        self.channels = self.family.width  # of the embedding
-        self.frozen: list[str] = []
-        self.taps = nn.ModuleList(nn.Identity() for _ in STAGES)  # where the training methods hook on
+        self.channels = self.family.width  # The length of the embedding.
+        self.frozen: list[str] = []  # These modules stay in eval mode.
+        # Each stage's output passes through its tap, where the training methods hook on.
+        self.taps = nn.ModuleList(nn.Identity() for _ in STAGES)
 
     def normalise(self, pixels: Tensor) -> Tensor:
-        """(B, H, W, 3) uint8 to the network's input."""
+        """Turn uint8 pixels (B, H, W, 3) into the network's input."""
         return normalise(pixels, self.family.mean, self.family.std)
 
     def normalise_by(self, mean: Sequence[float] | None = None, std: Sequence[float] | None = None) -> None:
-        self.family.mean, self.family.std = tuple(mean or self.family.mean), tuple(std or self.family.std)
+        """Set the inputs' mean and deviation. One that is not given stays as it is."""
+        self.family.mean = tuple(mean or self.family.mean)
+        self.family.std = tuple(std or self.family.std)
 
     def stages(self, x: Tensor, first: int = STEM, last: int = LAST_STAGE) -> Tensor:
-        """Run stages `first` to `last` on what `first` takes: images for the stem, else the stage before's output."""
+        """Run stages `first` to `last`. The stem takes images, and any other stage the output of the one before."""
         for stage in range(first, last + 1):
-            x = self.taps[stage - STEM](self.family.run(self, stage, x))
+            x = self.family.run(self, stage, x)
+            x = self.taps[stage - STEM](x)
         return x
 
     def to_map(self, x: Tensor) -> Tensor:
@@ -61,22 +69,29 @@ class Backbone(nn.Module):
         return self.family.from_map(changed, x)
 
     def embed(self, x: Tensor) -> Tensor:
-        """(B, channels) float32, from the last stage's output."""
+        """Turn the last stage's output into embeddings, (B, channels) in float32."""
         with devices.autocast(x.device, "fp32"):
             return self.family.embed(self, x)
 
     def sites(self) -> hooks.Sites:
-        return hooks.Sites({stage: f"taps.{stage - STEM}" for stage in STAGES}, self.to_map, self.from_map)
+        """Tell the training methods where the stages end, and how to read their outputs."""
+        taps = {stage: f"taps.{stage - STEM}" for stage in STAGES}
+        return hooks.Sites(taps, self.to_map, self.from_map)
 
     def stage_modules(self, stage: int) -> list[nn.Module]:
-        named = dict(self.named_modules())
-        return [named[name] for name in self.family.parts[stage] if name in named]
+        """A stage's modules, without its bare parameters."""
+        modules = dict(self.named_modules())
+        return [modules[name] for name in self.family.parts[stage] if name in modules]
 
     def stage_parts(self, stage: int) -> list[str]:
-        """The names of a stage's modules and bare parameters. What makes the embedding belongs to the last."""
-        return [*self.family.parts[stage], *(self.family.pooling if stage == LAST_STAGE else ())]
+        """The names of a stage's modules and bare parameters. What makes the embedding belongs to the last stage."""
+        parts = list(self.family.parts[stage])
+        if stage == LAST_STAGE:
+            parts.extend(self.family.pooling)
+        return parts
 
     def stage_state(self, stage: int) -> dict[str, Tensor]:
+        """The entries of the state dict that belong to a stage."""
         parts = self.stage_parts(stage)
         return {key: value for key, value in self.state_dict().items() if within(key, parts)}
 
@@ -84,37 +99,47 @@ class Backbone(nn.Module):
         return any(isinstance(module, BATCH_NORMS) for module in self.modules())
 
     def need_maps(self, user: str, fix: str) -> None:
+        """Refuse a network without feature maps. `user` names the method or mode that needs them."""
         if self.family.uncut:
             raise UserError(f"{user} needs feature maps, and {self.name} has none: {self.family.uncut}. {fix}")
 
     def review_mask(self, size: Size, user: str) -> None:
+        """Warn if images of this size leave too small a last map for `user`, which is EnIn or HoPer."""
         if self.family.pools_first and max(sides(size)) <= 64:
             warn(f"under 65 px the entropy mask is 2 x 2 or flat, too coarse for {user}; train larger")
 
     def norm_layers(self) -> list[nn.Module]:
-        return [module for module in self.modules() if isinstance(module, (*BATCH_NORMS, nn.LayerNorm, nn.GroupNorm))]
+        return [module for module in self.modules() if isinstance(module, NORMS)]
 
     def use_batch_statistics(self) -> None:
         """Forget the running statistics, so that each batch is normalised by its own even in eval mode."""
-        for norm in self.modules():
-            if isinstance(norm, BATCH_NORMS):
-                norm.running_mean = norm.running_var = None
+        for module in self.modules():
+            if isinstance(module, BATCH_NORMS):
+                module.running_mean = None
+                module.running_var = None
 
     def initialise(self, weights: str) -> dict[str, Tensor]:
-        """Load pretrained weights, strictly and with their normalisation, or start afresh. Returns their own head's."""
+        """Load pretrained weights, strictly and with their normalisation, or start afresh for `none`.
+
+        Returns the tensors of the head that came with the weights.
+        """
         head = self.family.load(self, weights)
-        self.normalise_by(*weight_files.normalisation(weights) or ())
+        mean, std = weight_files.normalisation(weights)
+        self.normalise_by(mean, std)
         return head
 
     def described(self) -> dict[str, Any]:
-        """All that builds and feeds it again, offline."""
+        """All that is needed to build this network again offline, and to normalise its inputs."""
         return {"name": self.name, "arguments": self.arguments, "mean": self.family.mean, "std": self.family.std}
 
     def freeze(self, last: int | None, batch_norm: bool = False) -> None:
         """Fix the stem and stages up to `last`, running statistics included, and if asked every batch-norm."""
         if last not in (None, LAST_STAGE):
             self.need_maps(f"freezing up to stage {last}", "Pass --set freeze=none, or freeze=3 for the head alone.")
-        names = [] if last is None else [name for stage in range(STEM, last + 1) for name in self.stage_parts(stage)]
+        names = []
+        if last is not None:
+            for stage in range(STEM, last + 1):
+                names += self.stage_parts(stage)
         if batch_norm:
             names += [name for name, module in self.named_modules() if isinstance(module, BATCH_NORMS)]
         self.frozen = [name for name, _ in self.named_modules() if name in names]
@@ -123,6 +148,7 @@ class Backbone(nn.Module):
                 parameter.requires_grad_(False)
 
     def train(self, mode: bool = True) -> Any:
+        """Frozen modules stay in eval mode."""
         super().train(mode)
         for name in self.frozen:
             self.get_submodule(name).eval()
@@ -130,6 +156,8 @@ class Backbone(nn.Module):
 
 
 class Classifier(Backbone):
+    """A backbone with a linear head, `fc`."""
+
     def __init__(
         self,
         name: str,
@@ -139,8 +167,8 @@ class Classifier(Backbone):
         arguments: Sequence[str] = (),
     ) -> None:
         super().__init__(name, image_size, arguments)
-        self.token_drop = 0.0  # the share of patch tokens that the last stage trains without
-        self.given: int | None = None  # the stage whose cached output `forward` gets in place of images
+        self.token_drop = 0.0  # The last stage trains without this share of the patch tokens.
+        self.given: int | None = None  # If set, `forward` gets this stage's cached output in place of images.
         self.dropout = nn.Dropout(dropout)
         self.fc = nn.Linear(self.channels, classes)
 
@@ -150,20 +178,23 @@ class Classifier(Backbone):
             return self.fc(self.dropout(features.float()))
 
     def local_logits(self, x: Tensor) -> Tensor:
-        """(B, K, h, w), from the last stage's output."""
+        """The logits at each position of the last stage's output, (B, K, h, w)."""
         return hooks.local_logits(self.family.embed_positions(self, x), self.head)
 
     def sites(self) -> hooks.Sites:
         return replace(super().sites(), local_logits=self._mask_logits)
 
     def _mask_logits(self, x: Tensor) -> Tensor:
-        """EnIn's mask takes the precision of training, unlike `head`."""
+        """Like `local_logits`, but in the precision of training. EnIn's mask is made from these."""
         return hooks.local_logits(self.family.embed_positions(self, x), self.fc)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.given is not None:
-            x = self.taps[self.given - STEM](x)
-        for stage in range(STEM if self.given is None else self.given + 1, LAST_STAGE + 1):
+        if self.given is None:
+            first = STEM
+        else:
+            first = self.given + 1
+            x = self.taps[self.given - STEM](x)  # A training method may still act on the cached output.
+        for stage in range(first, LAST_STAGE + 1):
             if stage == LAST_STAGE and self.training and self.token_drop:
                 x = self.family.thinned(x, self.token_drop)
             x = self.stages(x, stage, stage)
@@ -176,55 +207,77 @@ def within(key: str, names: list[str]) -> bool:
 
 
 def place(model: Any, device: torch.device) -> Any:
+    """Move a model to a device, in the memory order that suits the device."""
     return model.to(device, memory_format=devices.layout(device))
 
 
 def for_inference(model: Any) -> Any:
     """A copy in eval mode, with batch-norms folded into the convolutions before them where the family allows."""
     model = copy.deepcopy(model).eval().requires_grad_(False)
-    foldable = not isinstance(model, Backbone) or model.family.foldable
-    for parent in list(model.modules()) if foldable else []:
+    if not isinstance(model, Backbone) or model.family.foldable:
+        _fold_batch_norms(model)
+    device = next(model.parameters()).device
+    return place(model, device)
+
+
+def _fold_batch_norms(model: nn.Module) -> None:
+    """Fold each batch-norm into the convolution that stands just before it in the same module, in place."""
+    for parent in list(model.modules()):
         children = list(parent.named_children())
-        for (conv_name, conv), (norm_name, norm) in zip(children, children[1:]):
+        for (conv_name, conv), (norm_name, norm) in itertools.pairwise(children):
             if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
                 setattr(parent, conv_name, fuse_conv_bn_eval(conv, norm))
                 setattr(parent, norm_name, nn.Identity())
-    return place(model, next(model.parameters()).device)
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A trained classifier, with all that is needed to feed it."""
+
     model: Classifier
     classes: list[str]
     image_size: Size
-    cached_up_to: int | None = None  # the last frozen stage, where later stages of the chain share training's cache
+    # The last frozen stage, if the scripts after train.py can read its outputs from training's cache.
+    cached_up_to: int | None = None
     reading: Reading = Reading()
-    averaged_views: list[str] = field(default_factory=list)  # beside the plain one, by auto
+    # The views whose embeddings the mode `auto` averages with the plain one.
+    averaged_views: list[str] = field(default_factory=list)
 
 
 def shares_cache(model: Backbone, linear_probe: bool) -> bool:
-    """Inference otherwise folds batch-norm, which changes the last bits."""
+    """Whether inference can read training's cache. It cannot where it folds batch-norm, which changes the last bits."""
     return linear_probe or not model.family.foldable
 
 
 def load_checkpoint(path: Path, device: torch.device, as_validated: bool = False) -> Checkpoint:
-    """`as_validated` takes a probe's head from before it had learnt from the validation images."""
+    """Read a model.pth. `as_validated` takes a probe's head from before it had learnt from the validation images."""
     fix = "Copy it again, or run train.py with --overwrite."
     content = files.read_pth(path, ["model", "classes", "config"], fix)
     try:
         config = migrate.settings(content["config"])
-        network = content.get("network", {"name": config["backbone"], "arguments": []})
-        model = Classifier(network["name"], len(content["classes"]), 0.0, size_of(config), network["arguments"])
-        model.normalise_by(network.get("mean"), network.get("std"))
-        model.load_state_dict(content["model"])
+        model = _saved_classifier(content, config)
         if as_validated and "validated_head" in content:
             model.fc.load_state_dict(content["validated_head"])
     except (KeyError, RuntimeError):
         raise UserError(f"the weights in {path} do not fit the model that it describes. {fix}") from None
     if config["deterministic"]:
         devices.make_deterministic()
-    cached = config["freeze"] if shares_cache(model, config["linear_probe"]) else None
-    views = content.get("averaged_views", [])
+    cached_up_to = config["freeze"] if shares_cache(model, config["linear_probe"]) else None
     return Checkpoint(
-        place(model, device).eval(), content["classes"], size_of(config), cached, Reading.of(config), views
+        model=place(model, device).eval(),
+        classes=content["classes"],
+        image_size=size_of(config),
+        cached_up_to=cached_up_to,
+        reading=Reading.of(config),
+        averaged_views=content.get("averaged_views", []),
     )
+
+
+def _saved_classifier(content: Mapping[str, Any], config: Mapping[str, Any]) -> Classifier:
+    """Build the network that a model.pth describes, and give it the file's weights."""
+    network = content.get("network", {"name": config["backbone"], "arguments": []})
+    classes = len(content["classes"])
+    model = Classifier(network["name"], classes, image_size=size_of(config), arguments=network["arguments"])
+    model.normalise_by(network.get("mean"), network.get("std"))
+    model.load_state_dict(content["model"])
+    return model

@@ -11,7 +11,7 @@ from styledg.data.images import Size
 
 __all__ = ["FAMILIES", "Family"]
 
-# By the name that --backbone takes, or its start up to a colon. Any other name goes to timm_families.
+# By the name that --backbone takes, or by its start up to and with a colon. Any other name goes to timm_families.
 FAMILIES: dict[str, Callable[[nn.Module, str, Size | None], Family]] = {
     **dict.fromkeys(RESNETS, ResNet),
     "torchvision:": Sequentials,

@@ -12,17 +12,34 @@ from styledg.runtime.errors import UserError, some
 
 
 def load(file: str, name: str, arguments: Sequence[str], size: Size, classes: list[str]) -> models.Classifier:
-    keys = weight_files.fetch_weights(name, file, ())
-    if (
-        any("features." in key for key in keys) and name in torchvision_families.torchvision_names()
-    ):  # timm shares some names
-        name = f"torchvision:{name}"
+    """Build the network `name`, and give it the weights and the linear head in `file`."""
+    name = _backbone_name(file, name)
     model = models.Classifier(name, len(classes), image_size=size, arguments=[*arguments, weight_files.OWN_POOLING])
-    head = [value for value in model.initialise(file).values() if value.ndim]
-    if [value.ndim for value in sorted(head, key=Tensor.dim)] not in ([1, 2], [2]):
-        raise UserError(f"{file} does not end in one linear layer, so its head cannot be kept. Pass it as --weights.")
-    weight, *bias = sorted(head, key=Tensor.dim, reverse=True)
+    weight, bias = _linear_head(model.initialise(file), file)
     if weight.shape != model.fc.weight.shape:
         raise UserError(f"{file} has {len(weight)} outputs, for the classes {some(classes)}. Name each in --classes.")
-    model.fc.load_state_dict({"weight": weight, "bias": bias[0] if bias else torch.zeros(len(weight))})
+    model.fc.load_state_dict({"weight": weight, "bias": bias})
     return model.eval()
+
+
+def _backbone_name(file: str, name: str) -> str:
+    """timm and torchvision share some names, so the file's keys decide whose network it is."""
+    keys = weight_files.fetch_weights(name, file, network_keys=())
+    has_features = any("features." in key for key in keys)
+    if has_features and name in torchvision_families.torchvision_names():
+        return f"torchvision:{name}"
+    return name
+
+
+def _linear_head(head: dict[str, Tensor], file: str) -> tuple[Tensor, Tensor]:
+    """Find the weight and the bias among a head's tensors, whatever their names. A missing bias is zero."""
+    tensors = [tensor for tensor in head.values() if tensor.ndim > 0]
+    tensors.sort(key=Tensor.dim, reverse=True)
+    dimensions = [tensor.ndim for tensor in tensors]
+    if dimensions == [2, 1]:
+        weight, bias = tensors
+        return weight, bias
+    if dimensions == [2]:
+        weight = tensors[0]
+        return weight, torch.zeros(len(weight))
+    raise UserError(f"{file} does not end in one linear layer, so its head cannot be kept. Pass it as --weights.")

@@ -1,7 +1,4 @@
-"""The layers of the default networks, under torchvision's and timm's key names, and quicker calls for them on a CPU.
-
-Importing either library takes as long again as importing torch, and far longer than classifying one image.
-"""
+"""Quicker linear layers and convolutions on a CPU, through direct calls to oneDNN."""
 
 import platform
 from typing import Any
@@ -9,18 +6,29 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-# oneDNN's private operators, which PyTorch itself avoids on ARM.
+# The calls are to private operators, which PyTorch itself avoids on ARM.
 FUSED_CONVS = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
-# MKL leaves the AVX-512 units of AMD's processors idle. Without those units it is the quicker.
+# MKL, which runs nn.Linear, leaves the AVX-512 units of AMD's processors idle. Without such units, MKL is quicker.
 ONEDNN_LINEAR = FUSED_CONVS and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def suits_onednn(module: nn.Module, x: Tensor) -> bool:
     """oneDNN's own calls have no gradient, no autocast and no export. `torch.backends.mkldnn.enabled` is honoured."""
-    if torch.compiler.is_compiling() or not x.is_cpu or x.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
+    if torch.compiler.is_compiling() or not torch.backends.mkldnn.enabled:
         return False
-    learns = torch.is_grad_enabled() and any(part.requires_grad for part in (x, *module.parameters()))
-    return bool(torch.backends.mkldnn.enabled) and not learns
+    if not x.is_cpu or x.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
+        return False
+    if not torch.is_grad_enabled():
+        return True
+    needs_gradient = x.requires_grad or any(parameter.requires_grad for parameter in module.parameters())
+    return not needs_gradient
+
+
+class UninitialisedLinear(nn.Linear):
+    """A linear layer that draws no random weights, since a checkpoint's follow."""
+
+    def reset_parameters(self) -> None:
+        pass
 
 
 class OneDnnLinear(nn.Linear):
@@ -31,9 +39,11 @@ class OneDnnLinear(nn.Linear):
 
 
 def use_onednn(net: nn.Module) -> None:
-    """In place. Weights and their names stay."""
-    for module in net.modules() if ONEDNN_LINEAR else ():
-        if type(module) in (nn.Linear, _Linear):
+    """Turn the linear layers into `OneDnnLinear` in place, where that is quicker. Weights and their names stay."""
+    if not ONEDNN_LINEAR:
+        return
+    for module in net.modules():
+        if type(module) in (nn.Linear, UninitialisedLinear):
             module.__class__ = OneDnnLinear
 
 
@@ -41,26 +51,30 @@ class FusedConv:
     """A convolution with its bias, and optionally a shortcut and a ReLU, in one call to oneDNN."""
 
     def __init__(self, conv: Any) -> None:
-        self.conv, self.geometry = conv, (conv.padding, conv.stride, conv.dilation, conv.groups)
-        self.packed: Tensor | None = None  # the weights in oneDNN's order, which it would else make for every call
-        self.version: int | None = None  # of the weights that it was made from
+        self.conv = conv
+        self.geometry = (conv.padding, conv.stride, conv.dilation, conv.groups)
+        self.packed: Tensor | None = None  # The weights in oneDNN's order, which it would else make for every call.
+        self.version: int | None = None  # The version of the weights that were packed.
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "packed": None}  # oneDNN's tensors cannot be copied
+        """A copy packs its weights again, since oneDNN's tensors cannot be copied."""
+        return {**vars(self), "packed": None}
+
+    def _packed_weight(self, input_shape: torch.Size) -> Tensor:
+        weight = self.conv.weight
+        # A mode may have changed the weights in place. Tensors that were made in inference mode have no version.
+        if not weight.is_inference() and weight._version != self.version:
+            self.version = weight._version
+            self.packed = None
+        if self.packed is None:
+            self.packed = torch.ops.mkldnn._reorder_convolution_weight(weight, *self.geometry, input_shape)
+        return self.packed
 
     def __call__(self, x: Tensor, relu: bool = True, shortcut: Tensor | None = None) -> Tensor:
-        weight = self.conv.weight
-        if not weight.is_inference() and weight._version != self.version:  # a mode has changed it in place
-            self.version, self.packed = weight._version, None
-        if self.packed is None:
-            self.packed = torch.ops.mkldnn._reorder_convolution_weight(weight, *self.geometry, x.shape)
+        weight = self._packed_weight(x.shape)
+        activation = "relu" if relu else "none"
         convolve = torch.ops.mkldnn._convolution_pointwise
-        after: tuple[str, list[float], str] = "relu" if relu else "none", [], ""
+        # The last two arguments are the activation's parameters and algorithm. A ReLU has neither.
         if shortcut is None:
-            return convolve(x, self.packed, self.conv.bias, *self.geometry, *after)
-        return convolve.binary(x, shortcut, self.packed, self.conv.bias, *self.geometry, "add", 1.0, *after)
-
-
-class _Linear(nn.Linear):
-    def reset_parameters(self) -> None:
-        """A checkpoint's weights follow."""
+            return convolve(x, weight, self.conv.bias, *self.geometry, activation, [], "")
+        return convolve.binary(x, shortcut, weight, self.conv.bias, *self.geometry, "add", 1.0, activation, [], "")

@@ -1,11 +1,13 @@
-"""ResNets under torchvision's key names."""
+"""ResNets under torchvision's key names.
+
+Importing torchvision takes as long again as importing torch, and far longer than classifying one image.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from styledg.backbones import resnet
 from styledg.backbones.family import RESNETS, Family
 from styledg.backbones.onednn import FUSED_CONVS, FusedConv, suits_onednn
 from styledg.backbones.weight_files import fetch_weights, load_strictly
@@ -18,77 +20,114 @@ class Residual(nn.Module):
 
     def __init__(self, inputs: int, width: int, stride: int, bottleneck: bool) -> None:
         super().__init__()
-        self.outputs, shortcut = width * (4 if bottleneck else 1), None
+        # Each convolution has its output channels, its kernel size and its stride.
+        if bottleneck:
+            self.outputs = 4 * width
+            convolutions = [(width, 1, 1), (width, 3, stride), (self.outputs, 1, 1)]
+        else:
+            self.outputs = width
+            convolutions = [(width, 3, stride), (width, 3, 1)]
+        self.depth = len(convolutions)
+
+        # As in torchvision, the shortcut draws its weights first, and comes last in the state dict.
+        downsample = None
         if stride != 1 or inputs != self.outputs:
-            shortcut = nn.Sequential(
-                nn.Conv2d(inputs, self.outputs, 1, stride, bias=False), nn.BatchNorm2d(self.outputs)
-            )
-        shapes = (
-            [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
-            if bottleneck
-            else [(width, 3, stride), (width, 3, 1)]
-        )
-        for number, (channels, side, step) in enumerate(shapes, 1):
-            self.add_module(f"conv{number}", nn.Conv2d(inputs, channels, side, step, side // 2, bias=False))
-            self.add_module(f"bn{number}", nn.BatchNorm2d(inputs := channels))
-        self.downsample, self.depth, self.fused = shortcut, len(shapes), list[FusedConv]()
+            projection = nn.Conv2d(inputs, self.outputs, 1, stride, bias=False)
+            downsample = nn.Sequential(projection, nn.BatchNorm2d(self.outputs))
+        for number, (channels, kernel_size, conv_stride) in enumerate(convolutions, 1):
+            conv = nn.Conv2d(inputs, channels, kernel_size, conv_stride, padding=kernel_size // 2, bias=False)
+            self.add_module(f"conv{number}", conv)
+            self.add_module(f"bn{number}", nn.BatchNorm2d(channels))
+            inputs = channels
+        self.downsample = downsample
+        self.fused: list[FusedConv] = []  # After `fuse`, it holds the convolutions in order, the shortcut's last.
 
     def forward(self, x: Tensor) -> Tensor:
         if self.fused and suits_onednn(self, x):
-            y = x = x.contiguous(memory_format=torch.channels_last)
-            for conv in self.fused[: self.depth - 1]:
-                y = conv(y)
-            return self.fused[self.depth - 1](y, shortcut=self.fused[-1](x, relu=False) if self.downsample else x)
-        y = self.get_submodule("bn1")(self.get_submodule("conv1")(x))
+            return self._fused_forward(x)
+        y = self._conv_and_norm(1, x)
         for number in range(2, self.depth + 1):
-            y = self.get_submodule(f"bn{number}")(self.get_submodule(f"conv{number}")(y.relu_()))
-        return y.add_(self.downsample(x) if self.downsample else x).relu_()
+            y = self._conv_and_norm(number, y.relu_())
+        shortcut = x if self.downsample is None else self.downsample(x)
+        return y.add_(shortcut).relu_()
+
+    def _conv_and_norm(self, number: int, x: Tensor) -> Tensor:
+        conv = self.get_submodule(f"conv{number}")
+        norm = self.get_submodule(f"bn{number}")
+        return norm(conv(x))
+
+    def _fused_forward(self, x: Tensor) -> Tensor:
+        x = x.contiguous(memory_format=torch.channels_last)
+        last = self.depth - 1
+        y = x
+        for conv in self.fused[:last]:
+            y = conv(y)
+        shortcut = x if self.downsample is None else self.fused[-1](x, relu=False)
+        return self.fused[last](y, shortcut=shortcut)
 
 
 def fuse(folded: nn.Module) -> None:
-    """In place, for a ResNet whose batch-norms are folded."""
-    for block in folded.modules() if FUSED_CONVS else ():
+    """Let a ResNet whose batch-norms are folded use oneDNN's fused convolutions, in place."""
+    if not FUSED_CONVS:
+        return
+    for block in folded.modules():
         if isinstance(block, Residual):
-            block.fused = [FusedConv(conv) for conv in block.modules() if isinstance(conv, nn.Conv2d)]
+            block.fused = [FusedConv(module) for module in block.modules() if isinstance(module, nn.Conv2d)]
 
 
 class ResNet(Family):
-    """torchvision's, under its key names."""
+    """torchvision's ResNets, under its key names."""
 
     foldable = True
 
     def __init__(self, net: nn.Module, name: str, size: Size | None) -> None:
-        depths, first_width, bottleneck = RESNETS[name]
-        self.name, self.width, self.parts = name, first_width, {STEM: ["conv1", "bn1", "maxpool"]}
-        net.conv1, net.bn1 = nn.Conv2d(3, first_width, 7, 2, 3, bias=False), nn.BatchNorm2d(first_width)
-        net.maxpool = nn.MaxPool2d(3, 2, 1)
-        for stage, depth in enumerate(depths):
+        shape = RESNETS[name]
+        self.name = name
+        net.conv1 = nn.Conv2d(3, shape.first_width, kernel_size=7, stride=2, padding=3, bias=False)
+        net.bn1 = nn.BatchNorm2d(shape.first_width)
+        net.maxpool = nn.MaxPool2d(kernel_size=3, stride=2, padding=1)
+        self.parts = {STEM: ["conv1", "bn1", "maxpool"]}
+
+        channels = shape.first_width
+        for stage, depth in enumerate(shape.depths):
+            width = shape.first_width * 2**stage
             blocks = []
             for index in range(depth):
-                blocks.append(
-                    resnet.Residual(self.width, first_width << stage, 2 if stage and not index else 1, bottleneck)
-                )
-                self.width = blocks[-1].outputs
+                stride = 2 if stage > 0 and index == 0 else 1
+                block = Residual(channels, width, stride, shape.bottleneck)
+                blocks.append(block)
+                channels = block.outputs
             net.add_module(STAGE_MODULES[stage], nn.Sequential(*blocks))
             self.parts[stage] = [STAGE_MODULES[stage]]
+        self.width = channels
 
     def run(self, net: Any, stage: int, x: Tensor) -> Tensor:
-        return net.maxpool(net.bn1(net.conv1(x)).relu_()) if stage == STEM else super().run(net, stage, x)
+        if stage == STEM:
+            x = net.bn1(net.conv1(x))
+            return net.maxpool(x.relu_())
+        return super().run(net, stage, x)
 
     def embed_positions(self, net: nn.Module, x: Tensor) -> Tensor:
         return x
 
     def load(self, net: nn.Module, weights: str) -> dict[str, Tensor]:
-        if weights.lower() != "none":
-            return load_strictly(net, fetch_weights(self.name, weights, net.state_dict()), ("fc.",), self.name, weights)
-        for key, value in net.state_dict().items():
-            if value.ndim == 4 and not key.startswith("fc."):
-                nn.init.kaiming_normal_(value, mode="fan_out", nonlinearity="relu")
-        return {}
+        if weights.lower() == "none":
+            _draw_convolutions(net)
+            return {}
+        state = fetch_weights(self.name, weights, net.state_dict())
+        return load_strictly(net, state, ("fc.",), self.name, weights)
 
     def dilate(self, net: nn.Module, stage: int, dilation: int) -> None:
-        for conv in net.get_submodule(STAGE_MODULES[stage]).modules():
-            if isinstance(conv, nn.Conv2d):
-                conv.stride = (1, 1)
-                if conv.kernel_size == (3, 3):
-                    conv.dilation = conv.padding = (dilation, dilation)
+        for module in net.get_submodule(STAGE_MODULES[stage]).modules():
+            if isinstance(module, nn.Conv2d):
+                module.stride = (1, 1)
+                if module.kernel_size == (3, 3):
+                    module.dilation = (dilation, dilation)
+                    module.padding = (dilation, dilation)
+
+
+def _draw_convolutions(net: nn.Module) -> None:
+    """Give the convolutions outside the head fresh weights, as torchvision does."""
+    for key, value in net.state_dict().items():
+        if value.ndim == 4 and not key.startswith("fc."):
+            nn.init.kaiming_normal_(value, mode="fan_out", nonlinearity="relu")

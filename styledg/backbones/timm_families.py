@@ -1,10 +1,9 @@
 """timm's networks, cut into four stages where we know how. The network is `net.body`, under timm's key names."""
 
-import contextlib
 import difflib
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -20,17 +19,18 @@ from styledg.hooks import STEM
 from styledg.runtime.errors import UserError, first_line
 from styledg.runtime.settings import assignments, spell
 
-# Convolutional networks: the modules of the stem and of each stage.
+# For each kind of convolutional network, the modules of the stem and of each stage.
 CUTS = {
-    "ConvNeXt": ("stem", "stages.0", "stages.1", "stages.2", "stages.3 norm_pre"),
-    "RegNet": ("stem", "s1", "s2", "s3", "s4 final_conv"),
-    "ResNet": ("conv1 bn1 act1 maxpool", "layer1", "layer2", "layer3", "layer4"),
+    "ConvNeXt": {STEM: ["stem"], 0: ["stages.0"], 1: ["stages.1"], 2: ["stages.2"], 3: ["stages.3", "norm_pre"]},
+    "RegNet": {STEM: ["stem"], 0: ["s1"], 1: ["s2"], 2: ["s3"], 3: ["s4", "final_conv"]},
+    "ResNet": {STEM: ["conv1", "bn1", "act1", "maxpool"], 0: ["layer1"], 1: ["layer2"], 2: ["layer3"], 3: ["layer4"]},
 }
 
 
 def _kind(body: Any) -> str:
-    """The class whose forward_features it has, so that a subclass with another is not cut wrongly."""
-    return type(body).forward_features.__qualname__.partition(".")[0]
+    """The name of the class that defines its forward_features. A subclass with its own is then not cut wrongly."""
+    class_name, _, _ = type(body).forward_features.__qualname__.partition(".")
+    return class_name
 
 
 def from_hub(name: str) -> tuple[str, list[str]]:
@@ -40,28 +40,44 @@ def from_hub(name: str) -> tuple[str, list[str]]:
     refuse_transformers(name)
     try:
         _, architecture, arguments = timm.models.load_model_config_from_hf(name)
-    except Exception as error:  # timm and the hub, each with its own errors for a missing file or network
+    except Exception as error:  # timm and the hub each have their own errors for a missing file or network.
         raise UserError(f"{name} gives no timm model ({why_unavailable(error, name)}). Check --backbone.") from None
     return architecture, [f"{key}={spell(value)}" for key, value in arguments.items()]
 
 
-def _create(name: str, size: Size | None, arguments: Sequence[str], pretrained: bool = False) -> Any:
+def _check_name(name: str) -> None:
+    """Refuse a name that timm does not know, and suggest close ones."""
     import timm
 
-    if ":" in name or not timm.is_model(name):
-        refuse_transformers(name)
-        close = difflib.get_close_matches(name, [*RESNETS, *timm.list_models()], 3)
-        hint = f" Close to it: {', '.join(close)}." if close else ""
-        raise UserError(f"there is no backbone '{name}'. Choose from {', '.join(RESNETS)}, or timm's names.{hint}")
-    described, own = timm.get_pretrained_cfg(name), assignments([text for text in arguments if text != OWN_POOLING])
-    own |= {"img_size": size} if size and described and described.fixed_input_size else {}
-    own |= {key: getattr(timm.layers, value, value) for key, value in own.items() if key == "mlp_layer"}
-    own["num_classes"] = 0
-    return timm.create_model(name, pretrained=pretrained, **own)
+    if ":" not in name and timm.is_model(name):
+        return
+    refuse_transformers(name)
+    message = f"there is no backbone '{name}'. Choose from {', '.join(RESNETS)}, or timm's names."
+    close_names = difflib.get_close_matches(name, [*RESNETS, *timm.list_models()], 3)
+    if close_names:
+        message += f" Close to it: {', '.join(close_names)}."
+    raise UserError(message)
 
 
-@lru_cache(maxsize=1)  # one job after another asks for the same
-def _own_weights(name: str, size: Size | None, arguments: tuple[str, ...]) -> Mapping[str, Tensor]:
+def _create(name: str, size: Size | None, arguments: Sequence[str], pretrained: bool = False) -> Any:
+    """Let timm build a network without its head."""
+    import timm
+
+    _check_name(name)
+    config = timm.get_pretrained_cfg(name)
+    keywords = assignments([argument for argument in arguments if argument != OWN_POOLING])
+    if size and config and config.fixed_input_size:
+        keywords["img_size"] = size
+    if "mlp_layer" in keywords:  # A config names the layer, but timm needs its class.
+        layer_name = keywords["mlp_layer"]
+        keywords["mlp_layer"] = getattr(timm.layers, layer_name, layer_name)
+    keywords["num_classes"] = 0
+    return timm.create_model(name, pretrained=pretrained, **keywords)
+
+
+@lru_cache(maxsize=1)  # One job after another asks for the same weights.
+def _pretrained_state(name: str, size: Size | None, arguments: tuple[str, ...]) -> Mapping[str, Tensor]:
+    """The weights that come with one of timm's names."""
     try:
         return _create(name, size, arguments, pretrained=True).state_dict()
     except Exception as error:
@@ -69,64 +85,98 @@ def _own_weights(name: str, size: Size | None, arguments: tuple[str, ...]) -> Ma
         raise UserError(f"cannot get the weights of {name} ({why_unavailable(error, name)}).\n{fix}") from None
 
 
-def _quarters(names: list[str]) -> dict[int, list[str]]:
-    bounds = [round(len(names) * quarter / 4) for quarter in range(5)]
-    return {stage: names[bounds[stage] : bounds[stage + 1]] for stage in range(4)}
+def _quarters(body: nn.Module, container: str) -> dict[int, list[str]]:
+    """Make stages 0-3 from the blocks in the module `container`, a quarter of them each."""
+    blocks = [f"{container}.{name}" for name, _ in body.get_submodule(container).named_children()]
+    bounds = [round(len(blocks) * quarter / 4) for quarter in range(5)]
+    return {stage: blocks[bounds[stage] : bounds[stage + 1]] for stage in range(4)}
 
 
-def _children(body: nn.Module, name: str) -> list[str]:
-    return [f"{name}.{child}" for child, _ in body.get_submodule(name).named_children()]
+def _top_level(names: Iterable[str]) -> list[str]:
+    """The first part of each dotted name, in order and without repeats."""
+    return list(dict.fromkeys(name.split(".")[0] for name in names))
+
+
+def _with_timm_keys(state: dict[str, Tensor], body: nn.Module) -> dict[str, Tensor]:
+    """Apply timm's own conversion of older key names, and of position embeddings to this image size."""
+    timm_module = sys.modules[type(body).__module__]
+    convert = getattr(timm_module, "checkpoint_filter_fn", None)
+    if convert is None:
+        return state
+    try:
+        return convert(state, body)
+    except (KeyError, AttributeError):  # This is another network's file, which load_strictly then refuses.
+        return state
+
+
+def _head_prefixes(body: Any) -> tuple[str, ...]:
+    """How the keys of the network's head start. A distilled network has two heads."""
+    heads = body.pretrained_cfg["classifier"]
+    if isinstance(heads, str):
+        heads = [heads]
+    return tuple(f"{head}." for head in heads)
 
 
 class Timm(Family):
     """A network whose stages give (B, C, H, W) maps, pooled by timm's own head."""
 
     def __init__(self, net: nn.Module, name: str, size: Size | None, body: Any) -> None:
-        net.body, self.name, self.size = body, name, size
+        net.body = body
+        self.name = name
+        self.size = size
         onednn.use_onednn(body)
-        if described := getattr(body, "pretrained_cfg", None):
-            self.mean, self.std = tuple(described["mean"]), tuple(described["std"])
+        config = getattr(body, "pretrained_cfg", None)
+        if config:
+            self.mean = tuple(config["mean"])
+            self.std = tuple(config["std"])
         self.width = getattr(body, "head_hidden_size", None) or body.num_features
-        self.parts = {stage: [f"body.{part}" for part in parts] for stage, parts in self.cut(body).items()}
-        cut = {part.split(".")[1] for parts in self.parts.values() for part in parts}
-        rest = [key.split(".")[0] for key in body.state_dict()]
-        self.pooling = [f"body.{part}" for part in dict.fromkeys(rest) if part not in cut]
+
+        self.parts = {}
+        in_stages: set[str] = set()
+        for stage, parts in self.cut(body).items():
+            self.parts[stage] = [f"body.{part}" for part in parts]
+            in_stages.update(_top_level(parts))
+        # Whatever has weights and is in no stage makes the embedding.
+        self.pooling = [f"body.{part}" for part in _top_level(body.state_dict()) if part not in in_stages]
 
     def cut(self, body: Any) -> dict[int, list[str]]:
-        return dict(enumerate(map(str.split, CUTS[_kind(body)]), STEM))
+        """For each stage, the names that its modules and bare parameters have in `body`."""
+        return CUTS[_kind(body)]
 
     def embed(self, net: Any, x: Tensor) -> Tensor:
         return net.body.forward_head(x.float(), pre_logits=True).float()
 
     def load(self, net: Any, weights: str) -> dict[str, Tensor]:
-        if isinstance(net.body, dinov2.Dinov2):  # timm knows how to start and convert its weights
+        if isinstance(net.body, dinov2.Dinov2):  # Only timm's own network can draw or convert its weights.
             net.body = _create(self.name, self.size, net.arguments)
             onednn.use_onednn(net.body)
+        if weights.lower() == "none":
+            return {}
         if weights == OWN_WEIGHTS:
-            net.body.load_state_dict(_own_weights(self.name, self.size, tuple(net.arguments)))
-        elif weights.lower() != "none":
-            loaded = weight_files.fetch_weights(self.name, weights, net.body.state_dict())
-            # timm's own conversion of older key names, and of position embeddings to this size.
-            if convert := getattr(sys.modules[type(net.body).__module__], "checkpoint_filter_fn", None):
-                with contextlib.suppress(KeyError, AttributeError):  # another network's file, which is refused below
-                    loaded = convert(loaded, net.body)
-            heads = net.body.pretrained_cfg["classifier"]
-            heads = tuple(f"{head}." for head in ([heads] if isinstance(heads, str) else heads))
-            return weight_files.load_strictly(net.body, loaded, heads, self.name, weights)
-        return {}
+            net.body.load_state_dict(_pretrained_state(self.name, self.size, tuple(net.arguments)))
+            return {}
+        state = weight_files.fetch_weights(self.name, weights, net.body.state_dict())
+        state = _with_timm_keys(state, net.body)
+        return weight_files.load_strictly(net.body, state, _head_prefixes(net.body), self.name, weights)
 
 
 class Uncut(Timm):
-    """Any other network: all of it is the last stage."""
+    """Any other network. All of it is the last stage, which gives the embedding."""
 
     pools_first = False
 
-    def cut(self, body: Any) -> dict[int, list[str]]:
+    def __init__(self, net: nn.Module, name: str, size: Size | None, body: Any) -> None:
+        super().__init__(net, name, size, body)
         self.uncut = f"styledg does not know where the stages of a {type(body).__name__} end"
-        return {STEM: [], 0: [], 1: [], 2: [], 3: list(dict.fromkeys(key.split(".")[0] for key in body.state_dict()))}
+
+    def cut(self, body: Any) -> dict[int, list[str]]:
+        return {STEM: [], 0: [], 1: [], 2: [], 3: _top_level(body.state_dict())}
 
     def run(self, net: Any, stage: int, x: Tensor) -> Tensor:
-        return net.body.forward_head(net.body.forward_features(x), pre_logits=True) if stage == 3 else x
+        if stage != 3:
+            return x
+        features = net.body.forward_features(x)
+        return net.body.forward_head(features, pre_logits=True)
 
     def to_map(self, x: Tensor) -> Tensor:
         raise UserError(f"{self.name} has no feature maps: {self.uncut}. Pass another --backbone, method or mode.")
@@ -142,12 +192,24 @@ class Patched(Timm):
 
     def __init__(self, net: nn.Module, name: str, size: Size | None, body: Any) -> None:
         super().__init__(net, name, size, body)
-        patches = getattr(body, "patch_embed", None) or body.stem
-        self.grid, side = tuple(patches.grid_size), patches.patch_size[0]
-        for flag, length in zip(("--image-size ", "--set width="), sides(size) if size else ()):
-            if length % side:
-                near = " or ".join(str(n * side) for n in (length // side, length // side + 1) if n)
-                raise UserError(f"{name} has patches of {side} px, which do not divide {length}. Pass {flag}{near}.")
+        patch_embedding = getattr(body, "patch_embed", None) or body.stem
+        self.grid = tuple(patch_embedding.grid_size)
+        patch_size = patch_embedding.patch_size[0]
+        if size:
+            height, width = sides(size)
+            self._check_side(height, patch_size, "--image-size ")
+            self._check_side(width, patch_size, "--set width=")
+
+    def _check_side(self, length: int, patch_size: int, flag: str) -> None:
+        """Refuse an image side that is no multiple of the patch size, and name the nearest multiples."""
+        if length % patch_size == 0:
+            return
+        below = length // patch_size * patch_size
+        above = below + patch_size
+        nearest = f"{below} or {above}" if below else str(above)
+        raise UserError(
+            f"{self.name} has patches of {patch_size} px, which do not divide {length}. Pass {flag}{nearest}."
+        )
 
     def embed(self, net: Any, x: Tensor) -> Tensor:
         return super().embed(net, net.body.norm(x.float()))
@@ -160,10 +222,10 @@ class Patched(Timm):
 
 
 class Swins(Patched):
-    """Stages give (B, H, W, C)."""
+    """Swin transformers. Their stages give (B, H, W, C)."""
 
     def cut(self, body: Any) -> dict[int, list[str]]:
-        return {STEM: ["patch_embed"], **_quarters(_children(body, "layers"))}
+        return {STEM: ["patch_embed"], **_quarters(body, "layers")}
 
     def to_map(self, x: Tensor) -> Tensor:
         return x.permute(0, 3, 1, 2)
@@ -175,71 +237,104 @@ class Swins(Patched):
 class Mlps(Patched):
     """MLP-Mixer, ResMLP and gMLP. Stages give (B, tokens, C), and each is a quarter of the blocks."""
 
-    prefix = 0  # tokens before the patches'
+    prefix_tokens = 0  # So many tokens stand before the patch tokens.
 
     def cut(self, body: Any) -> dict[int, list[str]]:
-        return {STEM: ["stem"], **_quarters(_children(body, "blocks"))}
+        return {STEM: ["stem"], **_quarters(body, "blocks")}
 
     def to_map(self, x: Tensor) -> Tensor:
-        return x[:, self.prefix :].unflatten(1, self.grid).permute(0, 3, 1, 2)
+        patches = x[:, self.prefix_tokens :]
+        return patches.unflatten(1, self.grid).permute(0, 3, 1, 2)
 
     def from_map(self, changed: Tensor, x: Tensor) -> Tensor:
-        return torch.cat([x[:, : self.prefix], changed.permute(0, 2, 3, 1).flatten(1, 2)], 1)
+        prefix = x[:, : self.prefix_tokens]
+        patches = changed.permute(0, 2, 3, 1).flatten(1, 2)
+        return torch.cat([prefix, patches], 1)
 
 
 class Vits(Mlps):
-    """Under a class token, the embedding is that token beside the mean patch token, each at one fixed length."""
+    """Vision transformers, whose tokens are read as a mixer's are.
+
+    Under a class token, the embedding is that token beside the mean patch token, each at one fixed length.
+    """
 
     def __init__(self, net: Any, name: str, size: Size | None, body: Any) -> None:
         super().__init__(net, name, size, body)
-        self.prefix = body.num_prefix_tokens
-        self.class_token = body.global_pool == "token" and OWN_POOLING not in net.arguments
-        self.width *= 2 if self.class_token else 1
+        self.prefix_tokens = body.num_prefix_tokens
+        self.joins_mean_patch = body.global_pool == "token" and OWN_POOLING not in net.arguments
+        if self.joins_mean_patch:
+            self.width *= 2
 
     def cut(self, body: Any) -> dict[int, list[str]]:
         stem = ["patch_embed", "cls_token", "dist_token", "reg_token", "pos_embed", "norm_pre"]
-        return {STEM: stem, **_quarters(_children(body, "blocks"))}
+        return {STEM: stem, **_quarters(body, "blocks")}
 
     def run(self, net: Any, stage: int, x: Tensor) -> Tensor:
         if stage == STEM:
-            return net.body.norm_pre(net.body._pos_embed(net.body.patch_embed(x)))
+            patches = net.body.patch_embed(x)
+            tokens = net.body._pos_embed(patches)
+            return net.body.norm_pre(tokens)
         return super().run(net, stage, x)
 
     def thinned(self, x: Tensor, share: float) -> Tensor:
-        patches = x.shape[1] - self.prefix
-        kept = torch.rand(len(x), patches, device=x.device).argsort(1)[:, : max(1, round(patches * (1 - share)))]
-        return torch.cat([x[:, : self.prefix], x[torch.arange(len(x))[:, None], self.prefix + kept]], 1)
+        patch_count = x.shape[1] - self.prefix_tokens
+        kept_count = max(1, round(patch_count * (1 - share)))
+        shuffled = torch.rand(len(x), patch_count, device=x.device).argsort(1)
+        token_index = self.prefix_tokens + shuffled[:, :kept_count]
+        image_index = torch.arange(len(x))[:, None]
+        prefix = x[:, : self.prefix_tokens]
+        return torch.cat([prefix, x[image_index, token_index]], 1)
 
     def embed(self, net: Any, x: Tensor) -> Tensor:
         tokens = net.body.norm(x.float())
         pooled = net.body.forward_head(tokens, pre_logits=True).float()
-        if not self.class_token:
+        if not self.joins_mean_patch:
             return pooled
-        return torch.cat([_fixed_length(pooled), _fixed_length(tokens[:, self.prefix :].mean(1))], 1)
+        class_token = _fixed_length(pooled)
+        mean_patch = _fixed_length(tokens[:, self.prefix_tokens :].mean(1))
+        return torch.cat([class_token, mean_patch], 1)
 
     def embed_positions(self, net: Any, x: Tensor) -> Tensor:
-        """Each token stands in for both halves of the embedding."""
-        tokens = self.to_map(net.body.fc_norm(net.body.norm(x.float())))
-        return _fixed_length(tokens).repeat(1, 2, 1, 1) if self.class_token else tokens
+        tokens = net.body.fc_norm(net.body.norm(x.float()))
+        patches = self.to_map(tokens)
+        if not self.joins_mean_patch:
+            return patches
+        # Each token stands in for both halves of the embedding.
+        return _fixed_length(patches).repeat(1, 2, 1, 1)
 
 
 def _fixed_length(x: Tensor) -> Tensor:
-    """Entries near 1, as after a norm layer, so that the usual rates suit the head."""
+    """Scale each vector so that its entries are near 1, as after a norm layer. The usual rates then suit the head."""
     return F.normalize(x, dim=1) * math.sqrt(x.shape[1])
 
 
-FAMILIES = dict.fromkeys(CUTS, Timm) | {"VisionTransformer": Vits, "SwinTransformer": Swins, "MlpMixer": Mlps}
+# By the name of timm's class.
+FAMILIES: dict[str, type[Timm]] = {
+    **dict.fromkeys(CUTS, Timm),
+    "VisionTransformer": Vits,
+    "SwinTransformer": Swins,
+    "MlpMixer": Mlps,
+}
+
+
+def _family_of(body: Any) -> type[Timm]:
+    patch_embedding = getattr(body, "patch_embed", None)
+    if hasattr(patch_embedding, "backbone"):  # This is a hybrid, whose patches are no grid of pixels.
+        return Uncut
+    for container in ("blocks", "layers", "stages"):
+        blocks = getattr(body, container, None)
+        if isinstance(blocks, nn.Sequential) and len(blocks) < 4:  # They are too few for four stages.
+            return Uncut
+    return FAMILIES.get(_kind(body), Uncut)
 
 
 def build(net: Any, name: str, size: Size | None) -> Family:
-    """From code alone, without the network."""
+    """Put one of timm's networks on `net`, without pretrained weights. Nothing is downloaded."""
     if name in dinov2.DINOV2_WIDTHS and size and not net.arguments:
         return Vits(net, name, size, dinov2.Dinov2(dinov2.DINOV2_WIDTHS[name], sides(size)))
     try:
         body = _create(name, size, net.arguments)
     except (RuntimeError, AssertionError, AttributeError, TypeError, ValueError) as error:
         raise UserError(f"timm cannot build {name} ({first_line(error)}). Check --backbone and --image-size.") from None
-    hybrid = hasattr(getattr(body, "patch_embed", None), "backbone")  # its patches are no grid of pixels
-    parts = (getattr(body, part, None) for part in ("blocks", "layers", "stages"))
-    shallow = any(isinstance(part, nn.Sequential) and len(part) < 4 for part in parts)
-    return (Uncut if hybrid or shallow else FAMILIES.get(_kind(body), Uncut))(net, name, size, body)
+    family = _family_of(body)
+    return family(net, name, size, body)

@@ -3,7 +3,7 @@
 import argparse
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,98 +15,177 @@ from styledg.backbones.family import RESNETS
 from styledg.runtime import files
 from styledg.runtime.errors import UserError, first_line, some
 
-OWN_POOLING = "own_pooling=true"  # among a network's arguments: the embedding is what its own head takes
-OWN_WEIGHTS = "pretrained"  # as --weights: those that come with the backbone's name
+OWN_POOLING = "own_pooling=true"  # Among a network's arguments, this makes the embedding what its own head takes.
+OWN_WEIGHTS = "pretrained"  # As --weights, this asks for the weights that come with the backbone's name.
+FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".pkl")
+DINOV2_SIZES = {384: "small", 768: "base", 1024: "large"}  # By width. Any other is the giant.
 
 
 def split_prefix(weights: str) -> tuple[Path, str | None]:
-    """FILE#PREFIX names one of several networks in a file."""
+    """Split FILE#PREFIX, which names one of several networks in a file. A file's own name may hold a # too."""
     file, _, prefix = weights.rpartition("#")
-    return (Path(file), prefix) if Path(file).is_file() and not Path(weights).is_file() else (Path(weights), None)
+    if Path(file).is_file() and not Path(weights).is_file():
+        return Path(file), prefix
+    return Path(weights), None
 
 
 def weights_identity(weights: str) -> str:
-    """A file is known by its content, so moving it is no change and replacing it is one."""
+    """What a run records of --weights. A file is known by its content, so it may be moved but not replaced."""
     path, prefix = split_prefix(weights)
-    return f"file {files.file_digest(path)}{'#' + prefix if prefix else ''}" if path.is_file() else weights
+    if not path.is_file():
+        return weights
+    identity = f"file {files.file_digest(path)}"
+    if prefix:
+        identity += f"#{prefix}"
+    return identity
 
 
 def with_weights(changes: Mapping[str, Any], backbone: str, weights: str) -> dict[str, Any]:
-    """`changes` to a preset of this backbone and weights, with the weights that then apply."""
-    backbone, chosen = changes.get("backbone", backbone), str(changes.get("weights", weights) or "none")
-    if backbone not in RESNETS and "backbone" in changes and "weights" not in changes:
-        chosen = OWN_WEIGHTS  # the preset's are another network's
-    elif backbone in RESNETS and chosen == OWN_WEIGHTS:
-        chosen = "timm/{backbone}.a1_in1k"
-    return {**changes, "weights": chosen.replace("{backbone}", str(backbone))}
+    """Add the weights that apply to a user's `changes` to a preset. `backbone` and `weights` are the preset's."""
+    backbone = changes.get("backbone", backbone)
+    weights = str(changes.get("weights", weights) or "none")
+    if backbone in RESNETS:
+        if weights == OWN_WEIGHTS:
+            weights = "timm/{backbone}.a1_in1k"
+    elif "backbone" in changes and "weights" not in changes:
+        weights = OWN_WEIGHTS  # The preset's weights are another network's.
+    return {**changes, "weights": weights.replace("{backbone}", str(backbone))}
 
 
 def refuse_transformers(name: str) -> None:
-    if match := re.search(r"dinov2-(with-registers-)?(small|base|large|giant)$", name):
-        twin = f"vit_{match[2]}_patch14_{'reg4_' * bool(match[1])}dinov2.lvd142m"
-        raise UserError(
-            f"that is transformers' DINOv2. For the same weights from timm, pass --backbone {twin} --weights pretrained"
-        )
+    """Refuse a name under which the library transformers has DINOv2."""
+    match = re.search(r"dinov2-(with-registers-)?(small|base|large|giant)$", name)
+    if match:
+        raise _transformers_error(size=match[2], has_registers=bool(match[1]))
+
+
+def _refuse_transformers_state(state: Mapping[str, Tensor]) -> None:
+    """Refuse DINOv2's weights under the key names of the library transformers."""
+    if "embeddings.cls_token" in state and "embeddings.mask_token" in state:
+        width = state["embeddings.cls_token"].shape[-1]
+        size = DINOV2_SIZES.get(width, "giant")
+        raise _transformers_error(size, has_registers="embeddings.register_tokens" in state)
+
+
+def _transformers_error(size: str, has_registers: bool) -> UserError:
+    registers = "reg4_" if has_registers else ""
+    twin = f"vit_{size}_patch14_{registers}dinov2.lvd142m"
+    return UserError(
+        f"that is transformers' DINOv2. For the same weights from timm, pass --backbone {twin} --weights pretrained"
+    )
 
 
 def why_unavailable(error: Exception, name: str) -> str:
-    if getattr(getattr(error, "response", None), "status_code", None) in (401, 403):
+    """Say why the repository or file `name` could not be read."""
+    response = getattr(error, "response", None)
+    if getattr(response, "status_code", None) in (401, 403):
         return f"it is gated, private or misspelt: ask for access at huggingface.co/{name}, then run `hf auth login`"
     return first_line(error)
 
 
-def normalisation(weights: str) -> Any:
-    """The mean and deviation that come with a repository's weights, or with a file that has timm's config beside it."""
-    path = split_prefix(weights)[0]
-    if not path.is_file() and "/" not in weights:
-        return None
+def normalisation(weights: str) -> tuple[Sequence[float] | None, Sequence[float] | None]:
+    """The inputs' mean and deviation, as timm's config for these weights gives them. Without one, both are None."""
+    path = _config_path(weights)
+    if path is None or not path.is_file():
+        return None, None
+    config = files.read_json(path, "Correct or remove it.")
+    config = config.get("pretrained_cfg", config)
+    if "mean" not in config:
+        return None, None
+    return tuple(config["mean"]), tuple(config["std"])
+
+
+def _config_path(weights: str) -> Path | None:
+    """A file's config stands beside it, and a repository's is downloaded."""
+    path, _ = split_prefix(weights)
     if path.is_file():
-        config = path.with_name("config.json")
-    else:
-        from huggingface_hub import errors, hf_hub_download
+        return path.with_name("config.json")
+    if "/" not in weights:
+        return None
+    from huggingface_hub import errors, hf_hub_download
 
-        try:
-            config = Path(hf_hub_download(weights, "config.json"))
-        except errors.EntryNotFoundError:
-            return None
-    found = files.read_json(config, "Correct or remove it.") if config.is_file() else {}
-    found = found.get("pretrained_cfg", found)
-    return (tuple(found["mean"]), tuple(found["std"])) if "mean" in found else None
+    try:
+        return Path(hf_hub_download(weights, "config.json"))
+    except errors.EntryNotFoundError:
+        return None
 
 
-def fetch_weights(backbone: str, weights: str, wanted: Collection[str] = ("conv1.weight",)) -> dict[str, Tensor]:
+def fetch_weights(backbone: str, weights: str, network_keys: Collection[str]) -> dict[str, Tensor]:
     """A state dict from a file, a Hugging Face repository (`owner/name`) or a torchvision weights name.
 
-    `wanted` are the network's keys, by which it is found inside a file that another trainer wrote.
+    The network is found by its `network_keys` inside a file that another trainer wrote.
     """
-    alternatives = (
-        "Pass --weights a torchvision name (IMAGENET1K_V1), a Hugging Face repository "
-        f"(timm/{backbone if backbone != 'tiny' else 'resnet18'}.a1_in1k), a file, or none for random weights."
-    )
-    if backbone not in RESNETS:
-        alternatives = f"Pass --weights {OWN_WEIGHTS}, a Hugging Face repository, a file, or none for random weights."
+    fix = _alternatives(backbone)
     path, prefix = split_prefix(weights)
     if path.is_file() and path.suffix != ".safetensors":
-        with torch.serialization.safe_globals([argparse.Namespace]):  # plain data, which timm and MAE save
-            return unwrap(files.read_pth(path, [], alternatives), wanted, path, prefix)
-    try:
-        if path.suffix in (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".pkl"):
-            content = load_file(path)
-        elif "/" in weights:
-            from timm.models import load_state_dict_from_hf
+        with torch.serialization.safe_globals([argparse.Namespace]):  # This is plain data, which timm and MAE save.
+            content = files.read_pth(path, [], fix)
+    else:
+        try:
+            content = _read_through_library(backbone, weights, path)
+        except Exception as error:  # Each of the three libraries has its own errors for a missing file or network.
+            cause = why_unavailable(error, weights)
+            raise UserError(f"cannot get the weights {weights} for {backbone} ({cause}).\n{fix}") from None
+    return unwrap(content, network_keys, path, prefix)
 
-            content = load_state_dict_from_hf(weights, weights_only=True)
-        else:
-            from torchvision.models import get_model_weights
 
-            content = get_model_weights(backbone)[weights].get_state_dict(check_hash=True, weights_only=True)
-    except Exception as error:  # three libraries, each with its own errors for a missing file or network
-        cause = why_unavailable(error, weights)
-        raise UserError(f"cannot get the weights {weights} for {backbone} ({cause}).\n{alternatives}") from None
-    return unwrap(content, wanted, path, prefix)
+def _alternatives(backbone: str) -> str:
+    """Tell the user what --weights takes for this backbone."""
+    if backbone not in RESNETS:
+        return f"Pass --weights {OWN_WEIGHTS}, a Hugging Face repository, a file, or none for random weights."
+    example = "resnet18" if backbone == "tiny" else backbone
+    return (
+        "Pass --weights a torchvision name (IMAGENET1K_V1), a Hugging Face repository "
+        f"(timm/{example}.a1_in1k), a file, or none for random weights."
+    )
+
+
+def _read_through_library(backbone: str, weights: str, path: Path) -> dict[str, Any]:
+    if path.suffix in FILE_SUFFIXES:  # This is a safetensors file, or a missing file that load_file then reports.
+        return load_file(path)
+    if "/" in weights:
+        from timm.models import load_state_dict_from_hf
+
+        return load_state_dict_from_hf(weights, weights_only=True)
+    from torchvision.models import get_model_weights
+
+    return get_model_weights(backbone)[weights].get_state_dict(check_hash=True, weights_only=True)
+
+
+def unwrap(
+    content: Mapping[Any, Any], network_keys: Collection[str], path: Path, named_prefix: str | None
+) -> dict[str, Tensor]:
+    """The tensors under the prefix that holds most of the network's keys, or under the one that the user named.
+
+    Nested dictionaries count as prefixes.
+    """
+    state = dict(_flatten(content))
+    _refuse_transformers_state(state)
+    counts = _count_by_prefix(state, network_keys)
+    if not counts:
+        return state
+    most = max(counts.values())
+    best = [prefix for prefix, count in counts.items() if count == most]
+    best.sort(key=len)
+    shortest = best[0]
+
+    if named_prefix is not None:
+        prefix = named_prefix.removesuffix(".") + "."
+        if prefix not in counts:
+            raise UserError(f"{path} has no network under '{named_prefix}'. Choose from: {some(best)}")
+    elif "model." in best:  # Our own checkpoints keep the network there, and so do torchvision's.
+        prefix = "model."
+    elif all(_same_weights(state, network_keys, shortest, other) for other in best[1:]):
+        prefix = shortest
+    else:
+        raise UserError(f"{path} holds several networks, under {some(best)}. Name one: --weights '{path}#{shortest}'")
+    if prefix:
+        print(f"Removed the prefix '{prefix}' from the keys of {path}")
+    return {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
 
 
 def _flatten(content: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+    """Yield every tensor in nested dictionaries, under its dotted key."""
     for key, value in content.items():
         if isinstance(value, Tensor):
             yield f"{prefix}{key}", value
@@ -114,60 +193,48 @@ def _flatten(content: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str
             yield from _flatten(value, f"{prefix}{key}.")
 
 
-def unwrap(content: Mapping[Any, Any], wanted: Collection[str], path: Path, chosen: str | None) -> dict[str, Tensor]:
-    """The tensors under the prefix that most of the wanted keys have. Nested dictionaries count as prefixes."""
-    flat = dict(_flatten(content))
-    if "embeddings.cls_token" in flat and "embeddings.mask_token" in flat:
-        size = {384: "small", 768: "base", 1024: "large"}.get(flat["embeddings.cls_token"].shape[-1], "giant")
-        refuse_transformers(f"dinov2-{'with-registers-' * ('embeddings.register_tokens' in flat)}{size}")
-    votes: Counter[str] = Counter()
-    for key in flat:
-        parts = key.split(".")
-        prefixes = ("".join(f"{part}." for part in parts[:depth]) for depth in range(len(parts)))
-        votes.update(prefix for prefix in prefixes if key.removeprefix(prefix) in wanted and ".num_batches" not in key)
-    if not votes:
-        return flat
-    best = sorted((prefix for prefix, count in votes.items() if count == max(votes.values())), key=len)
+def _count_by_prefix(state: Mapping[str, Tensor], network_keys: Collection[str]) -> Counter[str]:
+    """Count how many of the network's keys stand under each prefix, the empty one included."""
+    counts: Counter[str] = Counter()
+    for key in state:
+        if ".num_batches" in key:
+            continue
+        prefix = ""
+        for part in key.split("."):
+            if key.removeprefix(prefix) in network_keys:
+                counts[prefix] += 1
+            prefix += f"{part}."
+    return counts
 
-    def under(prefix: str) -> dict[str, Tensor]:
-        return {key.removeprefix(prefix): value for key, value in flat.items() if key.startswith(prefix)}
 
-    def same(other: str) -> bool:
-        keys = [key for key in wanted if best[0] + key in flat and other + key in flat]
-        return all(torch.equal(flat[best[0] + key], flat[other + key]) for key in keys)
-
-    if chosen is not None:
-        prefix = f"{chosen.removesuffix('.')}."
-        if prefix not in votes:
-            raise UserError(f"{path} has no network under '{chosen}'. Choose from: {some(best)}")
-    elif "model." in best:  # our own checkpoints' place, and torchvision's
-        prefix = "model."
-    elif all(map(same, best[1:])):
-        prefix = best[0]
-    else:
-        raise UserError(f"{path} holds several networks, under {some(best)}. Name one: --weights '{path}#{best[0]}'")
-    if prefix:
-        print(f"Removed the prefix '{prefix}' from the keys of {path}")
-    return under(prefix)
+def _same_weights(state: Mapping[str, Tensor], network_keys: Collection[str], first: str, second: str) -> bool:
+    """Whether two prefixes hold equal tensors for all of the network's keys that both have."""
+    shared_keys = [key for key in network_keys if first + key in state and second + key in state]
+    return all(torch.equal(state[first + key], state[second + key]) for key in shared_keys)
 
 
 def load_strictly(
-    net: nn.Module, loaded: Mapping[str, Tensor], head: tuple[str, ...], backbone: str, weights: str
+    net: nn.Module, state: Mapping[str, Tensor], head_prefixes: tuple[str, ...], backbone: str, weights: str
 ) -> dict[str, Tensor]:
-    """Everything has to fit but the keys that start with one of `head`, which are returned."""
-    rest = {key: value for key, value in loaded.items() if key.startswith(head)}
-    own = {key: value for key, value in net.state_dict().items() if not key.startswith(head)}
-    loaded = {key: value for key, value in loaded.items() if not key.startswith(head)}
-    wrong = [
-        str(key)
-        for key in own | loaded
-        if not key.endswith("num_batches_tracked")  # absent from older files
-        and getattr(own.get(key), "shape", None) != getattr(loaded.get(key), "shape", ())
-    ]
-    if wrong:
+    """Load `state` into `net`. Everything has to fit but the head's tensors, which are returned instead."""
+    head = {key: value for key, value in state.items() if key.startswith(head_prefixes)}
+    loaded = {key: value for key, value in state.items() if not key.startswith(head_prefixes)}
+    expected = {key: value for key, value in net.state_dict().items() if not key.startswith(head_prefixes)}
+    misfits = [key for key in expected | loaded if not _fits(key, expected, loaded)]
+    if misfits:
         raise UserError(
-            f"the weights {weights} do not fit {backbone}: {some(wrong, 2)} are missing, extra or of another "
+            f"the weights {weights} do not fit {backbone}: {some(misfits, 2)} are missing, extra or of another "
             "shape. Pass a matching --backbone and --weights."
         )
     net.load_state_dict(net.state_dict() | loaded)
-    return rest
+    return head
+
+
+def _fits(key: str, expected: Mapping[str, Tensor], loaded: Mapping[str, Tensor]) -> bool:
+    if key.endswith("num_batches_tracked"):  # Older files lack these.
+        return True
+    if key not in expected:
+        return False
+    if key not in loaded:
+        return expected[key].ndim == 0  # Only a scalar may be missing.
+    return expected[key].shape == loaded[key].shape
