@@ -1,4 +1,4 @@
-"""What is kept of a model's sources: the bank of each one's mean style at each stage, and a profile of their images."""
+"""The style bank, which holds each source's mean style at each stage."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,42 +14,53 @@ from styledg.runtime.errors import UserError
 from styledg.runtime.runs import Record
 from styledg.training.style_statistics import STAGES, MovingAverage
 
-MIXED = "mixed"  # the name of `mixture` among a bank's domains
+MIXED = "mixed"  # The name that the `mixture` has among a bank's domains.
 
 
 @dataclass(frozen=True)
 class Bank:
     domains: list[str]
-    mean: list[Tensor]  # per stage, (sources, channels)
-    std: list[Tensor]
-    val_distance: Tensor  # (stages, images): from each source validation image to its nearest source
+    mean: list[Tensor]  # (sources, C) for each stage
+    std: list[Tensor]  # (sources, C) for each stage
+    val_distance: Tensor  # (stages, images): how far each source validation image is from its nearest source
 
     def distances(self, stage: int, style: Tensor) -> Tensor:
-        """Euclidean, from each image's [mu, sigma] (thesis Eq. 6) (B, 2, C) to each source's; (B, sources)."""
-        centroids = torch.stack([self.mean[stage], self.std[stage]], 1)
-        return (style[:, None] - centroids).flatten(2).norm(dim=2)
+        """Euclidean distances (B, sources) from each image's style (B, 2, C) to each source's, as in thesis Eq. 6."""
+        centroids = torch.stack([self.mean[stage], self.std[stage]], 1)  # (sources, 2, C)
+        differences = style[:, None] - centroids
+        return differences.flatten(2).norm(dim=2)
 
     def to(self, device: torch.device) -> "Bank":
-        return replace(self, mean=[own.to(device) for own in self.mean], std=[own.to(device) for own in self.std])
+        mean = [stage.to(device) for stage in self.mean]
+        std = [stage.to(device) for stage in self.std]
+        return replace(self, mean=mean, std=std)
 
     def far_beyond(self, stage: int, quantile: float) -> float:
         """The distance to the nearest source within which that share of source validation images lie."""
         return float(self.val_distance[stage].quantile(quantile))
 
     def averaged(self) -> "Bank":
-        """Thesis Eq. 18-19: interpolate every stage to stage 0's width, average, and tile back."""
+        """Thesis Eq. 18-19: the bank of the mode `average`, with one style for all stages."""
+        return replace(self, mean=_average_over_stages(self.mean), std=_average_over_stages(self.std))
 
-        def merge(stages: list[Tensor]) -> list[Tensor]:
-            width = stages[0].shape[1]
-            aligned = [F.interpolate(s[:, None], width, mode="linear", align_corners=True)[:, 0] for s in stages]
-            mean = torch.stack(aligned).mean(0)
-            return [mean[:, torch.arange(s.shape[1], device=s.device) % width] for s in stages]
 
-        return replace(self, mean=merge(self.mean), std=merge(self.std))
+def _average_over_stages(stages: list[Tensor]) -> list[Tensor]:
+    """Thesis Eq. 18-19: interpolate every stage to stage 0's width and average. Each stage gets the result, tiled."""
+    width = stages[0].shape[1]
+    aligned = [F.interpolate(stage[:, None], width, mode="linear", align_corners=True)[:, 0] for stage in stages]
+    average = torch.stack(aligned).mean(0)  # (sources, width)
+    tiled = []
+    for stage in stages:
+        channels = torch.arange(stage.shape[1], device=stage.device)
+        tiled.append(average[:, channels % width])
+    return tiled
 
 
 def exact_mean(styles: Iterable[list[Tensor]]) -> list[Tensor]:
-    """Per stage, (2, C). Summed per image in float64, so the batch size does not matter."""
+    """The mean style, (2, C) for each stage, of batches that are (B, 2, C) for each stage.
+
+    The images are summed in float64, so the batch size does not matter.
+    """
     totals: list[Any] = [0.0] * len(STAGES)
     count = 0
     for batch in styles:
@@ -59,45 +70,69 @@ def exact_mean(styles: Iterable[list[Tensor]]) -> list[Tensor]:
 
 
 def moving_average(styles: Iterable[list[Tensor]], average: MovingAverage) -> list[Tensor]:
-    """Per stage, (2, C): the thesis's estimate, from the batches in turn."""
-    stored: list[Any] = [0.0] * len(STAGES)
-    for update, batch in enumerate(styles):
-        stored = [average.update(old, style.mean(0), update) for old, style in zip(stored, batch)]
-    return stored
+    """Thesis Eq. 15: estimate the mean style, (2, C) for each stage, from the batches in turn."""
+    estimates: list[Any] = [0.0] * len(STAGES)
+    for step, batch in enumerate(styles):
+        estimates = [average.update(estimate, style.mean(0), step) for estimate, style in zip(estimates, batch)]
+    return estimates
 
 
 def mixture(sources: Sequence[Sequence[Tensor]], images: Sequence[int]) -> list[Tensor]:
-    """The mean of MixStyle's statistics over random pairs and lambdas: the sources' own, weighted by their images."""
+    """The mean of MixStyle's statistics over random pairs and lambdas, (2, C) for each stage.
+
+    It equals the mean of the sources' styles, each weighted by its number of images.
+    """
     shares = torch.tensor(images) / sum(images)
-    return [torch.einsum("s,spc->pc", shares, torch.stack(styles)) for styles in zip(*sources)]
+    return [torch.einsum("s,spc->pc", shares, styles) for styles in _stack_by_stage(sources)]
+
+
+def _stack_by_stage(sources: Iterable[Sequence[Tensor]]) -> list[Tensor]:
+    """Turn each source's (2, C) at each stage into (sources, 2, C) for each stage."""
+    return [torch.stack(styles) for styles in zip(*sources)]
 
 
 def assemble(by_domain: Mapping[str, Sequence[Tensor]], validation: Iterable[list[Tensor]] = ()) -> Bank:
-    stacked = list(map(torch.stack, zip(*by_domain.values())))
-    mean, std = ([stage[:, part].clone() for stage in stacked] for part in (0, 1))
-    bank = Bank(list(by_domain), mean, std, torch.empty(len(stacked), 0))
-    nearest = [torch.stack([bank.distances(*own).amin(1) for own in enumerate(batch)]) for batch in validation]
-    return replace(bank, val_distance=torch.cat([bank.val_distance, *nearest], 1))
+    """Make a bank from each source's mean styles. `validation` gives the styles of validation images in batches."""
+    stages = _stack_by_stage(by_domain.values())
+    mean = [styles[:, 0].clone() for styles in stages]
+    std = [styles[:, 1].clone() for styles in stages]
+    no_distances = torch.empty(len(stages), 0)
+    bank = Bank(list(by_domain), mean, std, no_distances)
+
+    distances = [no_distances]
+    for batch in validation:
+        to_nearest = [bank.distances(stage, styles).amin(1) for stage, styles in enumerate(batch)]
+        distances.append(torch.stack(to_nearest))
+    return replace(bank, val_distance=torch.cat(distances, 1))
 
 
 def save(bank: Bank, folder: Path, settings: Mapping[str, Any], provenance: Mapping[str, Any]) -> None:
-    head = {"format": files.FORMAT, "settings": dict(settings), "domains": bank.domains}
-    readable = {name: [stage.tolist() for stage in vars(bank)[name]] for name in ("mean", "std", "val_distance")}
+    """Write bank.pth, and the same numbers as bank.json. The JSON comes last, since it marks the job done."""
+    header = {"format": files.FORMAT, "settings": dict(settings), "domains": bank.domains}
+    as_lists = {
+        "mean": [stage.tolist() for stage in bank.mean],
+        "std": [stage.tolist() for stage in bank.std],
+        "val_distance": [stage.tolist() for stage in bank.val_distance],
+    }
     (folder / "bank.json").unlink(missing_ok=True)
-    files.write_pth(folder / "bank.pth", head | vars(bank))
-    files.write_json(folder / "bank.json", head | dict(provenance) | readable)
+    files.write_pth(folder / "bank.pth", header | vars(bank))
+    files.write_json(folder / "bank.json", header | dict(provenance) | as_lists)
 
 
 def load(folder: Path, device: torch.device, extract: str) -> Bank | None:
-    """`extract` is the command that makes this bank. A model without maps has none."""
-    if not (folder / "bank.pth").exists():
+    """Read a run's bank, or None for a model without maps. `extract` is the command that makes it, for errors."""
+    path = folder / "bank.pth"
+    if not path.exists():
         raise UserError(f"there is no style bank in {folder}. Run: {extract}")
-    content = runs.read_bound(folder / "bank.pth", ["domains"], extract)
-    return Bank(*(content[name] for name in Bank.__annotations__)).to(device) if content["domains"] else None
+    content = runs.read_bound(path, ["domains"], extract)
+    if not content["domains"]:
+        return None
+    bank = Bank(content["domains"], content["mean"], content["std"], content["val_distance"])
+    return bank.to(device)
 
 
 def kept(folder: Path, make: Callable[[], Bank], overwrite: bool, device: torch.device, made: Record) -> Bank | None:
-    """For a job that extracts its own bank, unless it has done so before."""
+    """Load the bank of a job that extracts its own. If need be, `make` it first. `made` is its provenance."""
     settings = {"checkpoint": files.file_digest(folder / "model.pth")}
     if runs.needs_work(folder / "bank.json", settings, overwrite, folder / "bank.pth"):
         save(make(), folder, settings, made)

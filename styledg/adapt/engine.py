@@ -16,37 +16,64 @@ from styledg.data.batches import Batches, inference_batch_size
 from styledg.data.pixel_cache import CachedImage
 from styledg.runtime import devices
 from styledg.runtime.errors import progress
-from styledg.training.stage_cache import StageCache, embedding_of, shared_outputs
+from styledg.training.stage_cache import Output, StageCache, embedding_of, shared_outputs
 
 
 class Engine:
-    """A checkpoint with what is known of its sources, ready to be looked through."""
+    """A checkpoint with what is known of its sources. It turns batches of pixels into `Views`."""
 
     def __init__(
         self, checkpoint: models.Checkpoint, bank: Bank | None, precision: str, profile: Profile | None = None
     ) -> None:
-        self.checkpoint, self.classes, self.bank, self.profile = checkpoint, checkpoint.classes, bank, profile
-        self.trained, self.folded = checkpoint.model, models.for_inference(checkpoint.model)
-        self.device, self.image_size = checkpoint.model.fc.weight.device, checkpoint.image_size
+        self.checkpoint = checkpoint
+        self.classes = checkpoint.classes
+        self.image_size = checkpoint.image_size
+        self.bank = bank
+        self.profile = profile
+        self.trained = checkpoint.model
+        self.folded = models.for_inference(checkpoint.model)  # This quicker copy is the one that runs.
+        self.device = checkpoint.model.fc.weight.device
         self.precision = devices.precision(precision, self.device, training=False)
-        if self.precision != "fp32":  # or autocast would cast the weights again for every pass
-            for conv in (module for module in self.folded.modules() if isinstance(module, nn.Conv2d)):
-                conv.to(devices.DTYPES[self.precision])
-        elif self.device.type == "cpu" and self.folded.family.foldable:
-            resnet.fuse(self.folded)
+        self._speed_up_convolutions()
         self.batch_size = inference_batch_size(self.image_size, self.device, self.precision)
 
+    def _speed_up_convolutions(self) -> None:
+        if self.precision != "fp32":
+            # The weights are cast once, or autocast would cast them again for every pass.
+            for module in self.folded.modules():
+                if isinstance(module, nn.Conv2d):
+                    module.to(devices.DTYPES[self.precision])
+        elif self.device.type == "cpu" and self.folded.family.foldable:
+            resnet.fuse(self.folded)
+
     def apply(self, looks: Sequence[Callable[[Views], Any]], pixels: Tensor, stored: Stored | None = None) -> list[Any]:
+        """Call each function in `looks` on the same views of one batch, and return their results."""
         with torch.no_grad(), devices.autocast(self.device, self.precision):
             views = Views(self.folded, self.bank, pixels.to(self.device), stored)
             return [look(views) for look in looks]
 
     def stream(self, images: list[CachedImage], batch_size: int | None = None, varied: bool = False) -> Iterator[Batch]:
-        """Batches of cached images, with what their frozen stages gave, if asked also in the views to average."""
-        ready, size, views = [], batch_size or self.batch_size, self.checkpoint.averaged_views * varied
-        if (last := self.checkpoint.cached_up_to) is not None:
-            cache = StageCache(self.trained, images[0], self.image_size, self.precision)
-            ready = cache.fill([*shared_outputs(self.trained, last), *map(embedding_of, views)], images)
-        batches = Batches(images, self.image_size, self.device)(torch.arange(len(images)), size)
-        for start, (pixels, _) in zip(progress(range(0, len(images), size), "batches"), batches):
-            yield pixels, {output: partial(cache.read, output, images[start : start + size]) for output in ready}
+        """Yield batches of cached images, with what the frozen stages gave for them.
+
+        With `varied`, that includes the embeddings of the views that the checkpoint averages.
+        """
+        batch_size = batch_size or self.batch_size
+        readers = self._cache_readers(images, varied)
+        batches = Batches(images, self.image_size, self.device)(torch.arange(len(images)), batch_size)
+        starts = progress(range(0, len(images), batch_size), "batches")
+        for start, (pixels, _) in zip(starts, batches):
+            batch_images = images[start : start + batch_size]
+            stored = {output: partial(read, batch_images) for output, read in readers.items()}
+            yield pixels, stored
+
+    def _cache_readers(self, images: list[CachedImage], varied: bool) -> dict[Output, Callable[..., Tensor]]:
+        """Fill the cache of the frozen stages. For each output that it holds, return a function that reads it."""
+        last_frozen = self.checkpoint.cached_up_to
+        if last_frozen is None:
+            return {}
+        cache = StageCache(self.trained, images[0], self.image_size, self.precision)
+        outputs = list(shared_outputs(self.trained, last_frozen))
+        if varied:
+            outputs += [embedding_of(view) for view in self.checkpoint.averaged_views]
+        cached_outputs = cache.fill(outputs, images)
+        return {output: partial(cache.read, output) for output in cached_outputs}

@@ -21,50 +21,73 @@ from styledg.training.retrieval import Shot, Side
 
 
 def features(views: Views, mode: Mode) -> Tensor:
-    """A style mode gives the mean direction of the plain and the restyled embeddings."""
-    found = views.features()[:, None]
+    """Unit embeddings, (B, C). A style mode gives the mean direction of the plain and the restyled ones."""
+    embeddings = views.features()[:, None]  # (B, 1, C)
     if mode.style:
-        found = torch.cat([found, views.restyled_features(Restyling.named(mode.style, mode.settings["strength"]))], 1)
-    return F.normalize(F.normalize(found.float(), dim=2).mean(1), dim=1)
+        restyling = Restyling.named(mode.style, mode.settings["strength"])
+        embeddings = torch.cat([embeddings, views.restyled_features(restyling)], 1)
+    directions = F.normalize(embeddings.float(), dim=2)
+    return F.normalize(directions.mean(1), dim=1)
+
+
+def _embed_batch(engine: Engine, modes: Sequence[Mode], pixels: Tensor) -> np.ndarray:
+    """One batch's unit embeddings under each mode, (modes, B, C)."""
+
+    def under_each_mode(views: Views) -> np.ndarray:
+        return np.stack([protocol.host(features(views, mode)) for mode in modes])
+
+    return engine.apply([under_each_mode], pixels)[0]
+
+
+def _picture_number(pixels: np.ndarray) -> int:
+    """A number that only equal pictures share. Its 15 hexadecimal digits fit an int64."""
+    return int(digest_of(pixels)[:15], 16)
 
 
 def embed(
     engine: Engine, reading: Reading, root: Path, shots: Sequence[Shot], wanted: Sequence[Mode], scratch: Path
 ) -> list[Side]:
-    """A side for each mode, from one pass."""
-    shape, pictures = (len(shots), engine.trained.channels), list[int]()
-    with TemporaryFile(dir=scratch) as file:  # the maps outlive it
-        stores = np.memmap(file, np.float32, "w+", shape=(len(wanted), *shape))
+    """Embed the queries or the gallery under each of the `wanted` modes, in one pass."""
+    shape = (len(wanted), len(shots), engine.trained.channels)
+    with TemporaryFile(dir=scratch) as file:  # The memory map stays valid after the file is closed.
+        embeddings = np.memmap(file, np.float32, "w+", shape=shape)
+
     stream = Stream([root / shot.path for shot in shots], (), engine.image_size, reading, 0)
     stream.order = list(range(len(shots)))
+    picture_numbers: list[int] = []
     for pixels in stream.batches(engine.batch_size):
-        (found,) = engine.apply(
-            [lambda views: np.stack([protocol.host(features(views, mode)) for mode in wanted])], pixels
-        )
-        protocol.check_finite(found, "the network")
-        stores[:, len(pictures) : len(pictures) + len(pixels)] = found
-        pictures += [int(digest_of(own)[:15], 16) for own in pixels.numpy()]
-    for index, reason in stream.problems.items():  # leaving it out would change the protocol
+        batch_embeddings = _embed_batch(engine, wanted, pixels)
+        protocol.check_finite(batch_embeddings, "the network")
+        start = len(picture_numbers)
+        embeddings[:, start : start + len(pixels)] = batch_embeddings
+        picture_numbers += [_picture_number(picture) for picture in pixels.numpy()]
+    if stream.problems:  # Skipping an unreadable image would change the protocol.
+        index, reason = next(iter(stream.problems.items()))
         raise UserError(f"{stream.names[index]} is {reason}. Restore it, or leave it out with --exclude.")
-    ids = np.array([shot.identity for shot in shots])
-    cameras = np.array([picture if shot.camera is None else shot.camera for shot, picture in zip(shots, pictures)])
-    return [Side(store, ids, cameras) for store in stores]
+
+    identities = np.array([shot.identity for shot in shots])
+    # Where no camera is known, only the copies of one picture count as taken by the same camera.
+    cameras = np.array([number if shot.camera is None else shot.camera for shot, number in zip(shots, picture_numbers)])
+    return [Side(mode_embeddings, identities, cameras) for mode_embeddings in embeddings]
 
 
 def search(engine: Engine, mode: Mode, stream: Stream) -> list[tuple[float, str]]:
-    """The stream's images by their cosine to its first, the nearest first."""
+    """Rank a stream's images by their cosine to its first, the query. Returns (cosine, name), the nearest first."""
+    query_row = 0
     batches = stream.batches(engine.batch_size)
-    found = np.concatenate(
-        [protocol.host(engine.apply([lambda views: features(views, mode)], own)[0]) for own in batches]
-    )
-    if 0 in stream.problems:
-        raise UserError(f"{stream.names[0]} is {stream.problems[0]}. Pass an image as --query.")
+    embeddings = np.concatenate([_embed_batch(engine, [mode], pixels)[0] for pixels in batches])
+    if query_row in stream.problems:
+        raise UserError(f"{stream.names[query_row]} is {stream.problems[query_row]}. Pass an image as --query.")
     if stream.problems:
-        warn(
-            f"skipped {len(stream.problems)} unreadable images: {some([stream.names[row] for row in stream.problems])}"
-        )
-    cosines = (found @ found[stream.readable.index(0)]).tolist()
-    return sorted(
-        ((own, stream.names[row]) for own, row in zip(cosines, stream.readable) if row),
-        key=lambda pair: (-pair[0], pair[1]),
-    )
+        skipped = [stream.names[row] for row in stream.problems]
+        warn(f"skipped {len(skipped)} unreadable images: {some(skipped)}")
+
+    query = embeddings[stream.readable.index(query_row)]
+    cosines = (embeddings @ query).tolist()
+    matches = [(cosine, stream.names[row]) for cosine, row in zip(cosines, stream.readable) if row != query_row]
+    return sorted(matches, key=_nearest_first)
+
+
+def _nearest_first(match: tuple[float, str]) -> tuple[float, str]:
+    cosine, name = match
+    return -cosine, name

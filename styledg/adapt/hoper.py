@@ -1,6 +1,7 @@
 """InPer's HoPer, and the other modes that keep a bank of prototypes."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch.nn.functional as F
@@ -21,7 +22,14 @@ def homeoscore(p: np.ndarray, perturbed: np.ndarray) -> np.ndarray:
 
 
 def unit(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
+    """Scale vectors to length 1 along the last axis."""
+    lengths = np.linalg.norm(vectors, axis=-1, keepdims=True)
+    return vectors / np.maximum(lengths, 1e-12)
+
+
+class _Entry(NamedTuple):
+    entropy: float
+    direction: np.ndarray  # (C,), of length 1
 
 
 class Prototypes:
@@ -30,23 +38,29 @@ class Prototypes:
     def __init__(self, head: np.ndarray, capacity: int) -> None:
         """Each class starts from its row of `head` (K, C), which is the first to go once the class is full."""
         self.capacity = capacity
-        self.totals = unit(head.astype(np.float64))
-        self.directions = self.totals.copy()  # of the class means, which is all that a cosine needs
-        self.entries = [[(np.inf, row.copy())] for row in self.totals]  # per class: (entropy, unit vector)
+        rows = unit(head.astype(np.float64))
+        self.entries = [[_Entry(np.inf, row)] for row in rows]  # A list for each class.
+        self.totals = rows.copy()  # The sum of each class's entries.
+        self.directions = rows.copy()  # The direction of each class's mean, which is all that a cosine needs.
 
     def predict(self, features: np.ndarray) -> np.ndarray:
         """InPer Eq. 11: the softmax of one image's cosines to the class means."""
-        scores = np.exp(np.einsum("kc,c->k", self.directions, unit(features.astype(np.float64))))
+        direction = unit(features.astype(np.float64))
+        cosines = np.einsum("kc,c->k", self.directions, direction)
+        scores = np.exp(cosines)
         return scores / scores.sum()
 
     def admit(self, features: np.ndarray, label: int, entropy: float) -> None:
         """InPer Eq. 10, for an image that passed the filter. A full class gives up its entry of highest entropy."""
+        direction = unit(features.astype(np.float64))
         entries = self.entries[label]
-        entries.append((entropy, unit(features.astype(np.float64))))
-        self.totals[label] += entries[-1][1]
+        entries.append(_Entry(entropy, direction))
+        self.totals[label] += direction
         if len(entries) > self.capacity:
-            worst = max(range(len(entries)), key=lambda index: (entries[index][0], index))
-            self.totals[label] -= entries.pop(worst)[1]
+            # Among equal entropies, the newest entry goes.
+            worst = max(range(len(entries)), key=lambda index: (entries[index].entropy, index))
+            removed = entries.pop(worst)
+            self.totals[label] -= removed.direction
         self.directions[label] = unit(self.totals[label])
 
 
@@ -54,8 +68,8 @@ class Prototypes:
 class T3A(Method):
     """T3A on HoPer's bank: prototypes of plain features, with no filter. The other bank methods build on it."""
 
-    capacity: Count = 100  # entries per class, those of lowest entropy
-    entropy_limit: Limit = None  # InPer's beta, in nats: entries above it are not admitted
+    capacity: Count = 100  # Each class keeps so many entries, those of lowest entropy.
+    entropy_limit: Limit = None  # InPer's beta, in nats. Entries above it are not admitted.
 
     adapts = True
 
@@ -65,27 +79,35 @@ class T3A(Method):
 
     def __call__(self, views: Views) -> Outputs:
         features = host(views.features())
-        return self.classify(features, features, host(views.probs()))
+        return self.classify(queries=features, entries=features, pseudo=host(views.probs()))
 
     def query(self, views: Views) -> Tensor:
+        """The features that are compared with the prototypes."""
         return views.features()
 
     def frozen(self, views: Views) -> Tensor:
-        query = F.normalize(self.query(views), dim=1)
-        return (query @ query.new_tensor(self.prototypes.directions).T).softmax(1)
+        queries = F.normalize(self.query(views), dim=1)
+        directions = queries.new_tensor(self.prototypes.directions)
+        return (queries @ directions.T).softmax(1)
 
     def classify(
         self, queries: np.ndarray, entries: np.ndarray, pseudo: np.ndarray, stable: np.ndarray | bool = True
     ) -> Outputs:
-        """InPer Eq. 10 admits an image only after it is predicted; image by image, the batch size cannot matter."""
-        labels, entropies = pseudo.argmax(1), metrics.entropy(pseudo)
-        admitted = stable & (entropies <= (np.inf if self.entropy_limit is None else self.entropy_limit))
+        """Predict each image from its query, and then admit its entry if it is `stable`.
+
+        InPer Eq. 10 admits an image only after it is predicted. This goes image by image, so the batch size cannot
+        matter. `pseudo` (B, K) are the probabilities that give each entry its class and its entropy.
+        """
+        pseudo_labels = pseudo.argmax(1)
+        entropies = metrics.entropy(pseudo)
+        entropy_limit = np.inf if self.entropy_limit is None else self.entropy_limit
+        admitted = stable & (entropies <= entropy_limit)
         probs = np.empty_like(pseudo)
         for image in range(len(queries)):
             probs[image] = self.prototypes.predict(queries[image])
             if admitted[image]:
-                self.prototypes.admit(entries[image], labels[image], entropies[image])
-        return prediction(probs, pseudo_label=labels, pseudo_entropy=entropies, admitted=admitted)
+                self.prototypes.admit(entries[image], pseudo_labels[image], entropies[image])
+        return prediction(probs, pseudo_label=pseudo_labels, pseudo_entropy=entropies, admitted=admitted)
 
 
 @dataclass
@@ -103,18 +125,30 @@ class UnfilteredHoPer(T3A):
         engine.trained.review_mask(engine.image_size, "HoPer")
 
     def stable(self, agreed: np.ndarray, score: np.ndarray) -> np.ndarray | bool:
+        """Which images may enter the bank, given whether both passes agree on their class, and their HomeoScores."""
         return True
 
     def __call__(self, views: Views) -> Outputs:
         perturbed = views.perturbed_features(self.stage, self.lam, self.patch_ratio)
-        p, p_perturbed = host(views.probs()), host(views.probs(perturbed))
-        stable = self.stable(p.argmax(1) == p_perturbed.argmax(1), score := homeoscore(p, p_perturbed))
-        return self.classify(host(views.features()), host(perturbed), p_perturbed, stable) | {"homeoscore": score}
+        plain_probs = host(views.probs())
+        perturbed_probs = host(views.probs(perturbed))
+        agreed = plain_probs.argmax(1) == perturbed_probs.argmax(1)
+        score = homeoscore(plain_probs, perturbed_probs)
+        outputs = self.classify(
+            queries=host(views.features()),
+            entries=host(perturbed),
+            pseudo=perturbed_probs,
+            stable=self.stable(agreed, score),
+        )
+        outputs["homeoscore"] = score
+        return outputs
 
 
 @dataclass
 class HoPer(UnfilteredHoPer):
-    threshold: NotNegative = 0.2  # on the HomeoScore: InPer's alpha
+    """InPer section 3.3 with the filter of Eq. 10: the perturbation must hardly change an image's prediction."""
+
+    threshold: NotNegative = 0.2  # InPer's alpha, which the HomeoScore has to stay under.
 
     def stable(self, agreed: np.ndarray, score: np.ndarray) -> np.ndarray:
         return agreed & (score < self.threshold)
@@ -128,14 +162,28 @@ class StyleT3A(T3A, Restyles):
         return views.restyled_features(self.how).mean(1)
 
     def stable(self, agreed: np.ndarray, score: np.ndarray) -> np.ndarray:
+        """Which images may enter the bank, given whether all views agree on their class, and their HomeoScores."""
         return agreed
 
     def __call__(self, views: Views) -> Outputs:
-        features = views.restyled_features(self.how)
-        p, restyled, mean = host(views.probs()), host(views.probs(features)), host(features.mean(1))
-        score = homeoscore(p, restyled.mean(1))
-        stable = self.stable((restyled.argmax(2) == p.argmax(1)[:, None]).all(1), score)
-        return self.classify(mean, mean, restyled.mean(1), stable) | {"homeoscore": score, "source_probs": restyled}
+        features = views.restyled_features(self.how)  # (B, sources, C)
+        plain_probs = host(views.probs())
+        source_probs = host(views.probs(features))  # (B, sources, K)
+        mean_features = host(features.mean(1))
+        mean_probs = source_probs.mean(1)
+
+        plain_class = plain_probs.argmax(1)
+        agreed = (source_probs.argmax(2) == plain_class[:, None]).all(1)
+        score = homeoscore(plain_probs, mean_probs)
+        outputs = self.classify(
+            queries=mean_features,
+            entries=mean_features,
+            pseudo=mean_probs,
+            stable=self.stable(agreed, score),
+        )
+        outputs["homeoscore"] = score
+        outputs["source_probs"] = source_probs
+        return outputs
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """What a run keeps of its source images, to compare a new site with them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
 
@@ -12,20 +12,24 @@ from styledg.runtime import migrate, runs
 
 @dataclass(frozen=True, eq=False)
 class Profile:
-    class_counts: Tensor  # (K,), of the training images
+    class_counts: Tensor  # (K,): the number of training images in each class
     references: Tensor  # (M, C): embeddings of training images
-    validation: dict[str, Tensor]  # as evidence.Look gives it
-    labels: Tensor  # of the validation images
-    power: float = 1.0  # to which the head's probabilities are raised, which calibrates them there
-    unseen: bool = True  # the model has not learnt from the validation images; of an adopted one, nobody knows
+    validation: dict[str, Tensor]  # The evidence on the validation images, as site/evidence.py gathers it.
+    labels: Tensor  # The classes of the validation images.
+    power: float = 1.0  # Raising the head's probabilities to this power calibrates them on the validation images.
+    unseen: bool = True  # The model has not learnt from the validation images. Of an adopted model, nobody knows.
 
     @cached_property
     def directions(self) -> Tensor:
+        """The references, scaled to length 1."""
         return F.normalize(self.references.float(), dim=1)
 
 
 def load_profile(folder: Path, extract: str) -> Profile | None:
-    if not (folder / runs.PROFILE).exists():
+    """Read a run's profile, if it has one. `extract` is the command that makes it, for errors."""
+    path = folder / runs.PROFILE
+    if not path.exists():
         return None
-    content = runs.read_bound(folder / runs.PROFILE, ["class_counts", "references", "validation", "labels"], extract)
-    return Profile(**migrate.profile({name: content[name] for name in Profile.__annotations__ if name in content}))
+    content = runs.read_bound(path, ["class_counts", "references", "validation", "labels"], extract)
+    saved_fields = {field.name: content[field.name] for field in fields(Profile) if field.name in content}
+    return Profile(**migrate.profile(saved_fields))

@@ -14,17 +14,20 @@ from styledg.adapt.views import Batch, Views
 from styledg.runtime.errors import UserError
 from styledg.runtime.runs import Record
 
-Outputs = dict[str, np.ndarray]  # a row for each image: "probs", "uncertainty", and whatever else is worth saving
+# Arrays with a row for each image: "probs", "uncertainty", and whatever else is worth saving.
+Outputs = dict[str, np.ndarray]
 Stage = Literal[0, 1, 2, 3]
 Limit = Annotated[float | None, lambda value: value is None or value >= 0, "none, or a number from 0 up"]
 
 
 def host(tensor: Tensor) -> np.ndarray:
+    """Bring a tensor to the host, as a float32 array."""
     return tensor.detach().float().cpu().numpy()
 
 
-def prediction(probs: np.ndarray, **more: np.ndarray) -> Outputs:
-    return {"probs": probs, "uncertainty": metrics.one_minus_top(probs), **more}
+def prediction(probs: np.ndarray, **extras: np.ndarray) -> Outputs:
+    """The outputs for these probabilities, with one minus the top probability as the uncertainty."""
+    return {"probs": probs, "uncertainty": metrics.one_minus_top(probs), **extras}
 
 
 def check_finite(values: np.ndarray, mode: str) -> None:
@@ -33,13 +36,16 @@ def check_finite(values: np.ndarray, mode: str) -> None:
 
 
 class Method:
-    """Started afresh for a stream, called on its batches in turn, then finished. This base is the plain prediction."""
+    """A test-time method. This base gives the plain prediction.
+
+    It is started afresh for each stream, called on its batches in turn, and then finished.
+    """
 
     needs_bank: ClassVar[bool] = False
     needs_maps: ClassVar[bool] = False
     needs_profile: ClassVar[bool] = False
-    reads_views: ClassVar[bool] = False  # those that the checkpoint averages
-    adapts: ClassVar[bool] = False  # an image's answer depends on the others of its site
+    reads_views: ClassVar[bool] = False  # It reads the views that the checkpoint averages.
+    adapts: ClassVar[bool] = False  # An image's answer depends on the other images of its site.
 
     @property
     def deepest(self) -> int:
@@ -52,16 +58,18 @@ class Method:
             model.need_maps(name, "Pass a --mode that needs none, such as plain, t3a or tent.")
 
     def start(self, engine: Engine) -> None:
+        """Get ready for a new stream, and forget any earlier one."""
         if engine.bank and self.deepest >= len(engine.bank.mean):
             raise UserError("this run's bank ends before stage 3. Run extract_stats.py with --last-stage --overwrite.")
         self.engine = engine
-        self.notes: Record = {}  # saved with the result
+        self.notes: Record = {}  # These are saved with the result.
 
     def __call__(self, views: Views) -> Outputs:
+        """Answer one batch."""
         return prediction(host(self.frozen(views)))
 
     def finish(self, outputs: Outputs) -> Outputs:
-        """Gets all that the calls gave. A method that is fitted to a whole site classifies only here."""
+        """Turn all batches' outputs into the result. A method that is fitted to a whole site classifies only here."""
         return outputs
 
     def frozen(self, views: Views) -> Tensor:
@@ -70,14 +78,28 @@ class Method:
 
 
 def drive(engine: Engine, methods: Mapping[str, Method], batches: Iterable[Batch]) -> dict[str, Outputs]:
-    """Each method's outputs in the order of the stream. They share one pass, and every common prefix of the network."""
-    parts: dict[str, dict[str, list[np.ndarray]]] = {name: defaultdict(list) for name in methods}
+    """Run the methods over a stream, and return each one's outputs in the stream's order.
+
+    They share one pass over the images, and whatever part of the network they have in common.
+    """
     for method in methods.values():
         method.start(engine)
+
+    collected: dict[str, dict[str, list[np.ndarray]]] = {name: defaultdict(list) for name in methods}
     for pixels, stored in batches:
-        for name, outputs in zip(methods, engine.apply(list(methods.values()), pixels, stored)):
+        batch_outputs = engine.apply(list(methods.values()), pixels, stored)
+        for name, outputs in zip(methods, batch_outputs):
             for key, values in outputs.items():
                 check_finite(values, name)
-                parts[name][key].append(values)
-    joined = {name: {key: np.concatenate(own.pop(key)) for key in list(own)} for name, own in parts.items()}
-    return {name: methods[name].finish(outputs) for name, outputs in joined.items()}
+                collected[name][key].append(values)
+
+    joined = {name: _join_batches(collected[name]) for name in methods}
+    return {name: method.finish(joined[name]) for name, method in methods.items()}
+
+
+def _join_batches(batches_by_key: dict[str, list[np.ndarray]]) -> Outputs:
+    """Concatenate each key's batches. They are taken out of the dictionary one key at a time, to free their memory."""
+    outputs = {}
+    for key in list(batches_by_key):
+        outputs[key] = np.concatenate(batches_by_key.pop(key))
+    return outputs

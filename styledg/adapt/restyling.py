@@ -14,12 +14,13 @@ from styledg.hooks import Share
 
 @dataclass
 class Restyles(Method):
-    """What the modes share whose name starts with a style, such as single_1."""
+    """The base of the modes whose name starts with a style, such as single_1."""
 
-    strength: Share = 1.0  # 1: the source's statistics; 0: the image's own
+    strength: Share = 1.0  # At 1 a map takes the source's statistics, and at 0 it keeps its own.
 
-    needs_bank = needs_maps = True
-    style = ""  # from the name
+    needs_bank = True
+    needs_maps = True
+    style = ""  # It is set from the mode's name.
 
     @property
     def how(self) -> Restyling:
@@ -35,13 +36,22 @@ class StyleTTA(Restyles):
     """Thesis section 3.6: the mean of the plain prediction and one restyled toward each source."""
 
     def __call__(self, views: Views) -> Outputs:
-        restyled = host(views.probs(views.restyled_features(self.how)))  # (B, sources, K)
-        sources = restyled.shape[1]
-        outputs = prediction((restyled.sum(1) + host(views.probs())) / (sources + 1), source_probs=restyled)
-        return outputs | {"uncertainty": metrics.summed_variance(restyled.swapaxes(0, 1))} if sources > 1 else outputs
+        source_probs = host(self._source_probs(views))
+        plain_probs = host(views.probs())
+        sources = source_probs.shape[1]
+        mean_probs = (source_probs.sum(1) + plain_probs) / (sources + 1)
+        outputs = prediction(mean_probs, source_probs=source_probs)
+        if sources > 1:
+            outputs["uncertainty"] = metrics.summed_variance(source_probs.swapaxes(0, 1))
+        return outputs
 
     def frozen(self, views: Views) -> Tensor:
-        return torch.cat([views.probs()[:, None], views.probs(views.restyled_features(self.how))], 1).mean(1)
+        plain_probs = views.probs()[:, None]
+        return torch.cat([plain_probs, self._source_probs(views)], 1).mean(1)
+
+    def _source_probs(self, views: Views) -> Tensor:
+        """The probabilities after restyling toward each source, (B, sources, K)."""
+        return views.probs(views.restyled_features(self.how))
 
 
 @dataclass
@@ -50,18 +60,26 @@ class Nearest(Method):
 
     strength: Share = 1.0
     stage: Stage = 1
-    quantile: Share = 0.95  # an image is far if its style is farther than this share of source validation
+    quantile: Share = 0.95  # An image is far if its style is farther than this share of source validation.
 
-    needs_bank = needs_maps = True
+    needs_bank = True
+    needs_maps = True
 
     @property
     def deepest(self) -> int:
         return self.stage
 
     def __call__(self, views: Views) -> Outputs:
-        x, bank = views.plain(self.stage), views.bank
-        distance, source = bank.distances(self.stage, views.style(self.stage)).min(1)
-        far = distance > bank.far_beyond(self.stage, self.quantile)
-        shifted = hooks.restyle(x, bank.mean[self.stage][source], bank.std[self.stage][source], self.strength)
-        features = views.finish(torch.where(far[:, None, None, None], shifted, x), self.stage)
-        return prediction(host(views.probs(features)), distance=host(distance), restyled=host(far) > 0)
+        bank = views.bank
+        plain_map = views.plain(self.stage)
+        distance, nearest = bank.distances(self.stage, views.style(self.stage)).min(1)
+        is_far = distance > bank.far_beyond(self.stage, self.quantile)
+
+        mean = bank.mean[self.stage][nearest]
+        std = bank.std[self.stage][nearest]
+        restyled_map = hooks.restyle(plain_map, mean, std, self.strength)
+        chosen_map = torch.where(is_far[:, None, None, None], restyled_map, plain_map)
+
+        features = views.finish(chosen_map, self.stage)
+        probs = host(views.probs(features))
+        return prediction(probs, distance=host(distance), restyled=host(is_far) > 0)

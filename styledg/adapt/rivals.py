@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from styledg import hooks, models
 from styledg.adapt.engine import Engine
@@ -31,17 +31,27 @@ class OriginalT3A(Method):
         self.supports = engine.trained.fc.weight.detach()
 
     def __call__(self, views: Views) -> Outputs:
-        logits = views.model.head(supports := torch.cat([self.supports, views.features()]))
-        order = hooks.entropy(logits).argsort(stable=True)
-        member = F.one_hot(logits.argmax(1)[order], logits.shape[1])
-        kept = (member.cumsum(0) * member).sum(1) <= self.capacity
-        self.supports, self.member = supports[order][kept], member[kept].float()
+        self._admit(views)
         return super().__call__(views)
+
+    def _admit(self, views: Views) -> None:
+        """Add the batch to the supports, and keep each class's `capacity` supports of lowest entropy."""
+        candidates = torch.cat([self.supports, views.features()])
+        logits = views.model.head(candidates)
+        surest_first = hooks.entropy(logits).argsort(stable=True)
+        pseudo_labels = logits.argmax(1)[surest_first]
+        membership = F.one_hot(pseudo_labels, logits.shape[1])  # (candidates, K)
+        rank_in_class = (membership.cumsum(0) * membership).sum(1)  # It counts from 1.
+        kept = rank_in_class <= self.capacity
+        self.supports = candidates[surest_first][kept]
+        self.membership = membership[kept].float()
 
     def frozen(self, views: Views) -> Tensor:
         features = views.features()
         with devices.autocast(features.device, "fp32"):
-            return (features @ F.normalize(self.member.T @ F.normalize(self.supports)).T).softmax(1)
+            class_totals = self.membership.T @ F.normalize(self.supports)  # (K, C)
+            prototypes = F.normalize(class_totals)
+            return (features @ prototypes.T).softmax(1)
 
 
 @dataclass
@@ -62,11 +72,23 @@ class BatchStatistics(Method):
         self.model.use_batch_statistics()
 
     def logits(self, x: Tensor) -> Tensor:
-        # One image twice has the statistics of one image, which batch-norm refuses on a 1 x 1 map.
-        return self.model(x if len(x) > 1 else torch.cat([x, x]))[: len(x)]
+        batch_size = len(x)
+        if batch_size == 1:
+            # Batch-norm refuses a single image on a 1 x 1 map. The same image twice has the same statistics.
+            x = torch.cat([x, x])
+        return self.model(x)[:batch_size]
 
     def __call__(self, views: Views) -> Outputs:
-        return prediction(host(self.logits(views.x).softmax(1)))
+        logits = self.logits(views.x)
+        return prediction(host(logits.softmax(1)))
+
+
+def _norm_parameters(model: models.Backbone) -> list[nn.Parameter]:
+    """The scale and shift of every norm layer."""
+    parameters: list[nn.Parameter] = []
+    for norm in model.norm_layers():
+        parameters.extend(norm.parameters())
+    return parameters
 
 
 @dataclass
@@ -76,19 +98,22 @@ class Tent(BatchStatistics):
     lr: Positive = 1e-3
 
     def check(self, model: models.Backbone, name: str) -> None:
-        if not any(list(norm.parameters()) for norm in model.norm_layers()):
+        if not _norm_parameters(model):
             raise UserError(f"{model.name} has no batch, layer or group norm for {name} to train. Pass another --mode.")
 
     def start(self, engine: Engine) -> None:
         super().start(engine)
-        parameters = [value.requires_grad_() for norm in self.model.norm_layers() for value in norm.parameters()]
+        parameters = _norm_parameters(self.model)
+        for parameter in parameters:
+            parameter.requires_grad_()
         self.optimizer = torch.optim.Adam(parameters, self.lr)
         self.scaler = devices.gradient_scaler(engine.device, engine.precision)
 
     def __call__(self, views: Views) -> Outputs:
         with torch.enable_grad():
             logits = self.logits(views.x)
-            loss = self.scaler.scale(hooks.entropy(logits).mean())
+            mean_entropy = hooks.entropy(logits).mean()
+            loss = self.scaler.scale(mean_entropy)
         with devices.autocast(self.engine.device, "fp32"):
             self.optimizer.zero_grad()
             loss.backward()

@@ -1,8 +1,9 @@
-"""A trained model at test time, and one batch through it: plain, restyled and perturbed, each computed once."""
+"""One batch through a trained model: plain, restyled and perturbed, each computed once."""
 
 import re
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,43 +16,60 @@ from styledg.models import LAST_STAGE, Classifier
 from styledg.training.stage_cache import EMBEDDING, Output, embedding_of
 from styledg.training.style_statistics import style_vector
 
-Stored = Mapping[Any, Callable[[], Tensor]]  # by frozen.Output
-Batch = tuple[Tensor, Stored]  # pixels, and what is known of them
+Stored = Mapping[Any, Callable[[], Tensor]]  # For each cached stage_cache.Output, a function that reads it.
+Batch = tuple[Tensor, Stored]  # Pixels, and what the cache holds for them.
 
 
 @dataclass(frozen=True)
 class Restyling:
+    """Which stages are restyled, and how strongly."""
+
     stages: tuple[int, ...]
     strength: float = 1.0
-    averaged: bool = False  # the thesis's `average` bank
+    averaged: bool = False  # The styles come from the bank of the thesis's mode `average`.
 
     @staticmethod
     def named(style: str, strength: float = 1.0) -> "Restyling":
-        """Without stages, for what names no style."""
-        stages = (
-            tuple(map(int, style.split("_")[1:])) if re.fullmatch(r"single_[0-3]|selective(_[0-3]){2,4}", style) else ()
-        )
-        stages = (0, 1, 2, 3) if style == "average" else stages if list(stages) == sorted(set(stages)) else ()
-        return Restyling(stages, strength, style == "average")
+        """Read a name such as single_1, selective_0_2 or average. Any other name gives a restyling without stages."""
+        if style == "average":
+            return Restyling((0, 1, 2, 3), strength, averaged=True)
+        if re.fullmatch(r"single_[0-3]|selective(_[0-3]){2,4}", style):
+            stages = [int(digit) for digit in style.split("_")[1:]]
+            is_rising = stages == sorted(set(stages))
+            if is_rising:
+                return Restyling(tuple(stages), strength)
+        return Restyling((), strength)
 
     def is_constant(self, model: Classifier) -> bool:
-        """A fully restyled last stage pools to the source's mean, unless tokens are normalised or ride along."""
+        """Whether it gives every image the same embedding.
+
+        A fully restyled last stage pools to the source's mean, unless the network normalises its tokens first or has
+        a class token.
+        """
         return LAST_STAGE in self.stages and self.strength == 1 and model.family.pools_first
 
     def before(self, stage: int) -> "Restyling | None":
-        """The part that has acted when `stage` starts: two modes share the network up to where it differs."""
-        earlier = tuple(s for s in self.stages if s < stage)
-        return Restyling(earlier, self.strength, self.averaged) if earlier else None
+        """The part that has acted when `stage` starts. Two modes share the network for as long as that is equal."""
+        earlier_stages = tuple(earlier for earlier in self.stages if earlier < stage)
+        if not earlier_stages:
+            return None
+        return Restyling(earlier_stages, self.strength, self.averaged)
 
 
 class Views:
+    """Hands out one batch's maps and features. Each is computed when it is first asked for, and kept for all modes."""
+
     def __init__(self, model: Classifier, bank: Bank | None, pixels: Tensor, stored: Stored | None = None) -> None:
         """`pixels` are (B, H, W, 3) from 0 to 255. `stored` reads what frozen stages gave for them."""
-        self.model, self.pixels, self._bank, self._stored = model, pixels, bank, stored or {}
-        self._known: dict[Hashable, Any] = {}
+        self.model = model
+        self.pixels = pixels
+        self._bank = bank
+        self._stored = stored or {}
+        self._computed: dict[Hashable, Any] = {}
 
     @property
     def x(self) -> Tensor:
+        """The network's input."""
         return self._once("input", lambda: self.model.normalise(self.pixels))
 
     @property
@@ -60,71 +78,117 @@ class Views:
         return self._bank
 
     def _once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
-        if key not in self._known:
-            self._known[key] = self._stored.get(key, compute)()
-        return self._known[key]
+        """Return the value of `key`. The first time, read it from the cache of frozen stages, or else compute it."""
+        if key not in self._computed:
+            if key in self._stored:
+                self._computed[key] = self._stored[key]()
+            else:
+                self._computed[key] = compute()
+        return self._computed[key]
 
     def output(self, stage: int) -> Tensor:
         """What a stage gives, in the shape of its family."""
-        if stage == 0:
-            return self._once(Output("map", 0), lambda: self.model.stages(self.x, last=0))
-        return self._once(Output("map", stage), lambda: self.model.stages(self.output(stage - 1), stage, stage))
+
+        def run_stage() -> Tensor:
+            if stage == 0:
+                return self.model.stages(self.x, last=0)
+            return self.model.stages(self.output(stage - 1), stage, stage)
+
+        return self._once(Output("map", stage), run_stage)
 
     def plain(self, stage: int) -> Tensor:
-        """The map of a stage."""
+        """The map of a stage, (B, C, H, W)."""
         return self.model.to_map(self.output(stage))
 
     def style(self, stage: int) -> Tensor:
-        """(B, 2, C): the map's mu and sigma."""
+        """The mu and sigma of a stage's map, (B, 2, C)."""
         return self._once(Output("style", stage), lambda: style_vector(self.plain(stage)))
 
     def features(self) -> Tensor:
+        """The plain embeddings, (B, C)."""
         return self._once(EMBEDDING, lambda: self.model.embed(self.output(LAST_STAGE)))
 
     def varied_features(self, view: str) -> Tensor:
-        return self._once(embedding_of(view), lambda: Views(self.model, None, varied(self.pixels, view)).features())
+        """The embeddings of the images in another view, such as grey or blurred."""
+
+        def embed_view() -> Tensor:
+            pixels = varied(self.pixels, view)
+            return Views(self.model, None, pixels).features()
+
+        return self._once(embedding_of(view), embed_view)
 
     def probs(self, features: Tensor | None = None) -> Tensor:
-        return self.model.head(self.features() if features is None else features).softmax(-1)
+        """The head's probabilities for `features`, by default for the plain embeddings."""
+        if features is None:
+            features = self.features()
+        return self.model.head(features).softmax(-1)
 
     def mask(self) -> Tensor:
-        return hooks.entropy_mask(self.model.local_logits(self.output(LAST_STAGE)))
+        """InPer's entropy mask, (B, 1, h, w)."""
+        logits = self.model.local_logits(self.output(LAST_STAGE))
+        return hooks.entropy_mask(logits)
 
     def finish(self, x: Tensor, stage: int) -> Tensor:
-        """The embedding, with `x` in place of the map of `stage`."""
-        return self.model.embed(self.model.stages(self.model.from_map(x, self.output(stage)), stage + 1))
+        """Run the rest of the network with `x` in place of the map of `stage`, and return the embeddings."""
+        changed_output = self.model.from_map(x, self.output(stage))
+        last_output = self.model.stages(changed_output, stage + 1)
+        return self.model.embed(last_output)
 
     def perturbed_features(self, stage: int, lam: float, patch_ratio: float) -> Tensor:
-        """HoPer's g'."""
-        return self._once(
-            ("perturbed", stage, lam, patch_ratio),
-            lambda: self.finish(hooks.causal_perturbation(self.plain(stage), self.mask(), lam, patch_ratio), stage),
-        )
+        """InPer's g'(x): the embeddings after HoPer's perturbation of `stage`."""
+
+        def embed_perturbed() -> Tensor:
+            perturbed = hooks.causal_perturbation(self.plain(stage), self.mask(), lam, patch_ratio)
+            return self.finish(perturbed, stage)
+
+        return self._once(("perturbed", stage, lam, patch_ratio), embed_perturbed)
 
     def restyled_features(self, how: Restyling) -> Tensor:
-        """(B, sources, C). Pooling a fully restyled last stage gives the source's mean, so that takes no pass."""
-        embed, sources = self.model.embed, range(len(self.bank.domains))
+        """Thesis Eq. 16-17: the embeddings after restyling toward each source, (B, sources, C)."""
         if how.is_constant(self.model):
-            return embed(self._bank_for(how).mean[LAST_STAGE][..., None, None]).expand(self.features().shape[0], -1, -1)
-        return self._once(how, lambda: torch.stack([embed(self._after(LAST_STAGE, how, s)) for s in sources], 1))
+            # Pooling a fully restyled last stage gives the source's mean, so this takes no pass.
+            source_means = self._bank_for(how).mean[LAST_STAGE]
+            embeddings = self.model.embed(source_means[..., None, None])  # (sources, C)
+            batch_size = self.features().shape[0]
+            return embeddings.expand(batch_size, -1, -1)
+
+        def embed_toward_each_source() -> Tensor:
+            embeddings = []
+            for source in range(len(self.bank.domains)):
+                last_output = self._output_after_restyling(LAST_STAGE, how, source)
+                embeddings.append(self.model.embed(last_output))
+            return torch.stack(embeddings, 1)
+
+        return self._once(how, embed_toward_each_source)
 
     def _bank_for(self, how: Restyling) -> Bank:
-        return self._once("averaged", self.bank.averaged) if how.averaged else self.bank
+        if how.averaged:
+            return self._once("averaged", self.bank.averaged)
+        return self.bank
 
-    def _output(self, stage: int, how: Restyling | None, source: int) -> Tensor:
-        """The output of `stage` under restylings that all lie before it."""
-        if how is None:
+    def _output_before_restyling(self, stage: int, earlier: Restyling | None, source: int) -> Tensor:
+        """What `stage` gives when only the `earlier` stages are restyled toward `source`."""
+        if earlier is None:
             return self.output(stage)
-        run = self.model.stages
-        return self._once((stage, how, source), lambda: run(self._after(stage - 1, how, source), stage, stage))
 
-    def _after(self, stage: int, how: Restyling, source: int) -> Tensor:
-        """What the next stage gets."""
+        def run_stage() -> Tensor:
+            stage_input = self._output_after_restyling(stage - 1, earlier, source)
+            return self.model.stages(stage_input, stage, stage)
+
+        return self._once((stage, earlier, source), run_stage)
+
+    def _output_after_restyling(self, stage: int, how: Restyling, source: int) -> Tensor:
+        """What the stage after `stage` gets when `how` restyles toward `source`."""
         earlier = how.before(stage)
-        x = self._output(stage, earlier, source)
+        output = self._output_before_restyling(stage, earlier, source)
         if stage not in how.stages:
-            return x
-        own = self.model.to_map(x)
-        restyler = hooks.Restyler(own) if earlier else self._once(("restyler", stage), lambda: hooks.Restyler(own))
+            return output
+        feature_map = self.model.to_map(output)
+        if earlier is None:
+            # This is the plain map, whose statistics serve every source and mode.
+            restyler = self._once(("restyler", stage), partial(hooks.Restyler, feature_map))
+        else:
+            restyler = hooks.Restyler(feature_map)
         bank = self._bank_for(how)
-        return self.model.from_map(restyler(bank.mean[stage][source], bank.std[stage][source], how.strength), x)
+        restyled = restyler(bank.mean[stage][source], bank.std[stage][source], how.strength)
+        return self.model.from_map(restyled, output)
