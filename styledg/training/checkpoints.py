@@ -11,6 +11,7 @@ from styledg.runtime.settings import Settings
 
 
 def weights_on_host(model: nn.Module) -> dict[str, Tensor]:
+    """Return a contiguous copy of the model's state on the CPU."""
     state = model.state_dict()
     return {key: value.to("cpu", copy=True, memory_format=torch.contiguous_format) for key, value in state.items()}
 
@@ -21,7 +22,14 @@ def save_run(
     """Write model.pth, then train.json with the `notes`, which marks the training done."""
     (folder / "train.json").unlink(missing_ok=True)  # it must never describe other weights than those beside it
     files.write_pth(folder / "model.pth", {"format": files.FORMAT, **content, "config": settings})
-    made = {"checkpoint": files.file_digest(folder / "model.pth"), "precision": precision, **devices.provenance(device)}
-    files.write_json(folder / "train.json", record := {"format": files.FORMAT, "settings": settings, **made, **notes})
+    record = {
+        "format": files.FORMAT,
+        "settings": settings,
+        "checkpoint": files.file_digest(folder / "model.pth"),
+        "precision": precision,
+        **devices.provenance(device),
+        **notes,
+    }
+    files.write_json(folder / "train.json", record)
     (folder / runs.RESUME).unlink(missing_ok=True)
     return record

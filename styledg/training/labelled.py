@@ -24,17 +24,29 @@ class Labelled:
     def __init__(
         self, images: list[CachedImage], classes: list[str], size: Size, device: torch.device, balanced: bool
     ) -> None:
-        index = {name: number for number, name in enumerate(classes)}
-        self.images, self.batches = images, Batches(images, size, device)
-        self.labels = torch.tensor([index[image.label] for image in images], device=device)
-        sources = {name: number for number, name in enumerate(dict.fromkeys(image.domain for image in images))}
-        self.classes, self.domains = classes, torch.tensor([sources[image.domain] for image in images])
-        counts = self.labels.bincount(minlength=len(classes))  # balanced, the mean weight of an image stays 1
-        self.class_weights = len(images) / (counts.count_nonzero() * counts.clamp_min(1)) if balanced else None
+        self.images = images
+        self.classes = classes
+        self.batches = Batches(images, size, device)
         self.cache: StageCache | None = None  # for a model that is `given` a stage's output
 
+        class_index = {name: index for index, name in enumerate(classes)}
+        self.labels = torch.tensor([class_index[image.label] for image in images], device=device)
+
+        self.domain_names = list(dict.fromkeys(image.domain for image in images))
+        domain_index = {name: index for index, name in enumerate(self.domain_names)}
+        self.domains = torch.tensor([domain_index[image.domain] for image in images])
+
+        self.class_weights: Tensor | None = None
+        if balanced:
+            # Every class weighs the same, and the mean weight of an image stays 1.
+            counts = self.labels.bincount(minlength=len(classes))
+            self.class_weights = len(images) / (counts.count_nonzero() * counts.clamp_min(1))
+
     def weights(self, labels: Tensor) -> Tensor:
-        return torch.ones(len(labels)) if self.class_weights is None else self.class_weights[labels].cpu()
+        """Return the weight of each label in the loss, on the CPU."""
+        if self.class_weights is None:
+            return torch.ones(len(labels))
+        return self.class_weights[labels].cpu()
 
     def criterion(self, logits: Tensor, labels: Tensor) -> Tensor:
         if self.class_weights is None:
@@ -44,24 +56,30 @@ class Labelled:
 
     @torch.no_grad()
     def logits(self, model: Classifier) -> Tensor:
-        return torch.cat([model(x) for x, _ in self.inputs(model, torch.arange(len(self.images)), VALIDATION_BATCH)])
+        batches = self.inputs(model, torch.arange(len(self.images)), VALIDATION_BATCH)
+        return torch.cat([model(x) for x, _ in batches])
 
     def scores(self, logits: Tensor) -> dict[str, Any]:
-        scores, labels = logits.detach().float().cpu().numpy(), self.labels.cpu().numpy()
-        right, sources = scores.argmax(1) == labels, dict.fromkeys(image.domain for image in self.images)
-        by_domain = {name: float(right[self.domains.numpy() == k].mean()) for k, name in enumerate(sources)}
+        """Score the logits of all the images, under the names that train.json gives to validation."""
+        logits = logits.detach()
+        host_logits = logits.float().cpu().numpy()
+        labels = self.labels.cpu().numpy()
+        predicted = host_logits.argmax(1)
+        correct = predicted == labels
+        domains = self.domains.numpy()
+        by_domain = {name: float(correct[domains == index].mean()) for index, name in enumerate(self.domain_names)}
         return {
-            "val_loss": finite(F.cross_entropy(logits.detach(), self.labels)),
-            "val_accuracy": float(right.mean()),
+            "val_loss": finite(F.cross_entropy(logits, self.labels)),
+            "val_accuracy": float(correct.mean()),
             "val_accuracy_by_domain": by_domain,
-            "val_balanced_accuracy": class_scores.balanced_accuracy(scores, labels),
-            "val_by_class": class_scores.by_class(scores.argmax(1), labels, self.classes),
+            "val_balanced_accuracy": class_scores.balanced_accuracy(host_logits, labels),
+            "val_by_class": class_scores.by_class(predicted, labels, self.classes),
         }
 
     def inputs(
         self, model: Classifier, order: Tensor, batch_size: int, flip: float = 0, crop: float = 0
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        """(augmented inputs, labels). Both ways draw the same random numbers."""
+        """Yield batches of augmented inputs and their labels. Pixels and cached maps draw the same random numbers."""
         if self.cache is None or model.given is None:
             for pixels, indices in self.batches(order, batch_size):
                 yield augment(model.normalise(pixels), flip, crop), self.labels[indices]
@@ -70,6 +88,8 @@ class Labelled:
             images = [self.images[index] for index in indices.tolist()]
             x = self.cache.read(Output("map", model.given), images)
             if flip:
-                mirrored = self.cache.read(Output("map", model.given, "flipped"), images)
-                x = torch.where(torch.rand(len(x), *[1] * (x.ndim - 1), device=x.device) < flip, mirrored, x)
+                flipped = self.cache.read(Output("map", model.given, "flipped"), images)
+                one_per_image = (len(x),) + (1,) * (x.ndim - 1)  # (B, 1, ..., 1)
+                is_flipped = torch.rand(one_per_image, device=x.device) < flip
+                x = torch.where(is_flipped, flipped, x)
             yield x, self.labels[to_device(indices, x.device)]

@@ -17,7 +17,7 @@ CHECK_EVERY = 20  # steps between looks at the loss, each of which waits for the
 
 
 def compile_stages(model: Backbone, device: torch.device) -> None:
-    """Stage by stage, so that the methods' random hooks stay outside the graphs."""
+    """Compile stage by stage, so that the methods' random hooks stay outside the graphs."""
     torch._dynamo.config.cache_size_limit = 64  # four stages x train and eval x full and last batch
     mode = "reduce-overhead" if device.type == "cuda" else None  # CUDA graphs
     for stage in range(4):
@@ -31,6 +31,8 @@ class Diverged(UserError):
 
 
 class Learner:
+    """A model with its training method, optimiser and schedule."""
+
     def __init__(
         self,
         model: Any,
@@ -40,14 +42,21 @@ class Learner:
         precision: str,
         span: float = 0,
     ) -> None:
-        """With a `span`, a moving average that starts at the first weights and forgets over so many steps is kept."""
-        mean = get_ema_multi_avg_fn(1 - 1 / max(span, 1))
-        self.average = AveragedModel(model, multi_avg_fn=mean, use_buffers=True) if span else None
-        self.kept: Any = self.average.module if self.average else model  # what is validated and saved
-        self.model, self.method, self.optimizer, self.schedule = model, method.attach(model), optimizer, schedule
+        """With a `span`, keep a moving average that starts at the first weights and forgets over so many steps."""
+        self.model = model
+        self.optimizer = optimizer
+        self.schedule = schedule
+        self.kept: Any = model  # what is validated and saved
+        self.average: AveragedModel | None = None
+        if span:
+            decay = 1 - 1 / max(span, 1)
+            self.average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(decay), use_buffers=True)
+            self.kept = self.average.module
+        self.method = method.attach(model)  # only now, so that the averaged copy has none of its hooks
         self.device = next(model.parameters()).device
         self.precision = devices.precision(precision, self.device, training=True)
         self.scaler = devices.gradient_scaler(self.device, self.precision)
+        # `save` and `resume` handle the state of each of these.
         self.parts: dict[str, Any] = {
             "model": model,
             "optimizer": optimizer,
@@ -59,7 +68,7 @@ class Learner:
             self.average.update_parameters(model)
 
     def step(self, parts: Sequence[tuple[Tensor, Tensor, Tensor | float]], criterion: Callable[..., Tensor]) -> Tensor:
-        """One step for a batch that passes through the model in parts: (inputs, labels, share of the loss)."""
+        """Take one step and return the loss. The batch comes in parts: (inputs, labels, share of the loss)."""
         torch.compiler.cudagraph_mark_step_begin()
         self.optimizer.zero_grad()
         total = torch.zeros((), device=self.device)
@@ -75,14 +84,18 @@ class Learner:
         return total
 
     def save(self, folder: Path, settings: Mapping[str, Any], progress: Mapping[str, Any]) -> None:
-        """The random state needs no entry: each stretch between two saves seeds itself from its number."""
+        """Save what a killed run needs to go on.
+
+        The random state needs no entry, because each stretch between two saves seeds itself from its number.
+        """
         states = {name: part.state_dict() for name, part in self.parts.items()}
         content = {"format": files.FORMAT, "settings": dict(settings), "states": states, "progress": dict(progress)}
         files.write_pth(folder / runs.RESUME, content)
 
     def resume(self, folder: Path, settings: Mapping[str, Any]) -> dict[str, Any] | None:
-        """The progress that was saved, if any."""
-        if not (path := folder / runs.RESUME).exists():
+        """Load the saved state and return the progress that was saved with it, or None if there is none."""
+        path = folder / runs.RESUME
+        if not path.exists():
             return None
         saved = files.read_pth(path, ["settings", "states", "progress"], "Pass --overwrite to start afresh.")
         runs.refuse_changes(path, saved["settings"], settings)
@@ -93,6 +106,7 @@ class Learner:
 
 
 def finite(value: Tensor) -> float:
+    """Return the loss as a number, or raise Diverged."""
     if not bool(value.isfinite()):
         raise Diverged
     return float(value)

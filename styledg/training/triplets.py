@@ -13,14 +13,17 @@ MARGIN = 0.3
 
 def batch_hard(z: Tensor, labels: Tensor) -> Tensor:
     """Hermans et al. (2017), Eq. 5, as a mean. An image with no other class in its batch adds nothing."""
-    distances = (z[:, None] - z[None]).square().sum(2).clamp_min(1e-12).sqrt()
-    same = labels[:, None] == labels[None]
-    farthest, nearest = torch.where(same, distances, 0).amax(1), torch.where(same, torch.inf, distances).amin(1)
-    return (MARGIN + farthest - nearest).relu().mean()
+    distances = (z[:, None] - z[None]).square().sum(2).clamp_min(1e-12).sqrt()  # (B, B)
+    same_class = labels[:, None] == labels[None]
+    hardest_positive = torch.where(same_class, distances, 0).amax(1)
+    hardest_negative = torch.where(same_class, torch.inf, distances).amin(1)
+    return (MARGIN + hardest_positive - hardest_negative).relu().mean()
 
 
 @dataclass(eq=False)
 class WithTriplets(hooks.Method):
+    """Adds the triplet loss of the embeddings, times `weight`, to another method's loss."""
+
     method: hooks.Method
     weight: float
 
@@ -32,13 +35,13 @@ class WithTriplets(hooks.Method):
         self.method.remove()
 
     def loss(self, model: nn.Module, x: Tensor, labels: Tensor, criterion: Callable[..., Tensor]) -> Tensor:
-        seen: list[Tensor] = []
+        embeddings: list[Tensor] = []
 
-        def keep(head: nn.Module, inputs: tuple[Tensor]) -> None:
+        def keep_embedding(head: nn.Module, inputs: tuple[Tensor]) -> None:
             if head.training and inputs[0].ndim == 2:  # not EnIn's pass for its mask
-                seen.append(inputs[0])
+                embeddings.append(inputs[0])
 
         self.method.domains = self.domains
-        with model.get_submodule("fc").register_forward_pre_hook(keep):
+        with model.get_submodule("fc").register_forward_pre_hook(keep_embedding):
             loss = self.method.loss(model, x, labels, criterion)
-        return loss + self.weight * batch_hard(seen[0].float(), labels)
+        return loss + self.weight * batch_hard(embeddings[0].float(), labels)
