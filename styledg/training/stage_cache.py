@@ -33,6 +33,8 @@ MAP_SHARE = 0.5  # of the free disk space that maps may take, unless $STYLEDG_MA
 
 
 class Output(NamedTuple):
+    """Something that a stage gives for an image."""
+
     kind: str  # map: the stage's whole output; style: its mu and sigma; embedding
     stage: int
     view: str = ""  # of the image, as batches.varied takes it
@@ -46,24 +48,34 @@ def embedding_of(view: str) -> Output:
 
 
 def shared_outputs(model: Backbone, last: int) -> list[Output]:
-    """All that training, extraction and evaluation ask of stages up to `last`, so that one pass serves them all."""
+    """Return all that training, extraction and evaluation ask of stages up to `last`, so that one pass serves them."""
     outputs = [EMBEDDING] if last == LAST_STAGE else []
-    if not model.family.uncut:
-        mapped = sorted({last, min(last, LAST_STAGE - 1)})  # fine-tuning the last stage goes on from a probe's cache
-        outputs += [Output("map", stage) for stage in mapped] + [Output("style", stage) for stage in range(last + 1)]
+    if model.family.uncut:
+        return outputs
+    if last == LAST_STAGE:
+        outputs.append(Output("map", LAST_STAGE - 1))  # fine-tuning the last stage goes on from a probe's cache
+    outputs.append(Output("map", last))
+    outputs += [Output("style", stage) for stage in range(last + 1)]
     return outputs
 
 
-def starting_maps(model: Backbone, last: int | None, method: hooks.Method, flip: float) -> list[Output]:
-    """What training can start from, with stages up to `last` frozen. Nothing, if the method changes what they get."""
-    if last is None or model.family.uncut:
-        return []
+def _leaves_frozen_stages_alone(method: hooks.Method, last: int) -> bool:
+    """Say whether the stages up to `last` get the same inputs with the method as without it."""
     if isinstance(method, hooks.FeatureMethod):
-        if type(method).loss is not hooks.Method.loss or min(method.sites, default=last) < last:
-            return []
-    elif type(method) is not hooks.Method and not isinstance(method, hooks.EmbeddingMethod):  # it may hook on anywhere
+        has_plain_loss = type(method).loss is hooks.Method.loss
+        return has_plain_loss and all(stage >= last for stage in method.sites)
+    # A method of any other kind may hook on anywhere.
+    return type(method) is hooks.Method or isinstance(method, hooks.EmbeddingMethod)
+
+
+def starting_maps(model: Backbone, last: int | None, method: hooks.Method, flip: float) -> list[Output]:
+    """Return the maps that training can start from with stages up to `last` frozen: the plain one, then the flipped."""
+    if last is None or model.family.uncut or not _leaves_frozen_stages_alone(method, last):
         return []
-    return [Output("map", last, view) for view in (["", "flipped"] if flip else [""])]
+    maps = [Output("map", last)]
+    if flip:
+        maps.append(Output("map", last, "flipped"))
+    return maps
 
 
 class Shelf:
@@ -71,152 +83,224 @@ class Shelf:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.places: dict[str, tuple[Path, int]] = {}
+        self.places: dict[str, tuple[Path, int]] = {}  # each image's file of rows, and its row there
         self.refresh()
 
     def refresh(self) -> None:
-        """A shard that is damaged or cut short counts as absent, and its images are computed again."""
-        for index in sorted(self.folder.glob("*.json")):
-            rows = index.with_suffix(".rows")
+        """List the shards on disk. One that is damaged or cut short counts as absent, and is computed again."""
+        for index_file in sorted(self.folder.glob("*.json")):
             with suppress(UserError, KeyError, FileNotFoundError):
-                shard = files.read_json(index)
-                if rows.stat().st_size == len(shard["contents"]) * shard["row_bytes"]:
-                    self.dtype, self.shape = getattr(torch, shard["dtype"]), shard["shape"]
-                    self.row_bytes = shard["row_bytes"]
-                    self.places.update((content, (rows, row)) for row, content in enumerate(shard["contents"]))
+                self._add_shard(index_file)
+
+    def _add_shard(self, index_file: Path) -> None:
+        index = files.read_json(index_file)
+        rows_file = index_file.with_suffix(".rows")
+        if rows_file.stat().st_size != len(index["contents"]) * index["row_bytes"]:
+            return
+        self.dtype = getattr(torch, index["dtype"])
+        self.shape = index["shape"]
+        self.row_bytes = index["row_bytes"]
+        for row, digest in enumerate(index["contents"]):
+            self.places[digest] = (rows_file, row)
+
+    def lacks(self, image: CachedImage) -> bool:
+        return image.picture not in self.places
 
     def holds(self, images: Iterable[CachedImage]) -> bool:
-        return all(image.picture in self.places for image in images)
+        return not any(self.lacks(image) for image in images)
 
     def read(self, images: Sequence[CachedImage]) -> Tensor:
-        found = np.empty((len(images), self.row_bytes), np.uint8)
-        by_shard = defaultdict(list)
+        positions_by_file = defaultdict(list)
+        rows_by_file = defaultdict(list)
         for position, image in enumerate(images):
-            shard, row = self.places[image.picture]
-            by_shard[shard].append((position, row))
-        for shard, pairs in by_shard.items():
-            positions, rows = map(list, zip(*pairs))
-            # Mapped for this call alone, or every page that was ever read would count as memory.
-            found[positions] = np.memmap(shard, np.uint8, "r").reshape(-1, self.row_bytes)[rows]
-        return torch.from_numpy(found).view(self.dtype).view(len(images), *self.shape)
+            rows_file, row = self.places[image.picture]
+            positions_by_file[rows_file].append(position)
+            rows_by_file[rows_file].append(row)
+
+        raw = np.empty((len(images), self.row_bytes), np.uint8)
+        for rows_file, rows in rows_by_file.items():
+            # The file is mapped for this call alone, or every page that was ever read would count as memory.
+            raw[positions_by_file[rows_file]] = np.memmap(rows_file, np.uint8, "r").reshape(-1, self.row_bytes)[rows]
+        return torch.from_numpy(raw).view(self.dtype).view(len(images), *self.shape)
+
+
+def _stage_keys(model: Backbone, preparation: Any, precision: str) -> dict[int, str]:
+    """Return for each stage a digest of the input's preparation and of all the weights up to that stage."""
+    inputs = (model.name, *model.arguments, preparation, precision, model.family.mean, model.family.std)
+    digest = hashlib.sha256(repr(inputs).encode())
+    keys = {}
+    for stage in range(STEM, LAST_STAGE + 1):
+        for value in model.stage_state(stage).values():
+            digest.update(value.detach().cpu().contiguous().numpy().data)
+        keys[stage] = digest.hexdigest()[:16]
+    return keys
 
 
 class StageCache:
     """The outputs of `model` as its weights are now, for images that were prepared as `like` was."""
 
     def __init__(self, model: Backbone, like: CachedImage, size: Size, precision: str) -> None:
-        self.model, self.size, self.precision = model, size, precision
+        self.model = model
+        self.size = size
+        self.precision = precision
         self.device = next(model.parameters()).device
         self.folder = like.cache / "stages"
-        inputs = model.name, *model.arguments, like.preparation, precision, model.family.mean, model.family.std
-        running, self.keys = hashlib.sha256(repr(inputs).encode()), {}
-        for stage in range(STEM, LAST_STAGE + 1):
-            for value in model.stage_state(stage).values():
-                running.update(value.detach().cpu().contiguous().numpy().data)
-            self.keys[stage] = running.hexdigest()[:16]
+        self.keys = _stage_keys(model, like.preparation, precision)
         self._shelves: dict[Output, Shelf] = {}
 
     def shelf(self, output: Output) -> Shelf:
         if output not in self._shelves:
-            name = f"{output.kind}{output.stage}{output.view and '-' + output.view}-{self.keys[output.stage]}"
-            self._shelves[output] = Shelf(self.folder / name)
+            name = f"{output.kind}{output.stage}"
+            if output.view:
+                name += f"-{output.view}"
+            self._shelves[output] = Shelf(self.folder / f"{name}-{self.keys[output.stage]}")
         return self._shelves[output]
 
     def read(self, output: Output, images: Sequence[CachedImage]) -> Tensor:
+        """Return the images' cached output, on the model's device."""
         x = to_device(self.shelf(output).read(images), self.device)
-        return self.model.family.laid_out(x) if output.kind == "map" else x
+        if output.kind == "map":
+            return self.model.family.laid_out(x)
+        return x
 
     def fill(self, outputs: Sequence[Output], images: Sequence[CachedImage]) -> list[Output]:
         """Compute what is missing, and return the outputs that can now be read. Maps need room to spare."""
         if all(self.shelf(output).holds(images) for output in outputs):
             return list(outputs)
-        own_lock = files.locked(self.folder / f"lock-{self.keys[STEM]}")  # other networks need not wait
-        with own_lock, torch.no_grad(), devices.autocast(self.device, self.precision):
+        network_lock = files.locked(self.folder / f"lock-{self.keys[STEM]}")  # other networks need not wait
+        with network_lock, torch.no_grad(), devices.autocast(self.device, self.precision):
             for shelf in self._shelves.values():  # another process may have been here meanwhile
                 shelf.refresh()
                 files.remove_partial(shelf.folder)
-            training = self.model.training
+            was_training = self.model.training
             self.model.eval()
             try:
                 distinct = list({image.picture: image for image in images}.values())
-                outputs = self._with_room(outputs, distinct)
+                outputs = self._outputs_with_room(outputs, distinct)
                 for view in {output.view for output in outputs}:
-                    self._fill([output for output in outputs if output.view == view], distinct)
+                    self._fill_view([output for output in outputs if output.view == view], distinct)
             finally:
-                self.model.train(training)
+                self.model.train(was_training)
         return list(outputs)
 
-    def _with_room(self, outputs: Sequence[Output], images: Sequence[CachedImage]) -> list[Output]:
-        counts = {output: sum(image.picture not in self.shelf(output).places for image in images) for output in outputs}
-        if not any(counts.values()):
+    def _outputs_with_room(self, outputs: Sequence[Output], images: Sequence[CachedImage]) -> list[Output]:
+        """Drop the maps if they would take too much disk space, and say what is about to be computed."""
+        missing = {output: sum(self.shelf(output).lacks(image) for image in images) for output in outputs}
+        if not any(missing.values()):
             return list(outputs)
-        blank = self.model.normalise(torch.zeros((1, *sides(self.size), 3), dtype=torch.uint8, device=self.device))
-        needed = {output: counts[output] * row.nbytes for output, row in self._compute(outputs, blank, STEM).items()}
-        maps = sum(size for output, size in needed.items() if output.kind == "map")
-        files.need_room(self.folder, sum(needed.values()) - maps, "the outputs of the frozen stages")
-        if maps > (allowed := self._room_for_maps()):
-            print(f"  Not caching {files.size_text(maps)} of feature maps, as {files.size_text(allowed)} are allowed.")
+
+        # A pass of one blank image shows how large each output's rows are.
+        blank = torch.zeros((1, *sides(self.size), 3), dtype=torch.uint8, device=self.device)
+        blank_rows = self._compute(outputs, self.model.normalise(blank), STEM)
+        needed_bytes = {output: missing[output] * row.nbytes for output, row in blank_rows.items()}
+        map_bytes = sum(size for output, size in needed_bytes.items() if output.kind == "map")
+        files.need_room(self.folder, sum(needed_bytes.values()) - map_bytes, "the outputs of the frozen stages")
+
+        allowed_bytes = self._room_for_maps()
+        if map_bytes > allowed_bytes:
+            wanted = files.size_text(map_bytes)
+            print(f"  Not caching {wanted} of feature maps, as {files.size_text(allowed_bytes)} are allowed.")
             print("  Results are the same, but frozen stages may run again. $STYLEDG_CACHE moves the cache.")
             outputs = [output for output in outputs if output.kind != "map"]
-        if total := sum(needed[output] for output in outputs):
-            count = max(counts[output] for output in outputs)
-            print(f"  Running the frozen stages for {count} images: {files.size_text(total)} into {self.folder}")
+        total_bytes = sum(needed_bytes[output] for output in outputs)
+        if total_bytes:
+            count = max(missing[output] for output in outputs)
+            print(f"  Running the frozen stages for {count} images: {files.size_text(total_bytes)} into {self.folder}")
         return list(outputs)
 
     def _room_for_maps(self) -> float:
+        """Return the bytes that further maps may take."""
         free = files.free_bytes(self.folder)
-        if (limit := os.environ.get("STYLEDG_MAP_CACHE_GB")) is None:
+        limit = os.environ.get("STYLEDG_MAP_CACHE_GB")
+        if limit is None:
             return MAP_SHARE * free
         if not re.fullmatch(r"\d+\.?\d*", limit):
             raise UserError(f"$STYLEDG_MAP_CACHE_GB is '{limit}'. Set it to a number of gigabytes, such as 0 or 20.")
         used = sum(path.stat().st_size for path in self.folder.glob("map*/*.rows"))
         return max(0, min(float(limit) * 1e9 - used, free - files.SPARE_BYTES))
 
-    def _fill(self, outputs: list[Output], images: Sequence[CachedImage]) -> None:
-        lacking = defaultdict(list)
+    def _fill_view(self, outputs: list[Output], images: Sequence[CachedImage]) -> None:
+        """Compute the missing outputs of one view. Images that lack the same outputs share their passes."""
+        groups = defaultdict(list)
         for image in images:
-            if missing := tuple(output for output in outputs if image.picture not in self.shelf(output).places):
-                lacking[missing].append(image)
-        with progress(None, "frozen stages", sum(map(len, lacking.values()))) as bar:
-            for missing, own in lacking.items():
-                for start in range(0, len(own), SHARD):
-                    self._write_shard(missing, own[start : start + SHARD], bar)
+            missing = tuple(output for output in outputs if self.shelf(output).lacks(image))
+            if missing:
+                groups[missing].append(image)
+        total = sum(len(group) for group in groups.values())
+        with progress(None, "frozen stages", total) as bar:
+            for missing, group in groups.items():
+                for start in range(0, len(group), SHARD):
+                    self._write_shard(missing, group[start : start + SHARD], bar)
         for output in outputs:
             self.shelf(output).refresh()
 
     def _write_shard(self, outputs: Sequence[Output], images: Sequence[CachedImage], bar: Any) -> None:
-        name, view = uuid.uuid4().hex, outputs[0].view
-        earlier = (Output("map", stage, view) for stage in range(min(o.stage for o in outputs), STEM - 1, -1))
-        start = next((output for output in earlier if self.shelf(output).holds(images)), None)
-        step = inference_batch_size(self.size, self.device, self.precision)
+        """Write one shard for each of the outputs, which share a view."""
+        name = uuid.uuid4().hex
+        cached_map = self._highest_cached_map(outputs, images)
+        batch_size = inference_batch_size(self.size, self.device, self.precision)
         with ExitStack() as stack:
-            opened = {o: stack.enter_context(files.atomic(self.shelf(o).folder / f"{name}.rows")) for o in outputs}
-            for first in range(0, len(images), step):
-                batch = images[first : first + step]
-                # PyTorch has another convolution for one image, whose last bits differ.
-                padded = batch if len(batch) > 1 else [*batch, *batch]
-                x = self.read(start, padded) if start else self._inputs(padded, view)
-                rows = self._compute(outputs, x, start.stage + 1 if start else STEM)
-                for output, values in rows.items():
-                    opened[output].write(values[: len(batch)].cpu().contiguous().view(torch.uint8).numpy().data)
+            rows_files = {}
+            for output in outputs:
+                rows_files[output] = stack.enter_context(files.atomic(self.shelf(output).folder / f"{name}.rows"))
+            for start in range(0, len(images), batch_size):
+                batch = images[start : start + batch_size]
+                computed = self._compute_batch(outputs, batch, cached_map)
+                for output, rows in computed.items():
+                    rows_files[output].write(rows.cpu().contiguous().view(torch.uint8).numpy().data)
                 bar.update(len(batch))
-        for output, values in rows.items():
-            layout = {"dtype": str(values.dtype).removeprefix("torch."), "shape": values.shape[1:]}
-            shard = {**layout, "row_bytes": values[0].nbytes, "contents": [image.picture for image in images]}
-            files.write_json(self.shelf(output).folder / f"{name}.json", shard)
+
+        for output, rows in computed.items():  # the last batch shows the layout of a row
+            index = {
+                "dtype": str(rows.dtype).removeprefix("torch."),
+                "shape": rows.shape[1:],
+                "row_bytes": rows[0].nbytes,
+                "contents": [image.picture for image in images],
+            }
+            files.write_json(self.shelf(output).folder / f"{name}.json", index)
+
+    def _highest_cached_map(self, outputs: Sequence[Output], images: Sequence[CachedImage]) -> Output | None:
+        """Return the latest map that is cached for all the images, and from which all the outputs follow."""
+        lowest_stage = min(output.stage for output in outputs)
+        for stage in reversed(range(STEM, lowest_stage + 1)):
+            candidate = Output("map", stage, outputs[0].view)
+            if self.shelf(candidate).holds(images):
+                return candidate
+        return None
+
+    def _compute_batch(
+        self, outputs: Sequence[Output], batch: Sequence[CachedImage], cached_map: Output | None
+    ) -> dict[Output, Tensor]:
+        """Compute the outputs from the cached map if there is one, and else from the pixels."""
+        # A lone image runs twice over, because PyTorch has another convolution for one image, whose last bits differ.
+        padded = batch if len(batch) > 1 else [batch[0], batch[0]]
+        if cached_map:
+            computed = self._compute(outputs, self.read(cached_map, padded), cached_map.stage + 1)
+        else:
+            computed = self._compute(outputs, self._inputs(padded, outputs[0].view), STEM)
+        return {output: rows[: len(batch)] for output, rows in computed.items()}
 
     def _inputs(self, images: Sequence[CachedImage], view: str) -> Tensor:
-        pixels = to_device(torch.from_numpy(PixelReader(images, self.size)(range(len(images)))), self.device)
-        return self.model.normalise(varied(pixels, view))
+        read_pixels = PixelReader(images, self.size)
+        pixels = torch.from_numpy(read_pixels(range(len(images))))
+        return self.model.normalise(varied(to_device(pixels, self.device), view))
 
     def _compute(self, outputs: Sequence[Output], x: Tensor, first: int) -> dict[Output, Tensor]:
-        """`x` is what stage `first` takes."""
-        model, found = self.model, {}
-        for stage in range(first - 1, max(output.stage for output in outputs) + 1):
-            x = model.stages(x, stage, stage) if stage >= first else x
-            for output in (output for output in outputs if output.stage == stage):
-                if output.kind == "style":
-                    found[output] = style_statistics.style_vector(model.to_map(x))
-                else:
-                    found[output] = x if output.kind == "map" else model.embed(x)
-        return found
+        """Run the stages from `first` on. `x` is the output of the stage before, so outputs of that one can be had."""
+        last = max(output.stage for output in outputs)
+        computed = {}
+        for stage in range(first - 1, last + 1):
+            if stage >= first:
+                x = self.model.stages(x, stage, stage)
+            for output in outputs:
+                if output.stage == stage:
+                    computed[output] = self._derive(output.kind, x)
+        return computed
+
+    def _derive(self, kind: str, x: Tensor) -> Tensor:
+        """Turn what a stage gives into an output of this kind."""
+        if kind == "map":
+            return x
+        if kind == "style":
+            return style_statistics.style_vector(self.model.to_map(x))
+        return self.model.embed(x)
