@@ -20,14 +20,24 @@ JUNK = -1  # an identity whose images are ignored
 MARKET = {"train": "bounding_box_train", "query": "query", "gallery": "bounding_box_test"}
 MSMT = {part: f"list_{part}.txt" for part in MARKET}
 
+RANKS = (1, 5, 10)  # at which the share of queries with a match is reported
+SIMILARITIES = 100_000_000  # held in memory at once
+GALLERY_CHUNK = 16_384  # gallery images in one matrix product
+EXAMPLES = 6  # queries in the picture
+MATCHES = 5  # gallery images for each of them
+
 
 class Shot(NamedTuple):
+    """An image of the queries or of the gallery."""
+
     path: str  # relative to the data set
     identity: int
-    camera: int | None  # None: there are none, and only the picture itself is ignored
+    camera: int | None  # None: the data set has no cameras, and a query ignores only its own picture
 
 
 class Parts(NamedTuple):
+    """The images of one domain."""
+
     train: list[Sample]
     query: list[Shot]
     gallery: list[Shot]
@@ -35,6 +45,8 @@ class Parts(NamedTuple):
 
 @dataclass(frozen=True)
 class Collection:
+    """A data set for retrieval."""
+
     root: Path
     domains: dict[str, Parts]
     known: Known | None = None
@@ -43,146 +55,204 @@ class Collection:
         return Dataset(self.root, {name: parts.train for name, parts in self.domains.items()}, None)
 
 
-def _market(folder: Path, part: str) -> list[tuple[Path, int, int]]:
-    if not (folder / MARKET[part]).is_dir():
+def _read_market(folder: Path, part: str) -> list[tuple[Path, int, int]]:
+    """Return the path, identity and camera of each image in one part of Market-1501's layout."""
+    images = folder / MARKET[part]
+    if not images.is_dir():
         raise UserError(f"{folder} lacks {MARKET[part]}/. Market-1501's layout has {', '.join(MARKET.values())}.")
-    named = [(path, re.match(r"(-1|\d{1,9})_c(\d{1,9})", path.name)) for path in images_in(folder / MARKET[part])]
-    if wrong := [path.name for path, match in named if not match]:
-        raise UserError(
-            f"{folder / MARKET[part]} has {some(wrong)}. Name each by identity and camera, as 0002_c1s1_000451_03.jpg."
-        )
-    return [(path, int(match[1]), int(match[2])) for path, match in named if match]
+    entries = []
+    misnamed = []
+    for path in images_in(images):
+        match = re.match(r"(?P<identity>-1|\d{1,9})_c(?P<camera>\d{1,9})", path.name)
+        if match:
+            entries.append((path, int(match["identity"]), int(match["camera"])))
+        else:
+            misnamed.append(path.name)
+    if misnamed:
+        raise UserError(f"{images} has {some(misnamed)}. Name each by identity and camera, as 0002_c1s1_000451_03.jpg.")
+    return entries
 
 
-def _msmt(folder: Path, part: str) -> list[tuple[Path, int, int]]:
+def _read_msmt(folder: Path, part: str) -> list[tuple[Path, int, int]]:
+    """Return the path, identity and camera of each image in one part of MSMT17's layout."""
     side = "train" if part == "train" else "test"
-    images = folder / side if (folder / side).is_dir() else folder / f"mask_{side}_v2"
-    found, listing = [], folder / MSMT[part]
-    for number, line in enumerate(listing.read_text(encoding="utf-8-sig", errors="replace").splitlines(), 1):
-        if match := re.fullmatch(r"((?:.*/)?\d+_\d+_(\d{1,9})_\S*)\s+(\d{1,9})", line.strip()):
-            if not (images / match[1]).is_file():
-                raise UserError(f"{listing}, line {number} names {images / match[1]}, which is not there. Restore it.")
-            found.append((images / match[1], int(match[3]), int(match[2])))
-        elif line.strip():
+    images = folder / side
+    if not images.is_dir():
+        images = folder / f"mask_{side}_v2"
+    listing = folder / MSMT[part]
+    lines = listing.read_text(encoding="utf-8-sig", errors="replace").splitlines()
+    entries = []
+    for number, line in enumerate(lines, start=1):
+        if not line.strip():
+            continue
+        match = re.fullmatch(r"(?P<path>(?:.*/)?\d+_\d+_(?P<camera>\d{1,9})_\S*)\s+(?P<identity>\d{1,9})", line.strip())
+        if not match:
             example = "0000/0000_000_01_0303morning_0015_0.jpg 0"
             raise UserError(f"{listing}, line {number} is not like '{example}'. Correct it.")
-    return found
+        path = images / match["path"]
+        if not path.is_file():
+            raise UserError(f"{listing}, line {number} names {path}, which is not there. Restore it.")
+        entries.append((path, int(match["identity"]), int(match["camera"])))
+    return entries
+
+
+def _is_market(folder: Path) -> bool:
+    return (folder / MARKET["train"]).is_dir()
 
 
 def _is_person_set(folder: Path) -> bool:
-    return (folder / MARKET["train"]).is_dir() or (folder / MSMT["train"]).is_file()
+    return _is_market(folder) or (folder / MSMT["train"]).is_file()
+
+
+def _read_shots(folder: Path, part: str, root: Path, exclude: Sequence[str]) -> list[Shot]:
+    read_part = _read_market if _is_market(folder) else _read_msmt
+    shots = []
+    for path, identity, camera in read_part(folder, part):
+        relative_path = path.relative_to(root).as_posix()
+        if not excluded(relative_path, exclude):
+            shots.append(Shot(relative_path, identity, camera))
+    if not shots:
+        raise UserError(f"the {part} part of {folder} has no images. Put them there, or check --exclude.")
+    return shots
 
 
 def _person_parts(folder: Path, root: Path, exclude: Sequence[str]) -> Parts:
-    read = _market if (folder / MARKET["train"]).is_dir() else _msmt
-    shots = {}
-    for part in MARKET:
-        listed = (Shot(path.relative_to(root).as_posix(), *numbers) for path, *numbers in read(folder, part))
-        shots[part] = [shot for shot in listed if not excluded(shot.path, exclude)]
-        if not shots[part]:
-            raise UserError(f"the {part} part of {folder} has no images. Put them there, or check --exclude.")
-    # MSMT17 numbers its training and test people separately. Market's 0000 is nobody.
-    trained = {shot.identity for shot in shots["train"]} - {JUNK, 0} if read is _market else set()
-    if shared := sorted(trained & {shot.identity for shot in shots["query"] + shots["gallery"]}):
-        names = some(list(map(str, shared)))
-        raise UserError(f"{folder} has the identities {names} in training and in test. Keep each on one side.")
-    nobody = {JUNK, 0} if read is _market else {JUNK}
-    train = [Sample(s.path, f"{folder.name}/{s.identity}") for s in shots["train"] if s.identity not in nobody]
-    return Parts(train, [shot for shot in shots["query"] if shot.identity not in nobody], shots["gallery"])
+    train = _read_shots(folder, "train", root, exclude)
+    query = _read_shots(folder, "query", root, exclude)
+    gallery = _read_shots(folder, "gallery", root, exclude)
+
+    nobody = {JUNK}
+    if _is_market(folder):
+        nobody.add(0)  # Market's 0000 is nobody
+        # Only Market can be checked for this, since MSMT17 numbers its training and test people separately.
+        train_identities = {shot.identity for shot in train} - nobody
+        test_identities = {shot.identity for shot in query + gallery}
+        shared = sorted(train_identities & test_identities)
+        if shared:
+            names = some([str(identity) for identity in shared])
+            raise UserError(f"{folder} has the identities {names} in training and in test. Keep each on one side.")
+
+    samples = [Sample(shot.path, f"{folder.name}/{shot.identity}") for shot in train if shot.identity not in nobody]
+    query = [shot for shot in query if shot.identity not in nobody]
+    return Parts(samples, query, gallery)
 
 
-def _by_class(dataset: Dataset) -> Collection:
+def _split_by_class(dataset: Dataset) -> Collection:
     """The first half of the classes trains. In the other half each image is a query against the rest of its domain."""
-    classes = datasets.class_list(sample.label for own in dataset.domains.values() for sample in own)
+    classes = datasets.class_list(sample.label for samples in dataset.domains.values() for sample in samples)
     if len(classes) < 4:
         raise UserError(
             f"retrieval tests on other classes than it trains on. Add some: {len(classes)} are fewer than 4."
         )
-    unseen = {name: number for number, name in enumerate(classes) if 2 * number >= len(classes)}
+    test_identities = {name: index for index, name in enumerate(classes) if 2 * index >= len(classes)}
     domains = {}
     for name, samples in dataset.domains.items():
-        shots = [Shot(sample.path, unseen[sample.label], None) for sample in samples if sample.label in unseen]
-        domains[name] = Parts([sample for sample in samples if sample.label not in unseen], shots, shots)
+        train = []
+        shots = []
+        for sample in samples:
+            if sample.label in test_identities:
+                shots.append(Shot(sample.path, test_identities[sample.label], None))
+            else:
+                train.append(sample)
+        domains[name] = Parts(train, query=shots, gallery=shots)
     return Collection(dataset.root, domains, dataset.known)
 
 
 def read(folder: Path, known: Known | None, exclude: Sequence[str] = ()) -> Collection:
-    """One person data set, a folder of them, or any data set that train.py reads."""
+    """Read one person data set, a folder of them, or any data set that train.py reads."""
     if _is_person_set(folder):
         return Collection(folder, {folder.absolute().name: _person_parts(folder, folder, exclude)})
-    if people := [child for child in (subfolders(folder) if folder.is_dir() else []) if _is_person_set(child)]:
-        return Collection(folder, {child.name: _person_parts(child, folder, exclude) for child in people})
-    return _by_class(datasets.scan(folder, known, exclude))
-
-
-RANKS = (1, 5, 10)
-SIMILARITIES = 100_000_000  # held at once
-GALLERY_CHUNK = 16_384
+    children = subfolders(folder) if folder.is_dir() else []
+    person_sets = [child for child in children if _is_person_set(child)]
+    if person_sets:
+        return Collection(folder, {child.name: _person_parts(child, folder, exclude) for child in person_sets})
+    return _split_by_class(datasets.scan(folder, known, exclude))
 
 
 @dataclass(frozen=True)
 class Side:
+    """The embedded queries, or the embedded gallery."""
+
     features: np.ndarray  # (N, C) of unit length, mapped from disk
-    ids: np.ndarray
-    cameras: np.ndarray
+    ids: np.ndarray  # (N,)
+    cameras: np.ndarray  # (N,)
 
 
 def similarities(query: Side, gallery: Side) -> Iterator[np.ndarray]:
-    """Each query's cosines to the gallery, with -inf for junk, and for its own identity in its own camera."""
-    count = len(gallery.ids)
-    step = max(1, min(len(query.ids), SIMILARITIES // count))
-    block, junk = np.empty((step, count), np.float32), gallery.ids == JUNK
-    for first in range(0, len(query.ids), step):
-        features = query.features[first : first + step]
-        for start in range(0, count, GALLERY_CHUNK):
+    """Yield each query's cosines to the gallery, with -inf for junk, and for its own identity in its own camera.
+
+    The rows share one buffer, so use each before asking for the next.
+    """
+    gallery_size = len(gallery.ids)
+    queries_at_once = max(1, min(len(query.ids), SIMILARITIES // gallery_size))
+    buffer = np.empty((queries_at_once, gallery_size), np.float32)
+    is_junk = gallery.ids == JUNK
+    for first_query in range(0, len(query.ids), queries_at_once):
+        features = query.features[first_query : first_query + queries_at_once]
+        cosines = buffer[: len(features)]
+        for start in range(0, gallery_size, GALLERY_CHUNK):
             chunk = slice(start, start + GALLERY_CHUNK)
-            block[: len(features), chunk] = features @ gallery.features[chunk].T
-        for number, row in enumerate(block[: len(features)], first):
-            row[junk | (gallery.ids == query.ids[number]) & (gallery.cameras == query.cameras[number])] = -np.inf
+            cosines[:, chunk] = features @ gallery.features[chunk].T
+        for index, row in enumerate(cosines, start=first_query):
+            same_identity = gallery.ids == query.ids[index]
+            same_camera = gallery.cameras == query.cameras[index]
+            row[is_junk | (same_identity & same_camera)] = -np.inf
             yield row
 
 
-def match_ranks(similar: np.ndarray, matching: np.ndarray) -> np.ndarray:
-    """The places of the matches, from 1. In a tie the other images come first, so that no order of files can help."""
-    own = np.sort(similar[matching & (similar > -np.inf)])
-    if not len(own):
-        return own
-    rivals = similar[~matching & (similar >= own[0])]
-    beaten = np.bincount(np.searchsorted(own, rivals, "right"), minlength=len(own) + 1)  # by the matches each beats
-    return np.cumsum(beaten[:0:-1]) + np.arange(1, len(own) + 1)
+def match_ranks(cosines: np.ndarray, is_match: np.ndarray) -> np.ndarray:
+    """Return the ranks of a query's matches, from 1, without sorting the whole gallery.
+
+    In a tie the other images come first, so that no order of files can help.
+    """
+    matches = np.sort(cosines[is_match & (cosines > -np.inf)])  # the worst first
+    if not len(matches):
+        return matches
+    rivals = cosines[~is_match & (cosines >= matches[0])]
+    matches_beaten = np.searchsorted(matches, rivals, "right")  # by each rival
+    rivals_by_beaten = np.bincount(matches_beaten, minlength=len(matches) + 1)
+    # The best match is behind the rivals that beat all matches, the next also behind those that beat all but one.
+    rivals_ahead = np.cumsum(np.flip(rivals_by_beaten[1:]))
+    return rivals_ahead + np.arange(1, len(matches) + 1)
 
 
 def score(query: Side, gallery: Side) -> Record:
-    """A query that has no match is not counted."""
-    precisions, firsts = [], []
-    for identity, similar in zip(query.ids, similarities(query, gallery)):
-        if len(ranks := match_ranks(similar, gallery.ids == identity)):
-            precisions.append(np.mean(np.arange(1, len(ranks) + 1) / ranks))
-            firsts.append(ranks[0])
-    if not firsts:
+    """Return the mean average precision, and the accuracy at each of RANKS. A query without a match is not counted."""
+    average_precisions = []
+    first_ranks = []
+    for identity, cosines in zip(query.ids, similarities(query, gallery)):
+        ranks = match_ranks(cosines, gallery.ids == identity)
+        if len(ranks):
+            precisions = np.arange(1, len(ranks) + 1) / ranks
+            average_precisions.append(np.mean(precisions))
+            first_ranks.append(ranks[0])
+    if not first_ranks:
         raise UserError("no query has a match from another camera or picture in the gallery. Check the names.")
-    ranks_met = {f"rank{rank}": float(np.mean(np.array(firsts) <= rank)) for rank in RANKS}
-    return {"mAP": float(np.mean(precisions)), **ranks_met, "n": len(firsts), "unmatched": len(query.ids) - len(firsts)}
+
+    scores: Record = {"mAP": float(np.mean(average_precisions))}
+    for rank in RANKS:
+        scores[f"rank{rank}"] = float(np.mean(np.array(first_ranks) <= rank))
+    scores["n"] = len(first_ranks)
+    scores["unmatched"] = len(query.ids) - len(first_ranks)
+    return scores
 
 
 def nearest(query: Side, gallery: Side, count: int) -> list[list[int]]:
-    found = []
-    for similar in similarities(query, gallery):
-        best = np.argsort(-similar, kind="stable")[:count]
-        found.append(best[similar[best] > -np.inf].tolist())
-    return found
-
-
-EXAMPLES, MATCHES = 6, 5  # queries in the picture, and gallery images for each
+    """Return for each query the rows of its `count` nearest gallery images, without those that it ignores."""
+    neighbours = []
+    for cosines in similarities(query, gallery):
+        best = np.argsort(-cosines, kind="stable")[:count]
+        neighbours.append(best[cosines[best] > -np.inf].tolist())
+    return neighbours
 
 
 def examples(query: Side, gallery: Side, queries: Sequence[Shot], shots: Sequence[Shot]) -> list[dict[str, Any]]:
-    chosen = sorted(set(np.linspace(0, len(queries) - 1, EXAMPLES).astype(int).tolist()))
-    found = nearest(Side(query.features[chosen], query.ids[chosen], query.cameras[chosen]), gallery, MATCHES)
-    return [
-        {
-            "query": queries[row].path,
-            "matches": [[shots[k].path, shots[k].identity == queries[row].identity] for k in own],
-        }
-        for row, own in zip(chosen, found)
-    ]
+    """List a few evenly spaced queries, each with its nearest of the gallery's `shots` and whether they match."""
+    rows = sorted(set(np.linspace(0, len(queries) - 1, EXAMPLES).astype(int).tolist()))
+    chosen = Side(query.features[rows], query.ids[rows], query.cameras[rows])
+    listed = []
+    for row, neighbours in zip(rows, nearest(chosen, gallery, MATCHES)):
+        identity = queries[row].identity
+        matches = [[shots[index].path, shots[index].identity == identity] for index in neighbours]
+        listed.append({"query": queries[row].path, "matches": matches})
+    return listed
