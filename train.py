@@ -8,6 +8,7 @@
 Edit the settings at the top of train.py, or pass flags: a flag beats --config, which beats the preset.
 """
 
+import math
 import re
 import time
 from argparse import ArgumentParser, Namespace
@@ -27,30 +28,34 @@ from styledg.backbones import weight_files
 from styledg.backbones.timm_families import from_hub
 from styledg.data import catalog
 from styledg.data.batches import epoch_order
-from styledg.data.images import Intensity, Reading, Size, sides, size_of
+from styledg.data.images import Intensity, Reading, Size, size_of
 from styledg.data.layouts import Dataset
 from styledg.data.pixel_cache import Fold, ImageCache, SourceData
 from styledg.hooks import NotNegative, Positive, Share
 from styledg.runtime import devices, files, jobs, runs
-from styledg.runtime.errors import UserError, first_line, progress, some, warn
+from styledg.runtime.errors import UserError, progress, some, warn
 from styledg.runtime.runs import Record, Run, kept_epoch
 from styledg.runtime.settings import BelowOne, Count, Natural, Precision, Settings, changed, make_method, of_method
-from styledg.training import adopted, checkpoints, learning, optimisers, stage_cache, style_statistics, triplets
+from styledg.training import adopted, checkpoints, checks, learning, optimisers, probe, stage_cache, triplets
 from styledg.training.class_scores import problems, recall_line
 from styledg.training.labelled import Labelled
-from styledg.training.probe import fit_head, refit_under, set_head
 from styledg.training.stage_cache import EMBEDDING
+from styledg.training.style_statistics import RunningBank
 
+# A setting's type may carry a test of its value, and the words that tell the user what passes it.
 Side = Annotated[int, lambda pixels: 8 <= pixels <= 4096, "a whole number from 8 to 4096"]
 Width = Annotated[int | None, lambda pixels: pixels is None or 8 <= pixels <= 4096, "none, or 8 to 4096"]
-Channels = Annotated[Sequence[float] | None, lambda own: own is None or len(own) == 3, "none, or three numbers"]
-AnyRecipe = TypeVar("AnyRecipe", bound="Recipe")
+Channels = Annotated[Sequence[float] | None, lambda rgb: rgb is None or len(rgb) == 3, "none, or three numbers"]
 Penalty = Annotated[float | None, lambda value: value is None or value > 0, "none, or a number above 0"]
+
+AnyRecipe = TypeVar("AnyRecipe", bound="Recipe")
+History = list[Record]  # an entry for each epoch
+AfterEpoch = Callable[[History], bool]  # returns True to stop the training
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """What every preset starts from."""
+    """The settings of a training, with the defaults that every preset starts from."""
 
     # model
     backbone: str = "resnet50"  # resnet18, resnet34, resnet50, resnet101, tiny, a timm name, or hf-hub:OWNER/NAME
@@ -67,7 +72,8 @@ class Recipe:
     precision: Precision = "auto"  # auto: 16 bits where the hardware has them
     deterministic: bool = False  # a GPU repeats its results bit for bit, in the later stages too, and is slower
     # data
-    # 80/20 with groups and copies kept whole; on a paper's data set, image by image; PACS's lists; your own folders
+    # grouped: 80/20, with groups and copies kept whole. stratified: on a paper's data set, 80/20 image by image.
+    # official: PACS's lists. given: your own train and val folders.
     split: Literal["grouped", "stratified", "official", "given"] = "grouped"
     balance: Literal["on", "off"] = "on"  # every class weighs the same in the loss, so that their shares are not learnt
     intensity: Intensity = None  # for pixels deeper than 8 bits: "image" or "LOW,HIGH"
@@ -77,8 +83,10 @@ class Recipe:
     # loop
     batch_size: Annotated[int, lambda size: size >= 2, "2 or more, for batch statistics"] = 64
     epochs: Natural = 50
-    checkpoint: Literal["best", "balanced", "last"] = "balanced"  # by source validation's accuracy, or its mean recall
-    batches: Literal["shuffled", "domains", "classes"] = "shuffled"  # even parts of each source; four of each class
+    # The epoch to keep. best: by the accuracy in source validation. balanced: by the mean recall there.
+    checkpoint: Literal["best", "balanced", "last"] = "balanced"
+    # domains: a batch has even parts of each source. classes: it has four images of each of its classes.
+    batches: Literal["shuffled", "domains", "classes"] = "shuffled"
     dropout: BelowOne = 0.0
     token_drop: BelowOne = 0.0  # a ViT's last stage trains without this share of the patch tokens, which is quicker
     average: Share = 0.0  # keep a moving average of the weights that spans this share of the steps
@@ -113,8 +121,10 @@ class Recipe:
         return Reading(self.intensity, self.resize)
 
     def changed(self: AnyRecipe, changes: Settings) -> AnyRecipe:
+        """Return a copy with the changes, or refuse them if the settings do not go together."""
         new = changed(self, weight_files.with_weights(changes, self.backbone, self.weights))
-        if not new.epochs and not (new.linear_probe and new.freeze == 3 and not new.running_bank):
+        head_alone = new.linear_probe and new.freeze == 3 and not new.running_bank
+        if not new.epochs and not head_alone:
             raise UserError("0 epochs are for the head alone, with linear_probe and freeze=3. Pass --epochs from 1 up.")
         if new.optimizer == "sgd" and new.nesterov and not new.momentum:
             raise UserError("nesterov needs a momentum above 0. Set one, or set nesterov=false.")
@@ -176,7 +186,7 @@ PRESETS = {
         schedule="onecycle",
     ),
     "probe": PROBE,
-    "adopted": Recipe(),  # of --adopt, which trains nothing
+    "adopted": Recipe(),  # for --adopt, which trains nothing
     # Ours: the probe, then its last three blocks fine-tuned.
     "dino": replace(
         PROBE,
@@ -223,19 +233,17 @@ THESIS_VLCS = {
 }
 
 SEEDS = {"thesis": [42, 7, 0], "inper18": [1, 2, 3, 4, 5], "inper50": [1, 2, 3, 4, 5], "inper18_short": [1]}
-SEED = 42  # of the other presets
+SEED = 42  # for the other presets
 
 # Changes to the training methods, whose settings and defaults are the fields of their classes in hooks.py.
-# For example "enin": {"sites": [0, 1, 2], "p": 1.0}. `sites` are stages (-1: the stem), `p` is per site and batch.
+# For example "enin": {"sites": [0, 1, 2], "p": 1.0}. `sites` are stages (-1: the stem), `p` is per stage and batch.
 METHOD_CHANGES: dict[str, Settings] = {"mixstyle": {}, "enin": {}}
-
-
-History = list[Record]  # an entry for each epoch
 
 
 def get_parser() -> ArgumentParser:
     parser = flags.Parser(__doc__)
-    flags.add_selection(parser, f"baseline; also {', '.join(list(hooks.METHODS)[1:])}", "the preset's")
+    other_methods = ", ".join(list(hooks.METHODS)[1:])
+    flags.add_selection(parser, f"baseline; also {other_methods}", "the preset's")
     parser.add_argument("--adopt", metavar="FILE", help="with --backbone: take this trained classifier as it is")
     parser.add_argument("--classes", nargs="+", metavar="NAME", help="its outputs, or a file of them (default: sorted)")
     flags.add_watching(parser)
@@ -246,7 +254,25 @@ def get_parser() -> ArgumentParser:
     return parser
 
 
+def set_adoption_flags(args: Namespace, class_names: list[str]) -> None:
+    """Set the flags that --adopt implies, and refuse those that contradict it."""
+    args.unlabelled = False
+    if not (args.adopt or class_names or args.preset == "adopted"):
+        return
+    training_flags = [args.weights, args.method, args.epochs, args.config, args.watch_target]
+    if not args.adopt or not args.backbone or any(training_flags):
+        raise UserError("adopting takes --adopt FILE and --backbone NAME, and trains nothing. Correct the flags.")
+    args.preset = "adopted"
+    args.weights = args.adopt
+    args.test_domain = args.test_domain or [datasets.NO_DOMAIN]
+    args.unlabelled = adopted.is_unlabelled(Path(args.dataset), class_names)
+
+
+# From a recipe to a model and its optimiser
+
+
 def resolve_recipe(args: Namespace, preset: str, known: catalog.Known | None, changes: Settings) -> Recipe:
+    """Return the preset's recipe for this data set and this hardware, with the user's changes."""
     if preset not in PRESETS:
         raise UserError(f"there is no preset '{preset}'. Choose from: {', '.join(PRESETS)}.")
     if preset == "thesis" and known and known.name == "VLCS":
@@ -257,29 +283,40 @@ def resolve_recipe(args: Namespace, preset: str, known: catalog.Known | None, ch
 
 
 def method_for(recipe: Recipe, name: str) -> hooks.Method:
-    """Over a probe, a site inside the frozen stages moves up to their end, unless the user has set the sites."""
+    """Make the named method. Over a probe, it acts no lower than the last frozen stage, unless `sites` is set."""
     method = make_method(name, METHOD_CHANGES)
-    chosen = "@sites=" in name or "sites" in METHOD_CHANGES.get(name.partition("@")[0], {})
-    if isinstance(method, hooks.FeatureMethod) and recipe.linear_probe and recipe.freeze is not None and not chosen:
-        highest = 2 if recipe.token_drop else 3  # a thinned last stage has no map
-        method.sites = sorted({min(max(site, recipe.freeze), highest) for site in method.sites})
+    base_name = name.partition("@")[0]
+    user_set_sites = "@sites=" in name or "sites" in METHOD_CHANGES.get(base_name, {})
+    if user_set_sites or not isinstance(method, hooks.FeatureMethod):
+        return method
+    if recipe.linear_probe and recipe.freeze is not None:
+        highest = 2 if recipe.token_drop else 3  # a last stage that drops tokens has no map
+        method.sites = sorted({min(max(stage, recipe.freeze), highest) for stage in method.sites})
     return method
 
 
 def job_settings(recipe: Recipe, method: str, seed: int, data: SourceData) -> Settings:
-    """Everything that can change the weights. The target domain is no part of it."""
-    identity = {"weights": weight_files.weights_identity(recipe.weights), "method": method, "seed": seed}
+    """Return everything that can change the weights. The target domain is no part of it."""
+    settings = asdict(recipe)
+    settings["weights"] = weight_files.weights_identity(recipe.weights)
+    settings["method"] = method
+    settings["seed"] = seed
     if recipe.running_bank:
-        identity |= {"moving_average": asdict(extract_stats.moving_average())}
-    return asdict(recipe) | identity | of_method(method_for(recipe, method)) | data.fingerprint()
+        settings["moving_average"] = asdict(extract_stats.moving_average())
+    return settings | of_method(method_for(recipe, method)) | data.fingerprint()
 
 
 def make_model(recipe: Recipe, classes: int, device: torch.device) -> models.Classifier:
-    name, arguments, weights = recipe.backbone, list[str](), recipe.weights
-    if hub := re.fullmatch(r"hf[-_]hub:(.+)", name):
-        name, arguments = from_hub(hub[1])
-        weights = hub[1] if weights == weight_files.OWN_WEIGHTS else weights
-    model = models.Classifier(name, classes, recipe.dropout, recipe.size, [*arguments, *recipe.backbone_args])
+    backbone = recipe.backbone
+    weights = recipe.weights
+    hub_arguments: list[str] = []
+    on_hub = re.fullmatch(r"hf[-_]hub:(.+)", backbone)
+    if on_hub:
+        repository = on_hub[1]
+        backbone, hub_arguments = from_hub(repository)
+        if weights == weight_files.OWN_WEIGHTS:
+            weights = repository
+    model = models.Classifier(backbone, classes, recipe.dropout, recipe.size, [*hub_arguments, *recipe.backbone_args])
     model.initialise(weights)
     model.normalise_by(recipe.mean, recipe.std)
     model.freeze(recipe.freeze)
@@ -287,54 +324,61 @@ def make_model(recipe: Recipe, classes: int, device: torch.device) -> models.Cla
     return models.place(model, device)
 
 
-def make_learner(recipe: Recipe, method: hooks.Method, model: models.Classifier, steps: int) -> learning.Learner:
-    """`steps` are those of one epoch."""
+def make_schedule(recipe: Recipe, optimizer: torch.optim.Optimizer, steps_per_epoch: int) -> Any:
+    if recipe.schedule == "onecycle":
+        peak_rates = [group["lr"] for group in optimizer.param_groups]
+        return lr_scheduler.OneCycleLR(optimizer, peak_rates, recipe.epochs * steps_per_epoch, cycle_momentum=False)
+    if recipe.schedule == "step":
+        return lr_scheduler.StepLR(optimizer, recipe.step_size, recipe.step_factor)
+    if recipe.schedule == "cosine":
+        return lr_scheduler.CosineAnnealingLR(optimizer, recipe.epochs, recipe.min_lr)
+    return lr_scheduler.ReduceLROnPlateau(optimizer, "min", recipe.plateau_factor, recipe.plateau_patience)
+
+
+def make_learner(
+    recipe: Recipe, method: hooks.Method, model: models.Classifier, steps_per_epoch: int
+) -> learning.Learner:
     groups = optimisers.parameter_groups(model, recipe.lr, recipe.head_lr_scale, recipe.layer_decay, recipe.decay_norms)
-    momentum = recipe.momentum if recipe.optimizer == "sgd" else recipe.beta1
-    more = recipe.nesterov, recipe.beta2, recipe.eps, recipe.precision
-    optimizer = optimisers.make_optimizer(recipe.optimizer, groups, recipe.weight_decay, momentum, *more)
-    peaks = [group["lr"] for group in optimizer.param_groups]
-    plateau = recipe.plateau_factor, recipe.plateau_patience
-    schedules: dict[str, Callable[[], Any]] = {
-        "onecycle": partial(lr_scheduler.OneCycleLR, optimizer, peaks, recipe.epochs * steps, cycle_momentum=False),
-        "step": partial(lr_scheduler.StepLR, optimizer, recipe.step_size, recipe.step_factor),
-        "cosine": partial(lr_scheduler.CosineAnnealingLR, optimizer, recipe.epochs, recipe.min_lr),
-        "plateau": partial(lr_scheduler.ReduceLROnPlateau, optimizer, "min", *plateau),
-    }
-    span = recipe.average * recipe.epochs * steps
-    method = triplets.WithTriplets(method, recipe.triplet) if recipe.triplet else method
-    return learning.Learner(model, method, optimizer, schedules[recipe.schedule](), recipe.precision, span)
-
-
-def use_cache(model: models.Classifier, recipe: Recipe, method: hooks.Method, train: Labelled, val: Labelled) -> None:
-    """Run the frozen stages for what is not yet cached, and let the model start after them where it can."""
-    maps = (
-        []
-        if recipe.crop or recipe.running_bank
-        else stage_cache.starting_maps(model, recipe.freeze, method, recipe.flip)
+    optimizer = optimisers.make_optimizer(
+        recipe.optimizer,
+        groups,
+        recipe.weight_decay,
+        momentum=recipe.momentum if recipe.optimizer == "sgd" else recipe.beta1,
+        nesterov=recipe.nesterov,
+        beta2=recipe.beta2,
+        eps=recipe.eps,
+        precision=recipe.precision,
     )
-    outputs = maps[:1] + [EMBEDDING] * recipe.linear_probe
-    if outputs and recipe.freeze is not None and models.shares_cache(model, recipe.linear_probe):
-        outputs += stage_cache.shared_outputs(model, recipe.freeze)
-    if outputs:
-        # A probe's outputs take the precision of inference, so that extraction and evaluation find them.
-        precision = devices.precision(recipe.precision, model.fc.weight.device, training=not recipe.linear_probe)
-        train.cache = val.cache = cache = stage_cache.StageCache(model, train.images[0], recipe.size, precision)
-        ready = cache.fill(list(dict.fromkeys(outputs)), train.images + val.images)
-        if maps and maps[0] in ready and cache.fill(maps[1:], train.images) == maps[1:]:
-            model.given = maps[0].stage
+    schedule = make_schedule(recipe, optimizer, steps_per_epoch)
+    if recipe.triplet:
+        method = triplets.WithTriplets(method, recipe.triplet)
+    averaged_steps = recipe.average * recipe.epochs * steps_per_epoch
+    return learning.Learner(model, method, optimizer, schedule, recipe.precision, averaged_steps)
 
 
-def evaluate(learner: learning.Learner, data: Labelled) -> Record:
-    with devices.autocast(learner.device, learner.precision):
-        return data.scores(data.logits(learner.kept.eval()))
+# Training one model
 
 
-def target_accuracy(learner: learning.Learner, fold: Fold, size: Size) -> float:
-    """From the pixels and in float32, as tta.py scores it on a CPU."""
-    (model := models.for_inference(learner.kept)).given = None
-    target = Labelled(fold.target, fold.sources.classes + fold.unseen_classes, size, learner.device, balanced=False)
-    return int((target.logits(model).argmax(1) == target.labels).sum()) / len(fold.target)
+@dataclass(frozen=True)
+class Training:
+    """What the probe and the epochs both work on."""
+
+    recipe: Recipe
+    settings: Settings
+    method: hooks.Method
+    model: models.Classifier
+    train: Labelled
+    val: Labelled
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a finished training leaves to be saved."""
+
+    weights: Record
+    history: History
+    precision: str
+    extras: Record  # further entries of model.pth
 
 
 def fit(
@@ -343,92 +387,223 @@ def fit(
     data: SourceData,
     folder: Path,
     args: Namespace,
-    after_epoch: Callable[[History], bool] = lambda history: False,
+    after_epoch: AfterEpoch = lambda history: False,
     notes: Record | None = None,
     final: Callable[[Record], Record] = dict,
     watched: Fold | None = None,
 ) -> Record:
-    """Train on the sources, going on from the state in `folder`, and save there. `after_epoch` returns True to stop."""
-    device, method, seed = devices.pick(args.device), method_for(recipe, settings["method"]), settings["seed"]
+    """Train on the sources, going on from the state in `folder`, and save there. Return what train.json holds.
+
+    `notes` go into train.json. `final` may change the weights before they are saved. The target of `watched` is
+    scored after each epoch.
+    """
+    device = devices.pick(args.device)
+    training = set_up(recipe, settings, data, device)
+
+    start = time.perf_counter()
+    head = None
+    if recipe.linear_probe:
+        head = probe.fit_head(training.model, training.train, training.val, recipe.probe_penalty, recipe.views)
+    if head and not recipe.epochs:
+        outcome = finish_probe(training, head, data.split, start, after_epoch)
+    else:
+        outcome = run_epochs(training, folder, args.compile, watched, after_epoch)
+
+    fold = {"classes": data.classes, "sources": data.domains}
+    checkpoint = {"model": final(outcome.weights), "network": training.model.described(), **fold, **outcome.extras}
+    kept = kept_epoch(outcome.history, recipe.checkpoint)
+    record = {
+        "kept_epoch": kept["epoch"],
+        "history": outcome.history,
+        "probe": head.record if head else None,
+        **fold,
+        **(notes or {}),
+        **{name: value for name, value in kept.items() if name.startswith("val_")},
+    }
+    return checkpoints.save_run(folder, checkpoint, settings, outcome.precision, device, record)
+
+
+def set_up(recipe: Recipe, settings: Settings, data: SourceData, device: torch.device) -> Training:
+    method = method_for(recipe, settings["method"])
     if recipe.deterministic:
         devices.make_deterministic()
-    torch.manual_seed(seed)
+    torch.manual_seed(settings["seed"])
     model = make_model(recipe, len(data.classes), device)
     balanced = recipe.balance == "on"
-    train, val = (Labelled(own, data.classes, recipe.size, device, balanced) for own in (data.train, data.val))
+    train = Labelled(data.train, data.classes, recipe.size, device, balanced)
+    val = Labelled(data.val, data.classes, recipe.size, device, balanced)
     use_cache(model, recipe, method, train, val)
+    return Training(recipe, settings, method, model, train, val)
 
-    def save(weights: Record, history: History, precision: str, **more: Any) -> Record:
-        kept, fold = kept_epoch(history, recipe.checkpoint), {"classes": data.classes, "sources": data.domains}
-        found = {"kept_epoch": kept["epoch"], "history": history, "probe": head, **fold, **(notes or {})}
-        found |= {name: value for name, value in kept.items() if name.startswith("val_")}
-        content = {"model": final(weights), "network": model.described(), **fold, **more}
-        return checkpoints.save_run(folder, content, settings, precision, device, found)
 
-    start, head = time.perf_counter(), None
-    if recipe.linear_probe and train.cache:
-        head, examples, held = fit_head(model, train, val, recipe.probe_penalty, recipe.views)
-        if not recipe.epochs:  # the method and augmentation then act through one more draw of each image
-            if type(method) is not hooks.Method or recipe.flip or recipe.crop:
-                torch.manual_seed(runs.derived_seed(seed, "probe"))
-                feeding = recipe.batch_size, recipe.flip, recipe.crop
-                examples = refit_under(method, model, train, examples, head["penalty"], *feeding)
-            seen, unseen = (part.scores(model.fc(train.cache.read(EMBEDDING, part.images))) for part in (train, val))
-            only = dict(epoch=0, lr=0.0, train_loss=seen["val_loss"], **unseen, seconds=time.perf_counter() - start)
-            after_epoch([only])
-            more = {"averaged_views": head["averaged_views"], "validated_head": checkpoints.weights_on_host(model.fc)}
-            if data.split == "grouped":  # every choice is made and measured, so validation can teach too
-                set_head(model, examples + held, head["penalty"])
-            return save(checkpoints.weights_on_host(model), [only], train.cache.precision, **more)
+def use_cache(model: models.Classifier, recipe: Recipe, method: hooks.Method, train: Labelled, val: Labelled) -> None:
+    """Run the frozen stages for what is not yet cached, and let the model start after them where it can."""
+    maps = []
+    if not recipe.crop and not recipe.running_bank:
+        maps = stage_cache.starting_maps(model, recipe.freeze, method, recipe.flip)
+    plain_maps = maps[:1]
+    flipped_maps = maps[1:]  # only training needs these
 
-    # A last batch of one image is dropped: it has no batch statistics and no partner.
-    count = len(data.train) - (len(data.train) % recipe.batch_size == 1)
-    steps = -(-count // recipe.batch_size)
-    bank = style_statistics.RunningBank(model, extract_stats.moving_average()) if recipe.running_bank else None
-    learner = make_learner(recipe, method, model, steps)
-    learner.parts |= {"bank": bank} if bank else {}
-    state = learner.resume(folder, settings) or {"history": [], "best": None, "stopped": False}
+    outputs = list(plain_maps)
+    if recipe.linear_probe:
+        outputs.append(EMBEDDING)
+    if not outputs:
+        return
+    if recipe.freeze is not None and models.shares_cache(model, recipe.linear_probe):
+        outputs += stage_cache.shared_outputs(model, recipe.freeze)
+
+    # A probe's outputs take the precision of inference, so that extraction and evaluation find them.
+    precision = devices.precision(recipe.precision, model.fc.weight.device, training=not recipe.linear_probe)
+    cache = stage_cache.StageCache(model, train.images[0], recipe.size, precision)
+    train.cache = cache
+    val.cache = cache
+    cached = cache.fill(list(dict.fromkeys(outputs)), train.images + val.images)
+    if not plain_maps or plain_maps[0] not in cached:
+        return
+    if cache.fill(flipped_maps, train.images) == flipped_maps:
+        model.given = plain_maps[0].stage
+
+
+def finish_probe(
+    training: Training, head: probe.FittedHead, split: str, start: float, after_epoch: AfterEpoch
+) -> Outcome:
+    """Complete and score a linear probe that no epochs follow. Its history has one entry, for epoch 0."""
+    recipe = training.recipe
+    model = training.model
+    train = training.train
+    val = training.val
+    cache = train.cache
+    assert cache
+
+    examples = head.train_examples
+    if type(training.method) is not hooks.Method or recipe.flip or recipe.crop:
+        # Without epochs, the method and the augmentation act through one more draw of each image.
+        torch.manual_seed(runs.derived_seed(training.settings["seed"], "probe"))
+        examples = probe.refit_under(
+            training.method, model, train, examples, head.penalty, recipe.batch_size, recipe.flip, recipe.crop
+        )
+
+    train_scores = train.scores(model.fc(cache.read(EMBEDDING, train.images)))
+    val_scores = val.scores(model.fc(cache.read(EMBEDDING, val.images)))
+    seconds = time.perf_counter() - start
+    history = [{"epoch": 0, "lr": 0.0, "train_loss": train_scores["val_loss"], **val_scores, "seconds": seconds}]
+    after_epoch(history)
+
+    extras = {"averaged_views": head.record["averaged_views"], "validated_head": checkpoints.weights_on_host(model.fc)}
+    if split == "grouped":
+        # Every choice is made and measured by now, so the head can learn from the validation images too.
+        probe.set_head(model, examples + head.val_examples, head.penalty)
+    return Outcome(checkpoints.weights_on_host(model), history, cache.precision, extras)
+
+
+def run_epochs(
+    training: Training, folder: Path, compiled: bool, watched: Fold | None, after_epoch: AfterEpoch
+) -> Outcome:
+    """Train epoch by epoch. The state is saved in `folder` after each, so that a killed run can go on."""
+    recipe = training.recipe
+    model = training.model
+    steps_per_epoch = math.ceil(images_per_epoch(training) / recipe.batch_size)
+
+    bank = None
+    if recipe.running_bank:
+        bank = RunningBank(model, extract_stats.moving_average())
+    learner = make_learner(recipe, training.method, model, steps_per_epoch)
+    if bank:
+        learner.parts["bank"] = bank
+
+    state = learner.resume(folder, training.settings) or {"history": [], "best": None, "stopped": False}
     history: History = state["history"]
     if history:
         print(f"  going on after epoch {len(history)}")
-    if args.compile:
-        learning.compile_stages(model, device)
-    bar = progress(None, "training", recipe.epochs * steps, initial=len(history) * steps)
-    while len(history) < recipe.epochs and not state["stopped"]:
-        start, lr = time.perf_counter(), learner.optimizer.param_groups[0]["lr"]
-        torch.manual_seed(runs.derived_seed(seed, "epoch", len(history)))
-        order, total = epoch_order(recipe.batches, train.labels, train.domains)[:count], torch.zeros((), device=device)
-        batches = train.inputs(model.train(), order, recipe.batch_size, recipe.flip, recipe.crop)
-        for step, ((x, labels), rows) in enumerate(zip(batches, order.split(recipe.batch_size)), 1):
-            learner.method.domains = train.domains[rows]
-            if bank:
-                bank.domains = train.domains[rows]
-            total += learner.step([(x, labels, 1.0)], train.criterion) * len(x)
-            if recipe.schedule == "onecycle":
-                learner.schedule.step()
-            if step % learning.CHECK_EVERY == 0:
-                bar.set_postfix(loss=learning.finite(total) / (step * recipe.batch_size), refresh=False)
-            bar.update()
+    if compiled:
+        learning.compile_stages(model, learner.device)
 
-        entry = dict(epoch=len(history) + 1, lr=lr, train_loss=learning.finite(total) / count, **evaluate(learner, val))
-        entry |= {"target_accuracy": target_accuracy(learner, watched, recipe.size)} if watched else {}
-        history.append(entry := entry | {"seconds": time.perf_counter() - start})
+    bar = progress(None, "training", recipe.epochs * steps_per_epoch, initial=len(history) * steps_per_epoch)
+    while len(history) < recipe.epochs and not state["stopped"]:
+        start = time.perf_counter()
+        entry: Record = {"epoch": len(history) + 1, "lr": learner.optimizer.param_groups[0]["lr"]}
+        torch.manual_seed(runs.derived_seed(training.settings["seed"], "epoch", len(history)))
+        entry["train_loss"] = train_one_epoch(training, learner, bank, bar)
+        entry |= evaluate(learner, training.val)
+        if watched:
+            entry["target_accuracy"] = target_accuracy(learner, watched, recipe.size)
+        entry["seconds"] = time.perf_counter() - start
+        history.append(entry)
+
         if kept_epoch(history, recipe.checkpoint) is entry:
+            # The last epoch's weights need no copy, since the learner holds them.
             state["best"] = None if recipe.checkpoint == "last" else checkpoints.weights_on_host(learner.kept)
-            state["styles"] = bank and bank.listed()
-        if recipe.schedule != "onecycle":
-            learner.schedule.step(*[entry["val_loss"]] * (recipe.schedule == "plateau"))
+            state["styles"] = bank.listed() if bank else None
+        if recipe.schedule == "plateau":
+            learner.schedule.step(entry["val_loss"])
+        elif recipe.schedule != "onecycle":  # which steps after each batch
+            learner.schedule.step()
         state["stopped"] = after_epoch(history)
-        learner.save(folder, settings, state)
-        by_source = ", ".join(f"{name} {value:.1%}" for name, value in entry["val_accuracy_by_domain"].items())
-        left = tqdm.format_interval(entry["seconds"] * (recipe.epochs - len(history)))
-        bar.write(
-            f"  epoch {len(history)}/{recipe.epochs}: loss {entry['train_loss']:.3f}, "
-            f"source validation {entry['val_accuracy']:.1%} ({by_source}), {left} left"
-        )
+        learner.save(folder, training.settings, state)
+        bar.write(epoch_line(entry, recipe.epochs))
     bar.close()
-    styles = {"running_bank": state["styles"]} if bank else {}
-    return save(state["best"] or checkpoints.weights_on_host(learner.kept), history, learner.precision, **styles)
+
+    weights = state["best"] or checkpoints.weights_on_host(learner.kept)
+    extras = {"running_bank": state["styles"]} if bank else {}
+    return Outcome(weights, history, learner.precision, extras)
+
+
+def images_per_epoch(training: Training) -> int:
+    """A last batch of one image is dropped, because it has no batch statistics and no partner."""
+    count = len(training.train.images)
+    if count % training.recipe.batch_size == 1:
+        return count - 1
+    return count
+
+
+def train_one_epoch(training: Training, learner: learning.Learner, bank: RunningBank | None, bar: tqdm) -> float:
+    """Take one step for each batch, and return the mean loss."""
+    recipe = training.recipe
+    train = training.train
+    count = images_per_epoch(training)
+    order = epoch_order(recipe.batches, train.labels, train.domains)[:count]
+    training.model.train()
+    batches = train.inputs(training.model, order, recipe.batch_size, recipe.flip, recipe.crop)
+    batch_rows = order.split(recipe.batch_size)
+
+    total_loss = torch.zeros((), device=learner.device)
+    for step, ((x, labels), rows) in enumerate(zip(batches, batch_rows), start=1):
+        learner.method.domains = train.domains[rows]
+        if bank:
+            bank.domains = train.domains[rows]
+        loss = learner.step([(x, labels, 1.0)], train.criterion)
+        total_loss += loss * len(x)
+        if recipe.schedule == "onecycle":
+            learner.schedule.step()
+        if step % learning.CHECK_EVERY == 0:
+            bar.set_postfix(loss=learning.finite(total_loss) / (step * recipe.batch_size), refresh=False)
+        bar.update()
+    return learning.finite(total_loss) / count
+
+
+def evaluate(learner: learning.Learner, data: Labelled) -> Record:
+    with devices.autocast(learner.device, learner.precision):
+        logits = data.logits(learner.kept.eval())
+        return data.scores(logits)
+
+
+def target_accuracy(learner: learning.Learner, fold: Fold, size: Size) -> float:
+    """Score the held-out domain from its pixels and in float32, as tta.py does on a CPU."""
+    model = models.for_inference(learner.kept)
+    model.given = None
+    classes = fold.sources.classes + fold.unseen_classes
+    target = Labelled(fold.target, classes, size, learner.device, balanced=False)
+    correct = target.logits(model).argmax(1) == target.labels
+    return int(correct.sum()) / len(fold.target)
+
+
+def epoch_line(entry: Record, epochs: int) -> str:
+    by_source = ", ".join(f"{name} {value:.1%}" for name, value in entry["val_accuracy_by_domain"].items())
+    time_left = tqdm.format_interval(entry["seconds"] * (epochs - entry["epoch"]))
+    return (
+        f"  epoch {entry['epoch']}/{epochs}: loss {entry['train_loss']:.3f}, "
+        f"source validation {entry['val_accuracy']:.1%} ({by_source}), {time_left} left"
+    )
 
 
 def train_job(
@@ -441,98 +616,126 @@ def train_job(
     args: Namespace,
     queued: int = 0,
 ) -> None:
-    """`queued` jobs run in this process, starting with this one; 0 if this is not the first."""
+    """Train or adopt one model. The first job of a process is told by `queued` how many it runs, itself included."""
     from torch.utils.tensorboard import SummaryWriter
 
     def log(history: History) -> bool:
         entry = history[-1]
-        scalars = {name: entry[name] for name in ("lr", "train_loss", "val_loss", "val_accuracy")}
-        scalars |= {f"val_accuracy/{name}": value for name, value in entry["val_accuracy_by_domain"].items()}
         with SummaryWriter(str(run.folder / "tensorboard"), purge_step=entry["epoch"]) as writer:
-            for name, value in scalars.items():
-                writer.add_scalar(name, value, entry["epoch"])
+            for name in ("lr", "train_loss", "val_loss", "val_accuracy"):
+                writer.add_scalar(name, entry[name], entry["epoch"])
+            for source, accuracy in entry["val_accuracy_by_domain"].items():
+                writer.add_scalar(f"val_accuracy/{source}", accuracy, entry["epoch"])
         if queued and entry["epoch"] == 1:
-            left = tqdm.format_interval(entry["seconds"] * (recipe.epochs * queued - 1))
-            print(f"  At this pace the training of all jobs ends in about {left}")
+            time_left = tqdm.format_interval(entry["seconds"] * (recipe.epochs * queued - 1))
+            print(f"  At this pace the training of all jobs ends in about {time_left}")
         return False
 
     with files.locked(run.folder):
-        if runs.untrained(run.folder, settings, args.overwrite):  # another process may have done it meanwhile
-            work = adopted.take_over if args.adopt else partial(fit, after_epoch=log, watched=watched)
-            work(recipe, settings, data, run.folder, args, notes=notes)
+        if not runs.untrained(run.folder, settings, args.overwrite):  # another process may have done it meanwhile
+            return
+        if args.adopt:
+            device = devices.pick(args.device)
+            adopted.take_over(args.adopt, recipe, settings, data, run.folder, device, args.unlabelled, notes)
+        else:
+            fit(recipe, settings, data, run.folder, args, after_epoch=log, notes=notes, watched=watched)
+
+
+# Checks before any training
 
 
 def check_model(recipe: Recipe, methods: Sequence[str], weights: bool) -> models.Classifier:
-    """Refuse a model that cannot be built, had, fed or trained by these methods."""
-    model = make_model(recipe if weights else replace(recipe, weights="none"), 2, torch.device("cpu")).eval()
+    """Refuse a model that cannot be built, fed, or trained by these methods. With `weights`, also fetch those."""
+    if not weights:
+        recipe = replace(recipe, weights="none")
+    model = make_model(recipe, 2, torch.device("cpu")).eval()
+
+    # Each of these calls raises if the backbone cannot do what the recipe asks.
     optimisers.parameter_groups(model, recipe.lr, recipe.head_lr_scale, recipe.layer_decay)
     if recipe.running_bank:
         model.need_maps("running_bank", "Drop it.")
     if recipe.token_drop:
         model.family.thinned(torch.zeros(1, 16, 1), recipe.token_drop)
+
     for name in methods:
         method = method_for(recipe, name)
-        if isinstance(method, hooks.EmbeddingMethod) and recipe.freeze == models.LAST_STAGE:
-            raise UserError(f"{name} trains the embedding, which this recipe freezes. Try --preset dino or cpu.")
-        if method.mixes_labels and recipe.triplet:
-            raise UserError(f"a mixed image has no one identity for triplets. Drop {name}, or set triplet=0.")
+        checks.check_method(name, method, model, recipe.freeze, recipe.triplet, recipe.token_drop)
         if isinstance(method, hooks.FeatureMethod):
-            model.need_maps(name, "Pass --method baseline or mixup, or another --backbone.")
-            if recipe.token_drop and models.LAST_STAGE in method.sites:
-                raise UserError(f"{name} acts on stage 3's map, which token_drop breaks up. Pass --set token_drop=0.")
-            if of_method(method) != of_method(make_method(name, METHOD_CHANGES)):
+            unmoved = make_method(name, METHOD_CHANGES)
+            if of_method(method) != of_method(unmoved):
                 print(f"{name} acts at stages {method.sites}; {name}@sites=... reaches into the frozen ones")
         if isinstance(method, hooks.EnIn):
             model.review_mask(recipe.size, "EnIn")
-    try:
-        with torch.no_grad():
-            model(torch.zeros(1, 3, *sides(recipe.size)))
-    except (RuntimeError, AssertionError) as error:
-        cause = f"{recipe.backbone} fails on {recipe.image_size} px ({first_line(error)})"
-        raise UserError(f"{cause}. Pass another --image-size.") from None
+    checks.check_image_size(model, recipe.backbone, recipe.size)
     return model
+
+
+def warn_of_idle_settings(recipe: Recipe, changes: Settings) -> None:
+    """Warn of changed settings that only epochs use, which are those from `checkpoint` on, if there are no epochs."""
+    if recipe.epochs:
+        return
+    names = list(asdict(recipe))
+    loop_settings = names[names.index("checkpoint") :]
+    idle = [name for name in changes if name in loop_settings]
+    if idle:
+        warn(f"{some(idle)}: no effect with 0 epochs, where the head is fitted to convergence; pass --epochs to use")
 
 
 def review_fold(test_domain: str, recipe: Recipe, methods: list[str], data: SourceData, dataset: Dataset) -> None:
     """Refuse what cannot work on this fold, and say what a user would not expect of it."""
-    if needy := [name for name in methods if method_for(recipe, name).least_sources > len(data.domains)]:
-        raise UserError(f"{needy[0]} aligns sources with each other, and this fold has one. Add one, or drop it.")
-    if recipe.batches == "domains" and recipe.batch_size < 2 * len(data.domains):
-        raise UserError(f"batches=domains needs two images of each of {len(data.domains)} sources. Raise --batch-size.")
-    if dataset.parts and data.split != "given" and not dataset.known:
-        print("The sources' train, val and test folders are pooled and split anew; --set split=given keeps them")
-    if recipe.split == "official" and data.split != "official":
-        warn(f"no official lists lie beside the data, so the fold {test_domain} uses an 80/20 split")
-    if unseen := sorted({sample.label for sample in dataset.domains.get(test_domain, [])} - {"", *data.classes}):
-        warn(f"only {test_domain} has the classes {', '.join(unseen)}: they are not learnt, and will count as errors")
-    for note in data.notes:
-        warn(f"fold {test_domain}: {note}")
+    source_count = len(data.domains)
+    for name in methods:
+        if method_for(recipe, name).least_sources > source_count:
+            raise UserError(f"{name} aligns sources with each other, and this fold has one. Add one, or drop it.")
+    if recipe.batches == "domains" and recipe.batch_size < 2 * source_count:
+        raise UserError(f"batches=domains needs two images of each of {source_count} sources. Raise --batch-size.")
+    checks.review_data(test_domain, data, dataset, recipe.split)
     if recipe.weights.lower() == "none" and recipe.freeze is not None:
         warn(f"stages up to {recipe.freeze} are frozen at random weights; pass --set freeze=none to train them")
 
 
 def tuned_on(recipe: Recipe, data: SourceData) -> Settings:
-    """What a search's choice holds for."""
-    model = {"backbone": recipe.backbone, "weights": weight_files.weights_identity(recipe.weights)}
-    return {**model, "image_size": recipe.image_size, "sources": data.domains, **data.fingerprint()}
+    """Describe the model and the images for which a search's choice holds."""
+    return {
+        "backbone": recipe.backbone,
+        "weights": weight_files.weights_identity(recipe.weights),
+        "image_size": recipe.image_size,
+        "sources": data.domains,
+        **data.fingerprint(),
+    }
 
 
-def untrained(run: Run, settings: Settings, asked: list[str], cache: ImageCache) -> bool:
-    then = runs.as_released(
-        run.folder / "train.json", settings, asked, lambda: selection.sources_of(run, cache).fingerprint()
-    )
-    return runs.untrained(run.folder, then, False)
+def warn_if_tuned_on_other(at_tuning: Settings, recipe: Recipe, data: SourceData) -> None:
+    differing = [name for name, value in tuned_on(recipe, data).items() if at_tuning[name] != value]
+    if differing:
+        warn(f"--config was tuned on another model or other images ({some(differing)}); tune.py --overwrite tunes anew")
+
+
+# Planning the jobs
+
+
+def untrained(run: Run, settings: Settings, changed_names: list[str], cache: ImageCache) -> bool:
+    """Say whether the run is still to be trained. One of an earlier release is judged by its own defaults."""
+
+    def stored_images() -> Settings:
+        return selection.sources_of(run, cache).fingerprint()
+
+    expected = runs.as_released(run.folder / "train.json", settings, changed_names, stored_images)
+    return runs.untrained(run.folder, expected, False)
 
 
 def watched_target(cache: ImageCache, test_domain: str, recipe: Recipe, data: SourceData) -> Fold:
+    """Return the fold whose target --watch-target scores after each epoch."""
     if test_domain == datasets.NO_DOMAIN or not recipe.epochs:
         raise UserError("--watch-target needs epochs and a held-out domain. Pass those, or drop it.")
-    if not (fold := cache.target(test_domain, data, recipe.size, recipe.reading, recipe.split)).target:
+    fold = cache.target(test_domain, data, recipe.size, recipe.reading, recipe.split)
+    if not fold.target:
         raise UserError(f"every image of {test_domain} is tied to the sources. Drop --watch-target.")
     return fold
 
 
 def data_notes(cache: ImageCache, data: SourceData, args: Namespace) -> Record:
+    """Return what train.json says about the images."""
     return {
         "data_folder": str((cache.dataset.manifest or cache.dataset.root).absolute()),
         "exclude": args.exclude or [],
@@ -548,50 +751,91 @@ def data_notes(cache: ImageCache, data: SourceData, args: Namespace) -> Record:
     }
 
 
+def plan_jobs(
+    args: Namespace, experiment: runs.Experiment, changes: Settings, methods: list[str], class_names: list[str]
+) -> dict[Run, jobs.Job]:
+    """Read the images, and make one job for each held-out domain, method and seed."""
+    cache = selection.open_data(args, experiment)
+    dataset = cache.dataset
+    sources = selection.source_domains(args, list(dataset.domains), dataset.known)
+    seeds = args.seed or SEEDS.get(experiment.preset, [SEED])
+    preset = asdict(resolve_recipe(args, experiment.preset, dataset.known, {}))
+
+    planned = {}
+    for test_domain in selection.held_out(args, dataset):
+        config, tuning, at_tuning = flags.read_config(args.config, experiment, runs.fold_name(test_domain, sources))
+        recipe = resolve_recipe(args, experiment.preset, dataset.known, config | changes)
+        data = cache.sources(test_domain, recipe.size, recipe.split, recipe.reading, sources)
+        if args.adopt:
+            data = adopted.with_classes(data, class_names, args.unlabelled)
+        review_fold(test_domain, recipe, methods, data, dataset)
+        watched = watched_target(cache, test_domain, recipe, data) if args.watch_target else None
+        if at_tuning:
+            warn_if_tuned_on_other(at_tuning, recipe, data)
+
+        changed_names = [name for name, value in asdict(recipe).items() if value != preset[name]]
+        notes = {
+            "test_domain": test_domain,
+            "tuning": tuning,
+            "changed": changed_names,
+            **data_notes(cache, data, args),
+            "tuned": [name for name in config if name not in changes] if tuning else [],
+        }
+        for method, seed in product(methods, seeds):
+            run = Run(experiment, method, test_domain, seed, sources)
+            settings = job_settings(recipe, method, seed, data)
+            if args.adopt:
+                settings["adopted"] = data.classes
+            needed = args.overwrite or untrained(run, settings, changed_names, cache)
+            work = partial(train_job, run, recipe, settings, data, watched, notes, args)
+            planned[run] = jobs.Job(run.name, work, run.folder / "train.log", needed, trains=True)
+    return planned
+
+
+def let_first_job_estimate_the_time(planned: dict[Run, jobs.Job]) -> None:
+    """Tell the first job that has work to do how many such jobs there are."""
+    pending = [run for run, job in planned.items() if job.needed]
+    if pending:
+        first = planned[pending[0]]
+        planned[pending[0]] = replace(first, work=partial(first.work, queued=len(pending)))
+
+
 def report(run: Run, args: Namespace) -> None:
-    record, seen = run.record(), "on source images, which it may know," if args.adopt else "source validation"
+    """Print how the run did on the sources, and warn of what its accuracy hides."""
+    record = run.record()
     if args.watch_target and not all("target_accuracy" in entry for entry in record["history"]):
         warn(f"{run.name} was trained without --watch-target, wholly or in part; --overwrite trains it again")
-    print(f"{run.folder}:", "not scored" if record["val_accuracy"] is None else f"{seen} {record['val_accuracy']:.1%}")
-    if scores := record["val_by_class"]:
+    accuracy = record["val_accuracy"]
+    if accuracy is None:
+        print(f"{run.folder}: not scored")
+    elif args.adopt:
+        print(f"{run.folder}: on source images, which it may know, {accuracy:.1%}")
+    else:
+        print(f"{run.folder}: source validation {accuracy:.1%}")
+    scores = record["val_by_class"]
+    if scores:
         print(f"  {recall_line(scores)}")
         for problem in problems(scores):
             warn(f"in source validation, {run.name} {problem}")
 
 
 def main(args: Namespace) -> None:
-    named, experiment = adopted.prepare(args), selection.open_experiment(args)
-    changes, methods = flags.recipe_changes(args), selection.method_names(args)
+    class_names = adopted.read_class_names(args.classes or [])
+    set_adoption_flags(args, class_names)
+    experiment = selection.open_experiment(args)
+    changes = flags.recipe_changes(args)
+    methods = selection.method_names(args)
+
+    # A bad recipe is refused before any image is read.
     recipe = resolve_recipe(args, experiment.preset, None, changes)
     if not args.adopt:
-        check_model(recipe, methods, weights=jobs.elsewhere(args))  # before any image is read; nodes may be offline
-    of_loop = list(asdict(recipe))[list(asdict(recipe)).index("checkpoint") :]
-    if not recipe.epochs and (idle := [name for name in changes if name in of_loop]):
-        warn(f"{some(idle)}: no effect with 0 epochs, where the head is fitted to convergence; pass --epochs to use")
-    cache = selection.open_data(args, experiment)
-    dataset, planned = cache.dataset, {}
-    sources = selection.source_domains(args, list(dataset.domains), dataset.known)
-    preset = asdict(resolve_recipe(args, experiment.preset, dataset.known, {}))
-    for test_domain in selection.held_out(args, dataset):
-        config, tuning, then = flags.read_config(args.config, experiment, runs.fold_name(test_domain, sources))
-        recipe = resolve_recipe(args, experiment.preset, dataset.known, config | changes)
-        data = cache.sources(test_domain, recipe.size, recipe.split, recipe.reading, sources)
-        data = adopted.with_classes(data, named, args.unlabelled) if args.adopt else data
-        review_fold(test_domain, recipe, methods, data, dataset)
-        watched = watched_target(cache, test_domain, recipe, data) if args.watch_target else None
-        if then and (other := [name for name, value in tuned_on(recipe, data).items() if then[name] != value]):
-            warn(f"--config was tuned on another model or other images ({some(other)}); tune.py --overwrite tunes anew")
-        asked = [name for name, value in asdict(recipe).items() if value != preset[name]]
-        notes = {"test_domain": test_domain, "tuning": tuning, "changed": asked, **data_notes(cache, data, args)}
-        notes["tuned"] = [name for name in config if tuning and name not in changes]
-        for method, seed in product(methods, args.seed or SEEDS.get(experiment.preset, [SEED])):
-            run = Run(experiment, method, test_domain, seed, sources)
-            settings = job_settings(recipe, method, seed, data) | ({"adopted": data.classes} if args.adopt else {})
-            needed = args.overwrite or untrained(run, settings, asked, cache)
-            work = partial(train_job, run, recipe, settings, data, watched, notes, args)
-            planned[run] = jobs.Job(run.name, work, run.folder / "train.log", needed, trains=True)
-    if (todo := [run for run, job in planned.items() if job.needed]) and not jobs.elsewhere(args):
-        planned[todo[0]] = replace(planned[todo[0]], work=partial(planned[todo[0]].work, queued=len(todo)))
+        # Jobs that run elsewhere may be offline, so their weights are fetched here.
+        check_model(recipe, methods, weights=jobs.elsewhere(args))
+    warn_of_idle_settings(recipe, changes)
+
+    planned = plan_jobs(args, experiment, changes, methods, class_names)
+    if not jobs.elsewhere(args):
+        let_first_job_estimate_the_time(planned)
     jobs.run(list(planned.values()), args)
     for run in planned:
         report(run, args)

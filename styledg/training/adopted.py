@@ -1,7 +1,5 @@
 """Taking over a classifier that was trained elsewhere: its weights as they are, and checks that we feed it rightly."""
 
-from argparse import Namespace
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,76 +12,117 @@ from styledg import models
 from styledg.backbones.adoption import load
 from styledg.data import batches, manifest
 from styledg.data.finding import images_below
-from styledg.data.layouts import NO_DOMAIN
 from styledg.data.pixel_cache import SourceData
-from styledg.runtime import devices
 from styledg.runtime.errors import UserError, some
 from styledg.runtime.runs import Record
 from styledg.training import checkpoints, class_scores
 from styledg.training.labelled import Labelled
 
-CHECKED = 300  # source images
-BETTER = 0.1  # the accuracy by which another order or normalisation has to win
-NORMALISATIONS = [(batches.IMAGENET_MEAN, batches.IMAGENET_STD), ((0.5,) * 3, (0.5,) * 3), ((0,) * 3, (1,) * 3)]
+CHECKED_IMAGES = 300  # of the sources
+LEAST_MARGIN = 0.1  # the accuracy by which another order or normalisation has to win
+NORMALISATIONS = [  # the usual means and standard deviations
+    (batches.IMAGENET_MEAN, batches.IMAGENET_STD),
+    ((0.5, 0.5, 0.5), (0.5, 0.5, 0.5)),
+    ((0, 0, 0), (1, 1, 1)),
+]
 
 
-def prepare(args: Namespace) -> list[str]:
-    """Sets train.py's flags that --adopt implies. Returns --classes: names, or a text file's lines."""
-    words = args.classes or []
-    lines = Path(words[0]).read_text("utf-8-sig").splitlines() if len(words) == 1 else words
-    args.unlabelled, named = False, [line.strip() for line in lines if line.strip()]
-    if args.adopt or named or args.preset == "adopted":
-        training = args.weights, args.method, args.epochs, args.config, args.watch_target
-        if not (args.adopt and args.backbone) or any(training):
-            raise UserError("adopting takes --adopt FILE and --backbone NAME, and trains nothing. Correct the flags.")
-        args.preset, args.weights, args.test_domain = "adopted", args.adopt, args.test_domain or [NO_DOMAIN]
-        folder = Path(args.dataset)
-        if named and folder.is_dir() and not manifest.shipped_with(folder):  # no folder is named after a class
-            args.unlabelled = not any(set(named) & set(path.relative_to(folder).parts) for path in images_below(folder))
-    return named
+def read_class_names(words: list[str]) -> list[str]:
+    """Return the names that --classes gives. A single word is a text file with a name on each line."""
+    if len(words) == 1:
+        words = Path(words[0]).read_text("utf-8-sig").splitlines()
+    return [word.strip() for word in words if word.strip()]
 
 
-def with_classes(data: SourceData, named: list[str], unlabelled: bool) -> SourceData:
-    if named and not unlabelled and (lacking := [name for name in data.classes if name not in named]):
+def is_unlabelled(folder: Path, class_names: list[str]) -> bool:
+    """Say whether the folder has no manifest, and no image lies in a folder that is named after a class."""
+    if not class_names or not folder.is_dir() or manifest.shipped_with(folder):
+        return False
+    names = set(class_names)
+    return all(names.isdisjoint(path.relative_to(folder).parts) for path in images_below(folder))
+
+
+def with_classes(data: SourceData, class_names: list[str], unlabelled: bool) -> SourceData:
+    """Put the classes in the order of the model's outputs. Without names they are sorted, as ImageFolder does."""
+    if not class_names:
+        return replace(data, classes=sorted(data.classes))
+    lacking = [name for name in data.classes if name not in class_names]
+    if lacking and not unlabelled:
         raise UserError(
             f"the sources have {some(lacking)}, which --classes lacks. Spell them alike, or --exclude them."
         )
-    return replace(data, classes=named or sorted(data.classes))  # as ImageFolder sorts
+    return replace(data, classes=class_names)
 
 
-def check(model: models.Classifier, logits: Callable[[], Tensor], labels: np.ndarray, classes: Sequence[str]) -> Tensor:
-    """Stops if the source images point to another order of classes or another normalisation. Returns their logits."""
+def _best_order(predicted: np.ndarray, labels: np.ndarray, classes: list[str]) -> tuple[list[str], float]:
+    """Return the classes in the order that suits the model's outputs best, and the accuracy in that order."""
     from scipy.optimize import linear_sum_assignment
 
-    own, found = (model.family.mean, model.family.std), logits()
-    predicted = found.argmax(1).cpu().numpy()
-    accuracy, confusion = np.mean(predicted == labels), class_scores.confusion_matrix(predicted, labels, len(classes))
+    confusion = class_scores.confusion_matrix(predicted, labels, len(classes))  # here the rows are the outputs
+    outputs, matched_classes = linear_sum_assignment(confusion, maximize=True)
+    accuracy = confusion[outputs, matched_classes].sum() / len(labels)
+    return [classes[index] for index in matched_classes], accuracy
+
+
+def _accuracy_with(model: models.Classifier, images: Labelled, mean: Any, std: Any) -> float:
+    """Score the model under another normalisation, and give it its own back."""
+    family = model.family
+    usual = (family.mean, family.std)
+    family.mean = mean
+    family.std = std
+    predicted = images.logits(model).argmax(1).cpu().numpy()
+    family.mean, family.std = usual
+    return float(np.mean(predicted == images.labels.cpu().numpy()))
+
+
+def checked_logits(model: models.Classifier, images: Labelled) -> Tensor:
+    """Return the logits of source images. Stop if they point to another order of classes or another normalisation."""
+    logits = images.logits(model)
+    predicted = logits.argmax(1).cpu().numpy()
+    labels = images.labels.cpu().numpy()
+    accuracy = np.mean(predicted == labels)
     scored = f"the model scores {accuracy:.0%} on the sources"
-    margin, (outputs, meant) = max(BETTER, len(labels) ** -0.5), linear_sum_assignment(confusion, maximize=True)
-    if (reordered := confusion[outputs, meant].sum() / len(labels)) > accuracy + margin:
-        order = " ".join(classes[k] for k in meant)
-        raise UserError(f"{scored}, and {reordered:.0%} with its classes in another order. Pass --classes {order}")
-    for other in (pair for pair in NORMALISATIONS if pair != own and accuracy < 1 - margin):
-        model.family.mean, model.family.std = other
-        if (better := np.mean(logits().argmax(1).cpu().numpy() == labels)) > accuracy + margin:
-            mean, std = (",".join(map(str, values)) for values in other)
-            raise UserError(f"{scored}, and {better:.0%} with another normalisation. Pass --set mean={mean} std={std}")
-    model.family.mean, model.family.std = own
-    if class_scores.learnt_nothing(class_scores.by_class(predicted, labels, classes)):
+    margin = max(LEAST_MARGIN, len(labels) ** -0.5)  # few images need a wider one
+
+    order, reordered = _best_order(predicted, labels, images.classes)
+    if reordered > accuracy + margin:
+        names = " ".join(order)
+        raise UserError(f"{scored}, and {reordered:.0%} with its classes in another order. Pass --classes {names}")
+
+    can_be_beaten = accuracy < 1 - margin
+    for mean, std in NORMALISATIONS:
+        if not can_be_beaten or (mean, std) == (model.family.mean, model.family.std):
+            continue
+        renormalised = _accuracy_with(model, images, mean, std)
+        if renormalised > accuracy + margin:
+            settings = f"mean={','.join(map(str, mean))} std={','.join(map(str, std))}"
+            raise UserError(f"{scored}, and {renormalised:.0%} with another normalisation. Pass --set {settings}")
+
+    if class_scores.learnt_nothing(class_scores.by_class(predicted, labels, images.classes)):
         raise UserError(f"{scored}, like chance. Check --classes, --image-size, and --set mean and std.")
-    return found
+    return logits
 
 
 @torch.no_grad()
-def take_over(recipe: Any, settings: Record, data: SourceData, folder: Path, args: Namespace, notes: Record) -> None:
-    """In place of train.fit."""
-    device, scores = devices.pick(args.device), {"val_accuracy": None}
-    model = load(args.adopt, recipe.backbone, recipe.backbone_args, recipe.size, data.classes)
+def take_over(
+    weights_file: str,
+    recipe: Any,
+    settings: Record,
+    data: SourceData,
+    folder: Path,
+    device: torch.device,
+    unlabelled: bool,
+    notes: Record,
+) -> None:
+    """Check the classifier in `weights_file`, and save it in `folder` as a run that train.py's `recipe` describes."""
+    model = load(weights_file, recipe.backbone, recipe.backbone_args, recipe.size, data.classes)
     models.place(model, device).normalise_by(recipe.mean, recipe.std)
-    if not args.unlabelled:
-        images = sorted(data.train + data.val, key=lambda image: image.content)[:CHECKED]
-        seen = Labelled(images, data.classes, recipe.size, device, balanced=False)
-        scores = seen.scores(check(model, lambda: seen.logits(model), seen.labels.cpu().numpy(), data.classes))
+    scores: Record = {"val_accuracy": None}
+    if not unlabelled:
+        shuffled = sorted(data.train + data.val, key=lambda image: image.content)  # by digest
+        sample = Labelled(shuffled[:CHECKED_IMAGES], data.classes, recipe.size, device, balanced=False)
+        scores = sample.scores(checked_logits(model, sample))
     fold = {"classes": data.classes, "sources": data.domains}
-    content = {"model": checkpoints.weights_on_host(model), "network": model.described(), **fold}
-    checkpoints.save_run(folder, content, settings, "fp32", device, {"history": [], **scores, **fold, **notes})
+    checkpoint = {"model": checkpoints.weights_on_host(model), "network": model.described(), **fold}
+    record = {"history": [], **scores, **fold, **notes}
+    checkpoints.save_run(folder, checkpoint, settings, "fp32", device, record)
