@@ -13,7 +13,6 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from itertools import product
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -27,7 +26,7 @@ from styledg.runtime.settings import Settings
 from styledg.train import Recipe
 from styledg.training.learning import Diverged
 
-# name: a list of choices, or (low, high), or (low, high, "log"); whole bounds give whole numbers.
+# Each setting has a list of choices, or (low, high), or (low, high, "log"). Whole bounds give whole numbers.
 SPACE: Settings = {
     "lr": (1e-5, 1e-2, "log"),
     "weight_decay": (1e-5, 1e-3, "log"),
@@ -36,10 +35,10 @@ SPACE: Settings = {
     "optimizer": ["adam", "adamw", "sgd"],
     "schedule": ["step", "cosine", "plateau"],
 }
-# For a recipe that starts from a linear probe, in place of SPACE.
+# This replaces SPACE for a recipe that starts from a linear probe.
 FINE_SPACE: Settings = {"lr": (5e-6, 1e-4, "log"), "layer_decay": (0.6, 1.0), "batch_size": [16, 32]}
 ADAM = {"beta1": (0.8, 0.99), "beta2": (0.9, 0.9999), "eps": (1e-9, 1e-6, "log")}
-# Searched only with the optimiser or schedule that has them.
+# These are searched only with the optimiser or schedule that has them.
 SPACE_OF: dict[str, Settings] = {
     "adam": ADAM,
     "adamw": ADAM,
@@ -52,6 +51,8 @@ SPACE_OF: dict[str, Settings] = {
 
 @dataclass(frozen=True)
 class Budget:
+    """How much one fold's search may train."""
+
     trials: int = 30  # per fold, the preset's recipe included
     epochs: int = 20  # per trial
     patience: int = 3  # epochs without a gain of `delta` in accuracy before a trial stops
@@ -88,13 +89,22 @@ class Search:
     def space(self) -> Settings:
         return FINE_SPACE if self.recipe.linear_probe else SPACE
 
+    @property
+    def summary_file(self) -> Path:
+        """This file is written last, and marks the search done."""
+        return self.folder / "search.json"
+
     def identity(self) -> Settings:
+        """Return everything that can change the search's result."""
         budget = {f"budget.{name}": value for name, value in asdict(self.budget).items()}
-        return self.settings(self.recipe) | budget | {"space": self.space, "space_of": SPACE_OF, "fixed": self.fixed}
+        searched = {"space": self.space, "space_of": SPACE_OF, "fixed": self.fixed}
+        return self.settings(self.recipe) | budget | searched
 
     def unfinished(self, overwrite: bool) -> bool:
-        marker = self.folder / "search.json"
-        return overwrite or runs.needs_work(marker, runs.as_released(marker, self.identity(), self.fixed), False)
+        if overwrite:
+            return True
+        expected = runs.as_released(self.summary_file, self.identity(), self.fixed)
+        return runs.needs_work(self.summary_file, expected, False)
 
 
 def get_parser() -> ArgumentParser:
@@ -108,55 +118,90 @@ def get_parser() -> ArgumentParser:
 
 
 def suggest(trial: Any, name: str, spec: Any) -> Any:
+    """Let Optuna draw one setting. `spec` is its entry in a search space."""
     if isinstance(spec, list):
         return trial.suggest_categorical(name, spec)
-    draw = trial.suggest_int if isinstance(spec[0], int) else trial.suggest_float
-    return draw(name, spec[0], spec[1], log="log" in spec)
+    low, high = spec[:2]
+    if isinstance(low, int):
+        return trial.suggest_int(name, low, high, log="log" in spec)
+    return trial.suggest_float(name, low, high, log="log" in spec)
 
 
-def holds(spec: Any, value: Any) -> bool:
-    return value in spec if isinstance(spec, list) else spec[0] <= value <= spec[1]
+def allows(spec: Any, value: Any) -> bool:
+    if isinstance(spec, list):
+        return value in spec
+    low, high = spec[:2]
+    return low <= value <= high
 
 
 def space_of(optimizer: str, schedule: str) -> Settings:
     return SPACE_OF.get(optimizer, {}) | SPACE_OF.get(schedule, {})
 
 
-def ask(study: Any, search: Search, first: bool) -> tuple[Any, Settings]:
-    """The next trial and its settings. The first is the preset, of which Optuna learns what lies in the space."""
+def draw(trial: Any, space: Settings, preset: Settings, fixed: list[str]) -> Settings:
+    """Draw a value for each setting of the space. Those in `fixed` keep the preset's."""
+    values = {}
+    for name, spec in space.items():
+        values[name] = preset[name] if name in fixed else suggest(trial, name, spec)
+    return values
+
+
+def preset_trial(study: Any, search: Search) -> tuple[Any, Settings]:
+    """Return a trial of the preset's recipe, and its settings. Optuna learns only of those that lie in the space."""
     preset = asdict(search.recipe)
-    if first:
-        space = search.space | space_of(preset["optimizer"], preset["schedule"])
-        inside = [name for name, spec in space.items() if holds(spec, preset[name])]
-        study.enqueue_trial({name: preset[name] for name in inside})
-        trial = study.ask()
-        return trial, {n: suggest(trial, n, spec) if n in inside else preset[n] for n, spec in space.items()}
+    space = search.space | space_of(preset["optimizer"], preset["schedule"])
+    inside = {name: preset[name] for name, spec in space.items() if allows(spec, preset[name])}
+    outside = [name for name in space if name not in inside]
+    study.enqueue_trial(inside)
     trial = study.ask()
+    return trial, draw(trial, space, preset, outside)
 
-    def draw(space: Settings) -> Settings:
-        return {n: preset[n] if n in search.fixed else suggest(trial, n, spec) for n, spec in space.items()}
 
-    values = draw(search.space)
+def drawn_trial(study: Any, search: Search) -> tuple[Any, Settings]:
+    """Return a new trial and its settings. Those of the optimiser and the schedule are drawn once these are chosen."""
+    preset = asdict(search.recipe)
+    trial = study.ask()
+    values = draw(trial, search.space, preset, search.fixed)
     chosen = preset | values
-    return trial, values | draw(space_of(chosen["optimizer"], chosen["schedule"]))
+    dependent_space = space_of(chosen["optimizer"], chosen["schedule"])
+    return trial, values | draw(trial, dependent_space, preset, search.fixed)
 
 
 def score(result: Mapping[str, Any], recipe: Recipe) -> Any:
-    """What chooses the epoch also chooses the recipe. None: it diverged."""
-    return result.get("val_balanced_accuracy" if recipe.checkpoint == "balanced" else "val_accuracy")
+    """Return the accuracy that chooses the epoch, since it also chooses the recipe. It is None if training diverged."""
+    if recipe.checkpoint == "balanced":
+        return result.get("val_balanced_accuracy")
+    return result.get("val_accuracy")
 
 
 def stalled(accuracies: list[float], patience: int, delta: float) -> bool:
-    best, since = -1.0, 0
+    """Say whether the last `patience` epochs have brought no gain of more than `delta`."""
+    best = -1.0
+    epochs_without_gain = 0
     for accuracy in accuracies:
-        best, since = (accuracy, 0) if accuracy > best + delta else (best, since + 1)
-    return since >= patience
+        if accuracy > best + delta:
+            best = accuracy
+            epochs_without_gain = 0
+        else:
+            epochs_without_gain += 1
+    return epochs_without_gain >= patience
+
+
+def describe(values: Settings) -> str:
+    parts = []
+    for name, value in values.items():
+        parts.append(f"{name} {value:.3g}" if isinstance(value, float) else f"{name} {value}")
+    return ", ".join(parts)
 
 
 def run_trial(study: Any, search: Search, number: int, args: Namespace) -> None:
+    """Train one recipe for the budget's few epochs, and tell the study how it did. Trial 0 is the preset."""
     from optuna.trial import TrialState
 
-    trial, values = ask(study, search, first=number == 0)
+    if number == 0:
+        trial, values = preset_trial(study, search)
+    else:
+        trial, values = drawn_trial(study, search)
     trial.set_user_attr("recipe", values)
     trial.set_user_attr("number", number)
     recipe = search.recipe.changed(values | {"epochs": search.budget.epochs})
@@ -167,14 +212,14 @@ def run_trial(study: Any, search: Search, number: int, args: Namespace) -> None:
         nonlocal pruned
         accuracies = [score(entry, recipe) for entry in history]
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about steps that were reported before
+            warnings.simplefilter("ignore")  # Optuna warns of the epochs that were reported before
             for epoch, accuracy in enumerate(accuracies):
                 trial.report(accuracy, epoch)
         pruned = len(history) < recipe.epochs and trial.should_prune()
         return pruned or stalled(accuracies, search.budget.patience, search.budget.delta)
 
     print(f" trial {number + 1}/{search.budget.trials}: {describe(values)}")
-    shutil.rmtree(folder, ignore_errors=True)  # of a trial that was killed
+    shutil.rmtree(folder, ignore_errors=True)  # a killed trial may have left it
     try:
         result = train.fit(recipe, search.settings(recipe), search.data, folder, args, after_epoch)
     except Diverged:
@@ -182,15 +227,19 @@ def run_trial(study: Any, search: Search, number: int, args: Namespace) -> None:
         trial.set_user_attr("diverged", True)
         study.tell(trial, state=TrialState.FAIL)
     else:
-        study.tell(trial, None if pruned else score(result, recipe), TrialState.PRUNED if pruned else None)
+        if pruned:
+            study.tell(trial, state=TrialState.PRUNED)
+        else:
+            study.tell(trial, score(result, recipe))
     (folder / RESUME).unlink(missing_ok=True)
 
 
 def discard_study(search: Search) -> None:
-    for old in [search.folder / "search.json", *search.folder.glob("study.db*")]:
-        old.unlink(missing_ok=True)
-    for old in search.folder.glob("trial*"):
-        shutil.rmtree(old)
+    """Delete what an earlier search left, and note the settings with which this one starts."""
+    for path in [search.summary_file, *search.folder.glob("study.db*")]:
+        path.unlink(missing_ok=True)
+    for folder in search.folder.glob("trial*"):
+        shutil.rmtree(folder)
     files.write_json(search.folder / "started.json", search.identity())
 
 
@@ -208,8 +257,8 @@ def load_study(search: Search) -> Any:
             pruner=optuna.pruners.MedianPruner(n_startup_trials=search.budget.unpruned_trials),
             load_if_exists=True,
         )
-        study.get_trials()
-    except Exception as error:  # of SQLite, SQLAlchemy, Alembic or Optuna
+        study.get_trials()  # so that any damage shows here
+    except Exception as error:  # it may come from SQLite, SQLAlchemy, Alembic or Optuna
         raise UserError(
             f"{database} is damaged, or its disk is full ({first_line(error)}). Check the space, and pass --overwrite."
         ) from None
@@ -217,9 +266,13 @@ def load_study(search: Search) -> Any:
 
 
 def open_study(search: Search, overwrite: bool) -> Any:
-    """A killed search goes on from Optuna's storage. `overwrite` discards one that is finished, damaged or other."""
+    """Go on with a killed search, or start one.
+
+    `overwrite` discards a search that is finished, is damaged, or was started with other settings.
+    """
     started = search.folder / "started.json"
-    if started.exists() and not (overwrite and (search.folder / "search.json").exists()):
+    redo_finished = overwrite and search.summary_file.exists()
+    if started.exists() and not redo_finished:
         try:
             runs.refuse_changes(started, files.read_json(started, "Pass --overwrite."), search.identity())
             return load_study(search)
@@ -230,7 +283,21 @@ def open_study(search: Search, overwrite: bool) -> Any:
     return load_study(search)
 
 
+def keep_best_weights(search: Search, ended: list[Any]) -> list[int]:
+    """Delete the weights of all but the best trials. Return the numbers of those, the best first."""
+    from optuna.trial import TrialState
+
+    complete = [trial for trial in ended if trial.state == TrialState.COMPLETE]
+    ranked = sorted(complete, key=lambda trial: -trial.value)
+    kept = [trial.user_attrs["number"] for trial in ranked[: search.budget.keep]]
+    for number in range(len(ended)):
+        if number not in kept:
+            (search.folder / f"trial{number}" / "model.pth").unlink(missing_ok=True)
+    return kept
+
+
 def search_job(search: Search, args: Namespace) -> None:
+    """Run a fold's trials until the budget is spent, then write search.json."""
     from optuna.samplers import TPESampler
     from optuna.trial import TrialState
 
@@ -241,132 +308,189 @@ def search_job(search: Search, args: Namespace) -> None:
         for killed in study.get_trials(states=[TrialState.RUNNING]):
             study.tell(killed.number, state=TrialState.FAIL)
         while True:
-            ended = [t for t in study.trials if t.value is not None or "diverged" in t.user_attrs]
-            ranked = sorted((t for t in ended if t.state == TrialState.COMPLETE), key=lambda t: -t.value)
-            kept = [t.user_attrs["number"] for t in ranked[: search.budget.keep]]
-            for number in set(range(len(ended))) - set(kept):
-                (search.folder / f"trial{number}" / "model.pth").unlink(missing_ok=True)
+            # A killed trial has neither a value nor the mark, so it does not count against the budget.
+            ended = [trial for trial in study.trials if trial.value is not None or "diverged" in trial.user_attrs]
+            kept = keep_best_weights(search, ended)
             if len(ended) >= search.budget.trials:
                 break
-            # Seeded per trial, so that a resumed search draws what an unbroken one would.
-            seed = runs.derived_seed(search.seed, search.folder.name, len(ended))
+            # Each trial has its own seed, so that a resumed search draws what an unbroken one would.
+            number = len(ended)
+            seed = runs.derived_seed(search.seed, search.folder.name, number)
             study.sampler = TPESampler(seed=seed, n_startup_trials=search.budget.random_trials)
-            run_trial(study, search, len(ended), args)
-        trials = [{**t.user_attrs, "state": t.state.name.lower(), "val_accuracy": t.value} for t in ended]
+            run_trial(study, search, number, args)
+
+        trials = []
+        for trial in ended:
+            trials.append({**trial.user_attrs, "state": trial.state.name.lower(), "val_accuracy": trial.value})
         summary = {"format": files.FORMAT, "settings": search.identity(), "kept": kept, "trials": trials}
-        files.write_json(search.folder / "search.json", summary)
+        files.write_json(search.summary_file, summary)
 
 
 def candidates(searches: list[Search]) -> list[Settings]:
-    """The preset's recipe, then each search's best where that is another."""
-    found: list[Settings] = []
+    """Return the preset's recipe and then each search's best, without repeats."""
+    recipes: list[Settings] = []
     for search in searches:
-        summary = files.read_json(search.folder / "search.json")
-        for number in [0, *summary["kept"][:1]]:
-            if (recipe := summary["trials"][number]["recipe"]) not in found:
-                found.append(recipe)
-    return found
+        summary = files.read_json(search.summary_file)
+        numbers = [0]  # the preset's trial
+        if summary["kept"]:
+            numbers.append(summary["kept"][0])
+        for number in numbers:
+            recipe = summary["trials"][number]["recipe"]
+            if recipe not in recipes:
+                recipes.append(recipe)
+    return recipes
 
 
 def final_file(search: Search, values: Settings) -> Path:
-    """Named by its settings as the search has stored them, so that it can never be stale."""
-    stored = files.read_json(search.folder / "search.json")["settings"]
-    own = {name: value for name, value in stored.items() if not name.startswith(("budget.", "space", "fixed"))}
-    return search.folder / "finals" / files.digest(own | values) / "final.json"
+    """Return the file for a candidate's result at full length.
+
+    It is named by its settings as the search has stored them, so that it can never be stale.
+    """
+    stored = files.read_json(search.summary_file)["settings"]
+    search_only = ("budget.", "space", "fixed")
+    training_settings = {name: value for name, value in stored.items() if not name.startswith(search_only)}
+    return search.folder / "finals" / files.digest(training_settings | values) / "final.json"
 
 
 def final_job(search: Search, values: Settings, args: Namespace) -> None:
-    recipe, marker = search.recipe.changed(values), final_file(search, values)
-    with files.locked(marker.parent):
-        if args.overwrite or not marker.exists():
-            try:
-                files.write_json(marker, train.fit(recipe, search.settings(recipe), search.data, marker.parent, args))
-            except Diverged:
-                files.write_json(marker, {"val_accuracy": None})
-            for weights in ("model.pth", "train.json", RESUME):
-                (marker.parent / weights).unlink(missing_ok=True)
+    """Train a candidate at full length, and keep only its scores."""
+    recipe = search.recipe.changed(values)
+    result_file = final_file(search, values)
+    folder = result_file.parent
+    with files.locked(folder):
+        if result_file.exists() and not args.overwrite:
+            return
+        try:
+            result = train.fit(recipe, search.settings(recipe), search.data, folder, args)
+        except Diverged:
+            result = {"val_accuracy": None}
+        files.write_json(result_file, result)
+        for name in ("model.pth", "train.json", RESUME):
+            (folder / name).unlink(missing_ok=True)
+
+
+def final_scores(searches: list[Search], values: Settings) -> Record:
+    """Return a candidate's accuracy at full length on each fold, and the mean, which is None if any diverged."""
+    by_fold = {}
+    for search in searches:
+        result = files.read_json(final_file(search, values))
+        by_fold[search.folder.name] = score(result, search.recipe)
+    overall = None if None in by_fold.values() else mean(by_fold.values())
+    return {"recipe": values, "val_accuracy": overall, "by_fold": by_fold}
 
 
 def choose(searches: list[Search]) -> Record:
-    """The candidate with the best mean at full length. The preset is first, and so wins a tie."""
-    found = candidates(searches)
-    if len(found) == 1:
-        if not all(files.read_json(search.folder / "search.json")["kept"] for search in searches):
+    """Choose the candidate with the best mean at full length. The preset is first, and so wins a tie."""
+    recipes = candidates(searches)
+    if len(recipes) == 1:
+        if not all(files.read_json(search.summary_file)["kept"] for search in searches):
             raise UserError("every trial of a fold diverged. Lower the learning rates at the top of tune.py, or --lr.")
-        return {"recipe": found[0], "is_preset": True, "finals": []}
-    finals: list[Record] = []
-    for values in found:
-        scores = {s.folder.name: score(files.read_json(final_file(s, values)), s.recipe) for s in searches}
-        overall = None if None in scores.values() else mean(scores.values())
-        finals.append({"recipe": values, "val_accuracy": overall, "by_fold": scores})
-    if not (finite := [final for final in finals if final["val_accuracy"] is not None]):
+        return {"recipe": recipes[0], "is_preset": True, "finals": []}
+    finals = [final_scores(searches, values) for values in recipes]
+    scored = [final for final in finals if final["val_accuracy"] is not None]
+    if not scored:
         raise UserError("every candidate diverged at full length. Lower the learning rates at the top of tune.py.")
-    best = max(finite, key=lambda final: final["val_accuracy"] or 0)
+    best = max(scored, key=lambda final: final["val_accuracy"])
     return {"recipe": best["recipe"], "is_preset": best is finals[0], "finals": finals}
 
 
-def describe(values: Settings) -> str:
-    return ", ".join(f"{k} {v:.3g}" if isinstance(v, float) else f"{k} {v}" for k, v in values.items())
+def budget_for(args: Namespace, preset: str, recipe: Recipe) -> Budget:
+    budget = BUDGETS.get(preset, THESIS_BUDGET)
+    trials = args.trials or budget.trials
+    epochs = args.trial_epochs or min(budget.epochs, recipe.epochs)
+    return replace(budget, trials=trials, epochs=epochs)
 
 
 def plan_searches(args: Namespace, experiment: runs.Experiment) -> list[Search]:
-    (method, *more_methods), (seed, *more_seeds) = selection.method_names(args), args.seed or [train.SEED]
-    if more_methods or more_seeds:
+    """Read the images, and make one search for each held-out domain."""
+    methods = selection.method_names(args)
+    seeds = args.seed or [train.SEED]
+    if len(methods) > 1 or len(seeds) > 1:
         raise UserError("tune.py searches with one method and one seed. Name one of each; all methods use the result.")
     changes = flags.recipe_changes(args)
-    recipe = train.resolve_recipe(args, experiment.preset, None, changes)  # refused before any image is read
-    train.check_model(recipe, [method], weights=jobs.elsewhere(args))
+
+    # A bad recipe is refused before any image is read.
+    recipe = train.resolve_recipe(args, experiment.preset, None, changes)
+    train.check_model(recipe, methods, weights=jobs.elsewhere(args))
+
     cache = selection.open_data(args, experiment)
-    recipe = train.resolve_recipe(args, experiment.preset, cache.dataset.known, changes)
-    budget = BUDGETS.get(experiment.preset, THESIS_BUDGET)
-    epochs = args.trial_epochs or min(budget.epochs, recipe.epochs)
-    budget = replace(budget, trials=args.trials or budget.trials, epochs=epochs)
+    dataset = cache.dataset
+    recipe = train.resolve_recipe(args, experiment.preset, dataset.known, changes)
+    budget = budget_for(args, experiment.preset, recipe)
+    sources = selection.source_domains(args, list(dataset.domains), dataset.known)
     searches = []
-    sources = selection.source_domains(args, list(cache.dataset.domains), cache.dataset.known)
-    for domain in selection.held_out(args, cache.dataset):
-        data = cache.sources(domain, recipe.size, recipe.split, recipe.reading, sources)
-        folder = experiment.folder / "tune" / runs.fold_name(domain, sources)
-        searches.append(Search(folder, recipe, sorted(changes), data, method, seed, budget))
+    for test_domain in selection.held_out(args, dataset):
+        data = cache.sources(test_domain, recipe.size, recipe.split, recipe.reading, sources)
+        folder = experiment.folder / "tune" / runs.fold_name(test_domain, sources)
+        searches.append(Search(folder, recipe, sorted(changes), data, methods[0], seeds[0], budget))
     return searches
+
+
+def run_searches(searches: list[Search], args: Namespace) -> None:
+    planned = []
+    for search in searches:
+        work = partial(search_job, search, args)
+        needed = search.unfinished(args.overwrite)
+        planned.append(jobs.Job(f"search/{search.folder.name}", work, search.folder / "search.log", needed))
+    jobs.run(planned, args)
+
+
+def run_finals(groups: list[list[Search]], args: Namespace) -> None:
+    """Train each group's candidates at full length on each of its folds. A lone candidate wins without that."""
+    planned = []
+    for group in groups:
+        recipes = candidates(group)
+        if len(recipes) == 1:
+            continue
+        for number, values in enumerate(recipes):
+            for search in group:
+                name = f"final/{search.folder.name}/candidate{number}"
+                work = partial(final_job, search, values, args)
+                result_file = final_file(search, values)
+                needed = args.overwrite or not result_file.exists()
+                planned.append(jobs.Job(name, work, result_file.with_suffix(".log"), needed, trains=True))
+    jobs.run(planned, args)
+
+
+def save_choices(path: Path, searches: list[Search], choices: dict[str, Record], per_fold: bool) -> None:
+    """Write the file that train.py's --config reads."""
+    tuned_on = {search.folder.name: train.tuned_on(search.recipe, search.data) for search in searches}
+    with files.locked(path.parent):
+        if per_fold:
+            # Folds may be searched by separate commands, so the choices for other folds stay.
+            earlier = files.read_json(path) if path.exists() else {}
+            config = {"selection": "per_fold", "folds": earlier.get("folds", {}) | choices}
+            tuned_on = earlier.get("tuned_on", {}) | tuned_on
+        else:
+            (choice,) = choices.values()
+            config = {"selection": "pooled", "folds": [search.folder.name for search in searches], **choice}
+        files.write_json(path, {"format": files.FORMAT, **config, "tuned_on": tuned_on})
 
 
 def main(args: Namespace) -> None:
     experiment = selection.open_experiment(args)
     searches = plan_searches(args, experiment)
-    path = experiment.folder / "tune" / runs.TUNED["tuned-per-fold" if args.per_fold else "tuned-pooled"]
+    config_name = "tuned-per-fold" if args.per_fold else "tuned-pooled"
+    path = experiment.folder / "tune" / runs.TUNED[config_name]
     if not searches[0].recipe.epochs:
         print("Nothing to search: with 0 epochs there is only the head, which chooses its own penalty in each fold.")
         files.write_json(path, {"format": files.FORMAT, "selection": None})
         return
-    planned = []
-    for search in searches:
-        work, needed = partial(search_job, search, args), search.unfinished(args.overwrite)
-        planned.append(jobs.Job(f"search/{search.folder.name}", work, search.folder / "search.log", needed))
-    jobs.run(planned, args)
 
-    groups, planned = [[search] for search in searches] if args.per_fold else [searches], []
+    run_searches(searches, args)
+    # The folds of a group share one choice.
+    groups = [[search] for search in searches] if args.per_fold else [searches]
+    run_finals(groups, args)
+
+    choices = {}
     for group in groups:
-        if len(found := candidates(group)) == 1:
-            continue
-        for (number, values), search in product(enumerate(found), group):
-            work, marker = partial(final_job, search, values, args), final_file(search, values)
-            name, needed = f"final/{search.folder.name}/candidate{number}", args.overwrite or not marker.exists()
-            planned.append(jobs.Job(name, work, marker.with_suffix(".log"), needed, trains=True))
-    jobs.run(planned, args)
-
-    choices = {" + ".join(search.folder.name for search in group): choose(group) for group in groups}
-    tuned_on = {search.folder.name: train.tuned_on(search.recipe, search.data) for search in searches}
+        folds = " + ".join(search.folder.name for search in group)
+        choices[folds] = choose(group)
     for folds, choice in choices.items():
-        print(f"{folds}: {'the preset stays' if choice['is_preset'] else 'a searched recipe wins'}")
+        verdict = "the preset stays" if choice["is_preset"] else "a searched recipe wins"
+        print(f"{folds}: {verdict}")
         print(f"  {describe(choice['recipe'])}")
-    with files.locked(path.parent):
-        if args.per_fold:  # folds may be searched by separate commands
-            others = files.read_json(path) if path.exists() else {}
-            config = {"selection": "per_fold", "folds": others.get("folds", {}) | choices}
-            tuned_on = others.get("tuned_on", {}) | tuned_on
-        else:
-            config = {"selection": "pooled", "folds": [s.folder.name for s in searches], **choices.popitem()[1]}
-        files.write_json(path, {"format": files.FORMAT, **config, "tuned_on": tuned_on})
+    save_choices(path, searches, choices, args.per_fold)
     if len(searches) > 1 and not args.per_fold:
         print("Pooled over folds, so each target had a say as a source of the others; without --pooled none has.")
     print(f"Wrote {path}")
