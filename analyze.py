@@ -10,10 +10,9 @@ from __future__ import annotations
 
 import shutil
 from argparse import ArgumentParser, Namespace
-from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from styledg import flags, selection
 from styledg.data import catalog
@@ -21,185 +20,290 @@ from styledg.runtime import files, jobs, runs
 from styledg.runtime.errors import UserError, some, warn
 from styledg.runtime.runs import Record
 
-if TYPE_CHECKING:  # pandas, statsmodels and matplotlib would triple the time of --help
+# styledg.report is imported inside functions: pandas, statsmodels and matplotlib would triple the time of --help.
+if TYPE_CHECKING:
+    import pandas as pd
+
     from styledg.report.collect import Results
-    from styledg.report.render import Table
+    from styledg.report.mistakes import Mistakes
+    from styledg.report.publishing import Contents
+    from styledg.report.significance import Effect
+
+FLAGS_THAT_SELECT_RUNS = ("method", "seed", "test_domain", "source_domain", "preset")
 
 
 def get_parser() -> ArgumentParser:
     parser = flags.Parser(__doc__)
     flags.add_selection(parser, methods="the trained ones")
-    add = parser.add_argument
-    add("--table", type=Path, metavar="FILE", help="analyse this CSV file, not runs; the results go into --out itself")
-    add("--no-figures", action="store_true", help="tables and statistics only")
+    parser.add_argument(
+        "--table", type=Path, metavar="FILE", help="analyse this CSV file, not runs; the results go into --out itself"
+    )
+    parser.add_argument("--no-figures", action="store_true", help="tables and statistics only")
     add_flags(parser)
     return parser
 
 
 def add_flags(parser: ArgumentParser) -> None:
+    """Add the flags that run_all.py takes too."""
     default = "baseline/plain, but mixstyle/plain in the thesis's fits; base for --table"
     parser.add_argument("--reference", metavar="NAME", help=f"to compare with (default: {default})")
     parser.add_argument("--paper-tables", action="store_true", help="show the papers' tables, as with their data sets")
 
 
-def check_reference(wanted: str, names: list[str]) -> str:
-    for name in sorted(names, key=lambda name: name != wanted):
+def find_reference(wanted: str, names: list[str]) -> str:
+    """Return the name that `wanted` means: the same one, or else one that differs in case alone."""
+    if wanted in names:
+        return wanted
+    for name in names:
         if name.casefold() == wanted.casefold():
             return name
     raise UserError(f"there are no results for '{wanted}'. Pass --reference one of: {some(names, 20)}.")
 
 
-def publish(
-    folder: Path,
-    summary: Record,
-    sections: dict[str, list[Table]],
-    printed: list[Table],
-    unlisted: Sequence[Table],
-    **more: Any,
-) -> None:
-    """Write the report, then summary.json, which marks it done. `unlisted` tables get their files and are not shown."""
-    from styledg.report import render
+def mixed_model_notes(analysis: Record) -> list[str]:
+    """Return the list of notes on the fit against the reference."""
+    return analysis["mixed_model"]["fits"]["vs_reference"]["notes"]
 
-    print("".join(f"\n{render.terminal(table)}\n" for table in printed if table.rows))
-    shown = [table for own in sections.values() for table in own]
-    empty = [f"{one.title} ({one.needs[0].lower()}{one.needs[1:].rstrip(',')})" for one in shown if not one.rows]
-    for table in filter(lambda table: table.rows, [*shown, *unlisted]):
-        render.save(table, folder / "tables")
-    sections = {heading: filled for heading, part in sections.items() if (filled := [t for t in part if t.rows])}
-    summary["caveats"] = [*summary["finding"].get("details", []), *summary["caveats"]]
-    notes = summary["caveats"] + [f"Empty tables, and what would fill them: {'; '.join(empty)}."] * bool(empty)
-    content = {"title": summary["title"], "finding": summary["finding"]["text"], "notes": notes, "sections": sections}
-    for name in ("report.md", "report.html"):
-        render.page(name, folder / name, **content, **more, folder=folder)
-    files.write_json(folder / "summary.json", {"format": files.FORMAT, **summary})
-    print(*(f"Note: {caveat}" for caveat in summary["caveats"]), "", summary["finding"]["text"], sep="\n")
-    print(f"Report: {folder / 'report.html'}")
+
+def check_table_flags(args: Namespace) -> None:
+    for name in FLAGS_THAT_SELECT_RUNS:
+        if getattr(args, name):
+            raise UserError(f"--{name.replace('_', '-')} is to select runs. With --table, edit the table.")
+    if args.table.resolve().parent == (args.out / "tables").resolve():
+        raise UserError(f"the tables written to {args.out} could replace {args.table}. Pass another --out.")
 
 
 def analyse_table(args: Namespace) -> None:
-    from styledg.report import figures, papers, significance, tables
+    """Write the report of a user's table of accuracies into --out."""
+    from styledg.report import figures, findings, paper_tables, publishing, significance, tables
 
-    if given := [name for name in ("method", "seed", "test_domain", "source_domain", "preset") if vars(args)[name]]:
-        raise UserError(f"--{given[0].replace('_', '-')} is to select runs. With --table, edit the table.")
-    if args.table.resolve().parent == (args.out / "tables").resolve():
-        raise UserError(f"the tables written to {args.out} could replace {args.table}. Pass another --out.")
-    table, notes = significance.read_table(args.table)
-    reference = check_reference(args.reference or "base", list(table["mode"].unique()))
-    analysis, effects = significance.analyse(table, reference), significance.paired(table, reference, by_domain=False)
+    check_table_flags(args)
+    table, reading_notes = significance.read_table(args.table)
+    reference = find_reference(args.reference or "base", list(table["mode"].unique()))
+    analysis = significance.analyse(table, reference)
+    effects = significance.paired(table, reference, by_domain=False)
+
     accuracy = tables.accuracies("accuracy", "Accuracy by held-out domain", table, "mode")
-    statistics = list(papers.statistics(analysis, None, args.paper_tables))
-    sections = {"Accuracy": [accuracy, tables.comparisons(effects, reference)], "Statistics": statistics}
-    captions, undrawn = ({}, []) if args.no_figures else figures.draw_table(table, reference, args.out / "figures")
-    summary: Record = {"title": f"Statistics of {args.table.name}", "comparisons": effects, **analysis}
-    caveats = notes + analysis["mixed_model"]["fits"]["vs_reference"]["notes"] + undrawn
-    summary |= {"finding": significance.finding(table, effects, reference), "caveats": caveats}
-    publish(args.out, summary, sections, [accuracy, *statistics[:-1]], (), figures=captions, galleries={}, advice=[])
+    *mixed_models, paired_by_domain = paper_tables.statistics(analysis, None, as_thesis=args.paper_tables)
+    sections = {
+        "Accuracy": [accuracy, tables.comparisons(effects, reference)],
+        "Statistics": [*mixed_models, paired_by_domain],
+    }
+    contents = publishing.Contents(sections, printed=[accuracy, *mixed_models])
+    caveats = reading_notes + mixed_model_notes(analysis)
+    if not args.no_figures:
+        contents.captions, figure_notes = figures.draw_table(table, reference, args.out / "figures")
+        caveats += figure_notes
+    summary = {
+        "title": f"Statistics of {args.table.name}",
+        "comparisons": effects,
+        **analysis,
+        "finding": findings.finding(table, effects, reference),
+        "caveats": caveats,
+    }
+    publishing.publish(args.out, summary, contents)
+
+
+def select_runs(args: Namespace, experiment: runs.Experiment) -> list[runs.Run]:
+    """Return the trained runs that the flags select. A flag that was not passed selects them all."""
+    selected = experiment.trained()
+    if not selected:
+        # The paths end in preset/method/fold/seed/train.json.
+        presets = sorted({path.parts[-5] for path in experiment.folder.parent.glob("*/*/*/seed*/train.json")})
+        fix = f"Run: {runs.command('train', *experiment.flags)}"
+        if presets:
+            fix = f"Pass --preset {' or '.join(presets)}."
+        raise UserError(f"there are no runs in {experiment.folder}. {fix}")
+
+    known = catalog.lookup(args.dataset)
+    domains = sorted({name for run in selected for name in (run.test_domain, *run.sources)})
+    targets = selection.test_domains(args, domains, known)
+    sources = selection.source_domains(args, domains, known)
+    methods = selection.method_names(args) if args.method else None
+    if targets:
+        selected = [run for run in selected if run.test_domain in targets]
+    if sources:
+        selected = [run for run in selected if run.sources == sources]
+    if args.seed:
+        selected = [run for run in selected if run.seed in args.seed]
+    if methods:
+        selected = [run for run in selected if run.method in methods]
+    return selected
 
 
 def load_results(args: Namespace, experiment: runs.Experiment) -> Results:
     from styledg.report import collect
 
-    selected = experiment.trained()
-    if not selected:
-        others = sorted({path.parts[-5] for path in experiment.folder.parent.glob("*/*/*/seed*/train.json")})
-        fix = f"Pass --preset {' or '.join(others)}." if others else f"Run: {runs.command('train', *experiment.flags)}"
-        raise UserError(f"there are no runs in {experiment.folder}. {fix}")
-    known = catalog.lookup(args.dataset)
-    names = sorted({name for run in selected for name in (run.test_domain, *run.sources)})
-    domains, sources = selection.test_domains(args, names, known), selection.source_domains(args, names, known)
-    wanted = {"test_domain": domains, "sources": sources and [sources], "seed": args.seed}
-    wanted["method"] = args.method and selection.method_names(args)
-    results = collect.load([run for run in selected if all(vars(run)[k] in own for k, own in wanted.items() if own)])
-    if results.frame.empty:
-        for caveat in results.caveats:
-            warn(caveat)
-        evaluate = runs.command("tta", *experiment.flags, *["--overwrite"] * bool(results.caveats))
-        raise UserError(f"no selected run in {experiment.folder} has current predictions. Run: {evaluate}")
-    return results
+    results = collect.load(select_runs(args, experiment))
+    if not results.frame.empty:
+        return results
+    # Without results, the only caveats are those about stale predictions.
+    for caveat in results.caveats:
+        warn(caveat)
+    overwrite = ["--overwrite"] if results.caveats else []
+    command = runs.command("tta", *experiment.flags, *overwrite)
+    raise UserError(f"no selected run in {experiment.folder} has current predictions. Run: {command}")
 
 
 def describe_runs(results: Results) -> list[str]:
+    """Say in two sentences what was trained, on which hardware, and on which domains."""
     records = list(results.trained.values())
-    recipe = ", ".join(f"{k} {records[0]['settings'][k]}" for k in ("backbone", "weights", "image_size", "epochs"))
-    facts = {
-        "seeds": results.frame["seed"],
-        "trained on": [f"{record['hardware']} in {record['precision']}" for record in records],
-        "revision": [record["git_revision"] or "unknown" for record in records],
-    }
-    listed = "; ".join(f"{name} {', '.join(map(str, sorted(set(values))))}" for name, values in facts.items())
-    folds = {f"{run.test_domain} from {' + '.join(own['sources'])}": 0 for run, own in results.trained.items()}
-    return [f"Runs: {len(records)}; {recipe}; {listed}.", f"Targets and their sources: {'; '.join(folds)}."]
+    settings = results.first_record["settings"]
+    recipe = ", ".join(f"{name} {settings[name]}" for name in ("backbone", "weights", "image_size", "epochs"))
+    seeds = ", ".join(str(seed) for seed in sorted(set(results.frame["seed"])))
+    hardware = ", ".join(sorted({f"{record['hardware']} in {record['precision']}" for record in records}))
+    revisions = ", ".join(sorted({record["git_revision"] or "unknown" for record in records}))
+    folds = [f"{run.test_domain} from {' + '.join(record['sources'])}" for run, record in results.trained.items()]
+    return [
+        f"Runs: {len(records)}; {recipe}; seeds {seeds}; trained on {hardware}; revision {revisions}.",
+        f"Targets and their sources: {'; '.join(dict.fromkeys(folds))}.",
+    ]
 
 
 def thesis_statistics(results: Results, reference: str | None) -> Record | None:
-    """The thesis's fits, unless no style mode ran or the reference is not one of its plain models."""
-    from styledg.report import papers, significance
+    """Return the thesis's fits, unless no style mode ran or the reference is not one of its plain models."""
+    from styledg.report import paper_tables, significance
 
     if not results.style_method:
         return None
-    rows = papers.thesis_rows(results)
-    plain = {name for name in rows["mode"] if name.endswith("/plain")}
-    reference = reference or ("mixstyle/plain" if "mixstyle/plain" in plain else f"{results.style_method}/plain")
-    if reference not in plain:
+    rows = paper_tables.thesis_rows(results)
+    plain_models = {name for name in rows["mode"] if name.endswith("/plain")}
+    if reference is None:
+        reference = paper_tables.THESIS_REFERENCE
+        if reference not in plain_models:
+            reference = f"{results.style_method}/plain"
+    if reference not in plain_models:
         return None
-    analysis = significance.analyse(rows[~rows["mode"].isin(plain - {reference})], reference)
+    other_plain_models = plain_models - {reference}
+    analysis = significance.analyse(rows[~rows["mode"].isin(other_plain_models)], reference)
     note = f"It compares the style modes' mean per-source accuracy with {reference}, as the thesis does."
-    analysis["mixed_model"]["fits"]["vs_reference"]["notes"].insert(0, note)
+    mixed_model_notes(analysis).insert(0, note)
     return analysis
 
 
+def best_adaptation(effects: list[Effect], reference: str) -> str | None:
+    """Among the modes of the reference's own model, pick auto, which a user would get, or else the largest gain."""
+    method = reference.split("/")[0]
+    gains = {effect["mode"]: effect["mean"] for effect in effects if effect["mode"].split("/")[0] == method}
+    return max(gains, key=lambda pipeline: (pipeline.endswith("/auto"), gains[pipeline]), default=None)
+
+
+def arrange_tables(
+    results: Results,
+    all_results: Results,
+    reference: str,
+    effects: list[Effect],
+    analysis: Record,
+    mistakes: Mistakes,
+    show_papers: bool,
+) -> Contents:
+    """Make every table, and decide which are shown in the report, which are printed, and which are only saved."""
+    from styledg.report import caveats, collect, paper_tables, papers, publishing, tables
+
+    thesis = paper_tables.thesis(results) if results.style_method else []
+    inper = paper_tables.inper(results)
+    paper_sections = {
+        "Claims": [papers.claims(results)],
+        "Latent style TTA": thesis,
+        "InPer": [inper],
+        "Statistics": list(paper_tables.statistics(analysis, results)),
+    }
+    accuracy = [tables.accuracy(results)]
+    if all_results.chosen_sources:
+        accuracy.append(tables.source_by_target(all_results))
+    epochs = tables.choice_of_epoch(results)
+    if epochs.rows:
+        accuracy.append(epochs)
+    overview = tables.overview(results)
+    ablations = [tables.ablation(results, setting) for setting in collect.ABLATED]
+    prototypes_and_ablations = [tables.prototypes(results), *ablations]
+
+    sections = {
+        "What went right and wrong": [overview, *mistakes.tables],
+        "Accuracy": [*accuracy, tables.comparisons(effects, reference), tables.auto_choices(results)],
+    }
+    style_modes = thesis[:1]  # The thesis's Table 1 is printed for whoever ran its modes.
+    if show_papers:
+        sections.update(paper_sections)
+        per_source = thesis[2:]
+        printed = [*per_source, *style_modes, inper]
+        unlisted = []
+    else:
+        printed = style_modes
+        unlisted = list(chain(*paper_sections.values()))
+    sections["Calibration and uncertainty"] = [tables.quality(results), tables.uncertainty(results)]
+    sections["Prototypes and ablations"] = prototypes_and_ablations
+    printed = [*printed, *prototypes_and_ablations, *accuracy, overview]
+
+    if caveats.POOLED_NOTE in results.caveats:
+        for table in chain(*sections.values(), unlisted):
+            table.notes.append(caveats.POOLED_NOTE)
+    return publishing.Contents(sections, printed, unlisted, galleries=mistakes.galleries, advice=mistakes.advice)
+
+
+def state_finding(results: Results, rivals: pd.DataFrame, reference: str, warning: str | None) -> Record:
+    """Name the winner by the main measure, which is balanced accuracy where the classes are uneven."""
+    from styledg.report import caveats, collect, findings, significance
+
+    if results.led_by_balance:
+        rivals = collect.measure(rivals, "balanced_accuracy")
+    effects = significance.paired(rivals, reference, by_domain=False)
+    finding = findings.finding(rivals, effects, reference, warning)
+    if results.led_by_balance:
+        finding["text"] = "In balanced accuracy, as the classes are uneven: " + finding["text"]
+    if caveats.POOLED_NOTE in results.caveats:
+        finding["text"] += " Tuning was pooled over folds, so each target had a say."
+    return finding
+
+
 def analyse_runs(args: Namespace) -> None:
-    from styledg.report import collect, figures, mistakes, papers, significance, tables
+    """Write the report of an experiment's runs into its folder analysis/."""
+    from styledg.report import mistakes, publishing, run_figures, significance
 
     experiment = selection.open_experiment(args, trained=True)
-    results = (everything := load_results(args, experiment)).comparable()
+    all_results = load_results(args, experiment)
+    results = all_results.comparable()
+
+    # The statistics compare the values of the column `mode`, and here those are whole pipelines.
     rivals = results.rivals.assign(mode=results.rivals["pipeline"])
-    reference = check_reference(args.reference or rivals["mode"].iloc[0], list(rivals["mode"].unique()))
+    pipelines = list(rivals["mode"].unique())
+    reference = find_reference(args.reference or rivals["mode"].iloc[0], pipelines)
     effects = significance.paired(rivals, reference, by_domain=False)
-    analysis = thesis_statistics(results, args.reference and reference) or significance.analyse(rivals, reference)
-    # Of the reference's own model: auto, which a user would get, or else the mode that gained most.
-    own = {one["mode"]: one["mean"] for one in effects if one["mode"].split("/")[0] == reference.split("/")[0]}
-    wrong = mistakes.find(results, reference, max(own, key=lambda k: (k.endswith("/auto"), own[k]), default=None))
+    analysis = thesis_statistics(results, reference if args.reference else None)
+    if analysis is None:
+        analysis = significance.analyse(rivals, reference)
+    errors = mistakes.find(results, reference, best_adaptation(effects, reference))
 
-    thesis, inper = list(papers.thesis(results)) if results.style_method else [], papers.inper(results)
-    of_papers = {"Claims": [papers.claims(results)], "Latent style TTA": thesis, "InPer": [inper]}
-    of_papers["Statistics"] = list(papers.statistics(analysis, results))
-    with_papers = args.paper_tables or bool(results.known and results.known.sources)
-    accuracy = [tables.accuracy(results), *[tables.source_by_target(everything)] * everything.chosen_sources]
-    accuracy += [table for table in [tables.choice_of_epoch(results)] if table.rows]
-    measures, ablations = tables.measures(results), [tables.ablation(results, name) for name in collect.ABLATED]
-    sections = {
-        "What went right and wrong": [measures["overview"], *wrong.tables],
-        "Accuracy": [*accuracy, tables.comparisons(effects, reference), tables.auto_choices(results)],
-        **(of_papers if with_papers else {}),
-        "Calibration and uncertainty": [measures["quality"], measures["uncertainty"]],
-        "Prototypes and ablations": [measures["prototypes"], *ablations],
-    }
-    pooled = [collect.POOLED_NOTE] * (collect.POOLED_NOTE in results.caveats)
-    for table in chain(*(sections | of_papers).values()):
-        table.notes.extend(note for note in pooled if note not in table.notes)
-    printed = [*thesis[2:], *thesis[:1], inper] if with_papers else thesis[:1]  # for whoever ran its modes
-    printed += [*sections["Prototypes and ablations"], *accuracy, measures["overview"]]
+    show_papers = args.paper_tables or results.of_a_papers_data_set
+    contents = arrange_tables(results, all_results, reference, effects, analysis, errors, show_papers)
+    finding = state_finding(results, rivals, reference, errors.warning)
+    caveats = describe_runs(results) + results.caveats + errors.notes
+    if show_papers:
+        caveats += [f"Mixed model: {note}" for note in mixed_model_notes(analysis)]
 
-    judged = collect.measure(rivals, "balanced_accuracy") if results.led_by_balance else rivals
-    finding = significance.finding(judged, significance.paired(judged, reference, False), reference, wrong.warning)
-    finding["text"] = "In balanced accuracy, as the classes are uneven: " * results.led_by_balance + finding["text"]
-    finding["text"] += " Tuning was pooled over folds, so each target had a say." * bool(pooled)
-    caveats = describe_runs(results) + results.caveats + wrong.notes
-    caveats += [f"Mixed model: {k}" for k in analysis["mixed_model"]["fits"]["vs_reference"]["notes"] if with_papers]
-    summary = {"title": f"{experiment.name}, preset {experiment.preset}", "finding": finding, "comparisons": effects}
-    with files.locked(folder := experiment.folder / "analysis"):
-        captions, undrawn = ({}, []) if args.no_figures else figures.draw(results, folder / "figures")
+    folder = experiment.folder / "analysis"
+    with files.locked(folder):
+        if not args.no_figures:
+            contents.captions, figure_notes = run_figures.draw(results, folder / "figures")
+            caveats += figure_notes
         shutil.rmtree(folder / "tables", ignore_errors=True)
-        columns = ["method", "mode", "domain", "seed", "accuracy"]
-        files.write_csv(folder / "accuracies.csv", [columns, *everything.frame[columns].itertuples(index=False)])
-        shown = {"figures": captions, "galleries": wrong.galleries, "advice": wrong.advice}
-        summary |= {"caveats": caveats + undrawn, **analysis}
-        publish(folder, summary, sections, printed, [] if with_papers else list(chain(*of_papers.values())), **shown)
+        header = ["method", "mode", "domain", "seed", "accuracy"]
+        files.write_csv(folder / "accuracies.csv", [header, *all_results.frame[header].itertuples(index=False)])
+        summary = {
+            "title": f"{experiment.name}, preset {experiment.preset}",
+            "finding": finding,
+            "comparisons": effects,
+            "caveats": caveats,
+            **analysis,
+        }
+        publishing.publish(folder, summary, contents)
 
 
 def main(args: Namespace) -> None:
-    (analyse_table if args.table else analyse_runs)(args)
+    if args.table:
+        analyse_table(args)
+    else:
+        analyse_runs(args)
 
 
 if __name__ == "__main__":

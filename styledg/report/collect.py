@@ -1,11 +1,8 @@
-"""Gather an experiment's saved summaries, and what a reader must know before trusting them."""
+"""Gather an experiment's saved summaries into one data frame."""
 
-import re
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,47 +10,36 @@ import pandas as pd
 from styledg import hooks
 from styledg.adapt import modes
 from styledg.data import catalog
+from styledg.report.caveats import find_caveats
 from styledg.runtime import files, migrate, runs
 from styledg.runtime.errors import some
 from styledg.runtime.runs import Record, Run, TrainRecord
-from styledg.runtime.settings import Settings
 from styledg.training import class_scores
 
-DEVELOPMENT_SETS = {"amazon", "dslr", "webcam"}, {"barcelona", "bccd"}, {"cairo", "poland"}
-SHARED = "(?!method|seed|precision|code)"  # the settings that comparable runs share
-ABLATED = ("patch_ratio", "batch_size")
-POOLED_NOTE = (
-    "Hyperparameters were tuned on source validation and pooled over folds, so each target domain had a say "
-    "as a source of the other folds. Without --pooled, tune.py gives them none."
-)
-AUTO_NOTE = (
-    "The rule of auto was developed on Office-31, BloodCells, BreastUltrasound and PACS without sketch. "
-    "Pilots that suggested some of its steps also scored sketch."
-)
-INPER_NOTE = (
-    "Our readings of InPer (HoPer's stage and query, EnIn's mask term) were compared once on the target accuracy of "
-    "cartoon and sketch."
-)
-OF_A_TARGET = {  # by a summary's key
-    "unseen_classes": "Only {domain} has the classes {classes}; they count as errors.",
-    "skipped": "{count} unreadable images of {domain} were not scored.",
-    "copies_of_source_files": "{count} files of {domain} are also in its source domains.",
-    "left_out": "{count} images of {domain} have a copy or their group in the sources: not scored.",
-    "in_source_groups": "{count} images of {domain} belong to groups that are also in its source domains.",
-}
-CHOSEN = "chosen on validation images of art_painting, cartoon and photo, as sources of sketch"
-PRESET_NOTES = {  # for PACS
-    "cpu": f"The cpu recipe was {CHOSEN}.",
-    "inper18_short": f"The rate and batch of inper18_short were {CHOSEN}, starting from a pilot that scored sketch.",
-}
+ABLATED = ("patch_ratio", "batch_size")  # A pipeline that changes one of these settings is an ablation.
+
+
+class Row(NamedTuple):
+    """The result of one run in one test-time mode."""
+
+    run: Run
+    method: str
+    mode: str
+    pipeline: str  # method/mode
+    domain: str  # the name of the fold
+    seed: int
+    accuracy: float
+    summary: Record  # the mode's JSON file
+    constant: bool  # Each source predicts one class whatever the image; see modes.CONSTANT_NOTE.
+    ablation: bool
 
 
 @dataclass(frozen=True)
 class Results:
-    """`frame` has a row per run and mode: run, method, mode, pipeline, domain, seed, accuracy, summary, and flags."""
+    """The results of several runs. `frame` has the columns of `Row`, and `trained` holds each run's train.json."""
 
     frame: pd.DataFrame
-    trained: dict[Run, TrainRecord]  # train.json
+    trained: dict[Run, TrainRecord]
     caveats: list[str]
 
     @property
@@ -61,155 +47,178 @@ class Results:
         return sorted(self.frame["domain"].unique())
 
     @property
+    def first_record(self) -> TrainRecord:
+        """The train.json of the first run, for what all the runs share."""
+        return next(iter(self.trained.values()))
+
+    @property
     def known(self) -> catalog.Known | None:
-        return catalog.recognise(list(next(iter(self.trained.values()))["counts"]))
+        """The named data set that has these domains, if there is one."""
+        return catalog.recognise(list(self.first_record["counts"]))
 
     @property
-    def every_fold(self) -> bool:
-        return self.known is not None and not self.chosen_sources and len(self.domains) == len(self.known.counts)
-
-    @property
-    def led_by_balance(self) -> bool:
-        """Where a target's classes are uneven; but the papers' data sets keep the papers' measure."""
-        scored = [summary["by_class"].values() for summary in self.frame["summary"] if summary.get("by_class")]
-        uneven = any(class_scores.uneven(one["images"] for one in own) for own in scored)
-        return uneven and len(scored) == len(self.frame) and not (self.known and self.known.sources)
+    def of_a_papers_data_set(self) -> bool:
+        return bool(self.known and self.known.sources)
 
     @property
     def chosen_sources(self) -> bool:
+        """Whether any run was trained with --source-domain."""
         return any(run.sources for run in self.trained)
 
     @property
+    def every_fold(self) -> bool:
+        """Whether each domain of a named data set was held out, with all the others as its sources."""
+        if self.known is None or self.chosen_sources:
+            return False
+        return len(self.domains) == len(self.known.counts)
+
+    @property
+    def led_by_balance(self) -> bool:
+        """Whether balanced accuracy is the main measure.
+
+        It is where a target's classes are uneven, except that the papers' data sets keep the papers' measure.
+        """
+        all_scores = [summary.get("by_class") for summary in self.frame["summary"]]
+        if not all(all_scores):
+            return False
+        for by_class in all_scores:
+            if class_scores.uneven(score["images"] for score in by_class.values()):
+                return not self.of_a_papers_data_set
+        return False
+
+    @property
     def main(self) -> pd.DataFrame:
-        """Without the ablations, which have tables of their own."""
-        return self.frame[~self.frame["ablation"]] if not self.frame["ablation"].all() else self.frame
+        """The rows without the ablations, which have tables of their own, unless there is nothing else."""
+        if self.frame["ablation"].all():
+            return self.frame
+        return self.frame[~self.frame["ablation"]]
 
     @property
     def rivals(self) -> pd.DataFrame:
+        """The rows that are compared with each other: the main ones, without the constant modes."""
         return self.main[~self.main["constant"]]
-
-    def comparable(self) -> "Results":
-        """Folds with chosen sources are not averaged with those that have all."""
-        whole = [run for run in self.trained if not run.sources]
-        if not whole or len(whole) == len(self.trained):
-            return self
-        found = load(whole)
-        note = "Runs with --source-domain stand in the table of sources by targets alone; that flag selects them."
-        return Results(found.frame, found.trained, [*found.caveats, note])
 
     @property
     def style_method(self) -> str | None:
         """The training method that the thesis's tables are about: the baseline, if it was restyled."""
         methods = list(self.frame.loc[self.frame["mode"].isin(modes.ELEVEN), "method"])
-        return "baseline" if "baseline" in methods else next(iter(methods), None)
+        if "baseline" in methods:
+            return "baseline"
+        return methods[0] if methods else None
+
+    def comparable(self) -> "Results":
+        """Leave out the folds with chosen sources, so that they are not averaged with those that have all."""
+        with_all_sources = [run for run in self.trained if not run.sources]
+        if not with_all_sources or len(with_all_sources) == len(self.trained):
+            return self
+        kept = load(with_all_sources)
+        note = "Runs with --source-domain stand in the table of sources by targets alone; that flag selects them."
+        return Results(kept.frame, kept.trained, [*kept.caveats, note])
+
+
+def _nested_value(summary: Record, keys: Sequence[str]) -> Any:
+    """Return summary[keys[0]][keys[1]]..., or None where a key is missing."""
+    value: Any = summary
+    for key in keys:
+        if not value:
+            return None
+        value = value.get(key)
+    return value
 
 
 def measure(rows: pd.DataFrame, *keys: str) -> pd.DataFrame:
-    """The rows whose summary has this nested figure, with it in place of their accuracy."""
-    values = np.array([reduce(lambda own, key: (own or {}).get(key), keys, own) for own in rows["summary"]], float)
+    """Keep the rows whose summary has a figure under these nested keys, and put it in place of their accuracy."""
+    values = np.array([_nested_value(summary, keys) for summary in rows["summary"]], float)
     return rows.assign(accuracy=values)[~np.isnan(values)]
 
 
 def load(selected: Sequence[Run]) -> Results:
-    rows, trained, caveats = [], {}, []
+    """Read the current summaries of these runs. A run that has none is left out."""
+    rows: list[Row] = []
+    trained = {}
+    caveats = []
     for run in selected:
         record = run.record()
-        summaries, stale = _summaries(run, record)
+        summaries, stale = _read_summaries(run, record)
         if stale:
             caveats.append(f"Left out, as made with another checkpoint or bank: {some(stale)} of {run.name}.")
-        if summaries:
-            trained[run] = record
-            other = next(iter(summaries.values()))
-            summaries.setdefault("plain", {"accuracy": other["plain_accuracy"], "taken_from": other["mode"]})
-        for mode, summary in summaries.items():
-            pipeline = f"{run.method}/{mode}"
-            ablation = any(f"@{name}=" in pipeline for name in ABLATED)
-            place = run, run.method, mode, pipeline, run.fold, run.seed
-            rows.append((*place, summary["accuracy"], summary, summary.get("constant", False), ablation))
-    order = [*hooks.METHODS], [name for kind in modes.MODES for name in (modes.ELEVEN if kind == "style" else [kind])]
+        if not summaries:
+            continue
+        trained[run] = record
+        if "plain" not in summaries:
+            # Every mode also records the accuracy of the plain prediction.
+            lender = next(iter(summaries.values()))
+            summaries["plain"] = {"accuracy": lender["plain_accuracy"], "taken_from": lender["mode"]}
+        rows.extend(_row(run, mode, summary) for mode, summary in summaries.items())
 
-    def place_in_report(row: tuple[Any, ...]) -> tuple[Any, ...]:
-        _, method, mode, _, domain, seed, *_ = row
-        places = [[*own, base].index(base) for own, base in zip(order, (method.split("@")[0], mode.split("@")[0]))]
-        return places[0], method, mode.startswith("auto"), places[1], mode, domain, seed
-
-    rows.sort(key=place_in_report)
-    columns = ["run", "method", "mode", "pipeline", "domain", "seed", "accuracy", "summary", "constant", "ablation"]
-    frame = pd.DataFrame(rows, columns=columns)
-    return Results(frame, trained, caveats + (_caveats(frame, trained) if rows else []))
+    rows.sort(key=_report_order)
+    frame = pd.DataFrame(rows, columns=list(Row._fields))
+    if rows:
+        caveats += find_caveats(frame, trained)
+    return Results(frame, trained, caveats)
 
 
-def _summaries(run: Run, record: TrainRecord) -> tuple[dict[str, Record], list[str]]:
-    """A run's current summaries by mode, and the modes that are stale. A copy without weights is taken on trust."""
-    inputs = {"checkpoint": record["checkpoint"]}
-    for name, path in {"checkpoint": run.folder / "model.pth", "bank": run.folder / "bank.pth"}.items():
+def _row(run: Run, mode: str, summary: Record) -> Row:
+    pipeline = f"{run.method}/{mode}"
+    return Row(
+        run=run,
+        method=run.method,
+        mode=mode,
+        pipeline=pipeline,
+        domain=run.fold,
+        seed=run.seed,
+        accuracy=summary["accuracy"],
+        summary=summary,
+        constant=summary.get("constant", False),
+        ablation=any(f"@{name}=" in pipeline for name in ABLATED),
+    )
+
+
+def _registered_modes() -> list[str]:
+    names: list[str] = []
+    for kind in modes.MODES:
+        names.extend(modes.ELEVEN if kind == "style" else [kind])
+    return names
+
+
+def _rank(name: str, registered: list[str]) -> int:
+    """Return the position of a name, without its @settings, in a registry. Unknown names come last."""
+    bare_name = name.split("@")[0]
+    return registered.index(bare_name) if bare_name in registered else len(registered)
+
+
+def _report_order(row: Row) -> tuple[Any, ...]:
+    """Sort methods and modes as they are registered, but with auto after a method's other modes."""
+    method_rank = _rank(row.method, list(hooks.METHODS))
+    mode_rank = _rank(row.mode, _registered_modes())
+    return method_rank, row.method, row.mode.startswith("auto"), mode_rank, row.mode, row.domain, row.seed
+
+
+def _input_digests(run: Run, record: TrainRecord) -> dict[str, str]:
+    """Return the digests of a run's checkpoint and bank. A copy without the weights is taken on trust."""
+    digests = {"checkpoint": record["checkpoint"]}
+    for name, file_name, script in (("checkpoint", "model.pth", "train"), ("bank", "bank.pth", "extract_stats")):
+        path = run.folder / file_name
         if path.exists():
-            stage = "train" if name == "checkpoint" else "extract_stats"
-            files.need_whole(path, f"Copy it again, or run: {run.command(stage, '--overwrite')}")
-            inputs[name] = files.file_digest(path)
-    read = (runs.read_summary(path) for path in sorted(run.folder.glob("tta/*.json")))
-    summaries = {migrate.mode_name(summary["mode"], summary["settings"]): summary for summary in read}
-    stale = [mode for mode, s in summaries.items() if any(s["settings"].get(k, v) != v for k, v in inputs.items())]
-    return {mode: summary for mode, summary in summaries.items() if mode not in stale}, stale
+            files.need_whole(path, f"Copy it again, or run: {run.command(script, '--overwrite')}")
+            digests[name] = files.file_digest(path)
+    return digests
 
 
-def _disagreements(settings: Iterable[Settings], compared: str = "", spared: Collection[str] = ()) -> list[str]:
-    """Among the names that match the pattern `compared`."""
-    values: dict[str, set[str]] = defaultdict(set)
-    for name, value in (pair for own in settings for pair in own.items()):
-        values[name] |= {str(value)} if re.match(compared, name) and name not in spared else set()
-    return [f"{name} ({some(sorted(found), 3)})" for name, found in values.items() if len(found) > 1]
+def _read_summaries(run: Run, record: TrainRecord) -> tuple[dict[str, Record], list[str]]:
+    """Return a run's current summaries by mode, and the modes that were made with another checkpoint or bank."""
+    digests = _input_digests(run, record)
+    summaries = {}
+    for path in sorted(run.folder.glob("tta/*.json")):
+        summary = runs.read_summary(path)
+        summaries[migrate.mode_name(summary["mode"], summary["settings"])] = summary
 
-
-def _unequal(frame: pd.DataFrame, trained: dict[Run, TrainRecord], banks: list[Settings]) -> Iterator[str]:
-    """The settings in which runs differ that are compared."""
-
-    def of(rows: pd.DataFrame) -> tuple[list[Settings], list[Settings]]:
-        return [trained[run]["settings"] for run in rows["run"]], [own.get("settings", {}) for own in rows["summary"]]
-
-    by_fold = {name for record in trained.values() if record["tuning"] == "per_fold" for name in record["tuned"]}
-    yield from _disagreements(of(frame)[0], f"{SHARED}(?!.*images$)", by_fold)
-    for _, rows in frame.groupby(["domain", "seed"]):  # the precision that was used, since auto depends on the machine
-        yield from _disagreements({"training precision": trained[run]["precision"]} for run in rows["run"])
-        yield from _disagreements({"inference precision": one["precision"]} for one in rows["summary"] if "n" in one)
-    yield from _disagreements(banks, spared=["checkpoint"])
-    for training, scoring in (of(rows) for _, rows in frame.groupby("domain")):
-        yield from _disagreements(training, SHARED) + _disagreements(scoring, "target images")
-    for training, scoring in (of(rows) for _, rows in frame.groupby("pipeline")):
-        yield from _disagreements(training, r"method\.|code")
-        yield from _disagreements(scoring, spared=("checkpoint", "bank", "profile", "target images", "precision"))
-
-
-def _caveats(frame: pd.DataFrame, trained: dict[Run, TrainRecord]) -> list[str]:
-    tuning, (first, record) = {record["tuning"] for record in trained.values()}, next(iter(trained.items()))
-    paths = {path: run for run in trained if (path := run.folder / "bank.json").exists()}
-    banks = [
-        runs.saved_settings(at, f"Run: {run.command('extract_stats', '--overwrite')}") for at, run in paths.items()
-    ]
-    unequal, known = list(dict.fromkeys(_unequal(frame, trained, banks))), catalog.recognise(list(record["counts"]))
-    applies: dict[str, Any] = {
-        POOLED_NOTE: "pooled" in tuning,
-        "Hyperparameters were tuned for each fold on its own sources alone.": "per_fold" in tuning,
-        "Style banks hold MixStyle's mean mixture as a further source.": any(own["mixed_source"] for own in banks),
-        "Style banks were estimated by a moving average, not exactly.": {own["estimator"] for own in banks} - {"exact"},
-        f"These runs are not comparable, because they differ in: {some(unequal)}.": unequal,
-    }
-    for domain, rows in frame.groupby("domain"):
-        summary = next(summary for summary in rows["summary"] if "n" in summary)
-        for key, note in OF_A_TARGET.items():
-            count = len(own) if isinstance(own := summary.get(key, 0), list | dict) else own
-            applies[note.format(domain=domain, count=count, classes=some(summary["unseen_classes"]))] = count
-    applies |= {f"{run.fold} held out: {leak}.": True for run in trained for leak in trained[run]["leaks"]}
-    caveats = [note for note, holds in applies.items() if holds]
-    pacs = known is not None and known.name == "PACS"
-    if known and record["counts"] != known.counts:
-        caveats.append(f"The image counts are not those published for {known.name}.")
-    if (pacs or set(record["counts"]) in DEVELOPMENT_SETS) and frame["mode"].str.startswith("auto").any():
-        caveats.append(AUTO_NOTE)
-    if frame["mode"].str.contains("class_shares").any():
-        caveats.append("Modes with class_shares were told the target's class shares, which the others do not know.")
-    if pacs and frame["pipeline"].str.contains("^enin|/hoper").any():
-        caveats.append(INPER_NOTE)
-    if pacs and first.experiment.preset in PRESET_NOTES:
-        caveats.append(PRESET_NOTES[first.experiment.preset])
-    return caveats
+    current = {}
+    stale = []
+    for mode, summary in summaries.items():
+        settings = summary["settings"]
+        if any(name in settings and settings[name] != digest for name, digest in digests.items()):
+            stale.append(mode)
+        else:
+            current[mode] = summary
+    return current, stale

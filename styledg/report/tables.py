@@ -1,4 +1,4 @@
-"""The tables that any experiment gets: accuracies, their differences, uncertainty, ablations and statistics."""
+"""The tables that any experiment gets: accuracies, their differences, uncertainty and ablations."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -9,105 +9,161 @@ import numpy as np
 import pandas as pd
 
 from styledg.report import render
-from styledg.report.collect import AUTO_NOTE, INPER_NOTE, Results, measure
+from styledg.report.caveats import AUTO_NOTE, INPER_NOTE
+from styledg.report.collect import Results, measure
 from styledg.report.render import Cell, Number, Table
 from styledg.report.significance import Effect
 from styledg.runtime import files
 from styledg.runtime.runs import kept_epoch
 
 SPREAD_NOTE = "Percent; ± is the standard deviation over seeds, where there are several."
+MEANS_NOTE = "Means over the held-out domains; percent, except AUROC."
 
-Column = tuple[str, Callable[[pd.DataFrame], Cell]]  # a heading, and the cell for a group of rows
+Column = tuple[str, Callable[[pd.DataFrame], Cell]]  # a heading, and what makes the cell for a group of rows
 
 
 def over_seeds(rows: pd.DataFrame, scale: float = 100, spec: str = ".1f", column: str = "accuracy") -> Number | None:
+    """Return the mean of a column, with its standard deviation if there are several rows."""
     values = scale * rows[column]
-    return Number(float(values.mean()), float(values.std()) if len(values) > 1 else None, spec) if len(values) else None
+    if not len(values):
+        return None
+    deviation = float(values.std()) if len(values) > 1 else None
+    return Number(float(values.mean()), deviation, spec)
 
 
 def over_domains(rows: pd.DataFrame, domains: Sequence[str], scale: float = 100, spec: str = ".1f") -> Number | None:
-    """Only with every domain: a mean over fewer would not compare. Its deviation is over the seeds that have all."""
+    """Return the mean of the domains' accuracies, with its deviation over the seeds that have every domain.
+
+    It is None if a domain is missing, because a mean over fewer would not compare.
+    """
     if set(rows["domain"]) != set(domains):
         return None
-    # Not DataFrame.pivot, which is slow for the hundreds of cells in a report.
+    # DataFrame.pivot would be too slow for the hundreds of cells in a report.
     values = dict(zip(zip(rows["seed"], rows["domain"]), scale * rows["accuracy"].to_numpy()))
-    wide = np.array([[values.get((seed, domain), np.nan) for domain in domains] for seed in sorted(set(rows["seed"]))])
-    whole = wide[~np.isnan(wide).any(axis=1)].mean(axis=1)
-    return Number(float(np.nanmean(wide, axis=0).mean()), float(whole.std(ddof=1)) if len(whole) > 1 else None, spec)
+    seeds = sorted(set(rows["seed"]))
+    grid = np.array([[values.get((seed, domain), np.nan) for domain in domains] for seed in seeds])  # (seeds, domains)
+    domain_means = np.nanmean(grid, axis=0)
+    has_every_domain = ~np.isnan(grid).any(axis=1)
+    seed_means = grid[has_every_domain].mean(axis=1)
+    deviation = float(seed_means.std(ddof=1)) if len(seed_means) > 1 else None
+    return Number(float(domain_means.mean()), deviation, spec)
 
 
-def by_domain(domains: Iterable[str]) -> list[Column]:
-    """A column for each, and then their mean."""
+def domain_columns(domains: Iterable[str], with_mean: bool = True) -> list[Column]:
+    """Make a column of accuracies for each domain, and then one for their mean."""
 
     def within(domain: str, rows: pd.DataFrame) -> Cell:
         return over_seeds(rows[rows["domain"] == domain])
 
     names = sorted(set(domains))
-    return [*((name, partial(within, name)) for name in names), ("mean", partial(over_domains, domains=names))]
+    columns: list[Column] = [(name, partial(within, name)) for name in names]
+    if with_mean:
+        columns.append(("mean", partial(over_domains, domains=names)))
+    return columns
 
 
-def measured(heading: str, *keys: str, domains: Sequence[str] = ()) -> Column:
-    """The column of a figure in the summaries: its mean over seeds, and if they are given over the domains."""
-    mean: Any = partial(over_domains, domains=domains) if domains else over_seeds
-    return heading, lambda rows: mean(measure(rows, *keys), **{"scale": 1, "spec": ".3f"} if "AUROC" in heading else {})
+def summary_column(heading: str, *keys: str, domains: Sequence[str] = ()) -> Column:
+    """Make a column of the figure that the summaries hold under these nested keys.
+
+    A cell is its mean over the seeds, and over `domains` if they are given. All but an AUROC are in percent.
+    """
+    scale, spec = (1, ".3f") if "AUROC" in heading else (100, ".1f")
+
+    def cell(rows: pd.DataFrame) -> Cell:
+        measured = measure(rows, *keys)
+        if domains:
+            return over_domains(measured, domains, scale, spec)
+        return over_seeds(measured, scale, spec)
+
+    return heading, cell
 
 
-def grouped(name: str, title: str, frame: pd.DataFrame, keys: list[str], columns: list[Column], **more: Any) -> Table:
-    """A row for each combination of `keys` that has any of the figures."""
-    groups = [(key, [cell(own) for _, cell in columns]) for key, own in frame.groupby(keys, sort=False)]
-    rows = [[*(k if isinstance(k, str) else Number(k, spec="g") for k in key), *own] for key, own in groups if any(own)]
-    return Table(name, title, [*keys, *(heading for heading, _ in columns)], rows, **more)
+def grouped(
+    name: str, title: str, frame: pd.DataFrame, keys: list[str], columns: list[Column], **table_fields: Any
+) -> Table:
+    """Make a table with a row for each combination of `keys` that has any of the figures."""
+    rows = []
+    for key_values, group in frame.groupby(keys, sort=False):
+        cells = [make_cell(group) for _, make_cell in columns]
+        if any(cells):
+            labels = [value if isinstance(value, str) else Number(value, spec="g") for value in key_values]
+            rows.append([*labels, *cells])
+    headings = [heading for heading, _ in columns]
+    return Table(name, title, [*keys, *headings], rows, **table_fields)
 
 
 def accuracies(name: str, title: str, frame: pd.DataFrame, key: str, *notes: str) -> Table:
-    return grouped(name, title, frame, [key], by_domain(frame["domain"]), notes=[SPREAD_NOTE, *notes], ranked=True)
+    """Make a table of accuracies with a row for each value of `key`, and a column for each domain."""
+    columns = domain_columns(frame["domain"])
+    return grouped(name, title, frame, [key], columns, notes=[SPREAD_NOTE, *notes], ranked=True)
 
 
 def save_scores(
     frame: pd.DataFrame, path: Path, title: str, keys: list[str], scores: Mapping[str, str], notes: list[str]
 ) -> Table:
-    """Print and save the means over seeds, and save each run's own as scores.csv. `scores` are columns by heading."""
-    columns: list[Column] = [("seeds", len), *((name, partial(over_seeds, column=scores[name])) for name in scores)]
+    """Print and save the means over seeds, and save each run's scores as scores.csv.
+
+    `scores` maps each heading to a column of `frame`.
+    """
+    columns: list[Column] = [("seeds", len)]
+    for heading, column in scores.items():
+        columns.append((heading, partial(over_seeds, column=column)))
     ranked = "domain" not in keys or frame["domain"].nunique() == 1
     table = grouped(path.name, title, frame, keys, columns, notes=[SPREAD_NOTE, *notes], ranked=ranked)
     render.save(table, path.parent)
-    listed = [*keys, "seed", *scores.values()]
-    files.write_csv(path.with_name("scores.csv"), [listed, *frame[listed].itertuples(index=False)])
+    header = [*keys, "seed", *scores.values()]
+    files.write_csv(path.with_name("scores.csv"), [header, *frame[header].itertuples(index=False)])
     print(f"\n{render.terminal(table)}\nTables and picture: {path.parent}")
     return table
 
 
+def _best_mode_rows(rows: pd.DataFrame) -> pd.DataFrame:
+    """Keep, for each domain, the rows of the mode that has the highest mean accuracy there."""
+    means = rows.groupby(["domain", "mode"], sort=False)["accuracy"].mean()
+    best_pairs = list(means.groupby("domain").idxmax())  # (domain, mode)
+    return rows[pd.MultiIndex.from_frame(rows[["domain", "mode"]]).isin(best_pairs)]
+
+
 def accuracy(results: Results) -> Table:
+    """Make the main table: every pipeline, and an oracle's choice for each method that has several modes."""
     parts = []
     for method, rows in results.rivals.groupby("method", sort=False):
-        best = rows.groupby(["domain", "mode"], sort=False)["accuracy"].mean().groupby("domain").idxmax()
-        oracle = rows[pd.MultiIndex.from_frame(rows[["domain", "mode"]]).isin(list(best))]
-        parts += [rows, *[oracle.assign(pipeline=f"{method}/best mode (oracle)")] * (rows["mode"].nunique() > 1)]
+        parts.append(rows)
+        if rows["mode"].nunique() > 1:
+            parts.append(_best_mode_rows(rows).assign(pipeline=f"{method}/best mode (oracle)"))
     notes = [
         "A pipeline is training method/test-time mode; a style mode's final prediction includes the plain one.",
         "Oracle: the best mode of each domain, chosen by its target accuracy, which no user has.",
-        *(caveat for caveat in results.caveats if caveat in (AUTO_NOTE, INPER_NOTE)),
     ]
+    notes += [caveat for caveat in results.caveats if caveat in (AUTO_NOTE, INPER_NOTE)]
     return accuracies("accuracy", "Accuracy by held-out domain", pd.concat(parts), "pipeline", *notes)
 
 
 def source_by_target(results: Results) -> Table:
     runs = results.rivals["run"]
-    sources, targets = [" + ".join(run.sources) or "all others" for run in runs], [run.test_domain for run in runs]
-    frame, title = results.rivals.assign(sources=sources, domain=targets), "Accuracy by sources and target"
-    return grouped(
-        "source_by_target", title, frame, ["pipeline", "sources"], by_domain(targets)[:-1], notes=[SPREAD_NOTE]
-    )
+    sources = [" + ".join(run.sources) or "all others" for run in runs]
+    targets = [run.test_domain for run in runs]
+    frame = results.rivals.assign(sources=sources, domain=targets)
+    columns = domain_columns(targets, with_mean=False)
+    title = "Accuracy by sources and target"
+    return grouped("source_by_target", title, frame, ["pipeline", "sources"], columns, notes=[SPREAD_NOTE])
 
 
 def choice_of_epoch(results: Results) -> Table:
+    """Compare three ways to choose the epoch, on the runs that scored the target after each one."""
     rows = []
     for run, record in results.trained.items():
-        if (history := record["history"]) and all("target_accuracy" in entry for entry in history):
-            rule = "balanced" if record["settings"]["checkpoint"] == "balanced" else "best"
-            chosen = {"last": history[-1], "best validation": kept_epoch(history, rule)}
-            chosen["best target (oracle)"] = max(history, key=lambda entry: entry["target_accuracy"])
-            rows += [(f"{run.method}, {k}", run.fold, run.seed, own["target_accuracy"]) for k, own in chosen.items()]
+        history = record["history"]
+        if not history or not all("target_accuracy" in entry for entry in history):
+            continue
+        rule = "balanced" if record["settings"]["checkpoint"] == "balanced" else "best"
+        choices = {
+            "last": history[-1],
+            "best validation": kept_epoch(history, rule),
+            "best target (oracle)": max(history, key=lambda entry: entry["target_accuracy"]),
+        }
+        for choice, entry in choices.items():
+            rows.append((f"{run.method}, {choice}", run.fold, run.seed, entry["target_accuracy"]))
     frame = pd.DataFrame(rows, columns=["epoch", "domain", "seed", "accuracy"])
     note = (
         "Plain predictions. The oracle's epoch is chosen by the target's labels, which no user has; it is never kept."
@@ -115,94 +171,150 @@ def choice_of_epoch(results: Results) -> Table:
     return accuracies("epochs", "What the choice of epoch is worth", frame, "epoch", note)
 
 
-def measures(results: Results) -> dict[str, Table]:
-    """By name, the tables with a row for each pipeline, and means over the domains."""
+def overview(results: Results) -> Table:
+    """Show accuracy and balanced accuracy, with the main measure first."""
+    headings = ["accuracy", "balanced accuracy"]
+    if results.led_by_balance:
+        headings.reverse()
+    columns = [summary_column(heading, heading.replace(" ", "_"), domains=results.domains) for heading in headings]
+    note = "Balanced accuracy is the mean of the classes' recalls; ± is the standard deviation over seeds."
+    return grouped(
+        "overview",
+        " and ".join(headings).capitalize(),
+        results.rivals,
+        ["pipeline"],
+        columns,
+        notes=[f"{MEANS_NOTE} {note}"],
+        needs="The mode plain, on every held-out domain,",
+        ranked=True,
+    )
 
-    def table(name: str, title: str, columns: Mapping[str, str], note: str, needs: str) -> Table:
-        own = [measured(heading, *keys.split(), domains=results.domains) for heading, keys in columns.items()]
-        notes = [f"Means over the held-out domains; percent, except AUROC. {note}"]
-        frame = results.main if name in ("quality", "prototypes") else results.rivals
-        return grouped(name, title, frame, ["pipeline"], own, notes=notes, needs=needs, ranked=name == "overview")
 
-    both = ["balanced accuracy", "accuracy"][:: 1 if results.led_by_balance else -1]
-    three = {"final": "accuracy", "restyled only": "restyled_accuracy", "mean per source": "mean_source_accuracy"}
+def quality(results: Results) -> Table:
+    keys = {
+        "final": "accuracy",
+        "restyled only": "restyled_accuracy",
+        "mean per source": "mean_source_accuracy",
+        "balanced": "balanced_accuracy",
+        "calibration error": "calibration_error",
+    }
+    columns = [summary_column(heading, key, domains=results.domains) for heading, key in keys.items()]
+    note = "The prototype modes are scored as their papers define them, by a flat softmax; predict.py calibrates it."
+    return grouped(
+        "quality",
+        "The three accuracies, balance and calibration",
+        results.main,
+        ["pipeline"],
+        columns,
+        notes=[f"{MEANS_NOTE} {note}"],
+        needs="A style mode, such as single_1,",
+    )
+
+
+def uncertainty(results: Results) -> Table:
     scores = {"variance": "summed_variance", "entropy": "entropy", "1 - top": "one_minus_top"}
-    detectors = {f"AUROC {name}": f"pseudo_label_auroc {name.lower()}" for name in ("HomeoScore", "entropy")}
-    made = [
-        table(
-            "overview",
-            " and ".join(both).capitalize(),
-            {name: name.replace(" ", "_") for name in both},
-            "Balanced accuracy is the mean of the classes' recalls; ± is the standard deviation over seeds.",
-            "The mode plain, on every held-out domain,",
-        ),
-        table(
-            "quality",
-            "The three accuracies, balance and calibration",
-            three | {"balanced": "balanced_accuracy", "calibration error": "calibration_error"},
-            "The prototype modes are scored as their papers define them, by a flat softmax; predict.py calibrates it.",
-            "A style mode, such as single_1,",
-        ),
-        table(
-            "uncertainty",
-            "Label-free scores as detectors of errors",
-            {f"{k} {name}": f"uncertainty {scores[name]} {k.lower()}" for k in ("AUROC", "gain") for name in scores},
-            "Gain is the drop curve's area above the random line. AUROC is undefined where a run has no errors.",
-            "A style mode with several sources, and a run with errors,",
-        ),
-        table(
-            "prototypes",
-            "Admission to the prototype banks",
-            {"admitted": "admitted_share", "of them right": "admitted_accuracy", **detectors},
-            "AUROC is for finding the wrong pseudo-labels among all images.",
-            "The mode hoper or t3a",
-        ),
+    columns = []
+    for metric in ("AUROC", "gain"):
+        for name, score in scores.items():
+            keys = ("uncertainty", score, metric.lower())
+            columns.append(summary_column(f"{metric} {name}", *keys, domains=results.domains))
+    note = "Gain is the drop curve's area above the random line. AUROC is undefined where a run has no errors."
+    return grouped(
+        "uncertainty",
+        "Label-free scores as detectors of errors",
+        results.rivals,
+        ["pipeline"],
+        columns,
+        notes=[f"{MEANS_NOTE} {note}"],
+        needs="A style mode with several sources, and a run with errors,",
+    )
+
+
+def prototypes(results: Results) -> Table:
+    columns = [
+        summary_column("admitted", "admitted_share", domains=results.domains),
+        summary_column("of them right", "admitted_accuracy", domains=results.domains),
+        summary_column("AUROC HomeoScore", "pseudo_label_auroc", "homeoscore", domains=results.domains),
+        summary_column("AUROC entropy", "pseudo_label_auroc", "entropy", domains=results.domains),
     ]
-    return {one.name: one for one in made}
+    return grouped(
+        "prototypes",
+        "Admission to the prototype banks",
+        results.main,
+        ["pipeline"],
+        columns,
+        notes=[f"{MEANS_NOTE} AUROC is for finding the wrong pseudo-labels among all images."],
+        needs="The mode hoper or t3a",
+    )
 
 
 def ablation_rows(results: Results, setting: str) -> pd.DataFrame:
-    """The pipelines that vary `setting`, and the default beside them, with its `value` out of their names."""
-    frame, pattern = results.frame, rf"@{setting}=([\d.]+)"
-    values = {
-        "method": [results.trained[run]["settings"].get(f"method.{setting}") for run in frame["run"]],
-        "mode": [summary.get("settings", {}).get(setting) for summary in frame["summary"]],
-    }
-    parts, cell = [], ["pipeline", "domain", "seed"]
-    for column, suffix in {"method": " (in training)", "mode": ""}.items():
-        bare = frame.assign(**{column: frame[column].str.replace(pattern, "", regex=True)})
-        series = bare["method"] + "/" + bare["mode"] + suffix
-        rows = frame.assign(pipeline=series, value=pd.Series(values[column], frame.index, float))
-        varied = rows.loc[frame[column] != bare[column], cell].drop_duplicates()
-        parts.append(rows.dropna(subset="value").merge(varied, on=cell).drop_duplicates([*cell, "value"]))
+    """Return the rows that vary `setting`, and the default beside them.
+
+    The setting moves from a pipeline's name to the column `value`, so that its variants share a name.
+    """
+    frame = results.frame
+    in_training = [results.trained[run]["settings"].get(f"method.{setting}") for run in frame["run"]]
+    at_test_time = [summary.get("settings", {}).get(setting) for summary in frame["summary"]]
+    series_and_run = ["pipeline", "domain", "seed"]
+    parts = []
+    for column, values, suffix in (("method", in_training, " (in training)"), ("mode", at_test_time, "")):
+        bare = frame.copy()
+        bare[column] = frame[column].str.replace(rf"@{setting}=([\d.]+)", "", regex=True)
+        rows = frame.assign(
+            pipeline=bare["method"] + "/" + bare["mode"] + suffix,
+            value=pd.Series(values, frame.index, float),
+        )
+        varied = rows.loc[frame[column] != bare[column], series_and_run].drop_duplicates()
+        with_defaults = rows.dropna(subset="value").merge(varied, on=series_and_run)
+        parts.append(with_defaults.drop_duplicates([*series_and_run, "value"]))
     return pd.concat(parts).sort_values(["pipeline", "value"])
 
 
 def ablation(results: Results, setting: str) -> Table:
-    rows = ablation_rows(results, setting).rename(columns={"value": (words := setting.replace("_", " "))})
-    notes = [SPREAD_NOTE, "These are target accuracies: a value picked from them is an oracle's choice."]
-    needs, columns = f"A variant such as hoper@{setting}=...", by_domain(rows["domain"])
+    label = setting.replace("_", " ")
+    rows = ablation_rows(results, setting).rename(columns={"value": label})
     return grouped(
-        f"ablation_{setting}", f"Ablation: {words}", rows, ["pipeline", words], columns, notes=notes, needs=needs
+        f"ablation_{setting}",
+        f"Ablation: {label}",
+        rows,
+        ["pipeline", label],
+        domain_columns(rows["domain"]),
+        notes=[SPREAD_NOTE, "These are target accuracies: a value picked from them is an oracle's choice."],
+        needs=f"A variant such as hoper@{setting}=...",
     )
 
 
 def auto_choices(results: Results) -> Table:
-    chosen = results.frame[results.frame["mode"].str.fullmatch(r"auto(_v\d)?")].to_dict("records")
-    rows = [[own["run"].name, own["mode"], *map(own["summary"]["auto"].get, ("choice", "reason"))] for own in chosen]
+    is_auto = results.frame["mode"].str.fullmatch(r"auto(_v\d)?")
+    rows = []
+    for row in results.frame[is_auto].itertuples():
+        decision = row.summary["auto"]
+        rows.append([row.run.name, row.mode, decision.get("choice"), decision.get("reason")])
     notes = ["Each choice was made from unlabelled images."]
     return Table("auto", "What auto chose", ["run", "mode", "choice", "reason"], rows, notes, needs="The mode auto")
 
 
-def numbers(effect: Mapping[str, Any], keys: str, scale: float = 1, spec: str = ".4f") -> list[Cell]:
-    """p-values are never scaled."""
-    shown = {key: (1, ".2g") if key.startswith("p") else (scale, spec) for key in keys.split()}
-    return [None if effect[k] is None else Number(factor * effect[k], spec=own) for k, (factor, own) in shown.items()]
+def effect_cells(effect: Mapping[str, Any], keys: Sequence[str], scale: float = 1, spec: str = ".4f") -> list[Cell]:
+    """Make a cell of each of these figures of an effect. A p-value is never scaled, and has two significant digits."""
+    cells: list[Cell] = []
+    for key in keys:
+        value = effect[key]
+        if value is None:
+            cells.append(None)
+        elif key.startswith("p"):
+            cells.append(Number(value, spec=".2g"))
+        else:
+            cells.append(Number(scale * value, spec=spec))
+    return cells
 
 
 def comparisons(effects: Sequence[Effect], reference: str) -> Table:
-    ranked = sorted(effects, key=lambda effect: -effect["mean"])
-    rows = [[own["mode"], own["n"], *numbers(own, "mean ci_low ci_high p p_holm", 100, "+.1f")] for own in ranked]
+    """Show the paired differences from the reference, the largest gain first."""
+    rows = []
+    for effect in sorted(effects, key=lambda effect: -effect["mean"]):
+        cells = effect_cells(effect, ["mean", "ci_low", "ci_high", "p", "p_holm"], scale=100, spec="+.1f")
+        rows.append([effect["mode"], effect["n"], *cells])
     header = ["pipeline", "pairs", "difference", "95% from", "to", "p", "Holm p"]
     notes = ["Points of accuracy; paired by domain and seed, with t intervals. Each domain weighs the same."]
     needs = "A second method or mode, on two domains or seeds,"

@@ -1,0 +1,262 @@
+"""The figures of an experiment's runs: which saved results each one shows, and its caption."""
+
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import seaborn as sns
+from matplotlib.figure import Figure
+
+from styledg.adapt import metrics
+from styledg.report import tables
+from styledg.report.collect import ABLATED, Results
+from styledg.report.figures import Captioned, Tile, gain_map, panels, save_all, seeds, sheet
+from styledg.runtime import files
+from styledg.runtime.runs import Run
+
+Arrays = Mapping[str, np.ndarray]  # the content of an .npz file
+DropCurve = tuple[str, str, Sequence[float]]  # the domain, the curve's name, and the accuracy at each drop rate
+
+LEARNING_CURVES = ("val_accuracy", "target_accuracy", "val_loss", "train_loss")
+
+
+def draw(results: Results, folder: Path) -> tuple[dict[str, str], list[str]]:
+    """Replace the folder's figures. Return the captions by file name, and notes on what could not be drawn."""
+    shutil.rmtree(folder, ignore_errors=True)
+    notes: list[str] = []
+    drawn = chain(
+        _accuracies(results),
+        _learning_curves(results),
+        _ablations(results),
+        _from_models(results),
+        _drop_curves(results),
+        _homeoscore(results, notes),
+    )
+    captions = save_all(drawn, folder)
+    return captions, notes
+
+
+def _accuracies(results: Results) -> Iterator[Captioned]:
+    adapted = results.rivals[results.rivals["mode"] != "plain"]
+    if len(adapted):
+        points = [100 * (summary["accuracy"] - summary["plain_accuracy"]) for summary in adapted["summary"]]
+        gains = adapted.assign(gain=points).pivot_table("gain", "pipeline", "domain", sort=False)
+        gains = gains.reindex(index=adapted["pipeline"].unique(), columns=results.domains)
+        caption = "What each test-time mode adds to its own model, as a mean over seeds."
+        yield Captioned("gain", caption, gain_map(gains, "the same model's plain prediction"))
+    yield Captioned("seeds", "Target accuracy of every run.", seeds(results.rivals))
+
+
+def _learning_curves(results: Results) -> Iterator[Captioned]:
+    points = []
+    for run, record in results.trained.items():
+        for entry in record["history"]:
+            for name in LEARNING_CURVES:
+                if name in entry and entry["epoch"]:
+                    points.append((run.fold, run.method, run.seed, entry["epoch"], name, entry[name]))
+    if not points:
+        return
+    rows = pd.DataFrame(points, columns=["domain", "method", "seed", "epoch", "figure", "value"])
+    grid = panels(
+        rows, x="epoch", y="value", hue="method", row="figure", units="seed", estimator=None, marker="o", height=1.9
+    )
+    for axis, name in zip(grid.axes[:, 0], grid.row_names):
+        axis.set_ylabel(name)
+    yield Captioned("learning_curves", "Training, by held-out domain; val is source validation.", grid.figure)
+
+
+def _ablations(results: Results) -> Iterator[Captioned]:
+    for setting in ABLATED:
+        rows = tables.ablation_rows(results, setting)
+        if len(rows):
+            label = setting.replace("_", " ")
+            grid = panels(rows, x="value", y="accuracy", hue="pipeline", marker="o")
+            grid.set(xscale="log", xlabel=label)
+            yield Captioned(f"ablation_{setting}", f"Target accuracy by {label}.", grid.figure)
+
+
+def _plot_drop_curves(curves: list[DropCurve], legend_title: str) -> Figure:
+    points = []
+    for domain, name, accuracies in curves:
+        for rate, accuracy in zip(metrics.DROP_RATES, accuracies):
+            points.append((domain, name, 100 * rate, 100 * accuracy))
+    x = "images dropped (%)"
+    y = "accuracy on the rest (%)"
+    rows = pd.DataFrame(points, columns=["domain", legend_title, x, y])
+    return panels(rows, x=x, y=y, hue=legend_title).figure
+
+
+def _drop_curves(results: Results) -> Iterator[Captioned]:
+    """Draw every uncertainty score of one pipeline, and then every mode of that pipeline's method."""
+    rows = results.frame[["uncertainty" in summary for summary in results.frame["summary"]]]
+    # The first choice is single_1, and the second any other mode that restyles a single stage.
+    pipeline = max(rows["pipeline"], key=lambda name: (name.endswith("/single_1"), "/single" in name))
+    of_pipeline = rows[rows["pipeline"] == pipeline]
+
+    by_score: list[DropCurve] = []
+    for row in of_pipeline.itertuples():
+        for score, measured in row.summary["uncertainty"].items():
+            by_score.append((row.domain, score, measured["curve"]))
+    for row in of_pipeline.itertuples():
+        by_score.append((row.domain, "random", [row.accuracy] * metrics.DROP_STEPS))
+    caption = (
+        f"{pipeline}: accuracy after dropping the most uncertain images. The thesis's true-class variance is "
+        "scored on the plain prediction, so it starts from there."
+    )
+    yield Captioned("drop_curves", caption, _plot_drop_curves(by_score, "score"))
+
+    method = of_pipeline["method"].iloc[0]
+    of_method = rows[(rows["method"] == method) & ~rows["constant"] & ~rows["ablation"]]
+    by_mode: list[DropCurve] = []
+    for row in of_method.itertuples():
+        score = row.summary["uncertainty_score"]
+        by_mode.append((row.domain, row.mode, row.summary["uncertainty"][score]["curve"]))
+    if by_mode:
+        caption = "Every mode of that method, by its own label-free uncertainty."
+        yield Captioned("drop_curves_by_mode", caption, _plot_drop_curves(by_mode, "mode"))
+
+
+def _homeoscore(results: Results, notes: list[str]) -> Iterator[Captioned]:
+    """Draw both scores of HoPer's right and wrong pseudo-labels, or add to `notes` why that is not possible."""
+    rows = results.frame[results.frame["mode"] == "hoper"]
+    methods = list(rows["method"])
+    if not methods:
+        return
+    method = "enin" if "enin" in methods else methods[0]
+    paths = [run.folder / "tta" / "hoper.npz" for run in rows.loc[rows["method"] == method, "run"]]
+    if not all(path.exists() for path in paths):
+        notes.append("The histogram of HomeoScores is not drawn: it needs tta/hoper.npz, which not every run here has.")
+        return
+
+    scores = ["homeoscore", "pseudo_entropy"]
+    parts = []
+    for path in paths:
+        arrays = files.read_npz(path)
+        parts.append(pd.DataFrame({key: arrays[key] for key in ["labels", "pseudo_label", *scores]}))
+    images = pd.concat(parts).reset_index()
+    images["pseudo-label"] = np.where(images["labels"] == images["pseudo_label"], "right", "wrong")
+
+    figure, axes = plt.subplots(1, 2, figsize=(7, 2.6), layout="tight")
+    for axis, score in zip(axes, scores):
+        sns.histplot(images, x=score, hue="pseudo-label", stat="percent", bins=30, common_norm=False, ax=axis)
+    threshold = rows["summary"].iloc[0]["settings"]["threshold"]
+    axes[0].axvline(threshold, color="black", linestyle="--")
+    yield Captioned("homeoscore", f"{method}/hoper, all runs: the two scores, and HomeoScore's threshold.", figure)
+
+
+def _from_models(results: Results) -> Iterator[Captioned]:
+    """Draw the arrays that tta.py --figures kept."""
+    arrays_by_run = _current_figure_arrays(results)
+    if not arrays_by_run:
+        return
+    first_run, first_arrays = next(iter(arrays_by_run.items()))
+    if "examples" in first_arrays:
+        yield _examples(first_arrays)
+    yield from _tsne_of_stages(first_run, first_arrays)
+
+    # Methods are compared on the first run's fold, where they kept images of the same domains.
+    arrays_by_method = {}
+    for run, arrays in arrays_by_run.items():
+        if run.fold == first_run.fold and np.array_equal(arrays["domains"], first_arrays["domains"]):
+            arrays_by_method[run.method] = arrays
+    method = "enin" if "enin" in arrays_by_method else first_run.method
+    yield _tsne_of_methods(arrays_by_method, method, first_run.test_domain)
+    yield _masks(method, arrays_by_method[method])
+
+
+def _current_figure_arrays(results: Results) -> dict[Run, Arrays]:
+    """Read each run's figures.npz, unless it is missing or was made with another checkpoint."""
+    arrays_by_run: dict[Run, Arrays] = {}
+    for run in results.frame["run"].unique():
+        path = run.folder / "figures.npz"
+        if path.exists():
+            arrays = files.read_npz(path)
+            if arrays["checkpoint"] == results.trained[run]["checkpoint"]:
+                arrays_by_run[run] = arrays
+    return arrays_by_run
+
+
+def _examples(arrays: Arrays) -> Captioned:
+    pictures = {}
+    for (domain, label), picture in zip(arrays["example_names"], arrays["examples"]):
+        pictures[domain, label] = picture
+    domains = list(dict.fromkeys(domain for domain, _ in pictures))
+    classes = list(dict.fromkeys(label for _, label in pictures))
+    rows = []
+    for domain in domains:
+        is_top_row = domain == domains[0]
+        rows.append([(pictures.get((domain, label)), label if is_top_row else "") for label in classes])
+    return Captioned("examples", "An image of each class and domain, as the network gets it.", sheet(rows, domains))
+
+
+def _tsne_points(spaces: Arrays, colourings: Arrays) -> pd.DataFrame:
+    """Fit t-SNE to each feature space alone. Return a row per space and image, with a column for each colouring."""
+    from sklearn.decomposition import PCA
+    from sklearn.manifold import TSNE
+
+    parts = []
+    for name, features in spaces.items():
+        reduced = PCA(min(50, *features.shape), random_state=0).fit_transform(features)
+        perplexity = min(30, (len(features) - 1) / 3)
+        tsne = TSNE(perplexity=perplexity, max_iter=500, init="random", random_state=0)
+        x, y = tsne.fit_transform(reduced).T
+        parts.append(pd.DataFrame({"space": name, "x": x, "y": y, **colourings}))
+    return pd.concat(parts, ignore_index=True)
+
+
+def _plot_tsne(points: pd.DataFrame, colouring: str) -> Figure:
+    grid = panels(
+        points,
+        x="x",
+        y="y",
+        hue=colouring,
+        col="space",
+        hue_order=sorted(set(points[colouring])),
+        kind="scatter",
+        s=9,
+        linewidth=0,
+        col_wrap=min(5, points["space"].nunique()),
+    )
+    return grid.set(xticks=[], yticks=[], xlabel="", ylabel="").figure
+
+
+def _tsne_of_stages(run: Run, arrays: Arrays) -> Iterator[Captioned]:
+    balanced = arrays["balanced"]
+    spaces = {"raw pixels": arrays["pixels"][balanced]}
+    for stage in range(4):
+        spaces[f"stage {stage}"] = arrays[f"stage{stage}"][balanced]
+    colourings = {"domain": arrays["domains"][balanced], "class": arrays["labels"][balanced]}
+    points = _tsne_points(spaces, colourings)
+    for colouring in colourings:
+        caption = f"{run.name}: t-SNE of pixels and of each stage's pooled map, by {colouring}."
+        yield Captioned(f"tsne_by_{colouring}", caption, _plot_tsne(points, colouring))
+
+
+def _tsne_of_methods(arrays_by_method: Mapping[str, Arrays], perturbed_method: str, target: str) -> Captioned:
+    perturbed = arrays_by_method[perturbed_method]
+    in_target = perturbed["domains"] == target
+    spaces = {method: arrays["stage3"][in_target] for method, arrays in arrays_by_method.items()}
+    spaces[f"{perturbed_method}, perturbed by HoPer"] = perturbed["perturbed"][in_target]
+    points = _tsne_points(spaces, {"class": perturbed["labels"][in_target]})
+    caption = f"InPer's Figure 3: t-SNE of each method's embeddings of {target}."
+    return Captioned("tsne_of_methods", caption, _plot_tsne(points, "class"))
+
+
+def _masks(method: str, arrays: Arrays) -> Captioned:
+    images = arrays["images"]  # (images, height, width, 3)
+    colours = plt.get_cmap("viridis")(arrays["masks"])[..., :3]
+    tinted = 0.7 * colours + 0.3 * images.mean(3, keepdims=True) / 255
+    image_domains = arrays["domains"][arrays["shown"]]
+    domains = sorted(set(image_domains))
+    rows = []
+    for domain in domains:
+        tiles: list[Tile] = []
+        for index in np.flatnonzero(image_domains == domain):
+            tiles += [(images[index], ""), (tinted[index], "")]
+        rows.append(tiles)
+    caption = f"{method}: images and their entropy masks, where yellow is high."
+    return Captioned("masks", caption, sheet(rows, domains))
