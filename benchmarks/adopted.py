@@ -9,30 +9,39 @@ from pathlib import Path
 import plain
 import timm
 import torch
-from common import PACS, SOURCES, print_hardware, process
+from common import PACS, SOURCES, print_hardware, run_script
 
-SIZE = 112
+IMAGE_SIZE = 112
+
+
+def train_plainly() -> torch.nn.Module:
+    """Train for one epoch, as a user's own script would."""
+    parts = [plain.image_folder(PACS / domain, IMAGE_SIZE, flip=0.5) for domain in SOURCES]
+    loader = torch.utils.data.DataLoader(torch.utils.data.ConcatDataset(parts), batch_size=32, shuffle=True)
+    model = timm.create_model("resnet18.tv_in1k", pretrained=True, num_classes=7)
+    optimizer = torch.optim.SGD(model.parameters(), lr=3e-3, momentum=0.9)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(loader))
+    for x, labels in loader:
+        optimizer.zero_grad()
+        loss = torch.nn.functional.cross_entropy(model(x), labels)
+        loss.backward()
+        optimizer.step()
+        schedule.step()
+    return model
 
 
 def main() -> None:
     print_hardware()
     torch.manual_seed(0)
-    (out := Path(sys.argv[1])).mkdir(parents=True)
-    images = torch.utils.data.ConcatDataset([plain.image_folder(PACS / name, SIZE, flip=0.5) for name in SOURCES])
-    loader = torch.utils.data.DataLoader(images, 32, shuffle=True)
-    model = timm.create_model("resnet18.tv_in1k", pretrained=True, num_classes=7)
-    optimizer = torch.optim.SGD(model.parameters(), 3e-3, momentum=0.9)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(loader))
-    for x, labels in loader:
-        optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(model(x), labels).backward()
-        optimizer.step()
-        schedule.step()
-    torch.save(model.state_dict(), out / "mine.pth")
+    out = Path(sys.argv[1])
+    out.mkdir(parents=True)
+    weights = out / "mine.pth"
+    torch.save(train_plainly().state_dict(), weights)
+
     fold = ("--dataset", PACS, "--out", out, "--test-domain", "sketch")
-    process("train.py", *fold, "--adopt", out / "mine.pth", "--backbone", "resnet18", "--image-size", SIZE, quiet=False)
-    process("extract_stats.py", *fold)
-    process("tta.py", *fold, "--mode", "plain", "auto", quiet=False)
+    run_script("train.py", *fold, "--adopt", weights, "--backbone", "resnet18", "--image-size", IMAGE_SIZE, quiet=False)
+    run_script("extract_stats.py", *fold)
+    run_script("tta.py", *fold, "--mode", "plain", "auto", quiet=False)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What the benchmarks share: samples of PACS, and timing of whole processes and of steps."""
+"""What the benchmarks share: samples of PACS, and timing of whole processes."""
 
 import os
 import shutil
@@ -15,14 +15,15 @@ SOURCES = ["art_painting", "cartoon", "photo"]
 
 
 def sample(domain: str, count: int, folder: Path) -> Path:
-    """`count` images spread over the domain's classes, repeated if it has fewer."""
+    """Copy `count` images of a domain, spread over its classes and repeated if it has fewer. Return folder/domain."""
     paths = sorted(PACS.glob(f"{domain}/*/*"))
     if not paths:
         sys.exit(f"error: there is no {PACS / domain}. Set $DATA_ROOT to the folder that holds PACS.")
     for index in range(count):
         path = paths[index * len(paths) // count]
-        (folder / domain / path.parent.name).mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(path, folder / domain / path.parent.name / f"{index}{path.suffix}")
+        class_folder = folder / domain / path.parent.name
+        class_folder.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, class_folder / f"{index}{path.suffix}")
     return folder / domain
 
 
@@ -32,20 +33,27 @@ class Cost(NamedTuple):
     cpu_seconds: float
 
 
-def process(script: str, *flags: Any, quiet: bool = True) -> Cost:
-    start, output = time.perf_counter(), subprocess.DEVNULL if quiet else None
+def run_script(script: str, *flags: Any, quiet: bool = True) -> Cost:
+    """Run one of the repository's scripts as a process of its own, and measure it."""
+    output = subprocess.DEVNULL if quiet else None
+    start = time.perf_counter()
     child = subprocess.Popen([sys.executable, REPO / script, *map(str, flags)], stdout=output)
     _, status, usage = os.wait4(child.pid, 0)
     if status:
         sys.exit(f"error: {script} failed")
-    return Cost(time.perf_counter() - start, usage.ru_maxrss / 1024, usage.ru_utime + usage.ru_stime)
+    return Cost(
+        seconds=time.perf_counter() - start,
+        megabytes=usage.ru_maxrss / 1024,
+        cpu_seconds=usage.ru_utime + usage.ru_stime,
+    )
 
 
 def precisions() -> list[str]:
-    """float32, and 16 bits where the hardware has them: emulated, they are only slower."""
+    """Return float32, and 16 bits where the hardware has them. Where they are emulated, they are only slower."""
     from styledg.runtime import devices
 
-    return list(dict.fromkeys(["fp32", devices.precision("auto", devices.pick(None), training=True)]))
+    native = devices.precision("auto", devices.pick(None), training=True)
+    return ["fp32"] if native == "fp32" else ["fp32", native]
 
 
 def print_hardware() -> None:

@@ -10,26 +10,44 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from common import SOURCES, print_hardware, process, sample
+from common import SOURCES, print_hardware, run_script, sample
 from PIL import Image
 
-if __name__ == "__main__":
+PATCH_SIZE = 14
+
+
+def train_run(scratch: Path) -> Path:
+    """Train a probe on a few images of PACS, and return its folder."""
+    data = scratch / "data"
+    out = scratch / "runs"
+    for domain in SOURCES:
+        sample(domain, 70, data)
+    flags = ("--dataset", data, "--out", out, "--test-domain", "none")
+    run_script("train.py", *flags, "--image-size", PATCH_SIZE, "--set", "views=false")
+    run_script("extract_stats.py", *flags)
+    return out / "data/probe/baseline/none/seed42"
+
+
+def fill_with_noise(site: Path, count: int, rng: np.random.Generator) -> None:
+    """Add random images until the folder holds `count`."""
+    present = len(list(site.iterdir()))
+    for number in range(present, count):
+        pixels = rng.integers(0, 256, (PATCH_SIZE, PATCH_SIZE, 3), np.uint8)
+        Image.fromarray(pixels).save(site / f"{number}.bmp")
+
+
+def main() -> None:
     print_hardware()
+    rng = np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as scratch:
-        data, out, site, rng = (
-            Path(scratch, "data"),
-            Path(scratch, "runs"),
-            Path(scratch, "site"),
-            np.random.default_rng(0),
-        )
-        for domain in SOURCES:
-            sample(domain, 70, data)
-        flags = ("--dataset", data, "--out", out, "--test-domain", "none")
-        process("train.py", *flags, "--image-size", 14, "--set", "views=false")
-        process("extract_stats.py", *flags)
+        run = train_run(Path(scratch))
+        site = Path(scratch, "site")
         site.mkdir()
-        flags = ("--run", out / "data/probe/baseline/none/seed42", "--csv", Path(scratch, "out.csv"), "--images", site)
         for count in sorted(map(int, sys.argv[1:])):
-            for number in range(len(list(site.iterdir())), count):
-                Image.fromarray(rng.integers(0, 256, (14, 14, 3), np.uint8)).save(site / f"{number}.bmp")
-            print(f"{count} images: {process('predict.py', *flags).megabytes:.0f} MB", flush=True)
+            fill_with_noise(site, count, rng)
+            cost = run_script("predict.py", "--run", run, "--csv", Path(scratch, "out.csv"), "--images", site)
+            print(f"{count} images: {cost.megabytes:.0f} MB", flush=True)
+
+
+if __name__ == "__main__":
+    main()

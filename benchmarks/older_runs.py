@@ -20,93 +20,119 @@ import pandas as pd
 import torch
 from common import PACS, REPO, SOURCES, sample
 
-IMAGES, FRAMES = 28, 8  # of each domain
+PACS_IMAGES = 28  # of each domain
+CAMVID_FRAMES = 8  # of each domain
 
 
 class Study(NamedTuple):
     revision: str
-    selection: str
-    training: str
+    selection: str  # flags for every script
+    training: str = ""  # further flags for training
     settings: str = ""  # what today's presets need for the recipe of that time
     modes: str = "plain"
 
 
 AS_PAPERS = "balance=off checkpoint=best"
-THREE = "--method baseline mixstyle enin"
+OLD_CPU_RECIPE = f"{AS_PAPERS} split=stratified"
+MAIN_METHODS = "--method baseline mixstyle enin"
 READINGS = "--method enin@mask_term=false enin@sites=0,1,2 enin@upper_share=1 enin_weighted"
 CPU_MODES = "plain single_0 single_1 single_2 t3a hoper hoper_unfiltered tent"
 STUDIES = {
-    "cpu": Study("6c726ce", f"--preset cpu {THREE}", "", f"{AS_PAPERS} split=stratified", CPU_MODES),
-    "readings": Study("f18aea7", f"--preset cpu {READINGS}", "", f"{AS_PAPERS} split=stratified"),
-    "inper18_short": Study("d31fa40", f"--preset inper18_short {THREE}", "--epochs 2", modes="plain hoper"),
-    "dino": Study("85f4e67", "--preset dino", "", AS_PAPERS),
-    "CamVid": Study("2092249", "--preset cpu --method baseline mixstyle dsu enin", "--iterations 8"),
+    "cpu": Study("6c726ce", f"--preset cpu {MAIN_METHODS}", settings=OLD_CPU_RECIPE, modes=CPU_MODES),
+    "readings": Study("f18aea7", f"--preset cpu {READINGS}", settings=OLD_CPU_RECIPE),
+    "inper18_short": Study(
+        "d31fa40", f"--preset inper18_short {MAIN_METHODS}", training="--epochs 2", modes="plain hoper"
+    ),
+    "dino": Study("85f4e67", "--preset dino", settings=AS_PAPERS),
+    "CamVid": Study("2092249", "--preset cpu --method baseline mixstyle dsu enin", training="--iterations 8"),
 }
 
 
 def make_data(root: Path) -> None:
+    """Copy the small samples of PACS and CamVid."""
     for domain in [*SOURCES, "sketch"]:
-        sample(domain, IMAGES, root / "PACS")
+        sample(domain, PACS_IMAGES, root / "PACS")
+    camvid = PACS.parent / "CamVid"
     for part in ("day/images", "day/labels", "dusk/images", "dusk/labels"):
         (root / part).mkdir(parents=True, exist_ok=True)
-        for path in sorted((PACS.parent / "CamVid" / part).iterdir())[:FRAMES]:
+        for path in sorted((camvid / part).iterdir())[:CAMVID_FRAMES]:
             shutil.copyfile(path, root / part / path.name)
 
 
-def checked_out(revision: str, folder: Path) -> Path:
+def check_out(revision: str, folder: Path) -> Path:
+    """Unpack a revision of the repository into `folder`, and return that."""
     archive = subprocess.run(["git", "archive", revision], cwd=REPO, capture_output=True, check=True).stdout
     with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
         tar.extractall(folder, filter="data")
     return folder
 
 
-def run(name: str, tree: Path, settings: str, data: Path, out: Path) -> None:
+def run_study(name: str, code: Path, settings: str, data: Path, out: Path) -> None:
+    """Run a study's commands with the scripts in the folder `code`."""
     study = STUDIES[name]
 
-    def stage(script: str, *flags: str | Path) -> None:
-        command = [sys.executable, tree / script, *study.selection.split(), "--device", "cpu", "--out", out, *flags]
+    def run(script: str, *flags: str | Path) -> None:
+        command = [sys.executable, code / script, *study.selection.split(), "--device", "cpu", "--out", out, *flags]
         subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
 
     training = [*study.training.split(), "--set", "precision=fp32", *settings.split()]
     if name == "CamVid":
-        stage("segment.py", "--source", data / "day", "--target", data / "dusk", "--classes", "camvid", *training)
+        run("segment.py", "--source", data / "day", "--target", data / "dusk", "--classes", "camvid", *training)
         return
-    fold = "--data-root", data, "--test-domain", "sketch"
-    stage("train.py", *fold, *training)
+    fold = ("--data-root", data, "--test-domain", "sketch")
+    run("train.py", *fold, *training)
     if "single" in study.modes:
-        stage("extract_stats.py", *fold)
-    stage("tta.py", *fold, "--mode", *study.modes.split())
+        run("extract_stats.py", *fold)
+    run("tta.py", *fold, "--mode", *study.modes.split())
 
 
-def compare(then: Path, now: Path) -> dict[str, float]:
-    """The largest difference of any weight and any probability, and the share of answers that are equal."""
-    weights, probabilities, equal = [], [], []
-    for path in then.rglob("model.pth"):
-        old, new = (torch.load(own, weights_only=True)["model"] for own in (path, now / path.relative_to(then)))
-        weights.append(max(float((value - new[key]).abs().max()) for key, value in old.items()))
-    for path in then.rglob("*.npz"):
-        old, new = np.load(path), np.load(now / path.relative_to(then))
+def largest_weight_gap(old_checkpoint: Path, new_checkpoint: Path) -> float:
+    old = torch.load(old_checkpoint, weights_only=True)["model"]
+    new = torch.load(new_checkpoint, weights_only=True)["model"]
+    return max(float((old[key] - new[key]).abs().max()) for key in old)
+
+
+def compare(old_runs: Path, new_runs: Path) -> dict[str, float]:
+    """Return the largest difference of any weight and of any probability, and the share of answers that are equal."""
+    weight_gaps = []
+    for path in old_runs.rglob("model.pth"):
+        weight_gaps.append(largest_weight_gap(path, new_runs / path.relative_to(old_runs)))
+
+    probability_gaps = []
+    equal_shares = []
+    for path in old_runs.rglob("*.npz"):
+        old = np.load(path)
+        new = np.load(new_runs / path.relative_to(old_runs))
         if "probs" in old:
-            probabilities.append(np.abs(old["probs"] - new["probs"]).max())
-            equal.append(np.mean(old["probs"].argmax(1) == new["probs"].argmax(1)))
-        else:  # the class maps of segment.py's examples
-            equal += [np.mean(old[key] == new[key]) for key in old]
-    gaps = {"weight_gap": max(weights), "probability_gap": max(probabilities, default=np.nan)}
-    return {"runs": len(weights), **gaps, "equal_answers": np.mean(equal)}
+            probability_gaps.append(np.abs(old["probs"] - new["probs"]).max())
+            equal_shares.append(np.mean(old["probs"].argmax(1) == new["probs"].argmax(1)))
+        else:  # The file holds the class maps of segment.py's examples.
+            equal_shares += [np.mean(old[key] == new[key]) for key in old]
+    return {
+        "runs": len(weight_gaps),
+        "weight_gap": max(weight_gaps),
+        "probability_gap": max(probability_gaps, default=np.nan),
+        "equal_answers": np.mean(equal_shares),
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("out", type=Path, help="keeps the sample, the revisions and the runs")
     parser.add_argument("csv", type=Path)
-    args, rows = parser.parse_args(), []
-    make_data(data := args.out / "data")
+    args = parser.parse_args()
+    data = args.out / "data"
+    make_data(data)
+    rows = []
     for name, study in STUDIES.items():
-        then, now = args.out / name / "then", args.out / name / "now"
-        run(name, checked_out(study.revision, args.out / study.revision), "", data, then)
-        run(name, REPO, study.settings, data, now)
-        rows.append({"study": name, "revision": study.revision, **compare(then, now)})
-        print(rows[-1], flush=True)
+        old_code = check_out(study.revision, args.out / study.revision)
+        old_runs = args.out / name / "then"
+        new_runs = args.out / name / "now"
+        run_study(name, old_code, settings="", data=data, out=old_runs)
+        run_study(name, REPO, settings=study.settings, data=data, out=new_runs)
+        row = {"study": name, "revision": study.revision, **compare(old_runs, new_runs)}
+        print(row, flush=True)
+        rows.append(row)
     pd.DataFrame(rows).to_csv(args.csv, index=False, float_format="%.3g")
 
 

@@ -1,6 +1,6 @@
 """The yardstick: the same work in plain PyTorch, sharing no code with styledg.
 
-torchvision's model, ImageFolder and DataLoader, eager float32, and a forward hook per pass.
+It uses torchvision's model, ImageFolder and DataLoader, eager float32, and a forward hook per pass.
 
     python benchmarks/plain.py RUN_DIR TARGET_DIR OUT.npz single_1 selective_0_1 ...
 """
@@ -21,74 +21,107 @@ from torch.utils.data import DataLoader
 from torchvision import transforms
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-WORKERS = min(8, (os.cpu_count() or 1) // 4)  # on two cores a worker only takes time from the model
-BATCH_SIZE = 8  # sweep.py tries others, and takes the quickest
+WORKERS = min(8, (os.cpu_count() or 1) // 4)  # On two cores a worker only takes time from the model.
+BATCH_SIZE = 8  # sweep.py tries others, and takes the quickest.
 
 
 def image_folder(folder: Path, size: int, flip: float = 0.0, crop: float = 0.0) -> torchvision.datasets.ImageFolder:
-    normalise = transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
-    steps = [transforms.Resize((size, size)), transforms.RandomHorizontalFlip(flip), transforms.ToTensor(), normalise]
+    """`flip` and `crop` are the probabilities of those augmentations."""
+    steps = [transforms.Resize((size, size))]
     if crop:
-        steps.insert(1, transforms.RandomApply([transforms.Resize(size * 9 // 8), transforms.RandomCrop(size)], crop))
+        steps.append(transforms.RandomApply([transforms.Resize(size * 9 // 8), transforms.RandomCrop(size)], crop))
+    steps += [
+        transforms.RandomHorizontalFlip(flip),
+        transforms.ToTensor(),
+        transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),
+    ]
     return torchvision.datasets.ImageFolder(folder, transforms.Compose(steps), allow_empty=True)
 
 
 def restyle_hook(mean: Tensor, std: Tensor) -> Callable[..., Tensor]:
+    """Make a forward hook that gives each channel of a feature map this mean and deviation."""
+
     def hook(module: Any, inputs: Any, x: Tensor) -> Tensor:
-        mu, sigma = x.mean((2, 3), keepdim=True), x.std((2, 3), correction=0, keepdim=True)
+        mu = x.mean((2, 3), keepdim=True)
+        sigma = x.std((2, 3), correction=0, keepdim=True)
         return (x - mu) / (sigma + 1e-6) * std[:, None, None] + mean[:, None, None]
 
     return hook
 
 
-def averaged(stages: list[Tensor]) -> list[Tensor]:
-    width = stages[0].shape[1]
-    mean = sum(F.interpolate(s[:, None], width, mode="linear", align_corners=True)[:, 0] for s in stages) / len(stages)
-    return [torch.tile(mean, (1, s.shape[1] // width)) for s in stages]
+def averaged(statistics: list[Tensor]) -> list[Tensor]:
+    """Average the stages' statistics, each (sources, channels), at the first stage's width, and tile that back."""
+    width = statistics[0].shape[1]
+    resized = [F.interpolate(stage[:, None], width, mode="linear", align_corners=True)[:, 0] for stage in statistics]
+    mean = sum(resized) / len(resized)
+    return [torch.tile(mean, (1, stage.shape[1] // width)) for stage in statistics]
+
+
+def predict(model: torch.nn.Module, loader: DataLoader, bank: dict[str, Any], mode: str) -> np.ndarray:
+    """Return a style mode's probabilities: the mean of a plain pass and of one pass for each source."""
+    if mode == "average":
+        stages = [0, 1, 2, 3]
+        means = averaged(bank["mean"])
+        stds = averaged(bank["std"])
+    else:
+        stages = [int(stage) for stage in mode.split("_")[1:]]
+        means = bank["mean"]
+        stds = bank["std"]
+    batches = []
+    for x, _ in loader:
+        x = x.to(DEVICE)
+        passes = [model(x).softmax(1)]
+        for source in range(len(bank["domains"])):
+            handles = []
+            for stage in stages:
+                layer = model.get_submodule(f"layer{stage + 1}")
+                handles.append(layer.register_forward_hook(restyle_hook(means[stage][source], stds[stage][source])))
+            passes.append(model(x).softmax(1))
+            for handle in handles:
+                handle.remove()
+        batches.append(torch.stack(passes).mean(0).cpu())
+    return torch.cat(batches).numpy()
 
 
 @torch.no_grad()
 def evaluate(run: Path, target: Path, modes: list[str], batch_size: int = BATCH_SIZE) -> dict[str, np.ndarray]:
-    """For each mode in turn, a plain pass and one for each source."""
-    checkpoint, bank = (torch.load(run / name, DEVICE, weights_only=True) for name in ("model.pth", "bank.pth"))
+    """Run each mode in turn. Return the probabilities by mode, beside `paths` and `loop_seconds`."""
+    checkpoint = torch.load(run / "model.pth", DEVICE, weights_only=True)
+    bank = torch.load(run / "bank.pth", DEVICE, weights_only=True)
     model = torchvision.models.get_model(checkpoint["config"]["backbone"], num_classes=len(checkpoint["classes"]))
     model.load_state_dict(checkpoint["model"])
     model.to(DEVICE).eval()
-    images, results = image_folder(target, checkpoint["config"]["image_size"]), {}
+    images = image_folder(target, checkpoint["config"]["image_size"])
+
     start = time.perf_counter()
+    results = {}
     for mode in modes:
-        stages = range(4) if mode == "average" else [int(stage) for stage in mode.split("_")[1:]]
-        mean, std = (averaged(bank[part]) if mode == "average" else bank[part] for part in ("mean", "std"))
-        batches = []
-        for x, _ in DataLoader(images, batch_size, num_workers=WORKERS):
-            x = x.to(DEVICE)
-            views = [model(x).softmax(1)]
-            for source in range(len(bank["domains"])):
-                layers = {k: model.get_submodule(f"layer{k + 1}") for k in stages}
-                hooks = [layers[k].register_forward_hook(restyle_hook(mean[k][source], std[k][source])) for k in stages]
-                views.append(model(x).softmax(1))
-                for hook in hooks:
-                    hook.remove()
-            batches.append(torch.stack(views).mean(0).cpu())
-        results[mode] = torch.cat(batches).numpy()
-    paths = [Path(path).relative_to(target.parent).as_posix() for path, _ in images.imgs]
-    return results | {"paths": np.array(paths), "loop_seconds": np.array(time.perf_counter() - start)}
+        loader = DataLoader(images, batch_size, num_workers=WORKERS)
+        results[mode] = predict(model, loader, bank, mode)
+    results["paths"] = np.array([Path(path).relative_to(target.parent).as_posix() for path, _ in images.imgs])
+    results["loop_seconds"] = np.array(time.perf_counter() - start)
+    return results
 
 
 def trainer(folders: list[Path], recipe: Any) -> Callable[[], None]:
-    """A function that trains one epoch of a recipe from train.py, at a constant rate."""
+    """Return a function that trains one epoch of a recipe from train.py, at a constant rate."""
     parts = [image_folder(folder, recipe.image_size, recipe.flip, recipe.crop) for folder in folders]
     loader = DataLoader(torch.utils.data.ConcatDataset(parts), recipe.batch_size, shuffle=True, num_workers=WORKERS)
-    classes = max(len(part.classes) for part in parts)  # a small sample may lack one
+    classes = max(len(part.classes) for part in parts)  # A small sample may lack a class.
     model = torchvision.models.get_model(recipe.backbone, num_classes=classes).to(DEVICE)
     model.fc = torch.nn.Sequential(torch.nn.Dropout(recipe.dropout), model.fc)
     if recipe.freeze is not None:
-        for stage in [model.conv1, model.bn1, model.layer1, model.layer2, model.layer3][: recipe.freeze + 3]:
-            stage.requires_grad_(False).eval()
-    trained = [value for value in model.parameters() if value.requires_grad]
-    optimizer: torch.optim.Optimizer = torch.optim.AdamW(trained, recipe.lr, weight_decay=recipe.weight_decay)
+        stem = [model.conv1, model.bn1]
+        stages = [model.layer1, model.layer2, model.layer3]
+        for module in stem + stages[: recipe.freeze + 1]:  # `freeze` is the last frozen stage, and -1 the stem.
+            module.requires_grad_(False).eval()
+
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer: torch.optim.Optimizer
     if recipe.optimizer == "sgd":
-        optimizer = torch.optim.SGD(trained, recipe.lr, recipe.momentum, weight_decay=recipe.weight_decay)
+        optimizer = torch.optim.SGD(trainable, recipe.lr, recipe.momentum, weight_decay=recipe.weight_decay)
+    else:
+        optimizer = torch.optim.AdamW(trainable, recipe.lr, weight_decay=recipe.weight_decay)
 
     def epoch() -> None:
         for x, labels in loader:
@@ -96,10 +129,11 @@ def trainer(folders: list[Path], recipe: Any) -> Callable[[], None]:
             loss = F.cross_entropy(model(x.to(DEVICE)), labels.to(DEVICE))
             loss.backward()
             optimizer.step()
-            loss.item()
+            loss.item()  # This waits for the device, as a loop that logs its loss does.
 
     return epoch
 
 
 if __name__ == "__main__":
-    np.savez(sys.argv[3], **evaluate(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[4:]))
+    run, target, output, *modes = sys.argv[1:]
+    np.savez(output, **evaluate(Path(run), Path(target), modes))

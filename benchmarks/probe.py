@@ -10,7 +10,24 @@ import sys
 from pathlib import Path
 from statistics import mean
 
-from common import print_hardware, process
+from common import print_hardware, run_script
+
+
+def measure_probe(folder: Path, out: Path) -> None:
+    flags = ("--dataset", folder, "--out", out, "--preset", "probe", "--seed", 42, 7, 0)
+    training = run_script("train.py", *flags)
+    scoring = run_script("tta.py", *flags, "--mode", "plain")
+    seconds = training.seconds + scoring.seconds
+    cpu_seconds = training.cpu_seconds + scoring.cpu_seconds
+    peak = max(training.megabytes, scoring.megabytes)
+    summaries = [json.loads(path.read_text()) for path in out.glob("*/probe/*/*/*/tta/plain.json")]
+    accuracy = mean(summary["accuracy"] for summary in summaries)
+    print(f"probe, three seeds: {seconds:.0f} s, {cpu_seconds:.0f} s of CPU, {peak:.0f} MB; {accuracy:.2%}", flush=True)
+
+
+def measure_script(folder: Path) -> None:
+    cost = run_script("benchmarks/script.py", folder, quiet=False)
+    print(f"script: {cost.seconds:.0f} s, {cost.cpu_seconds:.0f} s of CPU, {cost.megabytes:.0f} MB")
 
 
 def main() -> None:
@@ -22,14 +39,8 @@ def main() -> None:
         sys.exit(f"error: {args.out} exists, and its cache would flatter the time. Pass a new folder.")
     os.environ.pop("STYLEDG_CACHE", None)
     print_hardware()
-    flags = ("--dataset", args.folder, "--out", args.out, "--preset", "probe", "--seed", 42, 7, 0)
-    ours = [process("train.py", *flags), process("tta.py", *flags, "--mode", "plain")]
-    seconds, cpu = sum(cost.seconds for cost in ours), sum(cost.cpu_seconds for cost in ours)
-    accuracy = mean(json.loads(path.read_text())["accuracy"] for path in args.out.glob("*/probe/*/*/*/tta/plain.json"))
-    peak = max(cost.megabytes for cost in ours)
-    print(f"probe, three seeds: {seconds:.0f} s, {cpu:.0f} s of CPU, {peak:.0f} MB; {accuracy:.2%}", flush=True)
-    script = process("benchmarks/script.py", args.folder, quiet=False)
-    print(f"script: {script.seconds:.0f} s, {script.cpu_seconds:.0f} s of CPU, {script.megabytes:.0f} MB")
+    measure_probe(args.folder, args.out)
+    measure_script(args.folder)
 
 
 if __name__ == "__main__":

@@ -9,28 +9,40 @@ import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
 from common import REPO
 
 ROUNDS = 4
+YARDSTICK = "import torch"
+MISTYPED = "a mistyped flag"
 
 
-def seconds(command: list, fails: bool) -> float:
-    start, done = time.perf_counter(), subprocess.run([sys.executable, *command], capture_output=True)
-    assert bool(done.returncode) == fails, done.stderr
+def time_command(arguments: list, should_fail: bool) -> float:
+    """Return the seconds that Python takes with these arguments."""
+    start = time.perf_counter()
+    finished = subprocess.run([sys.executable, *arguments], capture_output=True)
+    assert bool(finished.returncode) == should_fail, finished.stderr
     return time.perf_counter() - start
 
 
-if __name__ == "__main__":
+def main() -> None:
     run, site, image = sys.argv[1:]
     with tempfile.TemporaryDirectory() as scratch:
-        served = "--run", run, "--site", site, "--images", image, "--csv", Path(scratch, "out.csv")
+        predict_flags = ("--run", run, "--site", site, "--images", image, "--csv", Path(scratch, "out.csv"))
         commands = {
-            "import torch": ["-c", "import torch"],
+            YARDSTICK: ["-c", "import torch"],
             "run_all.py --help": [REPO / "run_all.py", "--help"],
-            "a mistyped flag": [REPO / "train.py", "--epocs", "1"],
-            "one image with --site": [REPO / "predict.py", *served],
+            MISTYPED: [REPO / "train.py", "--epocs", "1"],
+            "one image with --site": [REPO / "predict.py", *predict_flags],
         }
-        rounds = [[seconds(own, "mistyped" in name) for name, own in commands.items()] for _ in range(ROUNDS)]
-    for name, own in zip(commands, best := np.min(rounds, 0)):
-        print(f"{name}: {own:.2f} s, {own - best[0]:+.2f} s, {own / best[0]:.2f}x")
+        timings = {name: [] for name in commands}
+        for _ in range(ROUNDS):
+            for name, arguments in commands.items():
+                timings[name].append(time_command(arguments, should_fail=name == MISTYPED))
+    yardstick = min(timings[YARDSTICK])
+    for name in commands:
+        seconds = min(timings[name])
+        print(f"{name}: {seconds:.2f} s, {seconds - yardstick:+.2f} s, {seconds / yardstick:.2f}x")
+
+
+if __name__ == "__main__":
+    main()

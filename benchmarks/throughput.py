@@ -12,47 +12,59 @@ from pathlib import Path
 import plain
 import timm
 import torch
-from common import SOURCES, print_hardware, process, sample
+from common import SOURCES, print_hardware, run_script, sample
 from torch.utils.data import DataLoader, Subset
 
 from styledg.train import PROBE
 
-TRIAL = 64 if plain.DEVICE.type == "cuda" else 16  # the largest batch that is tried
+BATCH_SIZES = (8, 16, 32, 64) if plain.DEVICE.type == "cuda" else (2, 4, 8, 16)
 
 
 @torch.inference_mode()
 def timm_rate(folder: Path) -> float:
-    """Warm, at its best batch size."""
+    """Return the images a second of timm's loop, when it is warm and has its best batch size."""
     model = timm.create_model(PROBE.backbone, pretrained=True, num_classes=0, img_size=PROBE.image_size)
-    model, images = model.to(plain.DEVICE).eval(), plain.image_folder(folder, PROBE.image_size)
+    model.to(plain.DEVICE).eval()
+    images = plain.image_folder(folder, PROBE.image_size)
 
     def rate(count: int, batch_size: int) -> float:
-        count, start = min(count, len(images)), time.perf_counter()
+        count = min(count, len(images))
+        start = time.perf_counter()
         for x, _ in DataLoader(Subset(images, range(count)), batch_size, num_workers=plain.WORKERS):
             model(x.to(plain.DEVICE)).cpu()
         return count / (time.perf_counter() - start)
 
-    rate(TRIAL, TRIAL)
-    return rate(len(images), max((TRIAL // 8, TRIAL // 4, TRIAL // 2, TRIAL), key=lambda size: rate(2 * TRIAL, size)))
+    largest = max(BATCH_SIZES)
+    rate(largest, largest)  # This warms it up.
+    best_size = max(BATCH_SIZES, key=lambda size: rate(2 * largest, size))
+    return rate(len(images), best_size)
+
+
+def train_run(scratch: Path) -> Path:
+    """Train a probe on a few images of PACS, and return its folder."""
+    data = scratch / "data"
+    out = scratch / "runs"
+    for domain in SOURCES:
+        sample(domain, 21, data)
+    flags = ("--dataset", data, "--out", out, "--test-domain", "none")
+    run_script("train.py", *flags, "--set", "views=false")
+    run_script("extract_stats.py", *flags)
+    return out / "data/probe/baseline/none/seed42"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--images", type=int, default=500)
-    count = parser.parse_args().images
+    args = parser.parse_args()
     os.environ.pop("STYLEDG_CACHE", None)
     print_hardware()
     with tempfile.TemporaryDirectory() as scratch:
-        data, out = Path(scratch, "data"), Path(scratch, "runs")
-        for domain in SOURCES:
-            sample(domain, 21, data)
-        flags = ("--dataset", data, "--out", out, "--test-domain", "none")
-        process("train.py", *flags, "--set", "views=false")
-        process("extract_stats.py", *flags)
-        site = sample("sketch", count, Path(scratch, "site"))
-        flags = ("--run", out / "data/probe/baseline/none/seed42", "--csv", Path(scratch, "out.csv"), "--images")
-        usual, ours = timm_rate(site), count / process("predict.py", *flags, site, "--mode", "plain").seconds
-        print(f"timm {usual:.1f} images/s, predict.py --mode plain {ours:.1f}: {ours / usual:.2f}x", flush=True)
+        run = train_run(Path(scratch))
+        site = sample("sketch", args.images, Path(scratch, "site"))
+        yardstick = timm_rate(site)
+        flags = ("--run", run, "--csv", Path(scratch, "out.csv"), "--images", site, "--mode", "plain")
+        ours = args.images / run_script("predict.py", *flags).seconds
+        print(f"timm {yardstick:.1f} images/s, predict.py --mode plain {ours:.1f}: {ours / yardstick:.2f}x", flush=True)
 
 
 if __name__ == "__main__":
