@@ -16,6 +16,9 @@ OUTLIERS = 0.001  # This share of an image's pixels, at either end, has no say i
 ODD_IMAGES = 0.02  # This share of a site's images, at either end, has no say in the site's range.
 NARROW = 8  # Values that span at most 1/NARROW of their full scale lie on an offset, as temperatures do.
 DARK = 16  # If half of the images stay within the lowest 1/DARK of the range, the files are of two kinds.
+UNIT_RANGE = "0,1"
+OVERSHOOT = 2.0  # An array of floats up to this value is meant from 0 to 1, since resampling can overshoot.
+CLEAR_CUT = 0.5  # In an alpha channel, at least this share of the pixels is wholly opaque or wholly transparent.
 
 
 class Deep(NamedTuple):
@@ -24,10 +27,13 @@ class Deep(NamedTuple):
     values: np.ndarray  # (H, W) or (H, W, 3)
     inverted: bool = False  # whether the lowest value is white
     alpha: np.ndarray | None = None  # uint8
+    padding: np.ndarray | None = None  # (H, W) bool: where the file says that nothing was measured
+    scale: str | None = None  # the range that an array's values imply; such an image has no say in a site's range
 
     def ends(self) -> tuple[float, float]:
         """Return the lowest and the highest value, apart from outliers."""
-        finite = self.values[np.isfinite(self.values)]
+        measured = self.values if self.padding is None else self.values[~self.padding]
+        finite = measured[np.isfinite(measured)]
         if finite.size == 0:
             return 0.0, 0.0
         outlier_share: float = 0
@@ -36,8 +42,14 @@ class Deep(NamedTuple):
         low, high = np.quantile(finite, [outlier_share, 1 - outlier_share], method="nearest")
         return float(low), float(high)
 
+    def range_at(self, site_range: str | None) -> str | None:
+        """An array from 0 to 1 keeps that scale, unless the site's own values lie there too."""
+        if self.scale == UNIT_RANGE and site_range and not holds("-2,2", site_range):
+            return self.scale
+        return site_range or self.scale
+
     def shown(self, intensity: str | None) -> Image.Image:
-        """Bring the values to 8 bits, with NaN as black.
+        """Bring the values to 8 bits, with NaN and padding as black.
 
         `intensity` is a range, or "image" for this image's ends, or None to treat it as a site of one image.
         """
@@ -50,6 +62,8 @@ class Deep(NamedTuple):
         image = to_8_bits(self.values, low, high)
         if self.inverted:
             image = ImageOps.invert(image)
+        if self.padding is not None:
+            image.paste((0, 0, 0), mask=Image.fromarray(self.padding))
         if self.alpha is not None:
             image.putalpha(Image.fromarray(self.alpha))
         return image
@@ -124,13 +138,36 @@ def common_range(images: Iterable[Deep], where: str) -> str | None:
     return f"{low:.10g},{high:.10g}"
 
 
+def is_alpha(channel: np.ndarray, colours: np.ndarray) -> bool:
+    """Whether a last channel is the opacity. Libraries tag any fourth channel so, even one that a microscope measured.
+
+    A real alpha channel is mostly opaque or transparent, and hides nothing but one flat colour.
+    """
+    transparent = channel == 0
+    opaque = channel == channel.max()
+    if opaque.all() or (opaque | transparent).mean() < CLEAR_CUT:
+        return False
+    hidden = colours[transparent]
+    return len(hidden) == 0 or bool((hidden == hidden[0]).all())
+
+
+def implied_scale(values: np.ndarray) -> str | None:
+    """The range of an array of floats or of wide integers, if its values are those of an ordinary picture."""
+    if values.dtype.kind != "f" and values.dtype.itemsize <= 2:
+        return None
+    low, high = float(np.nanmin(values)), float(np.nanmax(values))
+    if low < 0 or high > 255:
+        return None
+    return UNIT_RANGE if values.dtype.kind == "f" and high <= OVERSHOOT else "0,255"
+
+
 def from_channels(values: np.ndarray, inverted: bool = False, alpha: bool = True) -> Deep:
     """Take grey or colour values. Either may have one more channel, which is the opacity if `alpha` is set."""
     height, width = values.shape[:2]
     values = values.reshape(height, width, -1)
     channels = values.shape[2]
     colours = values[..., :3] if channels > 2 else values[..., 0]
-    if not alpha or channels not in (2, 4):
+    if not alpha or channels not in (2, 4) or not is_alpha(values[..., -1], colours):
         return Deep(colours, inverted)
     last_channel = values[..., -1]
     opaque = max(float(last_channel.max()), 1)
@@ -164,4 +201,8 @@ def from_tiff(page: Any) -> Deep:
     if page.axes.startswith("S"):  # The channels come first.
         values = np.moveaxis(values, 0, -1)
     values = _upright(values, page.tags.valueof("Orientation", 1))
-    return from_channels(values, inverted=page.photometric == kinds.MINISWHITE, alpha=has_alpha)
+    image = from_channels(values, inverted=page.photometric == kinds.MINISWHITE, alpha=has_alpha)
+    if "GDAL_NODATA" in page.tags:
+        no_data = image.values == image.values.dtype.type(page.nodata)
+        return image._replace(padding=no_data if no_data.ndim == 2 else no_data.all(2))
+    return image

@@ -1,15 +1,15 @@
-"""A new site's images as --images names them, and their labels as --labels gives them."""
+"""A new site's images as --images names them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from styledg.data import table_files
 from styledg.data.finding import describe_suffixes, images_below, others_below
 from styledg.data.layouts import UNKNOWN_FIX, excluded
-from styledg.data.table_files import heading_key, spelling
-from styledg.data.table_rows import HEADINGS, NO_LABEL, PATH_AND_GROUP, Rows, check_cells, groups_of, listed_files
-from styledg.runtime.errors import UserError, some, warn
+from styledg.data.table_files import Sheet, heading_key
+from styledg.data.table_rows import PATH_AND_GROUP, PERSON_HEADINGS, check_cells, groups_of, listed_files
+from styledg.runtime.errors import UserError, warn
 
 
 class NewImages(NamedTuple):
@@ -17,6 +17,11 @@ class NewImages(NamedTuple):
     names: list[str]  # the images' paths, relative to the root
     groups: dict[str, str]  # by name
     passed_over: list[str]  # the files that are not images
+    title: str  # the last part of what --images named
+
+    @property
+    def paths(self) -> list[Path]:
+        return [self.root / name for name in self.names]
 
 
 def new_images(path: Path, exclude: Sequence[str]) -> NewImages:
@@ -24,17 +29,31 @@ def new_images(path: Path, exclude: Sequence[str]) -> NewImages:
     if table_files.is_table(path):
         return _from_table(path, exclude)
     if path.is_file():
-        return NewImages(path.parent, [path.name], {}, [])
+        return NewImages(path.parent, [path.name], {}, [], path.name)
     if not path.is_dir():
         raise UserError(f"{path} is not a folder. Point --images at the folder that holds the images.")
     return _from_folder(path, exclude)
 
 
+def _group_is_an_arm(sheet: Sheet) -> bool:
+    """A column `group` that holds several patients in each value is a study's arm, and must not get one answer."""
+    person_keys = {heading_key(heading) for heading in PERSON_HEADINGS}
+    for heading in sheet.others:
+        if heading_key(heading) in person_keys and heading_key(sheet.used["group"]).startswith("group"):
+            pairs = {(cells["group"], cells[heading]) for _, cells in sheet.rows}
+            return len(pairs) > len(dict(pairs))
+    return False
+
+
 def _from_table(table: Path, exclude: Sequence[str]) -> NewImages:
     sheet = table_files.read(table, PATH_AND_GROUP, ["path"])
+    if _group_is_an_arm(sheet):
+        sheet = table_files.read(table, PATH_AND_GROUP | {"group": PERSON_HEADINGS}, ["path"])
+    if "group" in sheet.used:
+        print(f"The column {sheet.used['group']} of {table} gives the groups")
     rows = listed_files(table, sheet, table.parent, exclude)
     check_cells(table, rows)
-    return NewImages(table.parent, sorted(rows), groups_of(rows), [])
+    return NewImages(table.parent, sorted(rows), groups_of(rows), [], table.name)
 
 
 def _wanted_names(paths: Iterable[Path], folder: Path, exclude: Sequence[str]) -> list[str]:
@@ -51,47 +70,4 @@ def _from_folder(folder: Path, exclude: Sequence[str]) -> NewImages:
         raise UserError(f"there are no images in {folder} or below it. {fix}")
     if passed_over:
         warn(f"passed over {other_files}, such as {passed_over[0]}")
-    return NewImages(folder, names, {}, passed_over)
-
-
-def site_labels(table: Path, images: NewImages, classes: Sequence[str]) -> tuple[dict[str, str], bool]:
-    """Return the labels by image, and whether they are blind: given as labels, and not as checked predictions."""
-    roles = {"path": HEADINGS["path"], "label": [*HEADINGS["label"], "prediction"]}
-    sheet = table_files.read(table, roles, ["path", "label"])
-    rows = listed_files(table, sheet, images.root, names=images.names)
-    _refuse_other_files(table, rows, images)
-    labels = _labels_spelt_as_classes(rows, classes)
-    _report_unknown_labels(table, rows, labels, classes)
-    blind = heading_key(sheet.used["label"]) != "prediction"
-    if not blind:
-        print(f"Every prediction in {table} is taken as checked. To pass only some, add a column `label`.")
-    return labels, blind
-
-
-def _refuse_other_files(table: Path, rows: Rows, images: NewImages) -> None:
-    names = set(images.names)
-    outside = [f"line {row.line} ({path})" for path, row in rows.items() if path not in names]
-    if outside:
-        raise UserError(f"{table} names files that are not among the images to predict: {some(outside)}. Remove them.")
-
-
-def _labels_spelt_as_classes(rows: Rows, classes: Sequence[str]) -> dict[str, str]:
-    """Spell each label as the class that it fits, if any. A blank or "NA" is no label, unless a class is called so."""
-    class_by_spelling = {spelling(name): name for name in classes}
-    class_by_spelling.update({name: name for name in classes})  # An exact name beats another class's loose spelling.
-    labels = {}
-    for path, row in rows.items():
-        text = row.cells["label"]
-        if text in class_by_spelling or text.casefold() not in NO_LABEL:
-            labels[path] = class_by_spelling.get(text) or class_by_spelling.get(spelling(text), text)
-    return labels
-
-
-def _report_unknown_labels(table: Path, rows: Rows, labels: Mapping[str, str], classes: Sequence[str]) -> None:
-    """Warn of labels that the model lacks, and stop if there are no others."""
-    if set(classes).isdisjoint(labels.values()):
-        raise UserError(f"{table} has no label that the model knows. Take them from: {some(list(classes), 40)}.")
-    line_by_label = {label: rows[path].line for path, label in labels.items() if label not in classes}
-    if line_by_label:
-        unknown = [f"{label!r} (line {line})" for label, line in line_by_label.items()]
-        warn(f"the model lacks {some(unknown)}, which count as errors")
+    return NewImages(folder, names, {}, passed_over, folder.resolve().name)

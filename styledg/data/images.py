@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any, TypeAlias
+from typing import IO, Annotated, Any, TypeAlias
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
@@ -35,7 +35,9 @@ PAD_COLOUR = (128, 128, 128)
 RANGE_OF_12_BITS = "0,4095"
 RANGE_OF_16_BITS = "0,65535"
 
-Given: TypeAlias = str | os.PathLike[str] | Image.Image | np.ndarray | Tensor  # an image as a caller may pass it
+# An image as a caller may pass it.
+Given: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | Tensor
+Encoded: TypeAlias = Path | bytes  # a file, or its content
 Size = int | tuple[int, int]  # of the network's input: a square's side, or height and width
 
 
@@ -82,9 +84,17 @@ def extras() -> tuple[str, ...]:
     return installed
 
 
-def read_header(path: Path) -> bytes:
+def _opened(source: Encoded) -> IO[bytes]:
+    return source.open("rb") if isinstance(source, Path) else io.BytesIO(source)
+
+
+def _suffix(source: Encoded) -> str:
+    return suffix_of(source.name) if isinstance(source, Path) else ""
+
+
+def read_header(source: Encoded) -> bytes:
     """Return the first bytes of a file, which tell its format."""
-    with path.open("rb") as file:
+    with _opened(source) as file:
         return file.read(HEADER_BYTES)
 
 
@@ -92,23 +102,23 @@ def has_dicom_mark(header: bytes) -> bool:
     return header[128:] == b"DICM"
 
 
-def _why_unknown(path: Path) -> str:
-    if read_header(path).startswith(LFS_POINTER):
+def _why_unknown(source: Encoded) -> str:
+    if read_header(source).startswith(LFS_POINTER):
         return "a Git LFS pointer, not the image; run: git lfs pull"
-    if suffix_of(path.name) in HEIF_SUFFIXES and "pillow_heif" not in extras():
+    if _suffix(source) in HEIF_SUFFIXES and "pillow_heif" not in extras():
         return "HEIF needs an extra; run: pip install pillow-heif"
     return "not an image that Pillow knows"
 
 
 @contextmanager
-def _errors_as_unreadable(path: Path) -> Iterator[None]:
+def _errors_as_unreadable(source: Encoded) -> Iterator[None]:
     """Turn whatever a decoder raises into an UnreadableImage that gives the reason."""
     try:
         yield
     except Image.DecompressionBombError:
         raise UnreadableImage(f"refused: over Pillow's limit of {Image.MAX_IMAGE_PIXELS} pixels; shrink it") from None
     except Image.UnidentifiedImageError:
-        raise UnreadableImage(f"unreadable: {_why_unknown(path)}") from None
+        raise UnreadableImage(f"unreadable: {_why_unknown(source)}") from None
     except (UnreadableImage, MemoryError):
         raise
     except Exception as error:  # Four libraries and their plug-ins raise many kinds.
@@ -116,10 +126,11 @@ def _errors_as_unreadable(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def open_image(path: Path) -> Iterator[Image.Image]:
+def open_image(source: Encoded) -> Iterator[Image.Image]:
     """Open a file with Pillow. Any failure, also while it is open, becomes an UnreadableImage."""
     extras()  # This registers the HEIF decoder.
-    with _errors_as_unreadable(path), Image.open(path) as file:
+    # Given a name, Pillow would map an uncompressed TIFF into memory, and scramble it if it has to be turned.
+    with _errors_as_unreadable(source), _opened(source) as content, Image.open(content) as file:
         deep_pixels.refuse_if_too_large(file.width * file.height)  # Pillow only warns, up to twice its limit.
         yield file
 
@@ -146,11 +157,11 @@ def _is_deep_png_with_channels(file: Image.Image, header: bytes) -> bool:
     return bit_depth == 16 and colour_type != 0
 
 
-def _deep_tiff(path: Path) -> Deep | None:
+def _deep_tiff(source: Encoded) -> Deep | None:
     """Read a TIFF of more than 8 bits, and return None for any other. A stack is refused in both cases."""
     import tifffile
 
-    with tifffile.TiffFile(path) as file:
+    with _opened(source) as content, tifffile.TiffFile(content) as file:
         first: Any = file.pages[0]
         full_pages = sum(page.size >= first.size for page in file.pages)  # Smaller pages are previews.
         if full_pages > 1:
@@ -162,7 +173,10 @@ def _deep_tiff(path: Path) -> Deep | None:
 
 
 def _from_array(array: np.ndarray | Tensor) -> Image.Image | Deep:
-    values = array.detach().cpu().numpy() if isinstance(array, Tensor) else array
+    if isinstance(array, Tensor):
+        array = array.detach().cpu()
+        array = (array.float() if array.is_floating_point() else array).numpy()  # NumPy has no bfloat16.
+    values = array
     channels_come_first = values.ndim == 3 and values.shape[0] in (1, 3, 4) and values.shape[2] > 4
     if channels_come_first:
         values = np.moveaxis(values, 0, 2)
@@ -176,7 +190,7 @@ def _from_array(array: np.ndarray | Tensor) -> Image.Image | Deep:
     image = deep_pixels.from_channels(values)
     if image.values.dtype == np.uint8:
         return image.shown("0,255")
-    return image
+    return image._replace(scale=deep_pixels.implied_scale(image.values))
 
 
 def _from_pillow(image: Image.Image) -> Image.Image | Deep:
@@ -186,24 +200,31 @@ def _from_pillow(image: Image.Image) -> Image.Image | Deep:
     return upright
 
 
-def _from_file(path: Path, windowed: bool, only_deep: bool) -> Image.Image | Deep:
-    header = read_header(path)
-    if has_dicom_mark(header) or suffix_of(path.name) in DICOM_SUFFIXES:
+def _from_file(source: Encoded, windowed: bool, only_deep: bool) -> Image.Image | Deep:
+    header = read_header(source)
+    if has_dicom_mark(header) or _suffix(source) in DICOM_SUFFIXES:
         if "pydicom" not in extras():
             raise UnreadableImage("unreadable: DICOM needs an extra; run: pip install pydicom 'pylibjpeg[libjpeg]'")
-        return dicom.read(path, windowed)
+        with _opened(source) as content:
+            return dicom.read(content, windowed)
     if header.startswith(TIFF_MARKS):
-        deep = _deep_tiff(path)
+        deep = _deep_tiff(source)
         if deep is not None:
             return deep
-    with open_image(path) as file:
+    with open_image(source) as file:
         if _is_deep_png_with_channels(file, header):
             import imagecodecs
 
-            return deep_pixels.from_channels(imagecodecs.png_decode(path.read_bytes()))
+            with _opened(source) as content:
+                return deep_pixels.from_channels(imagecodecs.png_decode(content.read()))
         if only_deep and not _has_deep_mode(file):
             return Image.new("L", (1, 1))
-        return _from_pillow(file)
+        image = _from_pillow(file)
+        if file.format == "TIFF" and isinstance(image, Image.Image) and image.mode in ("RGBA", "LA"):
+            channels = np.asarray(image)
+            if not deep_pixels.is_alpha(channels[..., -1], channels[..., :-1]):
+                return image.convert(image.mode[:-1])
+        return image
 
 
 def load(source: Given, windowed: bool = True, only_deep: bool = False) -> Image.Image | Deep:
@@ -212,16 +233,22 @@ def load(source: Given, windowed: bool = True, only_deep: bool = False) -> Image
         return _from_array(source)
     if isinstance(source, Image.Image):
         return _from_pillow(source)
-    path = Path(source)
-    with _errors_as_unreadable(path):
-        return _from_file(path, windowed, only_deep)
+    if not isinstance(source, str | os.PathLike | bytes | bytearray):
+        raise UnreadableImage(f"a {type(source).__name__}; pass a path, bytes, a PIL image, an array or a tensor")
+    encoded = bytes(source) if isinstance(source, bytes | bytearray) else Path(source)
+    with _errors_as_unreadable(encoded):
+        return _from_file(encoded, windowed, only_deep)
 
 
 def decode(source: Given, intensity: str | None = None, found_range: str | None = None) -> Image.Image:
     """Return the image in sRGB, over white. `intensity` overrules a DICOM's window, and `found_range` does not."""
-    image = load(source, windowed=intensity is None)
+    return shown(load(source, windowed=intensity is None), intensity, found_range)
+
+
+def shown(image: Image.Image | Deep, intensity: str | None, found_range: str | None) -> Image.Image:
+    """Bring what `load` gave to 8 bits of sRGB."""
     if isinstance(image, Deep):
-        image = image.shown(intensity or found_range)
+        image = image.shown(intensity or image.range_at(found_range))
     profile = image.info.get("icc_profile")
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
@@ -263,7 +290,7 @@ def _deep_images(sources: Sequence[Given]) -> Iterator[Deep]:
             image = load(source, only_deep=True)
         except UnreadableImage:
             continue
-        if isinstance(image, Deep):
+        if isinstance(image, Deep) and image.scale is None:
             yield image
 
 
@@ -300,6 +327,10 @@ class Reading:
             found=migrate.found_range(dict(settings)),
         )
 
+    @property
+    def found_range(self) -> str | None:
+        return None if self.found == migrate.WHOLE_RANGE else self.found
+
     def for_images(self, images: Sequence[Given], where: str) -> "Reading":
         """Return this reading with the range of the images' deep pixels, if that is still open."""
         if self.intensity or self.found not in (None, migrate.WHOLE_RANGE):
@@ -311,8 +342,7 @@ class Reading:
 
     def picture(self, source: Given) -> Image.Image:
         """Decode an image at its full size."""
-        found_range = None if self.found == migrate.WHOLE_RANGE else self.found
-        return decode(source, self.intensity, found_range)
+        return decode(source, self.intensity, self.found_range)
 
     def square(self, image: Image.Image, size: Size) -> np.ndarray:
         """Resize to (height, width, 3) uint8. Training, evaluation and prediction share this one preprocessing."""

@@ -98,7 +98,7 @@ def _workbook_grids(path: Path) -> list[Grid]:
     import openpyxl
 
     workbook = openpyxl.load_workbook(path, data_only=True)
-    grids = [_worksheet_grid(worksheet) for worksheet in workbook.worksheets]
+    grids = [_worksheet_grid(worksheet) for worksheet in workbook.worksheets if worksheet.sheet_state == "visible"]
     first_rows = []
     for grid in grids:
         first_row = next((row for row in grid if any(row)), None)
@@ -121,12 +121,34 @@ def _text_lines(path: Path) -> list[str]:
     return io.StringIO(text, newline="").readlines()
 
 
-def _csv_rows(lines: Sequence[str], start: int, delimiter: str) -> NumberedRows:
+def _csv_rows(path: Path, lines: Sequence[str], start: int, delimiter: str) -> NumberedRows:
     # Spaces after a separator are dropped only if the header has them too. Otherwise they may belong to a file's name.
     is_spaced = f"{delimiter} " in lines[start]
     reader = csv.reader(islice(lines, start, None), delimiter=delimiter, skipinitialspace=is_spaced)
-    for row in reader:
-        yield start + reader.line_num, row
+    header = next(reader, [])
+    end = start + reader.line_num
+    yield end, header
+    try:
+        for row in reader:
+            row_lines = lines[end : start + reader.line_num]
+            if len(row_lines) > 1 and _swallows_rows(row_lines, delimiter, len(header)):
+                raise csv.Error
+            end = start + reader.line_num
+            yield end, row
+    except csv.Error:  # The reader itself gives up on a cell that has swallowed very many rows.
+        raise UserError(
+            f"{path}, line {end + 1} opens a quotation mark that swallows the rows after it. Close or remove it."
+        ) from None
+
+
+def _swallows_rows(row_lines: Sequence[str], delimiter: str, columns: int) -> bool:
+    """A note may span lines. But then its quotation mark is closed, and its lines do not look like rows."""
+    if sum(line.count('"') for line in row_lines) % 2:
+        return True
+    like_rows = [line for line in row_lines[1:] if line.count(delimiter) >= max(columns - 1, 1)]
+    return len(like_rows) > 2 or any(
+        re.search(r"\w\.(jpe?g|png|tiff?|bmp|dcm)\b", line, re.IGNORECASE) for line in like_rows
+    )
 
 
 def _candidate_tables(path: Path) -> Iterator[NumberedRows]:
@@ -134,7 +156,7 @@ def _candidate_tables(path: Path) -> Iterator[NumberedRows]:
     suffix = path.suffix.lower()
     if suffix in (".xlsx", ".jsonl"):
         grids = [_json_lines_grid(path)] if suffix == ".jsonl" else _workbook_grids(path)
-        first_line_number = 0 if path.suffix == ".jsonl" else 1  # JSON lines have no line for the header.
+        first_line_number = 0 if suffix == ".jsonl" else 1  # JSON lines have no line for the header.
         for grid in grids:
             for start in range(min(len(grid), TITLE_LINES)):
                 yield _grid_rows(grid, start, first_line_number)
@@ -143,7 +165,7 @@ def _candidate_tables(path: Path) -> Iterator[NumberedRows]:
         for start in range(min(len(lines), TITLE_LINES)):
             commonest_first = sorted(DELIMITERS, key=lines[start].count, reverse=True)
             for delimiter in commonest_first:
-                yield _csv_rows(lines, start, delimiter)
+                yield _csv_rows(path, lines, start, delimiter)
 
 
 def _find_roles(header: Sequence[str], roles: Mapping[str, Sequence[str]]) -> dict[str, int]:

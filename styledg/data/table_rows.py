@@ -110,10 +110,15 @@ def _add_row(table: Path, rows: Rows, path: str, row: Row) -> None:
             raise UserError(f"{table}, lines {earlier.line} and {row.line} give {path} two values of {role}. Keep one.")
 
 
+def as_written(name: str) -> str:
+    """A file's name as our tables hold it, if it has bytes that are no text."""
+    return name.encode(errors="backslashreplace").decode()
+
+
 def listed_files(table: Path, sheet: Sheet, root: Path, exclude: Sequence[str] = (), names: Sequence[str] = ()) -> Rows:
     """Return each file's row. `names` are found as we write them, however odd. A wrong row is refused with its line."""
     finder = Finder(root)
-    names_as_written = {name.encode(errors="backslashreplace").decode(): name for name in names}
+    names_as_written = {as_written(name): name for name in names}
     rows: Rows = {}
     missing = []
     for line, cells in sheet.rows:

@@ -7,12 +7,12 @@ import unicodedata
 
 import numpy as np
 import pytest
-import styledg.images
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from support import CLASSES, QUICK, Project, listing, make_dataset
 
+import styledg.data.images
 from styledg import datasets
 from styledg.data import catalog
 from styledg.data.images import Reading
@@ -173,8 +173,8 @@ def test_outputs_never_go_into_the_data_folder(project):
 
 
 def test_the_cache_decodes_once_and_follows_every_change(project, tmp_path, monkeypatch):
-    decoded, decode = [], styledg.images.decode
-    monkeypatch.setattr(styledg.images, "decode", lambda path, *how: decoded.append(path) or decode(path, *how))
+    decoded, decode = [], styledg.data.images.decode
+    monkeypatch.setattr(styledg.data.images, "decode", lambda path, *how: decoded.append(path) or decode(path, *how))
 
     def check():
         images, _ = ImageCache(datasets.scan(project.data), tmp_path / "cache").domain("fog", 24, Reading())

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 from support import QUICK, RUN, Project, run
 from test_images import SHOWN
@@ -249,4 +250,85 @@ def test_the_parts_of_one_site_and_its_next_image_share_a_range(tmp_path):
     images.domain("test", 16, Reading())
     assert images.ranges == {"train": "0,4095", "test": "0,4095"}
     Project(tmp_path / "data", tmp_path / "runs").run("train", *QUICK)
-    assert Predictor(tmp_path / "runs/data/demo/baseline/test/seed42").stream([dim]).reading.found == "0,4095"
+    assert (
+        Predictor(tmp_path / "runs/data/demo/baseline/test/seed42", "plain").fit([dim]).site.reading.found == "0,4095"
+    )
+
+
+RAMP = np.linspace(0, 255, 48 * 64).reshape(48, 64).astype(np.uint8)
+BORDER = np.broadcast_to(np.arange(64) < 6, RAMP.shape)
+
+
+def dicom_of(path, values, bits, *elements, **tags):
+    pydicom = pytest.importorskip("pydicom")
+    scan = pydicom.Dataset()
+    scan.SOPClassUID = pydicom.uid.SecondaryCaptureImageStorage
+    scan.set_pixel_data(values, "MONOCHROME2", bits)
+    scan.update(tags)
+    for element in elements:
+        scan.add_new(*element)
+    scan.save_as(path, enforce_file_format=True)
+    return path
+
+
+@pytest.mark.parametrize(("first", "depth", "kind"), [(0, 12, "OW"), (100, 16, "US"), (0, 8, "US")])
+def test_a_voi_lut_is_looked_up(tmp_path, first, depth, kind):
+    lut = pytest.importorskip("pydicom").Dataset()
+    entries = (np.linspace(0, 1, 4096) ** 2 * (2**depth - 1)).round().astype("<u2")
+    lut.add_new("LUTDescriptor", "US", [4096, first, depth])
+    lut.add_new("LUTData", kind, entries.tobytes() if kind == "OW" else entries.tolist())
+    path = dicom_of(tmp_path / "a.dcm", RAMP.astype(np.uint16) * 16 + first, 16, VOILUTSequence=[lut])
+    np.testing.assert_allclose(grey(path), 255 * (RAMP / 4095 * 16) ** 2, atol=1.1)
+
+
+@pytest.mark.parametrize(
+    ("inverted", "tags"),
+    [
+        (True, {"PresentationLUTShape": "INVERSE"}),
+        (True, {"PresentationLUTShape": "INVERSE", "PhotometricInterpretation": "MONOCHROME1"}),
+        (False, {"VOILUTFunction": "", "RescaleSlope": None, "RescaleIntercept": None, "PresentationLUTShape": ""}),
+        (False, {"RescaleSlope": 1, "RescaleIntercept": None, "VOILUTSequence": []}),
+    ],
+)
+def test_presentation_and_empty_tags(tmp_path, inverted, tags):
+    values = RAMP.astype(np.uint16) * 16
+    window = {"WindowCenter": 2048, "WindowWidth": 4096}
+    path = dicom_of(tmp_path / "a.dcm", 4095 - values if inverted else values, 12, **tags, **window)
+    np.testing.assert_allclose(grey(path).astype(int), RAMP, atol=1)
+
+
+@pytest.mark.parametrize(("depth", "scale"), [(8, 1), (16, 1), (16, 257)])
+def test_a_palette_of_any_depth(tmp_path, depth, scale):
+    descriptors = [(0x00281101 + colour, "US", [256, 0, depth]) for colour in range(3)]
+    entries = [(0x00281201 + colour, "OW", (np.arange(256) * scale).astype("<u2").tobytes()) for colour in range(3)]
+    path = dicom_of(tmp_path / "a.dcm", RAMP, 8, *descriptors, *entries, PhotometricInterpretation="PALETTE COLOR")
+    assert np.array_equal(grey(path), RAMP)
+
+
+def test_padding_and_no_data_have_no_say_in_the_range(tmp_path):
+    padded = np.where(BORDER, -2000, RAMP.astype(np.int16) * 16)
+    paths = [dicom_of(tmp_path / f"{kind}.dcm", padded, 16, (0x00280120, kind, value)) for kind, value in PADDINGS]
+    no_data = np.where(BORDER, -9999, RAMP / 255).astype(np.float32)
+    tifffile.imwrite(tmp_path / "a.tif", no_data, extratags=[(42113, "s", 0, "-9999", True)])
+    for path in [*paths, tmp_path / "a.tif"]:
+        np.testing.assert_allclose(grey(path).astype(int), np.where(BORDER, 0, RAMP), atol=1)
+
+
+PADDINGS = [("SS", -2000), ("US", 2**16 - 2000)]
+
+
+@pytest.mark.parametrize(
+    ("orientation", "stored"), [(3, RAMP[::-1, ::-1]), (5, RAMP.T), (6, np.rot90(RAMP)), (8, np.rot90(RAMP, -1))]
+)
+def test_an_uncompressed_grey_tiff_is_turned_upright(tmp_path, orientation, stored):
+    tifffile.imwrite(tmp_path / "a.tif", stored.copy(), extratags=[(274, "H", 1, orientation, True)])
+    assert np.array_equal(grey(tmp_path / "a.tif"), RAMP)
+
+
+@pytest.mark.parametrize("fourth", [255 * BORDER[:, ::-1], 0 * RAMP, RAMP[::-1]], ids=["sparse", "empty", "smooth"])
+@pytest.mark.parametrize("deep", [False, True])
+def test_a_measured_fourth_channel_is_not_taken_for_alpha(tmp_path, fourth, deep):
+    three = np.dstack([RAMP, RAMP[::-1], 255 - RAMP])
+    four = np.dstack([three, fourth]).astype(np.uint8)
+    tifffile.imwrite(tmp_path / "a.tif", four.astype(np.uint16) * 257 if deep else four)
+    assert np.array_equal(decode(tmp_path / "a.tif"), three) and np.array_equal(decode(four), three)
