@@ -2,8 +2,10 @@
 
     python analyze.py --dataset PACS
     python analyze.py --table accuracies.csv --reference base --out analysis
+    python analyze.py --records january.csv.json february.csv.json --out analysis
 
---table runs the statistics on any table with the columns domain, mode, seed and accuracy.
+--table runs the statistics on any table with the columns domain, mode, seed and accuracy. --records sets predict.py's
+records side by side: accuracy, review rate and drift by site and over time, and two models on the same labels.
 """
 
 from __future__ import annotations
@@ -38,6 +40,7 @@ def get_parser() -> ArgumentParser:
     parser.add_argument(
         "--table", type=Path, metavar="FILE", help="analyse this CSV file, not runs; the results go into --out itself"
     )
+    parser.add_argument("--records", type=Path, nargs="+", metavar="FILE", help="analyse these records of predict.py")
     parser.add_argument("--no-figures", action="store_true", help="tables and statistics only")
     add_flags(parser)
     return parser
@@ -299,8 +302,20 @@ def analyse_runs(args: Namespace) -> None:
         publishing.publish(folder, summary, contents)
 
 
+def analyse_records(args: Namespace) -> None:
+    """Write the report of sites in service into --out."""
+    from styledg.report import records
+
+    for name in (*FLAGS_THAT_SELECT_RUNS, "table", "reference", "paper_tables"):
+        if getattr(args, name):
+            raise UserError(f"--{name.replace('_', '-')} has no effect with --records. Drop one of the two.")
+    records.write_report(args.records, args.out, with_figure=not args.no_figures)
+
+
 def main(args: Namespace) -> None:
-    if args.table:
+    if args.records:
+        analyse_records(args)
+    elif args.table:
         analyse_table(args)
     else:
         analyse_runs(args)

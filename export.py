@@ -22,14 +22,17 @@ import torch
 from torch import Tensor, nn
 
 from styledg import flags, selection
-from styledg.adapt import protocol
+from styledg.adapt.protocol import Method
 from styledg.adapt.views import Views
-from styledg.data import image_lists
+from styledg.data.image_lists import new_images
 from styledg.data.images import PAD_COLOUR, sides
 from styledg.runtime import files, jobs
 from styledg.runtime.errors import UserError, first_line
-from styledg.site.predictor import Predictor
-from styledg.site.sites import Site
+from styledg.site.embed import Model, arrays_of_batch, embed
+from styledg.site.fit import Policy, fit
+from styledg.site.fitted import Site
+from styledg.site.labels import Labels
+from styledg.site.opening import open_run
 
 TOLERANCE = 1e-4  # on any probability
 CHECKED_IMAGES = 3
@@ -56,24 +59,38 @@ def get_parser() -> ArgumentParser:
 
 
 class Frozen(nn.Module):
-    def __init__(self, predictor: Predictor, site: Site) -> None:
+    """The network with a site's rule, as one module."""
+
+    def __init__(self, model: Model, site: Site, method: Method | None, with_marks: bool) -> None:
         super().__init__()
-        self.predictor, self.site, self.model = predictor, site, predictor.engine.folded
-        self.outputs = ["probs", "unfamiliar", "review", "prediction"] if predictor.site else ["probs"]
+        self.opened = model
+        self.site = site
+        self.method = method
+        self.model = model.engine.folded
+        self.outputs = ["probs", "unfamiliar", "review", "prediction"] if with_marks else ["probs"]
 
     def forward(self, pixels: Tensor) -> Tensor | tuple[Tensor, ...]:
-        found = self.predictor.answers(self.site, Views(self.model, self.predictor.engine.bank, pixels))
-        return tuple(found[name] for name in self.outputs) if self.predictor.site else found["probs"]
+        site = self.site
+        views = Views(self.model, self.opened.engine.bank, pixels)
+        arrays = arrays_of_batch(self.opened, site.rule.start, self.method, views)
+        probs = site.rule.on_batch(arrays)
+        if self.outputs == ["probs"]:
+            return probs
+        answers = site.answers_from(
+            arrays, probs, site.second_reading.on_batch(arrays) if site.second_reading else None
+        )
+        return tuple(getattr(answers, name) for name in self.outputs)
 
 
-def first(outputs: Tensor | tuple[Tensor, ...]) -> np.ndarray:
+def probs_of(outputs: Tensor | tuple[Tensor, ...]) -> np.ndarray:
     return (outputs if isinstance(outputs, Tensor) else outputs[0]).numpy()
 
 
 def as_pt2(program: torch.export.ExportedProgram, outputs: list[str], metadata: dict[str, str]) -> tuple[bytes, Runner]:
-    torch.export.save(program, buffer := io.BytesIO(), extra_files={METADATA: json.dumps(metadata)})
+    buffer = io.BytesIO()
+    torch.export.save(program, buffer, extra_files={METADATA: json.dumps(metadata)})
     loaded = torch.export.load(io.BytesIO(buffer.getvalue())).module()
-    return buffer.getvalue(), lambda pixels: first(loaded(pixels))
+    return buffer.getvalue(), lambda pixels: probs_of(loaded(pixels))
 
 
 def as_onnx(
@@ -84,23 +101,27 @@ def as_onnx(
 
     converted = torch.onnx.export(program, input_names=["pixels"], output_names=outputs, dynamo=True, verbose=False)
     assert converted is not None
-    for node in (model := converted.model_proto).graph.node:
+    model = converted.model_proto
+    for node in model.graph.node:
         del node.metadata_props[:]  # stack traces, with the exporting machine's paths
     onnx.helper.set_model_props(model, metadata)
-    session = onnxruntime.InferenceSession(content := model.SerializeToString(), providers=["CPUExecutionProvider"])
+    content = model.SerializeToString()
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     return content, lambda pixels: session.run(["probs"], {"pixels": pixels.numpy()})[0]
 
 
 def checked(kind: str, module: Frozen, samples: list[Tensor], metadata: dict[str, str]) -> tuple[bytes, float]:
     """The file's content, and by how much its probabilities differ from the model's."""
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    convert = as_onnx if kind == "onnx" else as_pt2
+    any_count = {"pixels": {0: torch.export.Dim("images", max=4096)}}
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")  # the exporters' own deprecations
-        expected, free = [first(module(x)) for x in samples], {"pixels": {0: torch.export.Dim("images", max=4096)}}
+        expected = [probs_of(module(pixels)) for pixels in samples]
         try:
-            program = torch.export.export(module, (samples[0],), dynamic_shapes=free, strict=False)
-            content, run = (as_onnx if kind == "onnx" else as_pt2)(program, module.outputs, metadata)
-            gap = max(float(np.abs(run(x) - own).max()) for x, own in zip(samples, expected))
+            program = torch.export.export(module, (samples[0],), dynamic_shapes=any_count, strict=False)
+            content, run = convert(program, module.outputs, metadata)
+            gap = max(float(np.abs(run(pixels) - probs).max()) for pixels, probs in zip(samples, expected))
         except Exception as error:  # of the tracer, the converter or the runtime
             fix = "Try --mode plain, the other format, or a newer torch."
             raise UserError(f"this model cannot be written as {kind} ({first_line(error)}). {fix}") from None
@@ -109,8 +130,8 @@ def checked(kind: str, module: Frozen, samples: list[Tensor], metadata: dict[str
     return content, gap
 
 
-def main(args: Namespace) -> None:
-    mode = flags.chosen_mode(args.mode or ("auto" if args.images else "plain"), args)
+def output_files(args: Namespace) -> dict[str, Path]:
+    """By format. Refuses flags that do not go together."""
     targets = {kind: path for kind, path in {"onnx": args.onnx, "pt2": args.pt2}.items() if path}
     if not targets or args.onnx == args.pt2:
         raise UserError("name the files to write: --onnx FILE, --pt2 FILE, or both with two names.")
@@ -123,34 +144,55 @@ def main(args: Namespace) -> None:
             raise UserError(f"{path} exists. Pass another --{kind}, or --overwrite if it is a file to replace.")
         if args.images:
             selection.refuse_output_in(args.images, path, f"--{kind}")
-    predictor = Predictor(args.run, mode, "cpu", args.intensity, args.site, "fp32")
-    if (mode := predictor.mode).kind is not protocol.Method and mode.kind.frozen is protocol.Method.frozen:
-        raise UserError(f"{mode.name} has no fixed form to export. Pass --mode plain, or --mode auto with --images.")
-    if predictor.method.adapts and not (args.images or args.site):
-        raise UserError(f"{mode.name} adapts to a site. Add --images FOLDER, or pass --mode plain or single_1.")
-    site = predictor.site or Site(predictor.calibrated())
-    site.need_single_images()
-    reading, size, count = predictor.reading, predictor.engine.image_size, 0
-    samples = [torch.randint(256, (CHECKED_IMAGES, *sides(size), 3), generator=torch.Generator().manual_seed(0)).byte()]
-    if args.images:
-        listed = image_lists.new_images(args.images, args.exclude or ())
-        stream = predictor.stream([listed.root / name for name in listed.names], listed.names, args.seed)
-        seen, rule, _ = predictor.survey(stream)
-        site, reading, count = Site(rule.with_shares(seen, predictor.shares)), stream.reading, len(stream.readable)
-        samples.append(next(stream.batches(CHECKED_IMAGES)))
-    metadata = {
-        "classes": json.dumps(predictor.classes),
-        "image_size": json.dumps(size),
+    return targets
+
+
+def describe(model: Model, site: Site, adapted_to: str) -> dict[str, str]:
+    reading = site.reading
+    return {
+        "classes": json.dumps(model.classes),
+        "image_size": json.dumps(model.engine.image_size),
         "resize": reading.resize,
         "resize_rule": f"turn upright by EXIF, convert to sRGB, {RESIZE_RULES[reading.resize]}; Pillow's BILINEAR",
         "intensity": reading.intensity or reading.found or "none",
-        "mode": predictor.mode.name,
+        "mode": model.mode.name,
         "steps": site.rule.name,
-        "adapted_to_images": "a site file" if args.site else str(count),
-        "checkpoint": files.file_digest(args.run / "model.pth"),
+        "adapted_to_images": adapted_to,
+        "checkpoint": files.file_digest(model.run / "model.pth"),
     }
+
+
+def main(args: Namespace) -> None:
+    mode = flags.chosen_mode(args.mode or ("auto" if args.images else "plain"), args)
+    targets = output_files(args)
+    model, site = open_run(args.run, mode, args.site, "cpu", args.intensity, "fp32")
+    mode = model.mode
+    if mode.kind is not Method and mode.kind.frozen is Method.frozen:
+        raise UserError(f"{mode.name} has no fixed form to export. Pass --mode plain, or --mode auto with --images.")
+    site_mode, method = model.methods()
+    if (method or site_mode).adapts and not (args.images or site):
+        raise UserError(f"{mode.name} adapts to a site. Add --images FOLDER, or pass --mode plain or single_1.")
+    if method:
+        method.start(model.engine)
+
+    shape = (CHECKED_IMAGES, *sides(model.engine.image_size), 3)
+    samples = [torch.randint(256, shape, generator=torch.Generator().manual_seed(0)).byte()]
+    adapted_to = "a site file" if site else "0"
+    if args.images:
+        listed = new_images(args.images, args.exclude or ())
+        evidence = embed(model, listed.paths, listed.names, seed=args.seed, method=method)
+        site = fit(evidence, model.profile, Labels(), Policy(site_mode))
+        adapted_to = str(len(evidence))
+        samples.append(next(model.stream(listed.paths).batches(CHECKED_IMAGES)))
+    if site is None:
+        site = Site(site_mode.unadapted(site_mode.start_name(model.engine), model.profile), reading=model.reading)
+    site.need_single_images()
+    samples.append(samples[-1][:1])
+
+    module = Frozen(model, site, method, with_marks=bool(args.site)).eval()
     for kind, path in targets.items():
-        content, gap = checked(kind, Frozen(predictor, site).eval(), [*samples, samples[-1][:1]], metadata)
+        print(f"Converting to {kind} and checking it, which can take a minute")
+        content, gap = checked(kind, module, samples, describe(model, site, adapted_to))
         with files.atomic(path) as file:
             file.write(content)
         print(f"Wrote {path} ({files.size_text(len(content))}, {site.rule.name}), within {gap:.0e} of the model")

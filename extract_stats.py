@@ -16,13 +16,16 @@ from styledg import flags, models, selection
 from styledg.adapt import banks, profiles, protocol
 from styledg.adapt.engine import Engine
 from styledg.adapt.views import Views
+from styledg.data import fingerprints
 from styledg.data.batches import in_turns
-from styledg.data.pixel_cache import CachedImage, SourceData
-from styledg.runtime import devices, files, jobs, runs
+from styledg.data.pixel_cache import CachedImage, PixelReader, SourceData
+from styledg.runtime import devices, files, jobs, runs, served_runs
 from styledg.runtime.errors import UserError
 from styledg.runtime.runs import Run
 from styledg.runtime.settings import Settings, positive
-from styledg.site import auto, evidence
+from styledg.site.calibration import calibrating_power
+from styledg.site.evidence import select
+from styledg.site.looking import LookAt, richest_start
 from styledg.training.style_statistics import MovingAverage
 
 # The moving average of the estimators ema and training (thesis Eq. 15).
@@ -33,6 +36,8 @@ EMA_WARM_UP = 100  # updates over which the momentum rises from 0
 REFERENCES = 4000  # training images, shared evenly by domains and classes
 VALIDATION_IMAGES = 1000
 COSTLY_REFERENCES = 1000  # of a fine-tuned probe, where each takes a pass that nothing else needs
+
+Embeddings = dict[str, Any]  # by an image's path: its embedding, or None until a pass has given it
 
 
 def get_parser() -> ArgumentParser:
@@ -50,17 +55,21 @@ def get_parser() -> ArgumentParser:
 
 
 def job_settings(run: Run, args: Namespace) -> Settings:
-    settings = {name: vars(args)[name] for name in ("estimator", "precision", "mixed_source")}
-    settings |= {"last_stage": True} if args.last_stage else {}
-    ema = {"momentum": EMA_MOMENTUM, "warm_up": EMA_WARM_UP, "batch_size": args.batch_size}
-    if args.estimator == "ema":
-        settings |= ema
-    settings |= {
+    """Everything that can change the bank or the profile."""
+    settings = {
+        "checkpoint": run.checkpoint_digest(),
+        "estimator": args.estimator,
+        "precision": args.precision,
+        "mixed_source": args.mixed_source,
         "references": REFERENCES,
         "costly_references": COSTLY_REFERENCES,
         "validation_images": VALIDATION_IMAGES,
     }
-    return {"checkpoint": run.checkpoint_digest(), **settings}
+    if args.last_stage:
+        settings["last_stage"] = True
+    if args.estimator == "ema":
+        settings |= {"momentum": EMA_MOMENTUM, "warm_up": EMA_WARM_UP, "batch_size": args.batch_size}
+    return settings
 
 
 def moving_average() -> MovingAverage:
@@ -88,15 +97,24 @@ def needs_bank(run: Run, settings: Settings, overwrite: bool) -> bool:
 
 def last_stage(run: Run, args: Namespace) -> int:
     """A fine-tuned probe's bank ends with the frozen stages, whose styles are known. tta.py adds the last as needed."""
-    trained, usual = run.record()["settings"], args.estimator == "exact" and not (args.mixed_source or args.last_stage)
-    return 2 if usual and trained["linear_probe"] and trained["freeze"] == 2 else models.LAST_STAGE
+    trained = run.record()["settings"]
+    is_fine_tuned_probe = trained["linear_probe"] and trained["freeze"] == 2
+    needs_all_stages = args.estimator != "exact" or args.mixed_source or args.last_stage
+    return 2 if is_fine_tuned_probe and not needs_all_stages else models.LAST_STAGE
 
 
-def make_bank(engine: Engine, data: SourceData, run: Run, args: Namespace, seen: dict[str, Tensor]) -> banks.Bank:
-    """Also fills in the embeddings of the paths in `seen`, if the same pass gives them."""
+def bank_from_training(run: Run, data: SourceData) -> dict[str, list[Tensor]]:
+    fix = f"Run: {run.command('train', '--overwrite', '--set', 'running_bank=true')}"
+    if not run.record()["settings"]["running_bank"]:
+        raise UserError(f"{run.name} kept no bank while it trained. {fix}")
+    return dict(zip(data.domains, files.read_pth(run.folder / "model.pth", ["running_bank"], fix)["running_bank"]))
+
+
+def make_bank(engine: Engine, data: SourceData, run: Run, args: Namespace, embeddings: Embeddings) -> banks.Bank:
+    """Also fills in the wanted `embeddings`, if the same pass gives them."""
     last = last_stage(run, args)
 
-    def look(views: Views) -> tuple[list[Tensor], Any]:
+    def styles_and_embeddings(views: Views) -> tuple[list[Tensor], Any]:
         features = views.features().cpu() if last == models.LAST_STAGE else ()
         return [views.style(stage).cpu() for stage in range(last + 1)], features
 
@@ -104,70 +122,94 @@ def make_bank(engine: Engine, data: SourceData, run: Run, args: Namespace, seen:
         order = torch.randperm(len(images), generator=torch.Generator().manual_seed(run.seed)).tolist()
         if whole_batches and len(order) > args.batch_size:  # a moving average weighs its last batch most
             order = order[: len(order) - len(order) % args.batch_size]
-        paths = iter(images[row].path for row in order)
-        for batch in engine.stream([images[row] for row in order], args.batch_size):
-            found, features = engine.apply([look], *batch)[0]
-            seen.update((path, own.clone()) for own, path in zip(features, paths) if path in seen)
-            yield found
+        shuffled = [images[row] for row in order]
+        paths = (image.path for image in shuffled)
+        for batch in engine.stream(shuffled, args.batch_size):
+            batch_styles, features = engine.apply([styles_and_embeddings], *batch)[0]
+            for embedding, path in zip(features, paths):
+                if path in embeddings:
+                    embeddings[path] = embedding.clone()
+            yield batch_styles
 
-    own = data.by_domain
+    sources = data.by_domain
     if args.estimator == "training":
-        fix = f"Run: {run.command('train', '--overwrite', '--set', 'running_bank=true')}"
-        if not run.record()["settings"]["running_bank"]:
-            raise UserError(f"{run.name} kept no bank while it trained. {fix}")
-        by_domain = dict(zip(own, files.read_pth(run.folder / "model.pth", ["running_bank"], fix)["running_bank"]))
+        by_domain = bank_from_training(run, data)
     elif args.estimator == "ema":
-        by_domain = {name: banks.moving_average(styles(own[name], True), moving_average()) for name in own}
+        by_domain = {name: banks.moving_average(styles(sources[name], True), moving_average()) for name in sources}
     else:
-        by_domain = {name: banks.exact_mean(styles(own[name])) for name in own}
+        by_domain = {name: banks.exact_mean(styles(sources[name])) for name in sources}
     if args.mixed_source:
-        if len(own) < 2 or banks.MIXED in own:
+        if len(sources) < 2 or banks.MIXED in sources:
             raise UserError(f"--mixed-source needs several sources, none of them called {banks.MIXED}. Drop it.")
-        by_domain[banks.MIXED] = banks.mixture(list(by_domain.values()), [len(images) for images in own.values()])
+        sizes = [len(images) for images in sources.values()]
+        by_domain[banks.MIXED] = banks.mixture(list(by_domain.values()), sizes)
     return banks.assemble(by_domain, styles(data.val))
 
 
+def evidence_of(engine: Engine, images: list[CachedImage], start: str) -> dict[str, Tensor]:
+    look = LookAt(start)
+    protocol.drive(engine, {"the network": look}, engine.stream(images, varied=start == "views"))
+    return select(look.arrays, slice(None))
+
+
+def fingerprints_of(engine: Engine, images: list[CachedImage]) -> Tensor:
+    read = PixelReader(images, engine.image_size)
+    batches = torch.arange(len(images)).split(64)
+    return torch.cat([fingerprints.upright(torch.from_numpy(read(rows.tolist()))) for rows in batches])
+
+
 def make_profile(
-    engine: Engine, data: SourceData, references: list[CachedImage], seen: dict[str, Tensor], unseen: bool
+    engine: Engine, data: SourceData, references: list[CachedImage], embeddings: Embeddings, unseen: bool
 ) -> profiles.Profile:
-    def look(images: list[CachedImage], whole: bool) -> evidence.Evidence:
-        method = evidence.WholeLook() if whole else evidence.Look()
-        protocol.drive(engine, {"": method}, engine.stream(images, varied=whole))
-        return evidence.rows(method.seen, slice(None))
+    """`unseen` says that the model has not learnt from the validation images."""
 
     def labels(images: Sequence[CachedImage]) -> Tensor:
         return torch.tensor([data.classes.index(image.label) for image in images])
 
-    if missing := [image for image in references if not len(seen[image.path])]:
-        seen = seen | dict(zip((image.path for image in missing), look(missing, False)["embedding"]))
+    missing = [image for image in references if embeddings[image.path] is None]
+    if missing:
+        computed = evidence_of(engine, missing, "plain")["embedding"]
+        embeddings = embeddings | {image.path: embedding for image, embedding in zip(missing, computed)}
     validation = sorted(data.val, key=lambda image: image.content)[:VALIDATION_IMAGES]
+    evidence = evidence_of(engine, validation, richest_start(engine))
     return profiles.Profile(
-        labels(data.train).bincount(minlength=len(data.classes)),
-        torch.stack([seen[image.path] for image in references]).bfloat16(),
-        held := look(validation, True),
-        labels(validation),
-        auto.calibrating_power(held["plain"], labels(validation)) if unseen else 1.0,
-        unseen,
+        class_counts=labels(data.train).bincount(minlength=len(data.classes)),
+        references=torch.stack([embeddings[image.path] for image in references]).bfloat16(),
+        validation=evidence,
+        labels=labels(validation),
+        power=calibrating_power(evidence["plain"], labels(validation)) if unseen else 1.0,
+        unseen=unseen,
+        reference_names=[image.path for image in references],
+        reference_labels=labels(references),
+        fingerprints=fingerprints_of(engine, data.train + data.val),
     )
 
 
 def extract_job(run: Run, data: SourceData, args: Namespace) -> None:
     with files.locked(run.folder):
-        if not needs_bank(run, settings := job_settings(run, args), args.overwrite):
+        settings = job_settings(run, args)
+        if not needs_bank(run, settings, args.overwrite):
             return
         device = devices.pick(args.device)
         checkpoint = models.load_checkpoint(run.folder / "model.pth", device, as_validated=True)
-        engine, shuffled = Engine(checkpoint, None, args.precision), sorted(data.train, key=lambda image: image.content)
+        engine = Engine(checkpoint, None, args.precision)
+        shuffled = sorted(data.train, key=lambda image: image.content)
         most = REFERENCES if last_stage(run, args) == models.LAST_STAGE else COSTLY_REFERENCES
         references = in_turns(shuffled, lambda image: (image.label, image.domain))[:most]
-        seen = {image.path: torch.empty(0) for image in references}
-        if reason := engine.trained.family.uncut:
-            print(f"  no style bank: {reason}")
-        bank = banks.Bank([], [], [], torch.empty(0)) if reason else make_bank(engine, data, run, args, seen)
-        engine.bank = None if reason else bank.to(device)
+        embeddings: Embeddings = {image.path: None for image in references}
+
+        if engine.trained.family.uncut:
+            print(f"  no style bank: {engine.trained.family.uncut}")
+            bank = banks.Bank([], [], [], torch.empty(0))
+        else:
+            bank = make_bank(engine, data, run, args, embeddings)
+            engine.bank = bank.to(device)
+        if (run.folder / "bank.json").exists():
+            served_runs.keep_before_overwriting(run.folder)
         (run.folder / "bank.json").unlink(missing_ok=True)  # it marks both files done
-        if not (record := run.record())["unlabelled"]:
-            profile = make_profile(engine, data, references, seen, "adopted" not in record["settings"])
+        record = run.record()
+        if not record["unlabelled"]:
+            profile = make_profile(engine, data, references, embeddings, unseen="adopted" not in record["settings"])
             files.write_pth(run.folder / runs.PROFILE, {"format": files.FORMAT, "settings": settings, **vars(profile)})
         banks.save(bank, run.folder, settings, {"precision": engine.precision, **devices.provenance(device)})
 
@@ -177,7 +219,8 @@ def main(args: Namespace) -> None:
     cache = selection.open_trained_data(args, experiment)
     planned = []
     for run in selection.trained_runs(args, experiment, cache.dataset):
-        settings, work = job_settings(run, args), partial(extract_job, run, selection.sources_of(run, cache), args)
+        settings = job_settings(run, args)
+        work = partial(extract_job, run, selection.sources_of(run, cache), args)
         needed = needs_bank(run, settings, args.overwrite)
         planned.append(jobs.Job(run.name, work, run.folder / "extract_stats.log", needed))
     jobs.run(planned, args)

@@ -30,7 +30,7 @@ from styledg.runtime import devices, files, jobs, runs
 from styledg.runtime.errors import UserError, some
 from styledg.runtime.runs import Record
 from styledg.runtime.settings import Settings, positive
-from styledg.site.predictor import Predictor
+from styledg.site.opening import open_run
 from styledg.train import Recipe
 from styledg.training import checkpoints, retrieval
 from styledg.training.retrieval import Collection, Parts
@@ -272,11 +272,11 @@ def search(args: Namespace, wanted: list[Mode]) -> None:
     if not (args.run and args.query and args.images) or len(wanted) > 2:
         raise UserError("a search needs all of --run, --query and --images, and takes one --mode. Correct the flags.")
     mode = wanted[-1]
-    predictor = Predictor(args.run, mode, args.device, args.intensity)
+    model, _ = open_run(args.run, mode, device=args.device, intensity=args.intensity)
     gallery = new_images(args.images, args.exclude or ())
-    paths = [args.query] + [gallery.root / name for name in gallery.names]
+    paths = [args.query, *gallery.paths]
     names = [str(args.query), *gallery.names]
-    matches = for_retrieval.search(predictor.engine, mode, predictor.stream(paths, names))
+    matches = for_retrieval.search(model.engine, mode, model.stream(paths, names))
     print("similarity\tpath")
     for similarity, name in matches[: args.top or TOP]:
         print(f"{similarity:.4f}\t{name}")

@@ -4,6 +4,7 @@
     python train.py --dataset PACS --test-domain sketch --method enin@patch_ratio=0.5
     python train.py --dataset my/folder --test-domain none
     python train.py --dataset my/folder --adopt my_model.pth --backbone resnet18
+    python train.py --dataset my/folder --add-site west=new_site --add-labels labels.csv
 
 Edit the settings at the top of train.py, or pass flags: a flag beats --config, which beats the preset.
 """
@@ -32,10 +33,11 @@ from styledg.data.images import Intensity, Reading, Size, size_of
 from styledg.data.layouts import Dataset
 from styledg.data.pixel_cache import Fold, ImageCache, SourceData
 from styledg.hooks import NotNegative, Positive, Share
-from styledg.runtime import devices, files, jobs, runs
+from styledg.runtime import devices, files, jobs, runs, served_runs
 from styledg.runtime.errors import UserError, progress, some, warn
 from styledg.runtime.runs import Record, Run, kept_epoch
 from styledg.runtime.settings import BelowOne, Count, Natural, Precision, Settings, changed, make_method, of_method
+from styledg.site.as_source import AddedSite, write_joined_table
 from styledg.training import adopted, checkpoints, checks, learning, optimisers, probe, stage_cache, triplets
 from styledg.training.class_scores import problems, recall_line
 from styledg.training.labelled import Labelled
@@ -246,6 +248,12 @@ def get_parser() -> ArgumentParser:
     flags.add_selection(parser, f"baseline; also {other_methods}", "the preset's")
     parser.add_argument("--adopt", metavar="FILE", help="with --backbone: take this trained classifier as it is")
     parser.add_argument("--classes", nargs="+", metavar="NAME", help="its outputs, or a file of them (default: sorted)")
+    parser.add_argument(
+        "--add-site", action="append", metavar="NAME=FOLDER", help="make a new run that also learns from this site"
+    )
+    parser.add_argument(
+        "--add-labels", action="append", nargs="+", type=Path, metavar="FILE", help="the labels of each --add-site"
+    )
     flags.add_watching(parser)
     flags.add_config(parser)
     flags.add_exclude(parser)
@@ -266,6 +274,32 @@ def set_adoption_flags(args: Namespace, class_names: list[str]) -> None:
     args.weights = args.adopt
     args.test_domain = args.test_domain or [datasets.NO_DOMAIN]
     args.unlabelled = adopted.is_unlabelled(Path(args.dataset), class_names)
+
+
+def add_sites(args: Namespace) -> None:
+    """Point --dataset at a new table of the data set and the sites' labelled images. Its runs are new ones."""
+    if len(args.add_site or []) != len(args.add_labels or []) or args.adopt:
+        raise UserError("each --add-site takes its --add-labels, and neither goes with --adopt. Correct the flags.")
+    sites = []
+    for text, label_files in zip(args.add_site, args.add_labels):
+        name, _, folder = text.partition("=")
+        if not folder or not re.fullmatch(r"\w[\w .-]*", name):
+            raise UserError(f"--add-site cannot use '{text}'. Write a plain name and the images, as in west=new_site.")
+        sites.append(AddedSite(name, Path(folder), label_files))
+    experiment = selection.open_experiment(args)
+    table = write_joined_table(selection.scan(args, experiment), experiment.name, sites, args.out)
+    print(f"The new data set is {table}. Pass that as --dataset to any later stage.")
+    args.dataset = str(table)
+    args.preset = experiment.preset
+    args.exclude = args.columns = None  # the table lists just what they have left
+    args.test_domain = args.test_domain or [datasets.NO_DOMAIN]
+
+
+def make_ready_for_predict(args: Namespace) -> None:
+    """Extract the banks of the runs with an added site, so that they can take over at once."""
+    defaults = vars(extract_stats.get_parser().parse_args([]))
+    shared = {name: value for name, value in vars(args).items() if name in defaults and name != "batch_size"}
+    extract_stats.main(Namespace(**defaults | shared))
 
 
 # From a recipe to a model and its optimiser
@@ -634,6 +668,7 @@ def train_job(
     with files.locked(run.folder):
         if not runs.untrained(run.folder, settings, args.overwrite):  # another process may have done it meanwhile
             return
+        served_runs.keep_before_overwriting(run.folder)
         if args.adopt:
             device = devices.pick(args.device)
             adopted.take_over(args.adopt, recipe, settings, data, run.folder, device, args.unlabelled, notes)
@@ -822,6 +857,8 @@ def report(run: Run, args: Namespace) -> None:
 def main(args: Namespace) -> None:
     class_names = adopted.read_class_names(args.classes or [])
     set_adoption_flags(args, class_names)
+    if args.add_site or args.add_labels:
+        add_sites(args)
     experiment = selection.open_experiment(args)
     changes = flags.recipe_changes(args)
     methods = selection.method_names(args)
@@ -837,6 +874,8 @@ def main(args: Namespace) -> None:
     if not jobs.elsewhere(args):
         let_first_job_estimate_the_time(planned)
     jobs.run(list(planned.values()), args)
+    if args.add_site:
+        make_ready_for_predict(args)
     for run in planned:
         report(run, args)
 

@@ -257,7 +257,7 @@ def add_mode_settings(parser: ArgumentParser, batch_size: bool = True) -> None:
         "--class-shares",
         nargs="+",
         metavar="SHARES",
-        help="the target's class shares: balanced, source, or NAME=SHARE ... (default: unknown)",
+        help="balanced, source, NAME=SHARE ..., or mixed for several classes in unknown shares",
     )
     if batch_size:
         add(
@@ -268,17 +268,19 @@ def add_mode_settings(parser: ArgumentParser, batch_size: bool = True) -> None:
 
 
 def parse_shares(words: Sequence[str] | None) -> str | dict[str, float] | None:
-    """Read --class-shares: `balanced`, `source`, or a share for each class, such as dog=0.9 or dog=90%."""
+    """Read --class-shares: `balanced`, `source`, `mixed`, or a share for each class, such as dog=0.9 or dog=90%."""
     if not words:
         return None
-    if len(words) == 1 and words[0] in ("balanced", "source"):
+    if len(words) == 1 and words[0] in ("balanced", "source", "mixed"):
         return words[0]
     shares = {}
     for word in words:
         name, _, text = word.rpartition("=")
         is_share = re.fullmatch(r"(\d{1,9}\.?\d*|\.\d+)%?", text)
         if not name or name in shares or not is_share:
-            raise UserError(f"--class-shares cannot use '{word}'. Pass balanced, source, or each class once: dog=0.9")
+            raise UserError(
+                f"--class-shares cannot use '{word}'. Pass balanced, source, mixed, or each class once: dog=0.9"
+            )
         if text.endswith("%"):
             shares[name] = float(text.removesuffix("%")) / 100
         else:

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from hypothesis import settings
+from site_support import Site
 from support import Project, make_dataset
 
 from styledg import (
@@ -14,6 +15,7 @@ from styledg import (
     hooks,
 )
 from styledg.adapt import modes
+from styledg.site import embedding_cache
 
 pytest_plugins = ["pretend_gpu"]
 
@@ -25,6 +27,12 @@ REAL_DATA = os.environ.pop("DATA_ROOT", None)  # no stage may find it by acciden
 os.environ.pop("STYLEDG_CACHE", None)
 os.environ.pop("STYLEDG_MAP_CACHE_GB", None)
 os.environ["HF_HUB_OFFLINE"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def own_embedding_cache(tmp_path, monkeypatch):
+    """No test writes into the user's cache, or finds another test's embeddings there."""
+    monkeypatch.setattr(embedding_cache, "users_folder", lambda: tmp_path / "users_cache")
 
 
 @pytest.fixture(autouse=True)
@@ -86,3 +94,10 @@ def registries():
     """Whatever the test registers is gone after it."""
     with mock.patch.dict(hooks.METHODS), mock.patch.dict(modes.MODES), mock.patch.dict(backbones.FAMILIES):
         yield
+
+
+@pytest.fixture
+def site(trained, tmp_path):
+    """120 new images of the held-out domain."""
+    make_dataset(trained.data, ["snow"], count=40, seed=3)
+    return Site(trained, tmp_path / "site")

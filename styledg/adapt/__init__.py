@@ -3,13 +3,20 @@
 A mode is a dataclass whose fields are its settings, and a line in MODES. No mode sees a label.
 """
 
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
 from styledg.adapt.hoper import T3A, HoPer, Prototypes, StyleHoPer, StyleT3A, UnfilteredHoPer, homeoscore
 from styledg.adapt.protocol import Method, drive
 from styledg.adapt.restyling import Nearest, StyleTTA
 from styledg.adapt.rivals import BatchStatistics, OriginalT3A, Tent
 from styledg.adapt.views import Views
+from styledg.hooks import Share
 
 __all__ = ["MODES", "HoPer", "Method", "Prototypes", "Views", "drive", "homeoscore"]
+__all__ += ["Share", "Tensor", "dataclass", "torch"]  # for a mode of your own, at the end of this file
 
 # By the name that --mode takes, in the order of the report. "style" stands for any style, such as single_1.
 # The modes that are fitted to a whole site add themselves, in site/auto.py.

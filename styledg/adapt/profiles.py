@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -18,11 +19,26 @@ class Profile:
     labels: Tensor  # The classes of the validation images.
     power: float = 1.0  # Raising the head's probabilities to this power calibrates them on the validation images.
     unseen: bool = True  # The model has not learnt from the validation images. Of an adopted model, nobody knows.
+    # Earlier releases did not keep these.
+    reference_names: list[str] | None = None
+    reference_labels: Tensor | None = None
+    fingerprints: Tensor | None = None  # of every training and validation image, as data/fingerprints.py codes them
 
     @cached_property
     def directions(self) -> Tensor:
         """The references, scaled to length 1."""
         return F.normalize(self.references.float(), dim=1)
+
+    @cached_property
+    def known_directions(self) -> Tensor:
+        """Those of the references, and then those of the validation images."""
+        return torch.cat([self.directions, F.normalize(self.validation["embedding"], dim=1)]).double()
+
+    @cached_property
+    def least_distance(self) -> float:
+        """How near a distinct image comes to a training image: the first percentile in source validation."""
+        references, validation = self.known_directions.tensor_split([len(self.references)])
+        return float(torch.cdist(validation, references).amin(1).quantile(0.01))
 
 
 def load_profile(folder: Path, extract: str) -> Profile | None:

@@ -76,6 +76,10 @@ class Method:
         """The probabilities by torch alone, with whatever has been adapted so far held fixed."""
         return views.probs()
 
+    def variance(self, views: Views) -> Tensor | None:
+        """(B,): how far its several predictions for an image differ, if it ranks uncertainty by that."""
+        return None
+
 
 def drive(engine: Engine, methods: Mapping[str, Method], batches: Iterable[Batch]) -> dict[str, Outputs]:
     """Run the methods over a stream, and return each one's outputs in the stream's order.

@@ -49,6 +49,10 @@ class StyleTTA(Restyles):
         plain_probs = views.probs()[:, None]
         return torch.cat([plain_probs, self._source_probs(views)], 1).mean(1)
 
+    def variance(self, views: Views) -> Tensor | None:
+        source_probs = self._source_probs(views)
+        return source_probs.var(1, correction=0).sum(1) if source_probs.shape[1] > 1 else None
+
     def _source_probs(self, views: Views) -> Tensor:
         """The probabilities after restyling toward each source, (B, sources, K)."""
         return views.probs(views.restyled_features(self.how))

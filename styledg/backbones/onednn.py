@@ -63,11 +63,10 @@ class FusedConv:
     def _packed_weight(self, input_shape: torch.Size) -> Tensor:
         weight = self.conv.weight
         # A mode may have changed the weights in place. Tensors that were made in inference mode have no version.
-        if not weight.is_inference() and weight._version != self.version:
-            self.version = weight._version
-            self.packed = None
-        if self.packed is None:
+        version = None if weight.is_inference() else weight._version
+        if self.packed is None or version != self.version:  # In this order, another thread never finds it empty.
             self.packed = torch.ops.mkldnn._reorder_convolution_weight(weight, *self.geometry, input_shape)
+            self.version = version
         return self.packed
 
     def __call__(self, x: Tensor, relu: bool = True, shortcut: Tensor | None = None) -> Tensor:

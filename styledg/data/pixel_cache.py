@@ -7,13 +7,13 @@ and an index (.json). Each has a row for every file of the domain, readable or n
 import hashlib
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -24,9 +24,11 @@ from styledg.data.layouts import PARTS, Dataset
 from styledg.runtime import files
 from styledg.runtime.errors import UserError, progress, some, warn
 
+Result = TypeVar("Result")
+
 DECODE_CHUNK = 64  # images in memory at once
 SMALL = 64  # the side of the copies by which twins are found
-DECODER = 2  # This goes up when a file would give other pixels than it did.
+DECODER = 3  # This goes up when a file would give other pixels than it did.
 LARGE_IMAGE = 8_000_000  # pixels
 
 Parts = Mapping[str, str] | None  # by path: train or val
@@ -115,16 +117,23 @@ def cache_folder(out: Path) -> Path:
 
 
 def decode_files(images: Sequence[Given], size: Size, reading: Reading) -> Iterator[Decoded | str]:
-    """Decode in threads, and yield in order each image's pixels, or the reason why it has none."""
+    def pixels_and_small_copy(source: Given) -> Decoded:
+        picture = reading.picture(source)
+        return Decoded(reading.square(picture, size), Reading().square(picture, SMALL))
 
-    def decode(source: Given) -> Decoded | str:
+    return in_threads(pixels_and_small_copy, images, size)
+
+
+def in_threads(read: Callable[[Given], Result], images: Sequence[Given], size: Size) -> Iterator[Result | str]:
+    """Yield in order what `read` gives for each image, or the reason why it cannot be read."""
+
+    def decode(source: Given) -> Result | str:
         try:
-            picture = reading.picture(source)
-            return Decoded(reading.square(picture, size), Reading().square(picture, SMALL))
+            return read(source)
         except UnreadableImage as reason:
             return str(reason)
 
-    def decode_unless_large(source: Given) -> Decoded | str | None:
+    def decode_unless_large(source: Given) -> Result | str | None:
         if isinstance(source, Path) and pixel_count(source) > LARGE_IMAGE:
             return None
         return decode(source)
@@ -156,8 +165,8 @@ class ImageCache:
         key = (name, size, reading)
         if key not in self._loaded:
             readable, skipped = self._load(name, size, reading)
-            self._loaded[key] = (readable, skipped)
             self._report_skipped(name, readable, skipped)
+            self._loaded[key] = (readable, skipped)
         return self._loaded[key]
 
     def sources(

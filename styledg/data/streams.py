@@ -1,17 +1,24 @@
 """New images without labels, shuffled and decoded batch by batch."""
 
+import math
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
+from styledg.data import faults, images
+from styledg.data.deep_pixels import Deep, parse_range
 from styledg.data.images import Given, Reading, Size
-from styledg.data.pixel_cache import decode_files
+from styledg.data.pixel_cache import digest_of, in_threads
 from styledg.runtime import files
 from styledg.runtime.errors import UserError, progress, some
+
+NOISE_CROP = 256  # pixels to a side of the centre that is tested for noise
 
 
 def stream_order(contents: Sequence[str], seed: int) -> list[int]:
@@ -30,6 +37,35 @@ def _content_key(image: Given, name: str) -> str:
     return name
 
 
+class Facts(NamedTuple):
+    """What an image shows before it is resized."""
+
+    pixel_id: str  # the same under any name, container, image size and range of deep pixels
+    is_noise: bool
+    span: tuple[float, float]  # of deep pixels, where 0 is black and 1 is white; NaN for other images
+
+
+def _pixel_id(image: Image.Image | Deep, picture: Image.Image) -> str:
+    """It starts with letters, or a spreadsheet would read some ids as numbers."""
+    values = image.values.astype(np.float32) if isinstance(image, Deep) else np.asarray(picture)
+    return f"px{digest_of(values)[:12]}{values.shape[1] % 256:02x}"
+
+
+def _span(image: Image.Image | Deep, reading: Reading) -> tuple[float, float]:
+    if not isinstance(image, Deep) or image.scale or not reading.found_range:
+        return math.nan, math.nan
+    black, white = parse_range(reading.found_range)
+    darkest, brightest = image.ends()
+    return (darkest - black) / (white - black), (brightest - black) / (white - black)
+
+
+def _is_noise(picture: Image.Image) -> bool:
+    left = max(0, picture.width - NOISE_CROP) // 2
+    top = max(0, picture.height - NOISE_CROP) // 2
+    centre = picture.crop((left, top, min(picture.width, left + NOISE_CROP), min(picture.height, top + NOISE_CROP)))
+    return bool(faults.is_noise(torch.tensor(np.asarray(centre))[None]))
+
+
 class Stream:
     """Unlabelled images, shuffled, decoded batch by batch."""
 
@@ -45,22 +81,36 @@ class Stream:
         contents = [_content_key(image, name) for image, name in zip(self.images, self.names)]
         self.order = stream_order(contents, seed)
         self.problems: dict[int, str] = {}  # by index, why an image cannot be read
+        self.facts: dict[int, Facts] = {}  # by index, of the images that have been read
 
     @property
     def readable(self) -> list[int]:
         """The indices of the readable images, in the stream's order. They are known after a whole pass."""
         return [index for index in self.order if index not in self.problems]
 
+    def _read(self, source: Given) -> tuple[np.ndarray, Facts]:
+        reading = self.reading
+        loaded = images.load(source)
+        # --intensity overrules a DICOM's window, which `load` has applied.
+        picture = reading.picture(source) if reading.intensity else images.shown(loaded, None, reading.found_range)
+        facts = Facts(
+            _pixel_id(loaded, images.shown(loaded, None, None) if reading.intensity else picture),
+            _is_noise(picture),
+            _span(loaded, reading),
+        )
+        return reading.square(picture, self.size), facts
+
     def batches(self, batch_size: int) -> Iterator[Tensor]:
         """Yield the readable images as (B, H, W, 3) uint8, and note the others in `problems`."""
         shuffled = [self.images[index] for index in self.order]
-        decoded_images = decode_files(shuffled, self.size, self.reading)
+        decoded_images = in_threads(self._read, shuffled, self.size)
         batch = []
         for index, decoded in zip(self.order, progress(decoded_images, "images", len(self.order))):
             if isinstance(decoded, str):
                 self.problems[index] = decoded
             else:
-                batch.append(decoded.pixels)
+                pixels, self.facts[index] = decoded
+                batch.append(pixels)
             is_last = index == self.order[-1]
             if batch and (len(batch) == batch_size or is_last):
                 yield torch.from_numpy(np.stack(batch))

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
+from PIL import Image
 
 from styledg.data.images import Reading, UnreadableImage
 from styledg.runtime import files
@@ -217,10 +218,15 @@ def picture(root: Path, path: str, caption: str, reading: Reading) -> Picture:
         image = reading.picture(root / path)
     except UnreadableImage:
         return Picture(path, caption, None)
+    return Picture(path, caption, thumbnail(image))
+
+
+def thumbnail(image: Image.Image) -> str:
+    """Shrink the image in place, and return it as a data URL."""
     image.thumbnail(THUMBNAIL_SIZE)
     buffer = io.BytesIO()
     image.save(buffer, "JPEG", quality=80)
-    return Picture(path, caption, _data_url(buffer.getvalue(), "jpeg"))
+    return _data_url(buffer.getvalue(), "jpeg")
 
 
 def page(template: str, target: Path, **content: Any) -> None:

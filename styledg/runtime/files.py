@@ -21,7 +21,8 @@ from filelock import FileLock, Timeout
 
 from styledg.runtime.errors import UserError
 
-FORMAT = 1  # the version in every file that has a "format" key
+FORMAT = 1  # the version in every file that has a "format" key, except site files
+SITE_FORMAT = 2
 ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError)
 ZIP_SIGNATURE = b"PK\x03\x04"
 SPARE_BYTES = 50_000_000  # a cache leaves at least this much free on its disk
@@ -204,8 +205,13 @@ def read_npz(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is missing or damaged. Run tta.py again with {flags}.") from None
 
 
-def write_csv(path: Path, rows: Iterable[Sequence[Any]]) -> None:
+def write_csv(path: Path, rows: Iterable[Sequence[Any]], for_excel: bool = False) -> None:
+    """Excel misreads UTF-8 that has no byte-order mark, so a table that people fill in gets one where it matters."""
+    if for_excel:
+        rows = list(rows)
     with atomic(path, text=True) as file:
+        if for_excel and not all(str(cell).isascii() for row in rows for cell in row):
+            file.write("\ufeff")
         writer = csv.writer(file)
         for row in rows:
             writer.writerow([_escape_formula(cell) for cell in row])
@@ -224,6 +230,6 @@ def _known_format(path: Path, content: Any, fix: str) -> dict[str, Any]:
     """Return a file's content, once it is known to be a dictionary in the format that this version reads."""
     if not isinstance(content, dict):
         raise UserError(f"{path} is another kind of file. {fix}")
-    if content.get("format", FORMAT) != FORMAT:
-        raise UserError(f"{path} has format {content['format']}, and this styledg reads {FORMAT}. Update styledg.")
+    if content.get("format", FORMAT) not in (FORMAT, SITE_FORMAT if "site" in content else FORMAT):
+        raise UserError(f"{path} has format {content['format']}, which this styledg cannot read. Update styledg.")
     return content

@@ -97,7 +97,7 @@ def _executor_parameters(args: Namespace) -> dict[str, Any]:
     """The --slurm-* flags under submitit's names."""
     options = sbatch_options(args)
     minutes = args.slurm_time or MINUTES
-    import_path = shlex.quote(str(Path(__file__).parents[1]))
+    import_path = shlex.quote(str(Path(__file__).parents[2]))
     parameters = {
         "job_name": f"styledg-{Path(sys.argv[0]).stem}",
         "time": minutes,

@@ -1,61 +1,45 @@
-"""What one pass tells of each image of a site, and how that compares with the sources."""
+"""What one pass through the network tells of each image of a site. Everything after that pass works on these arrays."""
 
-from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 from tempfile import TemporaryFile
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from styledg.adapt import protocol
-from styledg.adapt.engine import Engine
-from styledg.adapt.profiles import Profile
-from styledg.adapt.views import Restyling, Views
+from styledg.data.images import Reading
+from styledg.runtime import files
 
-# By image: "embedding" (N, C) and "plain" (N, K); with a bank "distance" (N,). A start other than plain adds its own
-# probabilities under its name, and the embedding that they rest on as "varied".
-Evidence = dict[str, Any]  # tensors, or for the embeddings of a whole site OnDisk
+# By name, a row for each image. The values are tensors, or OnDisk for the embeddings of a whole site.
+#   embedding (N, C)   the network's embedding of the image as it is
+#   plain (N, K)       the head's probabilities for that embedding
+#   <start> (N, K)     the probabilities that the rule starts from, if those are not the plain ones
+#   varied (N, C)      the mean embedding behind the start "views" or "blend"
+#   variance (N,)      of a restyling mode's probabilities over the sources
+#   likeness (N,)      the mean cosine to the nearest training images
+#   far (N,)           whether the image's style is far from every source's
+#   empty (N,)         whether the frame is blank or noise
+#   span (N, 2)        for deep pixels: the darkest and brightest value, where 0 is black and 1 white; else NaN
+#   fingerprint (N, 8, 64)   as data/fingerprints.py codes a picture
+Arrays = Mapping[str, Any]
 
-BLENDED = (Restyling((0,)), Restyling((1,)))
-DISTANCE_STAGE = 1
-CHUNK = 1024  # images that are compared with others at once
-NEAREST = 5  # training images
-TAIL = 0.05  # an image is unlike the sources, or far from them, if only this share of source validation is more so
-DEVIATIONS = 1.4  # the fewest that mark under 10% of every development site
-DEVIATION_PER_MAD = 1.4826
-
-
-def other_start(engine: Engine) -> str:
-    """What there is beside the plain prediction. Restyling a transformer's tokens gains nothing."""
-    restyles = engine.bank is not None and engine.trained.family.pools_first
-    return "views" if engine.checkpoint.averaged_views else "blend" if restyles else "plain"
-
-
-def look(engine: Engine, views: Views, start: str = "plain") -> Evidence:
-    seen = {"embedding": views.features(), "plain": views.probs()}
-    if start == "views":
-        varied = [seen["embedding"], *map(views.varied_features, engine.checkpoint.averaged_views)]
-        seen |= {"varied": (mean := torch.stack(varied).mean(0)), start: views.probs(mean)}
-    elif start == "blend":
-        restyled = [views.restyled_features(how) for how in BLENDED]
-        seen["varied"] = torch.stack([seen["embedding"], *(own.mean(1) for own in restyled)]).mean(0)
-        seen[start] = torch.stack([seen["plain"], *(views.probs(own).mean(1) for own in restyled)]).mean(0)
-    return seen
+CHUNK = 1024  # images that are worked on at once
 
 
 class OnDisk:
     """Rows in a temporary file, so that memory does not grow with a site."""
 
     def __init__(self) -> None:
-        self.file, self.shape = TemporaryFile(), (0, 0)  # noqa: SIM115 (it lives as long as the rows)
+        self.file = TemporaryFile()  # noqa: SIM115 (it lives as long as the rows)
+        self.shape = (0, 0)
 
     def append(self, rows: np.ndarray) -> None:
         self.file.write(rows.tobytes())
-        self.shape = len(self) + len(rows), rows.shape[1]
+        self.file.flush()
+        self.shape = (len(self) + len(rows), rows.shape[1])
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -65,86 +49,79 @@ class OnDisk:
         return torch.as_tensor, (self[:],)
 
     def __getitem__(self, rows: Tensor | slice) -> Tensor:
-        self.file.flush()
         # Mapped for this call alone, or every page that was ever read would count as memory.
         mapped = np.memmap(self.file, np.float32, "r", shape=self.shape)
         return torch.tensor(mapped[rows.numpy() if isinstance(rows, Tensor) else rows])
 
 
-@dataclass
-class Look(protocol.Method):
-    """Gives no predictions, but leaves the evidence in `seen`."""
-
-    def start(self, engine: Engine) -> None:
-        super().start(engine)
-        self.embeddings: dict[str, OnDisk] = defaultdict(OnDisk)
-
-    def begins_with(self) -> str:
-        return "plain"
-
-    def __call__(self, views: Views) -> protocol.Outputs:
-        seen = look(self.engine, views, self.begins_with())
-        if self.engine.bank:
-            seen["distance"] = views.bank.distances(DISTANCE_STAGE, views.style(DISTANCE_STAGE)).amin(1)
-        for name in sorted(seen.keys() & {"embedding", "varied"}):
-            protocol.check_finite(own := protocol.host(seen.pop(name)), "the network")
-            self.embeddings[name].append(own)
-        return {name: protocol.host(values) for name, values in seen.items()}
-
-    def finish(self, outputs: protocol.Outputs) -> protocol.Outputs:
-        self.seen: Evidence = {name: torch.from_numpy(values) for name, values in outputs.items()} | self.embeddings
-        return {}
-
-
-@dataclass
-class WholeLook(Look):
-    """All that auto may use."""
-
-    def begins_with(self) -> str:
-        return other_start(self.engine)
+def select(arrays: Arrays, rows: Tensor | slice) -> dict[str, Tensor]:
+    return {name: values[rows] for name, values in arrays.items()}
 
 
 def in_chunks(compute: Callable[[slice], Tensor], count: int) -> Tensor:
     return torch.cat([compute(slice(start, start + CHUNK)) for start in range(0, count, CHUNK)])
 
 
-def rows(seen: Evidence, chosen: Tensor | slice) -> Evidence:
-    return {name: values[chosen] for name, values in seen.items()}
+@dataclass(frozen=True, eq=False)
+class Evidence:
+    """A row is a readable image. The rows are shuffled, so that any start of them is a random part of the site."""
 
+    arrays: Arrays
+    classes: list[str]
+    mode: str  # as a site file names it
+    start: str  # the name of the probabilities that the mode gave
+    names: list[str]
+    pixel_ids: list[str]  # digests of the pixels, which labels are bound to
+    groups: Mapping[str, str] = field(default_factory=dict)  # by name; an image without one is a group of its own
+    positions: list[int] = field(default_factory=list)  # each row's place among the images as they were given
+    unreadable: Mapping[str, str] = field(default_factory=dict)  # by name, why an image has no row
+    reading: Reading = Reading()
 
-def far_share(seen: Evidence, engine: Engine) -> float | None:
-    """Of the images, those whose style is far from every source's."""
-    bank = engine.bank
-    return float((seen["distance"] > bank.far_beyond(DISTANCE_STAGE, 1 - TAIL)).float().mean()) if bank else None
+    def __len__(self) -> int:
+        return len(self.names)
 
+    def subset(self, rows: Tensor) -> "Evidence":
+        """These rows as a site of their own."""
+        listed = rows.tolist()
+        return Evidence(
+            select(self.arrays, rows),
+            self.classes,
+            self.mode,
+            self.start,
+            names=[self.names[row] for row in listed],
+            pixel_ids=[self.pixel_ids[row] for row in listed],
+            groups=self.groups,
+            positions=list(range(len(listed))),
+            reading=self.reading,
+        )
 
-def likeness_at_once(embeddings: Tensor, profile: Profile) -> Tensor:
-    """Each image's mean cosine to its nearest training images."""
-    references = profile.directions.to(embeddings.device)
-    return (F.normalize(embeddings, dim=1) @ references.T).topk(min(NEAREST, len(references)), dim=1).values.mean(1)
+    def group_of(self, row: int) -> str:
+        return self.groups.get(self.names[row], self.names[row])
 
-
-def likeness(embeddings: Tensor, profile: Profile) -> Tensor:
-    return in_chunks(lambda at: likeness_at_once(embeddings[at], profile), len(embeddings))
-
-
-@dataclass(frozen=True)
-class Familiarity:
-    likeness: Tensor
-    unlike_below: float  # what is low for source validation
-    unfamiliar_below: float  # and for this site too, since a new style lowers the likeness of all its images
+    @cached_property
+    def units(self) -> Tensor:
+        """(N,): each row's unit, which is sampled and judged as one. A unit is known by the first row of its group."""
+        first_rows: dict[str, int] = {}
+        return torch.tensor([first_rows.setdefault(self.group_of(row), row) for row in range(len(self))])
 
     @property
-    def unfamiliar(self) -> Tensor:
-        return self.likeness < self.unfamiliar_below
+    def unit_name(self) -> str:
+        return "groups" if self.groups else "images"
 
+    def mean_by_group(self, values: Tensor) -> Tensor:
+        """Gives each row of (N, K) the mean of its group."""
+        if not self.groups:
+            return values
+        totals = torch.zeros_like(values).index_add_(0, self.units, values)
+        return totals[self.units] / self.units.bincount()[self.units, None]
 
-def familiarity(seen: Evidence, profile: Profile | None) -> Familiarity:
-    """Which images are unlike the training data in content, and not only in style. Without a profile, none."""
-    if profile is None:
-        return Familiarity(torch.zeros(len(seen["plain"])), -1.0, -1.0)
-    site, source = (likeness(own["embedding"], profile) for own in (seen, profile.validation))
-    both = torch.cat([site, source.quantile(torch.tensor([0.25, 0.5, 0.75]))])  # so that one image has a limit too
-    usual, deviation = both.median(), DEVIATION_PER_MAD * (both - both.median()).abs().median()
-    low = float(source.quantile(TAIL))
-    return Familiarity(site, low, min(low, float(usual - DEVIATIONS * deviation)))
+    def any_in_group(self, marks: Tensor) -> Tensor:
+        return torch.isin(self.units, self.units[marks])
+
+    @cached_property
+    def folder_id(self) -> str:
+        """Stays the same when files are renamed, and changes when an image or a group comes or goes."""
+        members: dict[int, list[str]] = {}
+        for unit, pixel_id in zip(self.units.tolist(), self.pixel_ids):
+            members.setdefault(unit, []).append(pixel_id)
+        return files.digest(sorted(map(sorted, members.values())))[:8]

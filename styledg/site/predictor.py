@@ -1,166 +1,261 @@
-"""A run folder put to work on new images: for Python, predict.py and export.py."""
+"""A run folder put to work on new images, from Python."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
-import torch
 from PIL import Image
-from torch import Tensor
 
-from styledg import models
-from styledg.adapt import banks, modes, profiles, protocol
-from styledg.adapt.engine import Engine
-from styledg.adapt.views import Views
-from styledg.data import deep_pixels
-from styledg.data.images import Given, Intensity, Reading
-from styledg.data.streams import Stream
-from styledg.runtime import devices, files, runs
-from styledg.runtime.errors import UserError, some, warn
-from styledg.runtime.settings import checked
-from styledg.site import auto, evidence, sites
-from styledg.site.auto import Affine, Rule
+from styledg.adapt import modes
+from styledg.data import table_files
+from styledg.data.image_lists import new_images
+from styledg.data.images import Given
+from styledg.runtime.errors import UserError, warn
+from styledg.runtime.runs import Record
+from styledg.site import explain, label_files, rounds, site_files
+from styledg.site.embed import Model, embed
 from styledg.site.evidence import Evidence
-from styledg.site.sites import Fit, Site
+from styledg.site.explain import Explanation
+from styledg.site.fit import Fitter, Policy
+from styledg.site.fitted import Site
+from styledg.site.label_words import meaning
+from styledg.site.labels import OTHER, Labels, Sample, for_whole_groups
+from styledg.site.opening import open_run
+from styledg.site.prediction_files import rows_of
+from styledg.site.sample import SAMPLE_SIZE, Sampler
+from styledg.site.shares import Shares
+from styledg.site.verdict import Verdict, assess, sampler_for
 
-FEW = 20  # images
+Images: TypeAlias = Given | Iterable[Given]  # one, several, a folder, or a table of paths and groups
+Groups: TypeAlias = Iterable[Any] | None  # a patient's id or None for each image
+GivenLabels: TypeAlias = Iterable[Any] | str | Path | None  # a class or None for each image, or files of labels
 
 
 class Predictor:
     """`Predictor(run)(images)` gives probabilities, with a row for each image and a column for each of `classes`.
 
-    Images are paths, PIL images, arrays or tensors. A mode that adapts, such as auto, takes each call's images as one
-    site. After `fit`, or with a `site` file, every image is answered on its own.
+    An image is a path, bytes, an open file, a PIL image, an array or a tensor. A mode that adapts, such as auto, takes
+    each call's images as one site. After `fit`, or with a `site` file, every image is answered on its own.
+
+    Only `fit` changes a predictor, so several threads may use one at the same time.
     """
 
     def __init__(
         self,
         run: str | Path,
-        mode: str | modes.Mode | None = None,
+        mode: str | None = None,
         device: str | None = None,
         intensity: str | None = None,
         site: str | Path | None = None,
         precision: str = "auto",
     ) -> None:
-        runs.need_model(run := Path(run))
-        self.run, place, extract = run, devices.pick(device), runs.extract_command(run)
-        self.site: Site | None
-        self.site, about = sites.load(Path(site), run) if site else (None, {})
-        self.chosen, mode = mode is not None, about.get("mode", mode or "plain")
-        self.mode = modes.parse(mode) if isinstance(mode, str) else mode
-        checkpoint = models.load_checkpoint(run / "model.pth", place)
-        self.method = self.mode.method(checkpoint.model)
-        if self.mode.is_constant(checkpoint.model):
-            raise UserError(f"{self.mode.name} is for tta.py's table alone. {modes.CONSTANT_NOTE} Try single_1.")
-        bank, profile = None, None
-        try:  # the verdict reads both in any mode
-            profile = profiles.load_profile(run, extract)
-            bank = banks.load(run, place, extract) if self.method.needs_bank or (run / "bank.pth").exists() else None
-        except UserError as error:
-            if self.method.needs_bank or self.method.needs_profile:
-                raise
-            warn(f"{self.mode.name} can do without it, but {error}")
-        self.engine, self.classes = Engine(checkpoint, bank, precision, profile), checkpoint.classes
-        intensity = checked("intensity", intensity, Intensity, "the images")
-        self.reading = Reading(**about["reading"]) if site else checkpoint.reading
-        self.reading = replace(self.reading, intensity=intensity or self.reading.intensity)
-        self.method.start(self.engine)
-
-    def stream(self, images: Sequence[Given], names: Sequence[str] = (), seed: int = 0) -> Stream:
-        """A few images cannot show their site's range of deep pixels, so they get the sources' if that holds them."""
-        stream = Stream(images, names, self.engine.image_size, self.reading, seed)
-        if stream.reading.found and not self.reading.found and len(images) < FEW and (self.run / "train.json").exists():
-            ranges = set(files.read_json(self.run / "train.json").get("intensity_by_domain", {}).values())
-            if len(ranges) == 1 and deep_pixels.holds(usual := ranges.pop(), stream.reading.found):
-                stream.reading = replace(stream.reading, found=usual)
-        return stream
-
-    def survey(self, stream: Stream, batch_size: int | None = None) -> tuple[Evidence, Rule, np.ndarray | None]:
-        """In the stream's order: the evidence, the rule that gives calibrated probabilities, the mode's uncertainty."""
-        looking = self.method if isinstance(self.method, auto.SiteMethod) else evidence.Look()
-        if self.site and looking is self.method:  # nothing is fitted again
-            looking = evidence.Look() if self.site.rule.start == "plain" else evidence.WholeLook()
-        name = self.site.rule.start if self.site else self.mode.name
-        methods = {"the network": looking} | ({} if isinstance(self.method, auto.SiteMethod) else {name: self.method})
-        size = self.mode.settings.get("batch_size") or batch_size or self.engine.batch_size
-        *_, found = protocol.drive(self.engine, methods, ((pixels, {}) for pixels in stream.batches(size))).values()
-        seen = looking.seen | ({name: torch.from_numpy(found["probs"])} if name in methods else {})
-        if isinstance(looking, auto.SiteMethod):
-            return seen, looking.unshared, found["uncertainty"]
-        rule = self.site.rule if self.site else self.calibrated()
-        if self.method.adapts and not self.site:  # source validation cannot show what its probabilities are worth here
-            rule = rule.then("calibration", auto.as_sure_as(replace(rule, start="plain")(seen), seen[name]))
-        return seen, rule, found.get("uncertainty")
-
-    def calibrated(self) -> Rule:
-        """For a mode that has seen no site."""
-        if isinstance(self.method, auto.SiteMethod):
-            return self.method.calibrated(self.method.begins_with())
-        return Rule(self.mode.name, {"calibration": Affine(self.engine.profile.power if self.engine.profile else 1.0)})
-
-    def answers(self, site: Site, views: Views) -> dict[str, Tensor]:
-        """By torch alone, for export."""
-        if isinstance(self.method, auto.SiteMethod):
-            seen = evidence.look(self.engine, views, site.rule.start)
-        else:
-            seen = evidence.look(self.engine, views) | {site.rule.start: self.method.frozen(views)}
-        z, profile = seen["embedding"], self.engine.profile
-        return site.answers(site.rule.at_once(seen), evidence.likeness_at_once(z, profile) if profile else 0 * z[:, 0])
+        if mode and site:
+            warn(f"the mode {mode} is not used, since the site file has its own")
+        site_file = Path(site) if site else None
+        # One attribute, so that a call never pairs a model with the site of another.
+        self._state = open_run(Path(run), modes.parse(mode or "plain"), site_file, device, intensity, precision)
+        self._fits_with_auto = not mode and not site
+        self._intensity = self._state[0].reading.intensity
+        self.classes: list[str] = self._state[0].classes
+        self.verdict: Verdict | None = None  # of the last fit
 
     @property
-    def shares(self) -> Tensor | None:
-        return self.method.shares if isinstance(self.method, auto.SiteMethod) else None
+    def site(self) -> Site | None:
+        return self._state[1]
 
-    def _surveyed(self, images: Any) -> tuple[Stream, Evidence, Rule]:
-        one = isinstance(images, str | os.PathLike | Image.Image) or getattr(images, "ndim", 4) < 4
-        stream = self.stream([images] if one else list(images))
-        seen, rule, _ = self.survey(stream)
-        for index, reason in stream.problems.items():
-            raise UserError(f"{stream.names[index]} is {reason}")
-        return stream, seen, rule
+    def __call__(self, images: Images) -> np.ndarray:
+        site, evidence = self._answering(images, None)
+        return site.rule(evidence.arrays).numpy()[np.argsort(evidence.positions)]
 
-    def __call__(self, images: Given | Iterable[Given]) -> np.ndarray:
-        stream, seen, rule = self._surveyed(images)
-        return (rule if self.site else rule.with_shares(seen, self.shares))(seen).numpy()[np.argsort(stream.order)]
+    def classify(self, images: Images, groups: Groups = None) -> list[Record]:
+        """For each image, its `prediction`, `probs`, `uncertainty`, `unfamiliar`, `review` and the `reason` for that.
 
-    def classify(self, images: Given | Iterable[Given]) -> list[runs.Record]:
-        """Each image's `prediction`, `unfamiliar` and `review` as predict.py gives them, by the site's thresholds."""
-        stream, seen, rule = self._surveyed(images)
-        own = evidence.familiarity(seen, self.engine.profile)
-        site = self.site or Site(rule.with_shares(seen, self.shares), own.unfamiliar_below)
-        site.need_single_images()
-        answers = {key: found.tolist() for key, found in site.answers(site.rule(seen), own.likeness).items()}
-        answers["prediction"] = [self.classes[k] for k in answers["prediction"]]
-        return [{key: found[row] for key, found in answers.items()} for row in np.argsort(stream.order)]
+        With groups, each image gets the answer of its group.
+        """
+        site, evidence = self._answering(images, groups)
+        answers = site.answer(evidence)
+        if evidence.groups:
+            answers = site.for_groups(answers, evidence)
+        rows = rows_of(answers, evidence, Labels(), bounded=False)
+        classified = []
+        for row in np.argsort(evidence.positions):
+            cells = rows[row]
+            answer = {name: cells[name] for name in ("prediction", "confidence", "uncertainty", "reason")}
+            answer |= {name: bool(cells[name]) for name in ("unfamiliar", "review")}
+            classified.append(answer | {"probs": answers.probs[row].tolist()})
+        return classified
 
-    def fit(self, images: Iterable[Given], labels: Sequence[str | None] | None = None) -> "Predictor":
-        """Adapt to a site once, with auto unless a mode was named. `labels` has a class or None for each image."""
-        if not self.chosen and not self.site:
-            device, precision = str(self.engine.device), self.engine.precision
-            vars(self).update(vars(Predictor(self.run, "auto", device, self.reading.intensity, precision=precision)))
-        self.need_fixed_form()
-        self.site, self.reading = None, replace(self.reading, found=self.engine.checkpoint.reading.found)
-        stream, seen, rule = self._surveyed(images)
-        given = [None] * len(stream.names) if labels is None else list(labels)
-        if len(given) != len(stream.names) or (any(given) and not set(given) & set(self.classes)):
-            raise UserError(f"labels needs an entry for each of the {len(stream.names)} images: None, or a class.")
-        if unknown := sorted(map(str, set(given) - {None, *self.classes})):
-            warn(f"the model lacks {some(unknown)}, whose images cannot correct it")
-        named = (given[index] for index in stream.order)
-        known = {row: self.classes.index(name) for row, name in enumerate(named) if name in self.classes}
-        self.site, self.reading = Fit(self.engine, seen, rule, sites.Wishes(self.shares), known).site(), stream.reading
+    def sample(self, images: Images, size: int = SAMPLE_SIZE, groups: Groups = None, seed: int = 0) -> list[int]:
+        """The places of random images to label. Passed as `sample` beside their labels, they measure the site."""
+        model, site = self._state if self.site else (self._fitting_model(), None)
+        evidence, _ = _embedded(model, site, images, groups, cached=site is None)
+        return [evidence.positions[row] for row in sampler_for(evidence, model.profile, site, seed).draw(size)]
+
+    def suggest(
+        self, images: Images, labels: GivenLabels, size: int = rounds.ROUND, groups: Groups = None
+    ) -> list[int]:
+        """The places of the images whose labels would teach most. They are no random sample, and measure nothing."""
+        model = self._fitting_model()
+        evidence, root = _embedded(model, None, images, groups, cached=True)
+        known = _as_labels(labels, (), root, sampler_for(evidence, model.profile))
+        fitter = Fitter(evidence, model.profile, Policy(model.methods()[0]))
+        return [evidence.positions[row] for row in rounds.most_instructive(fitter, known, size)]
+
+    def fit(
+        self,
+        images: Images,
+        labels: GivenLabels = None,
+        *,
+        sample: Sequence[int] | None = None,
+        groups: Groups = None,
+        class_shares: Shares = None,
+        reject: float | None = None,
+        max_error: float | None = None,
+        sensitivity: tuple[str, float] | None = None,
+        confidence: float = 0.95,
+    ) -> "Predictor":
+        """Adapt to a site once, with auto unless a mode was named. The options are predict.py's flags of those names.
+
+        `verdict` then holds what was measured and certified.
+        """
+        model = self._fitting_model()
+        model.need_fixed_form()
+        site_mode, _ = model.methods()
+        if class_shares is not None:
+            site_mode.class_shares = class_shares
+        if max_error and labels is None:
+            raise UserError("max_error needs labels. Label the images of `sample`, and pass both.")
+        policy = Policy(site_mode, reject, max_error, sensitivity, confidence)
+        evidence, root = _embedded(model, None, images, groups, cached=True)
+        known = _as_labels(labels, sample, root, sampler_for(evidence, model.profile))
+        site = Fitter(evidence, model.profile, policy).site(known)
+        self.verdict = assess(site, evidence, known, model.profile)
+        self._state = replace(model, reading=site.reading), site
         return self
 
-    def need_fixed_form(self) -> None:
-        if self.method.adapts and not isinstance(self.method, auto.SiteMethod):
-            raise UserError(f"{self.mode.name} changes with every image, so a site cannot keep it. Use the mode auto.")
+    def assess(
+        self,
+        images: Images,
+        labels: GivenLabels = None,
+        *,
+        sample: Sequence[int] | None = None,
+        groups: Groups = None,
+        confidence: float = 0.95,
+    ) -> Verdict:
+        """Whether these images differ from the fitted ones, and with labels how well the site does on them."""
+        model, site = self._state
+        if site is None:
+            raise UserError("no site has been fitted. Call fit, whose result is in `verdict`, or pass a site file.")
+        evidence, root = _embedded(model, site, images, groups, cached=False)
+        known = _as_labels(labels, sample, root, sampler_for(evidence, model.profile, site))
+        return assess(site, evidence, known, model.profile, confidence=confidence, in_service=True)
+
+    def drift(self, images: Images) -> Record:
+        """Whether a window of recent images differs from the fitted ones, as in predict.py's record."""
+        return self.assess(images).record()["drift"]
+
+    def explain(self, image: Given) -> Explanation:
+        """A heat map for one image's prediction, and the nearest training images."""
+        model = self._state[0]
+        model.need_fixed_form()
+        (one,), _, _, _ = _listed(image, None)
+        site, evidence = self._answering([one], None)
+        return explain.explain(model, replace(site, reading=evidence.reading), one, evidence.names[0])
 
     def save(self, path: str | Path) -> None:
-        if self.site is None:
+        model, site = self._state
+        if site is None:
             raise UserError("nothing has been fitted. Call fit first.")
-        mode = self.mode.name.partition("@")[0] if self.method.adapts else self.mode.name  # the rule has its settings
-        about = {"mode": mode, "run": sites.digests(self.run), "reading": vars(self.reading)}
-        self.site.save(Path(path), about)
+        site_files.save(site, Path(path), model.run)
+
+    def _fitting_model(self) -> Model:
+        """Without the range of deep pixels that an earlier site showed."""
+        model = self._state[0]
+        if self._fits_with_auto and model.mode.name != "auto":
+            model = model.in_mode(modes.parse("auto"))
+        return replace(model, reading=replace(model.engine.checkpoint.reading, intensity=self._intensity))
+
+    def _answering(self, images: Images, groups: Groups) -> tuple[Site, Evidence]:
+        """The fitted site, or one for these images alone."""
+        model, site = self._state
+        evidence, _ = _embedded(model, site, images, groups, cached=False)
+        return site or Fitter(evidence, model.profile, Policy(model.methods()[0])).site(Labels()), evidence
+
+
+def _listed(images: Any, groups: Groups) -> tuple[list[Any], list[str], Mapping[str, str], Path | None]:
+    """The images, their names, the groups by name, and the folder that the names start from if there is one."""
+    if isinstance(images, str | os.PathLike):
+        path = Path(images)
+        if path.is_dir() or path.suffix.lower() in table_files.SUFFIXES:
+            listed = new_images(path, ())
+            return listed.paths, listed.names, _by_name(groups, listed.names) or listed.groups, listed.root
+    is_one = isinstance(images, str | os.PathLike | bytes | bytearray | Image.Image) or hasattr(images, "read")
+    is_one = is_one or getattr(images, "ndim", None) in (2, 3)
+    given = [image.read() if hasattr(image, "read") else image for image in ([images] if is_one else images)]
+    names = [str(image) if isinstance(image, str | os.PathLike) else f"image {k}" for k, image in enumerate(given)]
+    return given, names, _by_name(groups, names), None
+
+
+def _is_missing(value: Any) -> bool:
+    """None, and the marks with which pandas fills a gap."""
+    return value is None or str(value) in ("nan", "<NA>")
+
+
+def _by_name(groups: Groups, names: Sequence[str]) -> dict[str, str]:
+    if groups is None:
+        return {}
+    listed = list(groups)
+    if len(listed) != len(names):
+        raise UserError(f"groups needs an entry for each of the {len(names)} images: None, or an id.")
+    return {name: f"group {group}" for name, group in zip(names, listed) if not _is_missing(group)}
+
+
+def _embedded(
+    model: Model, site: Site | None, images: Images, groups: Groups, cached: bool
+) -> tuple[Evidence, Path | None]:
+    given, names, groups_by_name, root = _listed(images, groups)
+    evidence = embed(model, given, names, groups_by_name, start=site.rule.start if site else None, cached=cached)
+    for name, reason in evidence.unreadable.items():
+        raise UserError(f"{name} is {reason}")
+    return evidence, root
+
+
+def _as_labels(given: GivenLabels, sample: Sequence[int] | None, root: Path | None, sampler: Sampler) -> Labels:
+    if given is None:
+        return Labels()
+    evidence = sampler.evidence
+    listed: list[Any] = [Path(given)] if isinstance(given, str | Path) else list(given)
+    if listed and all(isinstance(table, Path) for table in listed):
+        return label_files.read(listed, root or Path(), sampler)
+    if len(listed) != len(evidence):
+        raise UserError(f"labels needs an entry for each of the {len(evidence)} images: None, or a class.")
+
+    answers = {}
+    for row, position in enumerate(evidence.positions):
+        word = "" if _is_missing(listed[position]) else str(listed[position])
+        if answer := meaning(word, evidence.classes, f"image {position}"):
+            answers[row] = answer
+    if answers and not set(answers.values()) & set(evidence.classes):
+        raise UserError(
+            f"labels has no class that the model knows. Take them from: {', '.join(evidence.classes[:40])}."
+        )
+    for lacking in sorted({answer for answer in answers.values() if answer.startswith(OTHER)}):
+        warn(f"the model lacks {lacking.removeprefix(OTHER)}, whose images count as errors")
+    answers = for_whole_groups(answers, evidence)
+    drawn = sampler.recognised(answers) if sample is None else _stated_sample(sample, sampler)
+    return Labels(answers, drawn, not_measuring=len(sampler.learnt(sorted(answers))))
+
+
+def _stated_sample(positions: Sequence[int], sampler: Sampler) -> Sample:
+    evidence = sampler.evidence
+    unit_at = dict(zip(evidence.positions, evidence.units.tolist()))
+    if not set(positions) <= unit_at.keys():
+        raise UserError(
+            f"sample holds places among the images, from 0 to {len(evidence) - 1}. Pass what `sample` gave."
+        )
+    units = list(dict.fromkeys(unit_at[position] for position in positions))
+    learnt = sampler.learnt_units(units)
+    return Sample([unit for unit in units if unit not in learnt], drawn_from=sampler.unit_count)

@@ -27,6 +27,7 @@ def save_run(
         "settings": settings,
         "checkpoint": files.file_digest(folder / "model.pth"),
         "precision": precision,
+        "marks_site_files": True,  # as runtime/served_runs.py reads it
         **devices.provenance(device),
         **notes,
     }

@@ -3,6 +3,7 @@ import torch
 from support import RUN
 from torch.testing import assert_close
 
+from styledg import extract_stats
 from styledg.adapt import banks
 from styledg.training.style_statistics import MovingAverage
 
@@ -45,3 +46,9 @@ def test_a_missing_bank_or_checkpoint_gives_the_command_and_no_result(trained):
     assert "extract_stats.py" in error and "--test-domain snow --seed 42" in error
     assert "train.py" in trained.attempt("tta", "--test-domain", "fog").error
     assert not list(trained.folder.rglob("single_1.*"))
+
+
+@pytest.mark.parametrize("constant", ["REFERENCES", "COSTLY_REFERENCES", "VALIDATION_IMAGES"])
+def test_an_edited_constant_of_extract_stats_counts(trained, monkeypatch, constant):
+    monkeypatch.setattr(extract_stats, constant, 7)
+    assert f"{constant.lower()}: " in trained.attempt("extract_stats").error

@@ -12,8 +12,8 @@ from pretend_gpu import pretending
 from support import QUICK, RUN, Project, attempt, make_dataset, run, same_weights
 from test_segment import Street
 
-from styledg import Predictor, adapt, datasets, hooks, train
-from styledg.adapt import banks, modes
+from styledg import Predictor, datasets, hooks, train
+from styledg.adapt import banks, modes, restyling
 from styledg.data import batches
 from styledg.data.images import Reading
 from styledg.data.pixel_cache import ImageCache
@@ -200,7 +200,7 @@ def test_deterministic_runs_repeat_and_say_so(project, gpu):
 FAULTS = {  # the device, what is replaced and by what, and the words of the refusal
     "draws stay on the host": ("cuda", hooks, "_send", lambda draw, like: draw, "two devices"),
     "the bank stays on the host": ("cuda", banks.Bank, "to", lambda bank, device: bank, "two devices"),
-    "outputs go to NumPy as they are": ("cuda", adapt, "host", lambda x: x.float().numpy(), "NumPy"),
+    "outputs go to NumPy as they are": ("cuda", restyling, "host", lambda x: x.float().numpy(), "NumPy"),
     "statistics in float64": ("mps", hooks, "centre", lambda x: (x, x.double(), x), "float64"),
     "channels-last on MPS": ("mps", devices, "layout", lambda device: torch.channels_last, "channels-last"),
     "pinned memory on MPS": ("mps", batches, "to_device", lambda x, device: x.pin_memory().to(device), "pins"),

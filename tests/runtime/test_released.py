@@ -1,6 +1,7 @@
 """What each release wrote. tests/released/record.py made the recordings."""
 
 import csv
+import json
 import re
 import shutil
 import tarfile
@@ -102,9 +103,50 @@ def test_an_unfinished_moving_average_goes_on():
     assert averaged.module.weight.tolist() == [3, 4] and averaged.n_averaged == 1
 
 
-def test_it_still_reads_deep_pixels_from_0_to_65535(released, tmp_path):
+@pytest.mark.parametrize("revision", ["392bacb", "ce92033"])
+def test_it_still_reads_deep_pixels_from_0_to_65535(revision, tmp_path):
+    released = unpacked(revision, tmp_path)
     grey = np.asarray(Image.open(next(released.data.glob("snow/*/*"))).convert("L")) // 8
     Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / "deep.png")
     predictor = Predictor(released.folder / RUN)
     assert 4095 < 257 * int(grey.max()) < 8192
     assert_allclose(predictor(tmp_path / "deep.png"), predictor(grey), atol=1e-5)
+
+
+SITES = {
+    "reject": RUN,
+    "sensitivity": RUN,
+    "bounded": RUN,
+    "shares": RUN,
+    "views": "../../loose/probe/baseline/snow/seed42",
+}
+
+
+@pytest.mark.parametrize("name", SITES)
+def test_its_site_files_answer_as_before(name, tmp_path):
+    run_folder = unpacked("a6e2373", tmp_path).folder / SITES[name]
+    flags = ("--run", run_folder, "--images", tmp_path / "new_site", "--site", tmp_path / f"{name}.pth")
+    assert "must be fitted again to check for drift" in run("predict", *flags, "--csv", tmp_path / "now.csv").out
+    for then, now in zip(rows(tmp_path / f"{name}_served.csv"), rows(tmp_path / "now.csv"), strict=True):
+        for column, value in then.items():
+            is_number = column.startswith(("p_", "confidence", "uncertainty"))
+            assert float(now[column]) == pytest.approx(float(value), abs=1e-4) if is_number else now[column] == value
+
+
+def test_its_sample_still_measures_and_is_drawn_again(tmp_path):
+    flags = ("--run", unpacked("a6e2373", tmp_path).folder / RUN, "--images", tmp_path / "new_site")
+    run("predict", *flags, "--csv", tmp_path / "now.csv", "--labels", tmp_path / "to_label.csv")
+    assert json.loads((tmp_path / "now.csv.json").read_text())["measured"]["labels"] == 40
+    run("predict", *flags, "--csv", tmp_path / "now.csv", "--sample", tmp_path / "again.csv")
+    assert [row["path"] for row in rows(tmp_path / "again.csv")] == [
+        row["path"] for row in rows(tmp_path / "to_label.csv")
+    ]
+
+
+def test_training_again_does_not_end_its_site_files(tmp_path):
+    shapes = unpacked("a6e2373", tmp_path)
+    images = sorted(tmp_path.glob("new_site/*/*"))[::9]
+    before = Predictor(shapes.folder / RUN, site=tmp_path / "reject.pth")(images)
+    shapes.run("train", *FOLD, "--epochs", "1", "--overwrite")
+    shapes.run("extract_stats", *FOLD, "--overwrite")
+    assert np.array_equal(Predictor(shapes.folder / RUN, site=tmp_path / "reject.pth")(images), before)

@@ -1,5 +1,3 @@
-import csv
-import json
 import os
 import shutil
 import tracemalloc
@@ -9,28 +7,10 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 from PIL import Image
-from support import RUN, attempt, make_dataset, run
+from site_support import Site
+from support import make_dataset, run
 
 from styledg import models
-
-
-class Site:
-    """A run folder and new images, away from the training data."""
-
-    def __init__(self, trained, folder):
-        self.run = shutil.copytree(trained.folder / RUN, folder / "copied")
-        self.images, self.csv = shutil.copytree(trained.data / "snow", folder / "images"), folder / "out.csv"
-
-    def attempt(self, *flags):
-        return attempt("predict", "--run", self.run, "--images", self.images, "--csv", self.csv, *flags)
-
-    def predict(self, *flags):
-        outcome = self.attempt(*flags)
-        assert outcome.code == 0, outcome.err
-        return list(csv.DictReader(self.csv.read_text(encoding="utf-8").splitlines()))
-
-    def record(self):
-        return json.loads(self.csv.with_name("out.csv.json").read_text())
 
 
 @pytest.fixture
@@ -68,7 +48,8 @@ def test_training_on_every_domain(project, tmp_path):
 
 
 def test_reject_marks_the_least_certain(site):
-    rows = sorted(site.predict("--reject", "0.25"), key=lambda row: -float(row["uncertainty"]) - int(row["unfamiliar"]))
+    rows = site.predict("--reject", "0.25", "--mode", "plain")
+    rows.sort(key=lambda row: -float(row["uncertainty"]) - (row["reason"].replace("uncertain", "") != ""))
     assert [row["review"] for row in rows] == ["1"] * 6 + ["0"] * 18
     for wrong in ("20", "1/0", "half", "1e-999999999"):
         assert "share from 0 to 1" in site.attempt("--reject", wrong).error
@@ -90,7 +71,17 @@ def test_a_csv_that_someone_edited_is_not_lost(site):
     site.predict("--mode", "plain")
     site.csv.write_text(edited := site.csv.read_text() + "my notes")
     assert "--overwrite" in site.attempt().error and site.csv.read_text() == edited
-    assert len(site.predict("--overwrite")) == 24
+    assert len(site.predict("--overwrite")) == 24 and site.csv.with_name("out.kept1.csv").read_text() == edited
+
+
+@pytest.mark.parametrize("suffix", [".json", ".html"])
+def test_a_users_file_beside_the_csv_is_not_lost(site, suffix):
+    mine = site.csv.with_name("mine" + suffix)
+    mine.write_text('{"my": "notes"}')
+    assert str(mine) in site.attempt("--csv", mine.with_suffix("")).error
+    assert site.attempt("--csv", mine.with_suffix(""), "--overwrite").code == 0
+    assert mine.with_name("mine.kept1" + suffix).read_text() == '{"my": "notes"}'
+    assert "Only a site file" in site.attempt("--save-site", mine, "--overwrite").error
 
 
 def test_pixels_are_not_held_in_memory(site, tmp_path):

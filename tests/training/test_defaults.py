@@ -16,7 +16,7 @@ from styledg.data import copies
 from styledg.data.images import Reading
 from styledg.data.pixel_cache import ImageCache
 from styledg.runtime import files
-from styledg.site import evidence
+from styledg.site import familiarity
 from styledg.training import learning, probe
 
 
@@ -157,7 +157,7 @@ def test_a_view_that_hides_the_class_is_not_learnt_or_averaged(tmp_path):
 def test_auto_averages_the_views_and_few_images_get_them(project, monkeypatch):
     monkeypatch.setattr(probe, "VIEWED", 20)
     monkeypatch.setattr(probe, "VIEW_COST", 9)
-    monkeypatch.setattr(evidence, "DEVIATIONS", 1e6)  # every image is familiar
+    monkeypatch.setattr(familiarity, "DEVIATIONS", 1e6)  # every image is familiar
     project.preset, fold = "probe", ("--source-domain", "fog", "--test-domain", "snow")
     printed = project.run("train", *fold, "--backbone", "test_vit", "--weights", "none", "--image-size", "48").out
     assert "frozen stages for 16 images" in printed

@@ -253,3 +253,24 @@ def test_rates_fall_by_block_and_norms_are_spared_the_decay():
     ]
     assert [of[name]["lr"] for name in names] == [10, 1, 1, 0.25, 0.5**6]
     assert [of[name].get("weight_decay") for name in names] == [None, 0, None, 0, 0]
+
+
+def test_the_cache_tells_networks_apart_that_differ_only_in_their_arguments(project):
+    flags = (
+        "--test-domain",
+        "snow",
+        "--backbone",
+        "test_vit",
+        "--weights",
+        "none",
+        "--image-size",
+        "32",
+        "--overwrite",
+    )
+    probe = Project(project.data, project.out, "probe")
+    for arguments in ("act_layer=gelu", "act_layer=relu"):
+        probe.run("train", *flags, "--set", "views=false", f"backbone_args={arguments}")
+    probe.run("tta", "--mode", "plain")
+    saved, model = probe.npz("plain"), probe.model()
+    direct = model(model.normalise(probe.pixels(saved["paths"], 32))).softmax(1)
+    np.testing.assert_allclose(saved["probs"], direct.detach(), atol=1e-4)

@@ -1,0 +1,205 @@
+"""Several of predict.py's records side by side: each site over time, and two models on the same labels."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from itertools import combinations
+from pathlib import Path
+
+from styledg.report import render
+from styledg.report.render import Cell, Table
+from styledg.runtime import files
+from styledg.runtime.errors import UserError
+from styledg.runtime.runs import Record
+
+FEWEST_PAIRS = 10
+SIGNIFICANT = 0.05
+Z = 1.96  # of a 95% interval
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of predict.py or label.py."""
+
+    name: str  # of its predictions file, as it was given
+    record: Record
+    time: str
+
+    @property
+    def site(self) -> str:
+        """The site file, or without one the folder."""
+        digest = self.record["settings"].get("site")
+        if digest:
+            return f"{self.record.get('site_file', 'site file')} ({digest[:6]})"
+        return self.record.get("images", self.name)
+
+    @property
+    def review_rate(self) -> float | None:
+        return self.record["review"] / self.record["n"] if "review" in self.record else None
+
+    @property
+    def drift(self) -> str | None:
+        drift = self.record.get("drift")
+        if not drift:
+            return None
+        if drift["changed"] is None:
+            return "not tested"
+        return f"changed: {drift['kind']}" if drift["changed"] else "unchanged"
+
+    def outcomes(self) -> dict[tuple[str, str], bool]:
+        """By each measured picture and its label, whether the prediction was right."""
+        measured = self.record.get("measured", {})
+        cases = measured.get("cases")
+        if not cases:
+            return {}
+        classes = [*measured["by_class"], "another class"]  # whose number is -1
+        rows = zip(cases["pixels"], cases["truth"], cases["predicted"])
+        return {(pixels, classes[truth]): truth == predicted for pixels, truth, predicted in rows}
+
+
+def read(paths: Sequence[Path]) -> list[Call]:
+    """In the order of time. A predictions file stands for the record beside it."""
+    calls = []
+    for given in dict.fromkeys(paths):
+        path = given if given.suffix == ".json" else given.with_name(f"{given.name}.json")
+        fix = "Pass the files FILE.csv.json that predict.py wrote."
+        record = files.read_json(path, fix)
+        if not {"csv_digest", "settings", "n"} <= record.keys():
+            raise UserError(f"{path} is no record of predict.py. {fix}")
+        written = datetime.fromtimestamp(path.stat().st_mtime, timezone.utc).isoformat(timespec="seconds")
+        calls.append(Call(str(path.with_suffix("")), record, record.get("time", written)))
+    return sorted(calls, key=lambda call: call.time)
+
+
+def by_site(calls: Sequence[Call]) -> dict[str, list[Call]]:
+    sites = defaultdict(list)
+    for call in calls:
+        sites[call.site].append(call)
+    return sites
+
+
+def _percent(value: float, low: float, high: float) -> str:
+    return f"{value:.0%} ({low:.0%} to {high:.0%})"
+
+
+def over_time(calls: Sequence[Call]) -> Table:
+    rows: list[list[Cell]] = []
+    for site, of_site in by_site(calls).items():
+        for call in of_site:
+            measured = call.record.get("measured")
+            figures: list[Cell] = [None, None, None]
+            if measured:
+                balanced = measured["balanced_accuracy"]
+                figures = [
+                    measured["labels"],
+                    _percent(measured["accuracy"], measured["low"], measured["high"]),
+                    _percent(balanced["value"], balanced["low"], balanced["high"]),
+                ]
+            reviewed = None if call.review_rate is None else f"{call.review_rate:.0%}"
+            rows.append([site, call.name, call.time[:10], call.record["n"], *figures, reviewed, call.drift])
+    header = [
+        "site",
+        "predictions",
+        "date",
+        "images",
+        "labels",
+        "accuracy",
+        "balanced accuracy",
+        "review rate",
+        "drift",
+    ]
+    note = "An accuracy stands only where that call had a random sample of labels. The date is that of the call."
+    return Table("in_service", "Each site over time", header, rows, [note], needs="Labels, or --site")
+
+
+def paired(first: Call, second: Call) -> Record | None:
+    """McNemar's exact test on the pictures that both measured, with Agresti and Min's (2005) interval."""
+    from scipy.stats import binomtest
+
+    of_first = first.outcomes()
+    of_second = second.outcomes()
+    shared = of_first.keys() & of_second.keys()
+    if len(shared) < FEWEST_PAIRS:
+        return None
+    only_first = sum(of_first[case] and not of_second[case] for case in shared)
+    only_second = sum(of_second[case] and not of_first[case] for case in shared)
+    differing = only_first + only_second
+    padded = len(shared) + 2  # half a case is added to each of the four cells
+    centre = (only_second - only_first) / padded
+    reach = Z * math.sqrt(differing + 1 - padded * centre**2) / padded
+    return {
+        "first": first.name,
+        "second": second.name,
+        "labels": len(shared),
+        "only_first_right": only_first,
+        "only_second_right": only_second,
+        "gain": (only_second - only_first) / len(shared),
+        "low": max(-1, centre - reach),
+        "high": min(1, centre + reach),
+        "p": float(binomtest(only_second, differing).pvalue) if differing else 1.0,
+    }
+
+
+def comparison_table(comparisons: Sequence[Record]) -> Table:
+    rows: list[list[Cell]] = []
+    for pair in comparisons:
+        gain = f"{100 * pair['gain']:+.0f} ({100 * pair['low']:+.0f} to {100 * pair['high']:+.0f})"
+        better = "the second" if pair["gain"] > 0 else "the first"
+        finding = f"{better} is better" if pair["p"] < SIGNIFICANT else "the difference may be chance"
+        counts = [pair[name] for name in ("labels", "only_first_right", "only_second_right")]
+        rows.append([pair["first"], pair["second"], *counts, gain, f"{pair['p']:.2g}", finding])
+    header = ["first", "second", "labels", "only the first right", "only the second right"]
+    header += ["gain in points", "p", "finding"]
+    note = (
+        "Each pair is compared on the labels that both share, with a 95% interval. p is not adjusted for their number."
+    )
+    return Table("paired", "Two models on the same labels", header, rows, [note])
+
+
+def draw(calls: Sequence[Call], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    sites = by_site(calls)
+    figure = Figure((8, 2.6 * len(sites)), layout="constrained")
+    for axes, (site, of_site) in zip(figure.subplots(len(sites), squeeze=False)[:, 0], sites.items()):
+        for place, call in enumerate(of_site):
+            if measured := call.record.get("measured"):
+                reach = [
+                    [100 * (measured["accuracy"] - measured["low"])],
+                    [100 * (measured["high"] - measured["accuracy"])],
+                ]
+                axes.errorbar(place, 100 * measured["accuracy"], reach, fmt="o", color="#0072b2", label="accuracy")
+            if (call.drift or "").startswith("changed"):
+                axes.axvspan(place - 0.4, place + 0.4, color="#d55e00", alpha=0.15, label="changed since fitting")
+        rates = [math.nan if call.review_rate is None else 100 * call.review_rate for call in of_site]
+        axes.plot(rates, "s-", color="#555555", label="review rate")
+        names = [f"{Path(call.name).name}\n{call.time[:10]}" for call in of_site]
+        axes.set_xticks(range(len(of_site)), names, parse_math=False, rotation=0 if len(names) < 6 else 90)
+        axes.set(xlim=(-0.5, len(of_site) - 0.5), ylim=(0, 103), ylabel="%")
+        axes.set_title(site, parse_math=False)
+        handles, labels = axes.get_legend_handles_labels()
+        distinct = dict(zip(labels, handles))
+        axes.legend(distinct.values(), distinct, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    with files.atomic(path) as file:
+        figure.savefig(file, format="png", dpi=110)
+
+
+def write_report(paths: Sequence[Path], folder: Path, with_figure: bool) -> None:
+    calls = read(paths)
+    comparisons = [pair for first, second in combinations(calls, 2) if (pair := paired(first, second))]
+    tables = [over_time(calls)]
+    if comparisons:
+        tables.append(comparison_table(comparisons))
+    for table in tables:
+        render.save(table, folder / "tables")
+        print(render.terminal(table), end="\n\n")
+    figure = folder / "figures" / "in_service.png" if with_figure else None
+    if figure:
+        draw(calls, figure)
+    changed = [site for site, of_site in by_site(calls).items() if (of_site[-1].drift or "").startswith("changed")]
+    files.write_json(folder / "in_service.json", {"changed_at_last_call": changed, "comparisons": comparisons})
+    page = folder / "in_service.html"
+    render.page("in_service.html", page, title="Sites in service", changed=changed, tables=tables, figure=figure)
+    print(f"Page: {page}")

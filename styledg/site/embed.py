@@ -1,0 +1,212 @@
+"""The only step of a site that runs the network: from images to evidence."""
+
+import copy
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from styledg import models
+from styledg.adapt import banks, modes, profiles, protocol
+from styledg.adapt.engine import Engine
+from styledg.adapt.profiles import Profile
+from styledg.adapt.protocol import Method, Outputs
+from styledg.adapt.views import Batch, Restyling, Views
+from styledg.data import deep_pixels, faults, fingerprints
+from styledg.data.images import Given, Reading
+from styledg.data.streams import Stream
+from styledg.runtime import devices, files, runs
+from styledg.runtime.errors import UserError, warn
+from styledg.site import embedding_cache
+from styledg.site.auto import AfterMode, SiteMode
+from styledg.site.embedding_cache import EmbeddingCache
+from styledg.site.evidence import Evidence
+from styledg.site.familiarity import likeness, likeness_of_batch
+from styledg.site.looking import BLENDED, DISTANCE_STAGE, LookAt, look
+from styledg.training.stage_cache import EMBEDDING, Output, embedding_of
+
+FEW = 20  # images, which cannot show their site's range of deep pixels
+
+
+@dataclass(frozen=True)
+class Model:
+    """A run folder, opened for new images in one mode. Using it changes nothing in it."""
+
+    run: Path
+    engine: Engine
+    mode: modes.Mode
+    reading: Reading
+
+    @staticmethod
+    def open(run: Path, mode: modes.Mode, device: str | None = None, precision: str = "auto") -> "Model":
+        checkpoint = models.load_checkpoint(run / "model.pth", devices.pick(device))
+        return Model(run, Engine(checkpoint, None, precision), mode, checkpoint.reading).in_mode(mode)
+
+    def in_mode(self, mode: modes.Mode) -> "Model":
+        """With the bank and the profile. Every mode's verdict reads them, but only some modes cannot do without."""
+        method = mode.method(self.engine.trained)
+        if mode.is_constant(self.engine.trained):
+            raise UserError(f"{mode.name} is for tta.py's table alone. {modes.CONSTANT_NOTE} Try single_1.")
+        engine = copy.copy(self.engine)
+        extract = runs.extract_command(self.run)
+        try:
+            engine.profile = profiles.load_profile(self.run, extract)
+            if method.needs_bank or (self.run / "bank.pth").exists():
+                engine.bank = banks.load(self.run, engine.device, extract)
+        except UserError as error:
+            if method.needs_bank or method.needs_profile:
+                raise
+            warn(f"{mode.name} can do without it, but {error}")
+        method.start(engine)  # refuses settings that do not suit the run, before any image is read
+        return replace(self, engine=engine, mode=mode)
+
+    @property
+    def classes(self) -> list[str]:
+        return self.engine.classes
+
+    @property
+    def profile(self) -> Profile | None:
+        return self.engine.profile
+
+    def methods(self) -> tuple[SiteMode, Method | None]:
+        """Fresh ones: what fits a rule to the evidence, and the mode of the papers that runs before it, if any."""
+        method = self.mode.method(self.engine.trained)
+        if isinstance(method, SiteMode):
+            return method, None
+        return AfterMode(self.mode.name, method.adapts), method
+
+    def need_fixed_form(self) -> None:
+        _, method = self.methods()
+        if method and method.adapts:
+            raise UserError(f"{self.mode.name} changes with every image, so a site cannot keep it. Use the mode auto.")
+
+    def stream(self, images: Sequence[Given], names: Sequence[str] = (), seed: int = 0) -> Stream:
+        """A few images cannot show their site's range of deep pixels, so they get the sources' if that holds them."""
+        stream = Stream(images, names, self.engine.image_size, self.reading, seed)
+        shown = stream.reading.found
+        if self.reading.found or self.reading.intensity:
+            return stream
+        if shown and len(images) < FEW:
+            usual = self._range_of_sources()
+            if usual and deep_pixels.holds(usual, shown):
+                stream.reading = replace(stream.reading, found=usual)
+        elif not shown and any(isinstance(image, np.ndarray | Tensor) for image in images):
+            stream.reading = replace(stream.reading, found=self._range_of_sources())  # arrays never show a range
+        return stream
+
+    def _range_of_sources(self) -> str | None:
+        if not (self.run / "train.json").exists():
+            return None
+        ranges = set(files.read_json(self.run / "train.json").get("intensity_by_domain", {}).values())
+        return ranges.pop() if len(ranges) == 1 else None
+
+
+def embed(
+    model: Model,
+    images: Sequence[Given],
+    names: Sequence[str] = (),
+    groups: Mapping[str, str] | None = None,
+    *,
+    seed: int = 0,
+    batch_size: int | None = None,
+    start: str | None = None,
+    cached: bool = True,
+    method: Method | None = None,
+) -> Evidence:
+    """Look at every image once. With `cached`, only images that no earlier call has seen pass through the network.
+
+    `start` is that of a rule which is already fitted, and spares the passes that it does not read. A caller that wants
+    a mode of the papers as it is after the last image passes its own `method`.
+    """
+    engine = model.engine
+    site_mode, fresh_method = model.methods()
+    method = method or fresh_method
+    start = start or site_mode.start_name(engine)
+    stream = model.stream(images, names, seed)
+    cache = _open_cache(model, start) if cached else None
+    recorder = _Recorder(start, cache, method)
+    running: dict[str, Method] = {"the network": recorder}
+    if method:
+        running[start] = method
+    size = model.mode.settings.get("batch_size") or batch_size or engine.batch_size
+
+    def batches() -> Iterator[Batch]:
+        for pixels in stream.batches(size):
+            yield pixels, cache.stored(pixels) if cache else {}
+
+    outputs = protocol.drive(engine, running, batches())
+    arrays = recorder.arrays
+    if method:
+        arrays[start] = torch.from_numpy(outputs[start]["probs"])
+    facts = [stream.facts[index] for index in stream.readable]
+    arrays["empty"] |= torch.tensor([one.is_noise for one in facts])
+    arrays["likeness"] = likeness(arrays["embedding"], model.profile)
+    arrays["span"] = torch.tensor([one.span for one in facts])
+    return Evidence(
+        arrays,
+        model.classes,
+        model.mode.name if method else model.mode.name.partition("@")[0],  # a fitted rule has a site mode's settings
+        start,
+        names=[stream.names[index] for index in stream.readable],
+        pixel_ids=[one.pixel_id for one in facts],
+        groups=groups or {},
+        positions=stream.readable,
+        unreadable={stream.names[index]: reason for index, reason in sorted(stream.problems.items())},
+        reading=stream.reading,
+    )
+
+
+def arrays_of_batch(model: Model, start: str, method: Method | None, views: Views) -> dict[str, Tensor]:
+    """One batch's evidence by torch alone, for exports and explanations. A started `method` is held fixed."""
+    arrays = look(model.engine, views, start)
+    if method:
+        arrays[start] = method.frozen(views)
+        if (variance := method.variance(views)) is not None:
+            arrays["variance"] = variance
+    embeddings = arrays["embedding"]
+    arrays["likeness"] = likeness_of_batch(embeddings, model.profile) if model.profile else 0 * embeddings[:, 0]
+    arrays["empty"] = faults.is_blank(views.pixels) | faults.is_noise(views.pixels)
+    return arrays
+
+
+class _Recorder(LookAt):
+    """Also notes what the pixels themselves show, and fills the cache."""
+
+    def __init__(self, start: str, cache: EmbeddingCache | None, method: Method | None) -> None:
+        super().__init__(start)
+        self.cache = cache
+        self.method = method
+
+    def __call__(self, views: Views) -> Outputs:
+        outputs = super().__call__(views)
+        if self.cache:
+            self.cache.remember(views)
+        variance = self.method.variance(views) if self.method else None
+        if variance is not None:
+            outputs["variance"] = protocol.host(variance)
+        pixels = views.pixels.cpu()
+        with devices.autocast(pixels.device, "fp32"):
+            outputs["fingerprint"] = fingerprints.in_every_position(pixels).numpy()
+        outputs["empty"] = faults.is_blank(pixels).numpy()
+        return outputs
+
+
+def _open_cache(model: Model, start: str) -> EmbeddingCache:
+    """For all that this start reads of the network. Whatever else a mode asks of `Views` comes from the pixels."""
+    engine = model.engine
+    wanted: dict[Hashable, Callable[[Views], Tensor]] = {EMBEDDING: Views.features}
+    if engine.bank:
+        wanted[Output("style", DISTANCE_STAGE)] = partial(Views.style, stage=DISTANCE_STAGE)
+    if start == "views":
+        for view in engine.checkpoint.averaged_views:
+            wanted[embedding_of(view)] = partial(Views.varied_features, view=view)
+    restylings = list(BLENDED) if start == "blend" else []
+    if model.mode.style:
+        restylings.append(Restyling.named(model.mode.style, model.mode.settings["strength"]))
+    for how in restylings:
+        wanted[how] = partial(Views.restyled_features, how=how)
+    return EmbeddingCache(embedding_cache.folder_for(model.run), engine, wanted, restylings)

@@ -1,0 +1,137 @@
+"""A fitted site: the rule and the thresholds with which each image is answered on its own."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from styledg.data.images import Reading
+from styledg.runtime.errors import UserError
+from styledg.runtime.runs import Record
+from styledg.site.evidence import Arrays, Evidence
+from styledg.site.steps import Rule
+
+NEVER = 2.0  # no uncertainty or probability is above it
+CLIPPED_BY = 0.1  # of the range of deep pixels, by which an image may reach beyond black or white
+DIM = 0.25  # of that range; an image that stays under it has two bits fewer
+
+# Why an image is marked for review, as the column `reason` says it.
+EMPTY = "blank or noise"
+CLIPPED = "beyond the site's range of pixel values"
+TOO_DIM = "far under the site's range of pixel values"
+UNFAMILIAR = "unlike the other images"
+DISPUTED = "the two readings differ"
+UNCERTAIN = "uncertain"
+
+
+def one_minus_top(probs: Tensor) -> Tensor:
+    """As the sum of the others, which still ranks images whose top probability rounds to 1."""
+    return probs.topk(probs.shape[1], dim=1).values[:, 1:].sum(1)
+
+
+@dataclass(frozen=True)
+class Answers:
+    """A row for each row of the evidence."""
+
+    probs: Tensor
+    prediction: Tensor
+    uncertainty: Tensor
+    marks: Mapping[str, Tensor]  # by reason, the images to review
+
+    @property
+    def unfamiliar(self) -> Tensor:
+        return self.marks[UNFAMILIAR] | self.marks[EMPTY]
+
+    @property
+    def review(self) -> Tensor:
+        return torch.stack(list(self.marks.values())).any(0)
+
+
+@dataclass(frozen=True)
+class Site:
+    rule: Rule
+    mode: str = "plain"  # whose evidence the rule reads
+    reading: Reading = Reading()
+
+    # What is predicted.
+    favoured: tuple[int, float] | None = None  # a class, and the probability from which it is named
+    of_groups: bool = False  # `favoured` and `review_above` hold for the mean of a group's images
+
+    # What is marked for review.
+    uncertainty: Literal["top", "variance", "threshold"] = "top"
+    review_above: float = NEVER
+    unfamiliar_below: float = -1.0  # in likeness
+    typical_likeness: float = NEVER  # from here up, a blank frame is like the training images, and so no fault
+    dim_below: float = DIM
+    second_reading: Rule | None = None  # marks the images that it classifies otherwise
+
+    # What was known when it was fitted.
+    notes: Record = field(default_factory=dict)  # the mode's
+    measured: Record | None = None
+    certificate: Record | None = None
+    operating_point: Record | None = None
+    taught_by: Tensor | None = None  # the fingerprints of the labelled images; None in a file that does not say
+    reference: Mapping[str, Tensor] | None = None  # images as they were, for the check for drift
+
+    def decide(self, probs: Tensor) -> Tensor:
+        if self.favoured is None:
+            return probs.argmax(1)
+        favoured, threshold = self.favoured
+        is_favoured = torch.arange(probs.shape[1]) == favoured
+        first_or_last = torch.where(probs >= threshold, NEVER, -1.0)
+        return torch.where(is_favoured, first_or_last, probs).argmax(1)
+
+    def uncertainty_of(self, probs: Tensor) -> Tensor:
+        if self.uncertainty == "threshold" and self.favoured:
+            # Scale the class's odds so that its threshold becomes an even chance.
+            favoured, threshold = self.favoured
+            threshold = min(max(threshold, 1e-6), 1 - 1e-6)
+            scaled = torch.where(torch.arange(probs.shape[1]) == favoured, probs * (1 - threshold) / threshold, probs)
+            probs = scaled / scaled.sum(1, keepdim=True)
+        return one_minus_top(probs)
+
+    def answers_from(self, arrays: Arrays, probs: Tensor, second_probs: Tensor | None = None) -> Answers:
+        """By torch alone, so that exports can trace it."""
+        prediction = self.decide(probs)
+        uncertainty = arrays["variance"] if self.uncertainty == "variance" else self.uncertainty_of(probs)
+        marks = {EMPTY: arrays["empty"] & (arrays["likeness"] < self.typical_likeness)}
+        if "span" in arrays and not self.reading.intensity:  # a range that the user has set may clip on purpose
+            darkest, brightest = arrays["span"].unbind(1)
+            marks[CLIPPED] = (darkest < -CLIPPED_BY) | (brightest > 1 + CLIPPED_BY)
+            marks[TOO_DIM] = brightest < self.dim_below
+        marks[UNFAMILIAR] = arrays["likeness"] < self.unfamiliar_below
+        if second_probs is not None:
+            marks[DISPUTED] = second_probs.argmax(1) != probs.argmax(1)
+        marks[UNCERTAIN] = uncertainty > self.review_above
+        return Answers(probs, prediction, uncertainty, marks)
+
+    def answer(self, evidence: Evidence) -> Answers:
+        """For each image. Where the thresholds hold for groups, an image is marked with its group."""
+        if not evidence.groups:
+            self.need_single_images()
+        arrays = evidence.arrays
+        second_probs = self.second_reading(arrays) if self.second_reading else None
+        answers = self.answers_from(arrays, self.rule(arrays), second_probs)
+        if self.of_groups:
+            return Answers(
+                answers.probs, answers.prediction, answers.uncertainty, self.for_groups(answers, evidence).marks
+            )
+        return answers
+
+    def for_groups(self, answers: Answers, evidence: Evidence) -> Answers:
+        """Gives each row its group's answer: the mean of the probabilities, and the marks of all of its images."""
+        probs = evidence.mean_by_group(answers.probs)
+        uncertainty = self.uncertainty_of(probs)
+        marks = {reason: evidence.any_in_group(marked) for reason, marked in answers.marks.items()}
+        if self.uncertainty != "variance":
+            marks[UNCERTAIN] = uncertainty > self.review_above
+        return Answers(probs, self.decide(probs), uncertainty, marks)
+
+    def need_single_images(self) -> None:
+        if self.of_groups:
+            raise UserError(
+                "this site's --max-error or --sensitivity holds for whole groups. Give predict.py a table of path and "
+                "group, or fit the site without groups."
+            )

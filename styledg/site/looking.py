@@ -1,0 +1,82 @@
+"""What the network is asked about each batch of a site's images."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from styledg.adapt.engine import Engine
+from styledg.adapt.protocol import Method, Outputs, check_finite, host
+from styledg.adapt.views import Restyling, Views
+from styledg.site.evidence import OnDisk
+
+BLENDED = (Restyling((0,)), Restyling((1,)))
+DISTANCE_STAGE = 1
+FAR_QUANTILE = 0.95  # an image is far in style if it is farther from the sources than this share of source validation
+
+
+def richest_start(engine: Engine) -> str:
+    """What auto can start from on this run. Restyling a transformer's tokens gains nothing."""
+    if engine.checkpoint.averaged_views:
+        return "views"
+    if engine.bank is not None and engine.trained.family.pools_first:
+        return "blend"
+    return "plain"
+
+
+def look(engine: Engine, views: Views, start: str) -> dict[str, Tensor]:
+    """The plain embedding and probabilities, and those of the start "views" or "blend". Exports trace this."""
+    arrays = {"embedding": views.features(), "plain": views.probs()}
+    if start == "views":
+        varied = [views.varied_features(name) for name in engine.checkpoint.averaged_views]
+        arrays["varied"] = torch.stack([arrays["embedding"], *varied]).mean(0)
+        arrays["views"] = views.probs(arrays["varied"])
+    elif start == "blend":
+        restyled = [views.restyled_features(how) for how in BLENDED]  # each (B, sources, C)
+        embeddings = [features.mean(1) for features in restyled]
+        probs = [views.probs(features).mean(1) for features in restyled]
+        arrays["varied"] = torch.stack([arrays["embedding"], *embeddings]).mean(0)
+        arrays["blend"] = torch.stack([arrays["plain"], *probs]).mean(0)
+    return arrays
+
+
+@dataclass
+class Look(Method):
+    """Runs over a stream as a mode does, but gives no predictions. It leaves the evidence in `arrays`."""
+
+    def start(self, engine: Engine) -> None:
+        super().start(engine)
+        self.embeddings: dict[str, OnDisk] = defaultdict(OnDisk)
+
+    def start_name(self, engine: Engine) -> str:
+        return "plain"
+
+    def __call__(self, views: Views) -> Outputs:
+        outputs = {
+            name: host(values) for name, values in look(self.engine, views, self.start_name(self.engine)).items()
+        }
+        for name in ("embedding", "varied"):
+            if name in outputs:
+                check_finite(outputs[name], "the network")
+                self.embeddings[name].append(outputs.pop(name))
+        if self.engine.bank:
+            distance = views.bank.distances(DISTANCE_STAGE, views.style(DISTANCE_STAGE)).amin(1)
+            outputs["far"] = host(distance) > views.bank.far_beyond(DISTANCE_STAGE, FAR_QUANTILE)
+        return outputs
+
+    def finish(self, outputs: Outputs) -> Outputs:
+        self.arrays: dict[str, Any] = {name: torch.from_numpy(values) for name, values in outputs.items()}
+        self.arrays |= self.embeddings
+        return {}
+
+
+class LookAt(Look):
+    """For a start that is already known."""
+
+    def __init__(self, start: str) -> None:
+        self.known_start = start
+
+    def start_name(self, engine: Engine) -> str:
+        return self.known_start
