@@ -12,6 +12,7 @@ STAGES = {
     "tta": "evaluate on held-out domains",
     "analyze": "tables, statistics, figures and the report",
     "predict": "classify unlabelled images",
+    "label": "label a new site in the browser",
     "export": "write a run as an ONNX or torch.export file",
     "segment": "the segmentation experiment",
     "retrieve": "the retrieval experiment, or a search of a folder",

@@ -1,0 +1,1 @@
+"""The page on which a person labels a site: its session, its server and its static files."""
