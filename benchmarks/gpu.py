@@ -89,7 +89,7 @@ def inper18_steps(args: argparse.Namespace) -> Steps:
 def all_steps(args: argparse.Namespace) -> Steps:
     steps = {}
     if "tests" in args.part:
-        steps["tests"] = ["-m", "pytest", "-q", "-n", "auto", "tests/test_gpu.py"]
+        steps["tests"] = ["-m", "pytest", "-q", "-n", "auto", "tests/runtime/test_gpu.py"]
     if "speed" in args.part:
         for name, benchmark in SPEED.items():
             flags = benchmark.rehearsal_flags if args.rehearse else benchmark.flags

@@ -1,0 +1,66 @@
+"""What the benchmarks of new sites share: the development sets, and each direction's model and embedded target."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import common  # noqa: F401 (puts the repository on the path)
+import numpy as np
+
+from styledg import extract_stats, selection, train, tta
+from styledg.adapt import modes
+from styledg.site.embed import Model, embed
+from styledg.site.evidence import Evidence
+
+ROOT = Path(os.environ.get("DATA_ROOT", "data"))
+MEDICAL = ["BloodCells", "BreastUltrasound", "Colon", "Cervix"]
+# By name: the folder, and what training leaves out.
+DATA = {
+    **{name: (name, []) for name in MEDICAL},
+    "Office31": ("Office31", []),
+    "PACS-3": ("PACS", ["sketch"]),
+    "PACS-2": ("PACS", ["sketch", "elephant", "giraffe", "guitar", "house", "person"]),  # dogs and horses
+}
+
+
+@dataclass(frozen=True)
+class Direction:
+    """A model, and the images of the site that it has not seen."""
+
+    target: str
+    model: Model
+    paths: list[Path]
+    labels: list[str]
+
+    def embedded(self) -> tuple[Evidence, np.ndarray]:
+        """The evidence, and each of its rows' class."""
+        evidence = embed(self.model, self.paths, [str(number) for number in range(len(self.paths))])
+        numbers = {name: number for number, name in enumerate(evidence.classes)}
+        return evidence, np.array([numbers.get(self.labels[position], -1) for position in evidence.positions])
+
+
+def directions(name: str, preset: str, out: Path, mode: str = "auto") -> Iterator[Direction]:
+    """Trains what is missing. Target images that have a copy in the sources are left out."""
+    folder, left_out = DATA[name]
+    flags = [
+        "--dataset",
+        str(ROOT / folder),
+        "--out",
+        str(out / "two" if name == "PACS-2" else out),
+        "--preset",
+        preset,
+    ]
+    if left_out:
+        flags += ["--exclude", *left_out]
+    for stage in (train, extract_stats):
+        args = stage.get_parser().parse_args(flags)
+        stage.main(args)
+    experiment = selection.open_experiment(args)
+    cache = selection.open_trained_data(args, experiment)
+    for run in selection.trained_runs(args, experiment, cache.dataset):
+        images = tta.open_fold(run, cache).target
+        paths = [cache.dataset.root / image.path for image in images]
+        yield Direction(
+            run.test_domain, Model.open(run.folder, modes.parse(mode)), paths, [image.label for image in images]
+        )
