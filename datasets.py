@@ -1,11 +1,10 @@
 """A data set as a listing: its domains, classes and files in any of the usual layouts, and its splits.
 
 A split puts each path into a part: train, val, or test for a path that training does not use.
-A tie maps paths to values, such as their patient. Paths with the same value must not be split apart.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Protocol
@@ -14,12 +13,11 @@ from styledg.data import catalog, layouts, manifest, table_files
 from styledg.data.catalog import Known, plain_name
 from styledg.data.finding import has_images, subfolders
 from styledg.data.layouts import LAYOUT, NO_DOMAIN, Dataset, Sample, file_name
+from styledg.data.ties import Grouping, Reason, Tie
 from styledg.runtime.errors import UserError, some, warn
 from styledg.runtime.files import digest
 
 VALIDATION_SHARE = 0.2
-
-Ties = Sequence[Mapping[str, str]]
 
 
 class Listed(Protocol):
@@ -72,7 +70,8 @@ def scan(folder: Path, known: Known | None = None, exclude: Sequence[str] = (), 
     if columns:
         raise UserError(f"--columns is for a table, and {folder} is a folder. Pass the table as --dataset.")
     dataset = layouts.read_folders(folder, known, exclude)
-    return replace(dataset, groups=dataset.groups | manifest.groups_beside(dataset))
+    manifest.refuse_other_labels_beside(dataset, exclude)
+    return replace(dataset, groups=dataset.groups | manifest.groups_beside(dataset, exclude))
 
 
 def _quota(count: int) -> int:
@@ -99,35 +98,31 @@ def stratified_validation(samples: Iterable[Sample]) -> set[str]:
     return validation
 
 
-def _tied_units(paths: Iterable[str], ties: Ties) -> list[list[str]]:
-    """Return the sets of paths that share a value in any of `ties`, directly or through others, shuffled."""
+def _units(paths: Iterable[str], group_of: Mapping[str, str]) -> list[list[str]]:
+    """Return the paths in their groups, shuffled. A path without a group is alone."""
+    members = defaultdict(list)
+    for path in sorted(paths):
+        members[group_of.get(path) or (path,)].append(path)
+    return sorted(members.values(), key=lambda unit: min(_shuffle_key(path) for path in unit))
+
+
+def tied_to(first: Sequence[str], second: Sequence[str], ties: Iterable[Tie]) -> list[str]:
+    """Return the paths of `second` that are tied to one of `first`, directly or through others."""
     from scipy.cluster.hierarchy import DisjointSet
 
-    tied = DisjointSet(paths)
+    tied = DisjointSet([*first, *second])
     for tie in ties:
-        first_with_value: dict[str, str] = {}
-        for path in tied:
-            if path in tie:
-                first = first_with_value.setdefault(tie[path], path)
-                tied.merge(path, first)
-    units = [sorted(subset) for subset in tied.subsets()]
-    return sorted(units, key=lambda unit: min(_shuffle_key(path) for path in unit))
+        paths = [path for path in tie.paths if path in tied]
+        for path in paths[1:]:
+            tied.merge(paths[0], path)
+    reached = {tied[path] for path in first}
+    return sorted(path for path in second if tied[path] in reached)
 
 
-def tied_to(first: Sequence[str], second: Sequence[str], ties: Ties) -> list[str]:
-    """Return the paths of `second` that are tied to one of `first`."""
-    first_paths = set(first)
-    tied: list[str] = []
-    for unit in _tied_units([*first, *second], ties):
-        if first_paths.intersection(unit):
-            tied.extend(path for path in unit if path not in first_paths)
-    return sorted(tied)
+def grouped_validation(strata: Mapping[str, Hashable], group_of: Mapping[str, str]) -> set[str]:
+    """Choose about a fifth of each stratum, keeping each group whole. `strata` gives each path's stratum.
 
-
-def grouped_validation(strata: Mapping[str, Hashable], ties: Ties) -> set[str]:
-    """Choose about a fifth of each stratum, keeping tied paths together. `strata` gives each path's stratum.
-
-    Without ties this is `stratified_validation`. No stratum loses its last training image.
+    Without groups this is `stratified_validation`. No stratum loses its last training image.
     """
     sizes = Counter(strata.values())
     taken: Counter[Hashable] = Counter()  # the validation images so far, by stratum
@@ -151,7 +146,7 @@ def grouped_validation(strata: Mapping[str, Hashable], ties: Ties) -> set[str]:
             validation.update(unit)
             taken.update(counts)
 
-    units = _tied_units(strata, ties)
+    units = _units(strata, group_of)
     for unit in units:
         if brings_quotas_nearer(unit):
             take_if_training_remains(unit)
@@ -193,7 +188,7 @@ def is_published(dataset: Dataset, split: str) -> bool:
 
 
 def divide(
-    dataset: Dataset, images: Sequence[Listed], split: str, find_twins: Callable[[], Mapping[str, str]]
+    dataset: Dataset, images: Sequence[Listed], split: str, grouping: Grouping
 ) -> tuple[str, dict[str, str], list[str]]:
     """Return the split that applies, each path's part in it, and notes on it for the user."""
     official = _official_paths(dataset, images) if split == "official" else None
@@ -202,8 +197,6 @@ def divide(
             return split, _parts_with_validation(images, official), []
         return "stratified", _parts_with_validation(images, _stratified_paths(images)), []
 
-    twins = find_twins()
-    ties = [dataset.groups, twins]
     if dataset.honours_parts(split):
         split = "given"
         parts = _given_parts(dataset, images)
@@ -214,16 +207,18 @@ def divide(
         parts = {image.path: "train" for image in images}
     if "val" not in parts.values():
         strata = {image.path: (image.domain, image.label) for image in images if parts[image.path] == "train"}
-        for path in grouped_validation(strata, ties):
+        for path in grouped_validation(strata, grouping.group_of):
             parts[path] = "val"
 
     notes = []
-    leaked = _leaked_validation(parts, ties)
+    leaked = [] if split == "grouped" else _leaked_validation(parts, grouping.certain().group_of)
     for path in leaked:
         parts[path] = "test"
     if leaked:
-        notes.append(f"{len(leaked)} validation images have a copy or their group in training, and are left out")
-    conflicts = _label_conflicts(images, twins)
+        notes.append(
+            f"{len(leaked)} validation images have a copy, an overlap or their group in training, and are left out"
+        )
+    conflicts = [" = ".join(paths) for paths in label_conflicts(grouping)]
     if conflicts:
         notes.append(f"{len(conflicts)} pictures have copies with different labels ({some(conflicts, 2)}); check them")
     return split, parts, notes
@@ -262,17 +257,15 @@ def _given_parts(dataset: Dataset, images: Sequence[Listed]) -> dict[str, str]:
     return {image.path: dataset.parts.get(image.path, "train") for image in images}
 
 
-def _leaked_validation(parts: Mapping[str, str], ties: Ties) -> list[str]:
-    """Return the validation paths that are tied to a training path."""
-    train = [path for path, part in parts.items() if part == "train"]
-    val = [path for path, part in parts.items() if part == "val"]
-    return tied_to(train, val, ties)
+def _leaked_validation(parts: Mapping[str, str], group_of: Mapping[str, str]) -> list[str]:
+    """Return the validation paths whose group also has a training path."""
+    trained = {group_of[path] for path, part in parts.items() if part == "train"}
+    return [path for path, part in parts.items() if part == "val" and group_of[path] in trained]
 
 
-def _label_conflicts(images: Sequence[Listed], twins: Mapping[str, str]) -> list[str]:
-    """Describe each picture whose copies have different labels, as "cat/1.png = dog/7.png"."""
-    examples: dict[str, dict[str, str]] = defaultdict(dict)  # by picture, the first path with each label
-    for image in images:
-        picture = twins[image.path]
-        examples[picture].setdefault(image.label, image.path)
-    return [" = ".join(path_by_label.values()) for path_by_label in examples.values() if len(path_by_label) > 1]
+def label_conflicts(grouping: Grouping) -> list[list[str]]:
+    """For each picture whose copies have different labels, the first path with each label."""
+    examples: dict[str, dict[str, str]] = defaultdict(dict)
+    for path, picture in grouping.only(Reason.COPY).group_of.items():
+        examples[picture].setdefault(grouping.labels[path], path)
+    return [list(path_by_label.values()) for path_by_label in examples.values() if len(path_by_label) > 1]

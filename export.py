@@ -149,11 +149,14 @@ def output_files(args: Namespace) -> dict[str, Path]:
 
 def describe(model: Model, site: Site, adapted_to: str) -> dict[str, str]:
     reading = site.reading
+    trimming = f"cut off the shares {reading.trim} at the left, top, right and bottom, " if reading.trim else ""
+    resizing = trimming + RESIZE_RULES[reading.resize]
     return {
         "classes": json.dumps(model.classes),
         "image_size": json.dumps(model.engine.image_size),
         "resize": reading.resize,
-        "resize_rule": f"turn upright by EXIF, convert to sRGB, {RESIZE_RULES[reading.resize]}; Pillow's BILINEAR",
+        "trim": reading.trim or "none",
+        "resize_rule": f"turn upright by EXIF, convert to sRGB, {resizing}; Pillow's BILINEAR",
         "intensity": reading.intensity or reading.found or "none",
         "mode": model.mode.name,
         "steps": site.rule.name,

@@ -18,7 +18,8 @@ from styledg.adapt.engine import Engine
 from styledg.adapt.views import Views
 from styledg.data import fingerprints
 from styledg.data.batches import in_turns
-from styledg.data.pixel_cache import CachedImage, PixelReader, SourceData
+from styledg.data.pixel_cache import SourceData
+from styledg.data.stores import CachedImage, PixelReader
 from styledg.runtime import devices, files, jobs, runs, served_runs
 from styledg.runtime.errors import UserError
 from styledg.runtime.runs import Run

@@ -214,7 +214,7 @@ def plan(args: Namespace, experiment: runs.Experiment, recipe: RetrievalRecipe, 
         if target == NO_DOMAIN:
             raise UserError(f"retrieval needs a domain to test on. Pass --test-domain one of: {', '.join(domains)}.")
         trained_on = training_domains(target, sources, domains)
-        data = cache.sources(target, recipe.size, recipe.split, recipe.reading, trained_on)
+        data = cache.sources(target, recipe.size, recipe.split, recipe.reading, trained_on, relatives=False)
         parts = collection.domains[target]
         print(f"{target}: {len(parts.query)} queries, {len(parts.gallery)} in the gallery")
         digest = target_digest(collection, target, data)

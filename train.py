@@ -27,18 +27,29 @@ from tqdm import tqdm
 from styledg import datasets, extract_stats, flags, hooks, models, selection
 from styledg.backbones import weight_files
 from styledg.backbones.timm_families import from_hub
-from styledg.data import catalog
-from styledg.data.batches import epoch_order
-from styledg.data.images import Intensity, Reading, Size, size_of
+from styledg.data import catalog, shortcuts
+from styledg.data.images import Intensity, Reading, Size, Trim, size_of
 from styledg.data.layouts import Dataset
 from styledg.data.pixel_cache import Fold, ImageCache, SourceData
+from styledg.data.ties import Reason
 from styledg.hooks import NotNegative, Positive, Share
+from styledg.report import data_page
 from styledg.runtime import devices, files, jobs, runs, served_runs
 from styledg.runtime.errors import UserError, progress, some, warn
 from styledg.runtime.runs import Record, Run, kept_epoch
 from styledg.runtime.settings import BelowOne, Count, Natural, Precision, Settings, changed, make_method, of_method
 from styledg.site.as_source import AddedSite, write_joined_table
-from styledg.training import adopted, checkpoints, checks, learning, optimisers, probe, stage_cache, triplets
+from styledg.training import (
+    adopted,
+    checkpoints,
+    checks,
+    data_checks,
+    learning,
+    optimisers,
+    probe,
+    stage_cache,
+    triplets,
+)
 from styledg.training.class_scores import problems, recall_line
 from styledg.training.labelled import Labelled
 from styledg.training.stage_cache import EMBEDDING
@@ -80,6 +91,7 @@ class Recipe:
     balance: Literal["on", "off"] = "on"  # every class weighs the same in the loss, so that their shares are not learnt
     intensity: Intensity = None  # for pixels deeper than 8 bits: "image" or "LOW,HIGH"
     resize: Literal["stretch", "pad", "crop"] = "stretch"  # pad and crop keep the aspect ratio
+    trim: Trim = "auto"  # auto: cut off a margin that gives the class away; none, or LEFT,TOP,RIGHT,BOTTOM as shares
     flip: Share = 0.0  # probability of a horizontal flip
     crop: Share = 0.0  # probability of a random crop out of 1.125 times the size
     # loop
@@ -120,7 +132,8 @@ class Recipe:
 
     @property
     def reading(self) -> Reading:
-        return Reading(self.intensity, self.resize)
+        """Until `auto` has been settled on a fold's images, nothing is trimmed."""
+        return Reading(self.intensity, self.resize, trim=None if self.trim == "auto" else self.trim)
 
     def changed(self: AnyRecipe, changes: Settings) -> AnyRecipe:
         """Return a copy with the changes, or refuse them if the settings do not go together."""
@@ -150,7 +163,7 @@ PROBE = Recipe(
 )
 
 # Dassl's recipe, on which InPer builds.
-INPER = Recipe(checkpoint="last", balance="off", split="official", flip=0.5, crop=0.5)
+INPER = Recipe(checkpoint="last", balance="off", split="official", trim=None, flip=0.5, crop=0.5)
 
 PRESETS = {
     # The thesis's Table 9.
@@ -158,6 +171,7 @@ PRESETS = {
         balance="off",
         checkpoint="best",
         split="stratified",
+        trim=None,
         lr=0.0039615723,
         weight_decay=0.0006719769,
         batch_size=8,
@@ -188,7 +202,7 @@ PRESETS = {
         schedule="onecycle",
     ),
     "probe": PROBE,
-    "adopted": Recipe(),  # for --adopt, which trains nothing
+    "adopted": Recipe(trim=None),  # for --adopt, which trains nothing
     # Ours: the probe, then its last three blocks fine-tuned.
     "dino": replace(
         PROBE,
@@ -333,6 +347,7 @@ def job_settings(recipe: Recipe, method: str, seed: int, data: SourceData) -> Se
     """Return everything that can change the weights. The target domain is no part of it."""
     settings = asdict(recipe)
     settings["weights"] = weight_files.weights_identity(recipe.weights)
+    settings["trim"] = recipe.reading.trim
     settings["method"] = method
     settings["seed"] = seed
     if recipe.running_bank:
@@ -457,6 +472,10 @@ def fit(
     return checkpoints.save_run(folder, checkpoint, settings, outcome.precision, device, record)
 
 
+def weighs_within_sites(recipe: Recipe, data: SourceData) -> bool:
+    return recipe.balance == "on" and shortcuts.site_gives_class_away(data.train + data.val)
+
+
 def set_up(recipe: Recipe, settings: Settings, data: SourceData, device: torch.device) -> Training:
     method = method_for(recipe, settings["method"])
     if recipe.deterministic:
@@ -464,8 +483,9 @@ def set_up(recipe: Recipe, settings: Settings, data: SourceData, device: torch.d
     torch.manual_seed(settings["seed"])
     model = make_model(recipe, len(data.classes), device)
     balanced = recipe.balance == "on"
-    train = Labelled(data.train, data.classes, recipe.size, device, balanced)
-    val = Labelled(data.val, data.classes, recipe.size, device, balanced)
+    within_sites = weighs_within_sites(recipe, data)
+    train = Labelled(data.train, data.classes, recipe.size, device, balanced, within_sites)
+    val = Labelled(data.val, data.classes, recipe.size, device, balanced, within_sites)
     use_cache(model, recipe, method, train, val)
     return Training(recipe, settings, method, model, train, val)
 
@@ -595,7 +615,7 @@ def train_one_epoch(training: Training, learner: learning.Learner, bank: Running
     recipe = training.recipe
     train = training.train
     count = images_per_epoch(training)
-    order = epoch_order(recipe.batches, train.labels, train.domains)[:count]
+    order = train.epoch_order(recipe.batches)[:count]
     training.model.train()
     batches = train.inputs(training.model, order, recipe.batch_size, recipe.flip, recipe.crop)
     batch_rows = order.split(recipe.batch_size)
@@ -666,14 +686,21 @@ def train_job(
         return False
 
     with files.locked(run.folder):
-        if not runs.untrained(run.folder, settings, args.overwrite):  # another process may have done it meanwhile
-            return
+        if not args.overwrite and not untrained(run, settings, notes["changed"], data):
+            return  # another process has done it meanwhile
         served_runs.keep_before_overwriting(run.folder)
         if args.adopt:
             device = devices.pick(args.device)
             adopted.take_over(args.adopt, recipe, settings, data, run.folder, device, args.unlabelled, notes)
-        else:
-            fit(recipe, settings, data, run.folder, args, after_epoch=log, notes=notes, watched=watched)
+            return
+        embeddings = None
+        if recipe.linear_probe:  # its embeddings are needed anyway, and show relatives that the pixels do not
+            training = set_up(recipe, settings, data, devices.pick(args.device))
+            embeddings = data_checks.embeddings_by_path(training.train, training.val)
+            data = data_checks.split_by_look(data, embeddings)
+        checked = data_checks.record(data, recipe.size, recipe.reading, weighs_within_sites(recipe, data), embeddings)
+        notes = notes | split_notes(data) | {"data_checks": checked}
+        fit(recipe, settings | data.fingerprint(), data, run.folder, args, log, notes, watched=watched)
 
 
 # Checks before any training
@@ -749,14 +776,36 @@ def warn_if_tuned_on_other(at_tuning: Settings, recipe: Recipe, data: SourceData
 # Planning the jobs
 
 
-def untrained(run: Run, settings: Settings, changed_names: list[str], cache: ImageCache) -> bool:
-    """Say whether the run is still to be trained. One of an earlier release is judged by its own defaults."""
+def untrained(run: Run, settings: Settings, changed_names: list[str], data: SourceData) -> bool:
+    """Say whether the run is still to be trained. A finished one keeps its split, and its release's defaults."""
+    if not (run.folder / "train.json").exists():
+        return True
+    record = run.record()
+    stored = data.as_stored(record["train_files"], record["val_files"])
+    expected = settings
+    is_from_a_release = record["data_checks"] is None
+    if is_from_a_release and "trim" not in changed_names:
+        expected = expected | {"trim": None}
+    if not data_checks.crossing(stored, Reason.GIVEN):  # else the user has named groups since
+        expected = expected | stored.fingerprint()
+    expected = runs.as_released(run.folder / "train.json", expected, changed_names, stored.fingerprint)
+    needed = runs.untrained(run.folder, expected, False)
+    leaking = data_checks.crossing(stored)
+    if is_from_a_release and not needed and (leaking or expected["trim"] != settings["trim"]):
+        fault = f"{len(leaking)} validation images have a relative in training" if leaking else "its margin is marked"
+        warn(f"{run.name} stays as an earlier release made it, but {fault}; --overwrite trains it again")
+    return needed
 
-    def stored_images() -> Settings:
-        return selection.sources_of(run, cache).fingerprint()
 
-    expected = runs.as_released(run.folder / "train.json", settings, changed_names, stored_images)
-    return runs.untrained(run.folder, expected, False)
+def read_sources(cache: ImageCache, test_domain: str, recipe: Recipe, only: Sequence[str]) -> tuple[Recipe, SourceData]:
+    """A fold's sources, and the recipe with trim=auto settled on them."""
+    data = cache.sources(test_domain, recipe.size, recipe.split, recipe.reading, only)
+    if recipe.trim != "auto":
+        return recipe, data
+    recipe = replace(recipe, trim=shortcuts.trim_against(shortcuts.find(data.train + data.val, data.grouping.group_of)))
+    if recipe.trim:
+        data = cache.sources(test_domain, recipe.size, recipe.split, recipe.reading, only)
+    return recipe, data
 
 
 def watched_target(cache: ImageCache, test_domain: str, recipe: Recipe, data: SourceData) -> Fold:
@@ -781,16 +830,23 @@ def data_notes(cache: ImageCache, data: SourceData, args: Namespace) -> Record:
         "leaks": data.notes,
         "intensity_by_domain": {name: cache.ranges[name] for name in data.domains if name in cache.ranges},
         "skipped": data.skipped,
-        "train_files": [image.path for image in data.train],
-        "val_files": [image.path for image in data.val],
+        **split_notes(data),
     }
 
 
+def split_notes(data: SourceData) -> Record:
+    return {"train_files": [image.path for image in data.train], "val_files": [image.path for image in data.val]}
+
+
 def plan_jobs(
-    args: Namespace, experiment: runs.Experiment, changes: Settings, methods: list[str], class_names: list[str]
+    args: Namespace,
+    experiment: runs.Experiment,
+    cache: ImageCache,
+    changes: Settings,
+    methods: list[str],
+    class_names: list[str],
 ) -> dict[Run, jobs.Job]:
     """Read the images, and make one job for each held-out domain, method and seed."""
-    cache = selection.open_data(args, experiment)
     dataset = cache.dataset
     sources = selection.source_domains(args, list(dataset.domains), dataset.known)
     seeds = args.seed or SEEDS.get(experiment.preset, [SEED])
@@ -800,7 +856,8 @@ def plan_jobs(
     for test_domain in selection.held_out(args, dataset):
         config, tuning, at_tuning = flags.read_config(args.config, experiment, runs.fold_name(test_domain, sources))
         recipe = resolve_recipe(args, experiment.preset, dataset.known, config | changes)
-        data = cache.sources(test_domain, recipe.size, recipe.split, recipe.reading, sources)
+        changed_names = [name for name, value in asdict(recipe).items() if value != preset[name]]
+        recipe, data = read_sources(cache, test_domain, recipe, sources)
         if args.adopt:
             data = adopted.with_classes(data, class_names, args.unlabelled)
         review_fold(test_domain, recipe, methods, data, dataset)
@@ -808,7 +865,6 @@ def plan_jobs(
         if at_tuning:
             warn_if_tuned_on_other(at_tuning, recipe, data)
 
-        changed_names = [name for name, value in asdict(recipe).items() if value != preset[name]]
         notes = {
             "test_domain": test_domain,
             "tuning": tuning,
@@ -821,7 +877,7 @@ def plan_jobs(
             settings = job_settings(recipe, method, seed, data)
             if args.adopt:
                 settings["adopted"] = data.classes
-            needed = args.overwrite or untrained(run, settings, changed_names, cache)
+            needed = args.overwrite or untrained(run, settings, changed_names, data)
             work = partial(train_job, run, recipe, settings, data, watched, notes, args)
             planned[run] = jobs.Job(run.name, work, run.folder / "train.log", needed, trains=True)
     return planned
@@ -854,6 +910,21 @@ def report(run: Run, args: Namespace) -> None:
             warn(f"in source validation, {run.name} {problem}")
 
 
+def report_data(run: Run, dataset: Dataset) -> None:
+    """Print what the checks found in a fold's sources, and write the page about them."""
+    record = run.record()
+    if not record["data_checks"]:
+        return
+    page = run.experiment.folder / "data" / f"{run.fold}.html"  # not in the run's folder, which holds no pixels
+    data_page.write(page, dataset, record)
+    print(f"\nThe data of the fold {run.fold}, with pictures: {page}")
+    for line in data_page.groups_found(record):
+        print(f"  {line}")
+    for finding in data_page.findings(record):
+        warn(finding.text)
+    print(f"  {data_page.verdict(record)}")
+
+
 def main(args: Namespace) -> None:
     class_names = adopted.read_class_names(args.classes or [])
     set_adoption_flags(args, class_names)
@@ -870,7 +941,8 @@ def main(args: Namespace) -> None:
         check_model(recipe, methods, weights=jobs.elsewhere(args))
     warn_of_idle_settings(recipe, changes)
 
-    planned = plan_jobs(args, experiment, changes, methods, class_names)
+    cache = selection.open_data(args, experiment)
+    planned = plan_jobs(args, experiment, cache, changes, methods, class_names)
     if not jobs.elsewhere(args):
         let_first_job_estimate_the_time(planned)
     jobs.run(list(planned.values()), args)
@@ -878,6 +950,8 @@ def main(args: Namespace) -> None:
         make_ready_for_predict(args)
     for run in planned:
         report(run, args)
+    for run in {run.fold: run for run in reversed(planned)}.values():
+        report_data(run, cache.dataset)
 
 
 if __name__ == "__main__":

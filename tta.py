@@ -27,7 +27,8 @@ from styledg.adapt.modes import Mode
 from styledg.adapt.protocol import Outputs
 from styledg.adapt.views import Views
 from styledg.data.images import Reading, sides, size_of
-from styledg.data.pixel_cache import CachedImage, Fold, ImageCache, PixelReader, fingerprint
+from styledg.data.pixel_cache import Fold, ImageCache, fingerprint
+from styledg.data.stores import CachedImage, PixelReader
 from styledg.data.streams import stream_order
 from styledg.datasets import NO_DOMAIN
 from styledg.runtime import devices, files, jobs, migrate, migrate_code, runs
@@ -77,8 +78,10 @@ def open_fold(run: Run, cache: ImageCache) -> Fold:
         predict = runs.command("predict", "--run", str(run.folder), "--images", "FOLDER", "--csv", "FILE")
         raise UserError(f"{run.name} has no labelled held-out domain here to score. For new images run: {predict}")
     sources = selection.sources_of(run, cache)
-    trained = run.record()["settings"]
-    return cache.target(run.test_domain, sources, size_of(trained), Reading.of(trained), trained["split"])
+    record = run.record()
+    trained = record["settings"]
+    relatives = record["data_checks"] is not None  # an earlier release's run keeps its target, as it keeps its split
+    return cache.target(run.test_domain, sources, size_of(trained), Reading.of(trained), trained["split"], relatives)
 
 
 def review_fold(name: str, fold: Fold) -> None:

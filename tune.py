@@ -100,6 +100,12 @@ class Search:
         searched = {"space": self.space, "space_of": SPACE_OF, "fixed": self.fixed}
         return self.settings(self.recipe) | budget | searched
 
+    def is_from_a_release(self) -> bool:
+        """Whether it finished before relatives and marks were looked for. It then keeps its split."""
+        if not self.summary_file.exists():
+            return False
+        return "trim" not in files.read_json(self.summary_file, runs.OVERWRITE_FIX).get("settings", {})
+
     def unfinished(self, overwrite: bool) -> bool:
         if overwrite:
             return True
@@ -420,9 +426,13 @@ def plan_searches(args: Namespace, experiment: runs.Experiment) -> list[Search]:
     sources = selection.source_domains(args, list(dataset.domains), dataset.known)
     searches = []
     for test_domain in selection.held_out(args, dataset):
-        data = cache.sources(test_domain, recipe.size, recipe.split, recipe.reading, sources)
         folder = experiment.folder / "tune" / runs.fold_name(test_domain, sources)
-        searches.append(Search(folder, recipe, sorted(changes), data, methods[0], seeds[0], budget))
+        fold_recipe, data = train.read_sources(cache, test_domain, recipe, sources)
+        search = Search(folder, fold_recipe, sorted(changes), data, methods[0], seeds[0], budget)
+        if search.is_from_a_release() and not args.overwrite:
+            data = cache.sources(test_domain, recipe.size, recipe.split, recipe.reading, sources, relatives=False)
+            search = replace(search, recipe=recipe, data=data)
+        searches.append(search)
     return searches
 
 

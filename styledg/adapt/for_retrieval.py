@@ -14,7 +14,7 @@ from styledg.adapt.engine import Engine
 from styledg.adapt.modes import Mode
 from styledg.adapt.views import Restyling, Views
 from styledg.data.images import Reading
-from styledg.data.pixel_cache import digest_of
+from styledg.data.stores import digest_of
 from styledg.data.streams import Stream
 from styledg.runtime.errors import UserError, some, warn
 from styledg.training.retrieval import Shot, Side

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from styledg.data.images import Size, sides
-from styledg.data.pixel_cache import CachedImage, PixelReader, image_bytes
+from styledg.data.stores import CachedImage, PixelReader, image_bytes
 from styledg.runtime import devices
 
 Item = TypeVar("Item")

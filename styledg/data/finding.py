@@ -3,8 +3,12 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
+
+import numpy as np
+from PIL import Image
 
 from styledg.data.images import (
     DICOM_SUFFIXES,
@@ -22,6 +26,11 @@ NOTE_SUFFIXES = set("txt md csv tsv json jsonl xml yaml yml ini db log html xlsx
 PICTURE_SUFFIXES = SUFFIXES - DICOM_SUFFIXES
 MASK_WORD = r"(masks?|seg|segmentations?|labels?|gt|ground.?truth|annotations?)"
 IMAGE_FOLDERS = ("images", "image", "imgs", "img")
+# What file servers and desktops keep beside a user's files, in lower case.
+SYSTEM_FOLDERS = {"@eadir", "@__thumb", "@recycle", "@recently-snapshot", "#recycle", "#snapshot", "$recycle.bin"}
+THUMBNAIL_FOLDER = r"[_@]*(thumbs?|thumbnails?|previews?)"
+UNLABELLED_FOLDER = r"[_ ]*(no[-_ ]?labels?|(un|not[-_ ]?)(labell?ed|tagged|annotated|sorted))([-_ ]?(images|data))?_*"
+PROBED = 5  # pictures of a folder that are opened to see whether it holds masks
 MASK_COLOURS = 8  # A picture with no more colours than this is a mask, if it is named after an image beside it.
 
 
@@ -45,14 +54,17 @@ def _files_in(folder: Path) -> list[Path]:
     return sorted(Path(entry) for entry in os.scandir(folder) if visible(entry.name) and not entry.is_dir())
 
 
-def _folders_below(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
+def _folders_below(
+    folder: Path, passed_over: Callable[[Path], bool] | None = None, ancestors: frozenset[Path] = frozenset()
+) -> Iterator[Path]:
     """Yield the folder and all below it. Links are followed, but not in circles."""
     resolved = folder.resolve()
     if resolved in ancestors:
         return
     yield folder
     for child in subfolders(folder):
-        yield from _folders_below(child, ancestors | {resolved})
+        if passed_over is None or not passed_over(child):
+            yield from _folders_below(child, passed_over, ancestors | {resolved})
 
 
 def _stem_without_mask(stem: str) -> str:
@@ -95,17 +107,62 @@ def _masks_among(paths: Sequence[Path]) -> set[Path]:
     return {path for path in paths if _is_mask(path, paths_by_stem, some_lack_mask_word)}
 
 
-def holds_masks(folder: Path) -> bool:
-    """Whether it is a folder such as masks/ that lies beside images/, or beside the images that its files name."""
-    if not _has_mask_word(folder.name):
+def _is_flat_picture(path: Path) -> bool:
+    """Whether a few even colours fill nearly all of it, as they do in a mask that was saved as JPEG."""
+    try:
+        with open_image(path) as file:
+            pixels = np.asarray(file.resize((64, 64), Image.Resampling.NEAREST).convert("RGB")).astype(int)
+    except UnreadableImage:
+        return False
+    is_even = np.abs(np.diff(pixels, axis=1)).max(2) <= 2
+    _, counts = np.unique((pixels // 16).reshape(-1, 3), axis=0, return_counts=True)
+    return is_even.mean() > 0.85 and np.sort(counts)[-MASK_COLOURS:].sum() > 0.98 * counts.sum()
+
+
+def _holds_masks(folder: Path) -> bool:
+    """A folder named like masks/ holds them if it lies beside their images, or if its pictures look like masks.
+
+    The name alone is not enough, since with_mask/ may be a class.
+    """
+    if not _has_mask_word(re.sub("(?<=[a-z])(?=[A-Z])", "_", folder.name)):
         return False
     for sibling in subfolders(folder.parent):
         if sibling.name.lower() in IMAGE_FOLDERS and _files_in(sibling):
             return True
     stems_beside = {path.stem for path in _files_in(folder.parent)}
     paths = _files_in(folder)
-    named_after_image = sum(_stem_without_mask(path.stem) in stems_beside for path in paths)
-    return 2 * named_after_image > len(paths)
+    if 2 * sum(_stem_without_mask(path.stem) in stems_beside for path in paths) > len(paths):
+        return True
+    below = (path for inner in _folders_below(folder) for path in _files_in(inner))
+    probed = list(islice((path for path in below if suffix_of(path.name) in PICTURE_SUFFIXES), PROBED))
+    return bool(probed) and all(_is_flat_picture(path) for path in probed)
+
+
+def _holds_thumbnails(folder: Path) -> bool:
+    """A folder such as thumbs/ holds them if most of its files are named after other files below its parent."""
+    if folder.name.lower() in SYSTEM_FOLDERS:
+        return True
+    if not re.fullmatch(THUMBNAIL_FOLDER, folder.name, re.IGNORECASE):
+        return False
+    inside = []
+    outside = set()
+    for below in _folders_below(folder.parent):
+        stems = [path.stem for path in _files_in(below)]
+        if below.is_relative_to(folder):
+            inside += stems
+        else:
+            outside.update(stems)
+    bare_stems = [re.sub(r"^(thumb|tn)[-_]|[-_.](thumb\w*|\d+x\d+|jpe?g|png|tiff?)$", "", stem) for stem in inside]
+    return 2 * sum(stem in outside or bare in outside for stem, bare in zip(inside, bare_stems)) > len(inside)
+
+
+def holds_derived_pictures(folder: Path) -> bool:
+    """Whether it holds masks or thumbnails, which are neither learnt from nor classified."""
+    return _holds_thumbnails(folder) or _holds_masks(folder)
+
+
+def holds_unlabelled_images(folder: Path) -> bool:
+    return re.fullmatch(UNLABELLED_FOLDER, folder.name, re.IGNORECASE) is not None
 
 
 def _is_dicom(path: Path) -> bool:
@@ -139,9 +196,8 @@ def images_in(folder: Path) -> list[Path]:
 
 def images_below(folder: Path) -> Iterator[Path]:
     """Yield every image at any depth."""
-    for below in _folders_below(folder):
-        if below == folder or not holds_masks(below):
-            yield from images_in(below)
+    for below in _folders_below(folder, passed_over=holds_derived_pictures):
+        yield from images_in(below)
 
 
 def has_images(folder: Path) -> bool:

@@ -51,6 +51,14 @@ def _is_intensity(text: str | None) -> bool:
 
 Intensity = Annotated[str | None, _is_intensity, "image, or LOW,HIGH with LOW below HIGH, such as 0,4095"]
 
+
+def _is_trim(text: str | None) -> bool:
+    share = r"(0|0?\.[0-3]\d*|0?\.40*)"
+    return text in (None, "auto") or re.fullmatch(",".join([share] * 4), text or "") is not None
+
+
+Trim = Annotated[str | None, _is_trim, "auto, none, or the shares LEFT,TOP,RIGHT,BOTTOM up to 0.4, such as 0,0.2,0,0"]
+
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # `open_image` refuses these images.
 
 
@@ -298,6 +306,11 @@ def _needs_16_bits(value_range: str) -> bool:
     return deep_pixels.holds(RANGE_OF_16_BITS, value_range) and not deep_pixels.holds(RANGE_OF_12_BITS, value_range)
 
 
+def _trimmed(image: Image.Image, trim: str) -> Image.Image:
+    left, top, right, bottom = (int(float(share) * side) for share, side in zip(trim.split(","), image.size * 2))
+    return image.crop((left, top, image.width - right, image.height - bottom))
+
+
 def _padded(image: Image.Image, width: int, height: int) -> Image.Image:
     """Scale the image to fit the frame, and centre it on grey."""
     scale = min(width / image.width, height / image.height)
@@ -318,6 +331,7 @@ class Reading:
     intensity: str | None = None  # for deep pixels: image, or LOW,HIGH
     resize: str = "stretch"  # or pad, or crop
     found: str | None = None  # LOW,HIGH as the data show it, for deep pixels that nothing else settles
+    trim: str | None = None  # LEFT,TOP,RIGHT,BOTTOM: the shares of the image that are cut off before resizing
 
     @staticmethod
     def of(settings: Mapping[str, Any]) -> "Reading":
@@ -325,6 +339,7 @@ class Reading:
             intensity=settings.get("intensity"),
             resize=settings.get("resize", "stretch"),
             found=migrate.found_range(dict(settings)),
+            trim=settings.get("trim"),
         )
 
     @property
@@ -347,6 +362,8 @@ class Reading:
     def square(self, image: Image.Image, size: Size) -> np.ndarray:
         """Resize to (height, width, 3) uint8. Training, evaluation and prediction share this one preprocessing."""
         height, width = sides(size)
+        if self.trim:
+            image = _trimmed(image, self.trim)
         if self.resize == "crop":
             resized = ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
         elif self.resize == "pad":

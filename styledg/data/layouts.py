@@ -18,7 +18,8 @@ from styledg.data.finding import (
     IMAGE_FOLDERS,
     describe_suffixes,
     has_images,
-    holds_masks,
+    holds_derived_pictures,
+    holds_unlabelled_images,
     images_below,
     images_in,
     others_below,
@@ -191,7 +192,7 @@ def _subfolder_names(folder: Path) -> set[str]:
 
 
 def _subfolders_with_images(folder: Path) -> list[Path]:
-    return [child for child in subfolders(folder) if has_images(child)]
+    return [child for child in subfolders(folder) if not holds_derived_pictures(child) and has_images(child)]
 
 
 def _unwrap(folder: Path, known: Known | None) -> Path:
@@ -235,6 +236,7 @@ class _FolderReader:
             self.take_domains_as_parts(domains)
         check_classes(domains)
         self.review_other_files(folders, labels)
+        self.count_unlabelled()
         return Dataset(self.root, dict(sorted(domains.items())), self.known, self.groups, self.parts)
 
     def warn(self, message: str) -> None:
@@ -254,10 +256,12 @@ class _FolderReader:
         return [path for path in paths if self.is_wanted(path)]
 
     def children(self, folder: Path) -> list[Path]:
-        """List the subfolders with wanted images, except for masks and for an images/ that is all a class holds."""
+        """List the subfolders with wanted images, except for an images/ that is all a class holds."""
         children = []
         for child in subfolders(folder):
-            if not holds_masks(child) and any(self.is_wanted(path) for path in images_below(child)):
+            if holds_derived_pictures(child) or holds_unlabelled_images(child):
+                continue
+            if any(self.is_wanted(path) for path in images_below(child)):
                 children.append(child)
         if len(children) == 1 and children[0].name.lower() in IMAGE_FOLDERS and images_in(children[0]):
             return []
@@ -267,7 +271,10 @@ class _FolderReader:
         """List the wanted images that belong to the folder itself, and not to one of its `children`."""
         if self.children(folder):
             return self.wanted(images_in(folder))
-        return self.wanted(images_below(folder))
+        return [path for path in self.wanted(images_below(folder)) if not self.is_unlabelled(path)]
+
+    def is_unlabelled(self, path: Path) -> bool:
+        return any(holds_unlabelled_images(Path(name)) for name in self.names_below_root(path.parent))
 
     def any_has_direct_images(self, folders: Sequence[Path]) -> bool:
         return any(self.direct_images(folder) for folder in folders)
@@ -381,6 +388,8 @@ class _FolderReader:
         """The folder below a class names an image's group, and a folder between domain and class names its part."""
         samples = []
         for path in self.wanted(images_below(class_folder)):
+            if self.is_unlabelled(path):
+                continue
             sample = Sample(self.relative(path), label)
             samples.append(sample)
             names_below_class = path.parts[len(class_folder.parts) : -1]
@@ -390,6 +399,11 @@ class _FolderReader:
             if class_folder.parent != domain_folder:
                 self.parts[sample.path] = PARTS[class_folder.parent.name.lower()]
         return samples
+
+    def count_unlabelled(self) -> None:
+        unlabelled = [path for path in self.wanted(images_below(self.root)) if self.is_unlabelled(path)]
+        if unlabelled:
+            self.warn(f"passed over {len(unlabelled)} images without a label, such as {self.relative(unlabelled[0])}")
 
     def review_other_files(self, top_folders: Sequence[Path], classes: set[str]) -> None:
         """Name the files that are not images, and stop where a class or a domain has nothing else."""
@@ -404,7 +418,7 @@ class _FolderReader:
                 if folder.parent in self.class_parents:
                     files_by_folder[folder].append(path)
         for folder, paths in files_by_folder.items():
-            if not has_images(folder):
+            if not has_images(folder) and not holds_derived_pictures(folder):
                 raise UserError(f"{folder} would be left empty: it has only {describe_suffixes(paths)}. {UNKNOWN_FIX}")
         if other_files:
             self.warn(f"passed over {describe_suffixes(other_files)}, such as {self.relative(other_files[0])}")

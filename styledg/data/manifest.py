@@ -1,12 +1,15 @@
 """A data set that tables list: a manifest of the user's, or the tables that come with the images."""
 
+import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from styledg.data import catalog, table_files
+from styledg.data import camelyon, catalog, table_files
+from styledg.data.catalog import plain_name
 from styledg.data.finding import IMAGE_FOLDERS, images_in, subfolders
-from styledg.data.layouts import PARTS, Dataset, Sample, check_classes, in_order
+from styledg.data.images import visible
+from styledg.data.layouts import PARTS, Dataset, Sample, check_classes, excluded, in_order
 from styledg.data.table_files import Row, Sheet, heading_key, spelling, tidy
 from styledg.data.table_rows import (
     HEADINGS,
@@ -40,6 +43,8 @@ def _shipped_table(folder: Path) -> Path | None:
 
 def shipped_with(folder: Path) -> list[Path]:
     """Return the table among a folder's images, or the table of each part of its split if all parts have one."""
+    if camelyon.lies_in(folder):
+        return [folder / "metadata.csv"]
     parts = [child for child in subfolders(folder) if child.name.lower() in PARTS]
     tables = []
     for part in parts or [folder]:
@@ -61,10 +66,66 @@ def _path_from_root(root: Path, table: Path, path: str) -> str:
     return (table.parent.relative_to(root) / path).as_posix()
 
 
-def groups_beside(dataset: Dataset) -> dict[str, str]:
+def refuse_other_labels_beside(dataset: Dataset, exclude: Sequence[str]) -> None:
+    """Stop if a table among the folders gives other labels than they do. The folders may then be patients or slides."""
+    classes = {sample.label for samples in dataset.domains.values() for sample in samples}
+    image_count = sum(dataset.counts().values())
+    at_top = [path for path in sorted(dataset.root.iterdir()) if path.suffix.lower() != ".txt" and visible(path.name)]
+    for table in dict.fromkeys([*filter(table_files.is_table, at_top), *_tables_at_top(dataset.root)]):
+        name = table.relative_to(dataset.root).as_posix()
+        cause = None if excluded(name, exclude) else _why_labels_differ(table, dataset, classes, image_count)
+        if cause:
+            raise UserError(
+                f"{table} seems to give labels, but {cause}. "
+                f"So the folders ({some(sorted(classes), 3)}) may not be the classes.\n"
+                f"To use the table, pass it as --dataset, with --columns if needed. To use the folders, pass --exclude "
+                f"{shlex.quote(name)}"
+            )
+
+
+def _why_labels_differ(table: Path, dataset: Dataset, classes: set[str], image_count: int) -> str | None:
+    try:
+        sheet = table_files.read(table, {"label": HEADINGS["label"], "path": HEADINGS["path"]}, ["label"])
+    except UserError:
+        return _why_unnamed_labels_differ(table, image_count)
+    labels = {plain_name(cells["label"]) for _, cells in sheet.rows} - {""}
+    only_lists_classes = len(sheet.rows) <= len(classes) and "path" not in sheet.used
+    if only_lists_classes or not labels:
+        return None
+    if "path" not in sheet.used:
+        return None if labels & {plain_name(name) for name in classes} else "names no files"
+    try:
+        rows = listed_files(table, sheet, table.parent)
+    except UserError:
+        return None if labels & {plain_name(name) for name in classes} else "its files cannot be found"
+    folder_of = {sample.path: sample.label for samples in dataset.domains.values() for sample in samples}
+    pairs = set()
+    for path, (_, cells) in rows.items():
+        folder = folder_of.get(_path_from_root(dataset.root, table, path))
+        if folder and cells["label"]:
+            pairs.add((folder, spelling(cells["label"])))
+    is_one_to_one = len(pairs) == len({folder for folder, _ in pairs}) == len({label for _, label in pairs})
+    return None if is_one_to_one else "they differ from the folders' names"
+
+
+def _why_unnamed_labels_differ(table: Path, image_count: int) -> str | None:
+    """A data set's own table with a row for each image, but no known heading, is likely to hold its labels."""
+    if table.name not in SHIPPED:
+        return None
+    try:
+        table_files.read(table, {"path": HEADINGS["path"]}, ["path"])
+    except UserError:
+        if len(table.read_bytes().splitlines()) >= image_count:
+            return "names no files"
+    return None
+
+
+def groups_beside(dataset: Dataset, exclude: Sequence[str]) -> dict[str, str]:
     """For a data set in class folders, return the groups that a table among those folders gives."""
     groups = {}
     for table in _tables_at_top(dataset.root):
+        if excluded(table.relative_to(dataset.root).as_posix(), exclude):
+            continue
         try:
             sheet = table_files.read(table, PATH_AND_GROUP, ["path", "group"])
         except UserError as error:
@@ -126,7 +187,8 @@ def _read_sheet(table: Path, chosen: Headings) -> Sheet:
     """Read a table, make sure that its labels and groups are beyond doubt, and say which columns are used."""
     roles = _headings_by_role(chosen)
     required = ["path"] + [role for role, headings in chosen.items() if headings and role != "path"]
-    sheet = table_files.read(table, roles, required, ", or pass --columns path=NAME label=NAME")
+    sheet = camelyon.sheet_of(table) if camelyon.lies_in(table.parent) and not chosen else None
+    sheet = sheet or table_files.read(table, roles, required, ", or pass --columns path=NAME label=NAME")
     if "label" in sheet.used:
         _refuse_rival_labels(table, sheet, roles["label"])
     else:

@@ -1,62 +1,20 @@
-"""Images decoded and resized: once into a cache that every fold, seed and stage shares, or as a stream.
+"""A data set's images, decoded once into stores that every fold, seed and stage shares, and split into folds."""
 
-A store holds one domain at one size in three files: the pixels (.uint8), small copies for finding twins (.small),
-and an index (.json). Each has a row for every file of the domain, readable or not.
-"""
-
-import hashlib
-import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
-
-import numpy as np
 
 from styledg import datasets
-from styledg.data import copies
-from styledg.data.images import Given, Reading, Size, UnreadableImage, extras, pixel_count, sides
+from styledg.data import stores, tie_search
+from styledg.data.images import Reading, Size, extras
 from styledg.data.layouts import PARTS, Dataset
+from styledg.data.stores import DECODER, CachedImage
+from styledg.data.ties import Grouping, Tie
 from styledg.runtime import files
-from styledg.runtime.errors import UserError, progress, some, warn
-
-Result = TypeVar("Result")
-
-DECODE_CHUNK = 64  # images in memory at once
-SMALL = 64  # the side of the copies by which twins are found
-DECODER = 3  # This goes up when a file would give other pixels than it did.
-LARGE_IMAGE = 8_000_000  # pixels
+from styledg.runtime.errors import UserError, some, warn
 
 Parts = Mapping[str, str] | None  # by path: train or val
-
-
-class Decoded(NamedTuple):
-    pixels: np.ndarray
-    small_copy: np.ndarray  # for finding twins
-
-
-class CachedImage(NamedTuple):
-    path: str
-    label: str
-    domain: str
-    content: str  # the digest of the file's bytes
-    store: str  # the cache file that holds the pixels
-    row: int  # the image's place in that file
-    picture: str  # the digest of the pixels
-
-    @property
-    def cache(self) -> Path:
-        """The folder of the whole cache."""
-        return Path(self.store).parent.parent
-
-    @property
-    def preparation(self) -> str:
-        """The size that the image was brought to, as its store's folder names it, such as 224px."""
-        return Path(self.store).parent.name.rpartition("-")[0]
 
 
 LoadedDomain = tuple[list[CachedImage], dict[str, str]]  # the readable images, and by path why the others are not
@@ -73,6 +31,27 @@ class SourceData:
     split: str
     skipped: dict[str, str]  # by path, why an image cannot be read
     notes: list[str]  # on the split
+    readable: list[CachedImage]  # every image of the sources in its order, also those that are in neither part
+    grouping: Grouping  # without any ties, where the split is a stored one or the papers'
+
+    def as_stored(self, train_files: Sequence[str], val_files: Sequence[str]) -> "SourceData":
+        """These images in a finished run's split. One that the run does not list stays where it is now."""
+        parts = {image.path: "train" for image in self.train} | {image.path: "val" for image in self.val}
+        parts |= dict.fromkeys(train_files, "train") | dict.fromkeys(val_files, "val")
+        train = [image for image in self.readable if parts.get(image.path) == "train"]
+        val = [image for image in self.readable if parts.get(image.path) == "val"]
+        return replace(self, train=train, val=val)
+
+    def split_again(self, more_ties: Iterable[Tie]) -> "SourceData":
+        """The grouped split, with further ties."""
+        grouping = self.grouping.with_ties(more_ties)
+        strata = {image.path: (image.domain, image.label) for image in self.readable}
+        validation = datasets.grouped_validation(strata, grouping.group_of)
+        train = [image for image in self.readable if image.path not in validation]
+        val = [image for image in self.readable if image.path in validation]
+        data = replace(self, train=train, val=val, grouping=grouping)
+        _check_enough_to_train(data)
+        return data
 
     def fingerprint(self) -> dict[str, str]:
         return {"training images": fingerprint(self.train), "validation images": fingerprint(self.val)}
@@ -104,48 +83,8 @@ def fingerprint(images: Sequence[CachedImage]) -> str:
     return f"{len(images)} files, {files.digest(identities)}"
 
 
-def digest_of(pixels: np.ndarray) -> str:
-    return hashlib.sha256(pixels.tobytes()).hexdigest()[:16]
-
-
-def image_bytes(size: Size) -> int:
-    return 3 * math.prod(sides(size))
-
-
 def cache_folder(out: Path) -> Path:
     return Path(os.environ.get("STYLEDG_CACHE") or out / ".cache").absolute()
-
-
-def decode_files(images: Sequence[Given], size: Size, reading: Reading) -> Iterator[Decoded | str]:
-    def pixels_and_small_copy(source: Given) -> Decoded:
-        picture = reading.picture(source)
-        return Decoded(reading.square(picture, size), Reading().square(picture, SMALL))
-
-    return in_threads(pixels_and_small_copy, images, size)
-
-
-def in_threads(read: Callable[[Given], Result], images: Sequence[Given], size: Size) -> Iterator[Result | str]:
-    """Yield in order what `read` gives for each image, or the reason why it cannot be read."""
-
-    def decode(source: Given) -> Result | str:
-        try:
-            return read(source)
-        except UnreadableImage as reason:
-            return str(reason)
-
-    def decode_unless_large(source: Given) -> Result | str | None:
-        if isinstance(source, Path) and pixel_count(source) > LARGE_IMAGE:
-            return None
-        return decode(source)
-
-    chunk_size = max(1, min(DECODE_CHUNK, LARGE_IMAGE // math.prod(sides(size))))
-    threads = min(8, os.cpu_count() or 1)
-    with ThreadPoolExecutor(threads) as pool:
-        for start in range(0, len(images), chunk_size):
-            chunk = images[start : start + chunk_size]
-            for source, decoded in zip(chunk, pool.map(decode_unless_large, chunk)):
-                # Large images wait for this thread, so that memory does not grow with the threads.
-                yield decode(source) if decoded is None else decoded
 
 
 class ImageCache:
@@ -157,7 +96,6 @@ class ImageCache:
         self.folder = folder
         self.exclude = sorted(set(exclude))
         self.ranges: dict[str, str] = {}  # by domain, the range that its deep pixels show
-        self._twins: dict[str, dict[str, str]] = {}  # by the images' fingerprint
         self._loaded: dict[tuple[str, Size, Reading], LoadedDomain] = {}
 
     def domain(self, name: str, size: Size, reading: Reading) -> LoadedDomain:
@@ -170,11 +108,19 @@ class ImageCache:
         return self._loaded[key]
 
     def sources(
-        self, test_domain: str, size: Size, split: str, reading: Reading, only: Sequence[str] = (), stored: Parts = None
+        self,
+        test_domain: str,
+        size: Size,
+        split: str,
+        reading: Reading,
+        only: Sequence[str] = (),
+        stored: Parts = None,
+        relatives: bool = True,
     ) -> SourceData:
         """Load and split the domains other than `test_domain`, or those in `only`.
 
-        `stored` gives the paths' parts in a finished run, which keeps its split whatever the rules are now.
+        `stored` gives the paths' parts in a finished run, which keeps its split whatever the rules are now. Without
+        `relatives`, only the named groups and copies are kept whole.
         """
         images = []
         skipped = {}
@@ -182,8 +128,12 @@ class ImageCache:
             readable, unreadable = self.domain(name, size, reading)
             images += readable
             skipped.update(unreadable)
+        grouping = Grouping({image.path: image.label for image in images})
         if stored is None:
-            split, parts, notes = datasets.divide(self.dataset, images, split, partial(self.twins, images))
+            if not datasets.is_published(self.dataset, split) or self.dataset.honours_parts(split):
+                search = tie_search.among_sources if relatives else tie_search.groups_and_copies
+                grouping = grouping.with_ties(search(self.dataset, images))
+            split, parts, notes = datasets.divide(self.dataset, images, split, grouping)
         else:
             parts = self._restore_parts(images, stored)
             notes = []
@@ -191,32 +141,26 @@ class ImageCache:
         val = [image for image in images if parts[image.path] == "val"]
         domains = list(dict.fromkeys(image.domain for image in train))
         classes = datasets.class_list(image.label for image in train + val)
-        data = SourceData(domains, classes, train, val, split, skipped, notes)
+        data = SourceData(domains, classes, train, val, split, skipped, notes, images, grouping)
         _check_enough_to_train(data)
         return data
 
-    def target(self, name: str, sources: SourceData, size: Size, reading: Reading, split: str) -> Fold:
+    def target(
+        self, name: str, sources: SourceData, size: Size, reading: Reading, split: str, relatives: bool = True
+    ) -> Fold:
         """Load the held-out domain. Outside the papers' protocol, images that are tied to a source's are left out."""
         images, skipped = self.domain(name, size, reading)
         left_out = []
         if not datasets.is_published(self.dataset, split):
             source_images = sources.train + sources.val
-            ties = [self.dataset.groups, self.twins(source_images + images)]
+            search = tie_search.across_domains if relatives else tie_search.groups_and_copies
+            ties = search(self.dataset, source_images + images)
             source_paths = [image.path for image in source_images]
             target_paths = [image.path for image in images]
             left_out = datasets.tied_to(source_paths, target_paths, ties)
         unscored = set(left_out)
         scored = [image for image in images if image.path not in unscored]
         return Fold(sources, scored, skipped, left_out)
-
-    def twins(self, images: Sequence[CachedImage]) -> dict[str, str]:
-        """Give each path a name that its copies and near copies share."""
-        key = fingerprint(images)
-        if key not in self._twins:
-            small_copies = [image._replace(store=str(_small_store(Path(image.store)))) for image in images]
-            families = copies.families(PixelReader(small_copies, SMALL), len(images))
-            self._twins[key] = {image.path: str(family) for image, family in zip(images, families)}
-        return self._twins[key]
 
     def _restore_parts(self, images: Sequence[CachedImage], stored: Mapping[str, str]) -> dict[str, str]:
         """A path that the run did not store is for training, unless the user's own split holds it back."""
@@ -249,13 +193,13 @@ class ImageCache:
         paths = [self.dataset.root / sample.path for sample in samples]
         store = self._store_path(name, paths, size, reading)
         with files.locked(store.parent):
-            index = _read_index(store, len(paths), size)
+            index = stores.read_index(store, len(paths), size)
             if "entries" not in index:
                 for outdated in store.parent.glob("[!.]*"):  # all but the lock
                     outdated.unlink()
-                needed_bytes = len(paths) * (image_bytes(size) + image_bytes(SMALL))
+                needed_bytes = len(paths) * sum(stores.row_bytes(size).values())
                 files.need_room(self.folder, needed_bytes, f"the images of {name}")
-                index = _fill(store, paths, size, reading.for_images(paths, name), name)
+                index = stores.fill(store, paths, size, reading.for_images(paths, name), name)
         if index["range"]:
             self.ranges[name] = index["range"]
             print(f"The deep pixels of {name} are read as with --intensity {index['range']}")
@@ -265,8 +209,10 @@ class ImageCache:
             if isinstance(entry, str):
                 skipped[sample.path] = entry
             else:
-                content, picture = entry
-                readable.append(CachedImage(sample.path, sample.label, name, content, str(store), row, picture))
+                content, picture, (width, height) = entry
+                readable.append(
+                    CachedImage(sample.path, sample.label, name, content, str(store), row, picture, (width, height))
+                )
         return readable, skipped
 
     def _with_training_range(self, name: str, size: Size, reading: Reading) -> Reading:
@@ -300,54 +246,3 @@ def _check_enough_to_train(data: SourceData) -> None:
         f"the source domains ({', '.join(data.domains)}) give {len(data.classes)} classes, {len(data.train)} training "
         f"and {len(data.val)} validation images. Add images: at least two classes, and two {unit} in each."
     )
-
-
-def _small_store(store: Path) -> Path:
-    return store.with_suffix(".small")
-
-
-def _read_index(store: Path, count: int, size: Size) -> dict[str, Any]:
-    """Return a store's index. It is empty if any of the store's files is missing or damaged."""
-    with suppress(UserError, FileNotFoundError):
-        if store.stat().st_size == count * image_bytes(size) and _small_store(store).exists():
-            return files.read_json(store.with_suffix(".json"))
-    return {}
-
-
-def _fill(store: Path, paths: Sequence[Path], size: Size, reading: Reading, name: str) -> dict[str, Any]:
-    """Write a store, and return its index.
-
-    The index has an entry for each file: the digests of its bytes and of its pixels, or why it cannot be read.
-    """
-    entries: list[list[str] | str] = []
-    decoded_images = progress(decode_files(paths, size, reading), f"decoding {name}", len(paths))
-    with files.atomic(store) as pixel_file, files.atomic(_small_store(store)) as small_file:
-        for path, decoded in zip(paths, decoded_images):
-            if isinstance(decoded, str):  # An unreadable file keeps its row, filled with zeros.
-                pixel_file.write(bytes(image_bytes(size)))
-                small_file.write(bytes(image_bytes(SMALL)))
-                entries.append(decoded)
-            else:
-                pixel_file.write(decoded.pixels)
-                small_file.write(decoded.small_copy)
-                entries.append([files.file_digest(path), digest_of(decoded.pixels)])
-    index = {"entries": entries, "range": reading.found}
-    files.write_json(store.with_suffix(".json"), index)
-    return index
-
-
-class PixelReader:
-    """Reads rows of the memory-mapped cache, so that a data set need not fit in memory."""
-
-    def __init__(self, images: Sequence[CachedImage], size: Size) -> None:
-        self.images = images
-        self.size = size
-
-    def __call__(self, indices: Sequence[int]) -> np.ndarray:
-        """Return the images at these indices as (B, H, W, 3) uint8."""
-        images = [self.images[index] for index in indices]
-        height, width = sides(self.size)
-        stores = {image.store for image in images}
-        # The stores are mapped for this call alone, or every page that was ever read would count as memory.
-        mapped = {store: np.memmap(store, np.uint8, "r").reshape(-1, height, width, 3) for store in stores}
-        return np.stack([mapped[image.store][image.row] for image in images])

@@ -1,4 +1,4 @@
-"""Images that show the same thing without being copies: tiles of one slide, or frames of one clip."""
+"""Images that look related without sharing any pixels, such as frames of one clip, and the families that links make."""
 
 from collections.abc import Hashable, Iterable, Sequence
 
@@ -6,21 +6,27 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from styledg.data import neighbours
+
 NEIGHBOUR = 20  # whose distance is an image's measure of what is near
-NEAR = 0.7  # of that distance, for both images of a link
+NEAR = 0.8  # of that distance; a wrong link only keeps two images together
 
 Link = tuple[int, int]
 
 
-def embedding_links(embeddings: Tensor) -> list[Link]:
-    """Pairs of rows that are far nearer to each other than either is to most of its neighbours."""
-    directions = F.normalize(embeddings, dim=1)
-    count = min(NEIGHBOUR, (len(directions) - 1) // 4)
+def embedding_links(embeddings: Tensor, near: float = NEAR) -> dict[Link, float]:
+    """Pairs of rows whose distance is under `near` times that of each to its 20th neighbour, by rising ratio."""
+    count = min(NEIGHBOUR, (len(embeddings) - 1) // 4)
     if count < 2:
-        return []
-    distances = torch.cdist(directions, directions).fill_diagonal_(torch.inf)
-    reach = NEAR * distances.kthvalue(count, dim=1).values
-    return [(a, b) for a, b in (distances < torch.minimum(reach[:, None], reach)).triu().nonzero().tolist()]
+        return {}
+    cosines, found = neighbours.nearest(F.normalize(embeddings, dim=1), count, leaf_size=2048, trees=4)
+    distances = (2 - 2 * cosines).clamp_min(0).sqrt()
+    reach = distances[:, -1]
+    ratios = distances / torch.minimum(reach[:, None], reach[found])
+    is_link = ratios < near
+    pairs = torch.stack([is_link.nonzero()[:, 0], found[is_link]], 1).sort(dim=1).values
+    rising, order = ratios[is_link].sort(stable=True)
+    return {(a, b): ratio for (a, b), ratio in zip(pairs[order].tolist(), rising.tolist())}
 
 
 def families(count: int, links: Iterable[Link], groups: Sequence[Hashable] = ()) -> list[list[int]]:

@@ -14,7 +14,7 @@ from torch import Tensor
 from styledg.data import faults, images
 from styledg.data.deep_pixels import Deep, parse_range
 from styledg.data.images import Given, Reading, Size
-from styledg.data.pixel_cache import digest_of, in_threads
+from styledg.data.stores import digest_of, in_threads
 from styledg.runtime import files
 from styledg.runtime.errors import UserError, progress, some
 

@@ -6,11 +6,13 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import parse_qs, unquote, urlsplit
 
 from styledg.data.catalog import plain_name
-from styledg.data.finding import holds_masks, subfolders
+from styledg.data.finding import holds_derived_pictures, images_below, subfolders
 from styledg.data.images import is_image
 from styledg.data.layouts import NO_DOMAIN, PARTS, absolute_with_links, excluded
 from styledg.data.table_files import Row, Sheet, spelling, tidy
@@ -27,7 +29,7 @@ PERSON_HEADINGS = [*_with_endings("patient subject participant person"), "pid"]
 # The usual headings of each role. Of several that a table has, the first here is taken.
 HEADINGS = {
     "path": "path file_path image_path img_path file_name file image_file image_name image image_id img".split(),
-    "label": "label labels class class_name category diagnosis dx target".split(),
+    "label": "label labels class class_name category diagnosis dx target choice".split(),
     "domain": _with_endings("domain site hospital centre center clinic lab institution"),
     "group": [*_with_endings("group"), *PERSON_HEADINGS, *_with_endings("case study slide video clip lesion")],
     "split": "split subset partition".split(),
@@ -36,6 +38,9 @@ PATH_AND_GROUP = {"path": HEADINGS["path"], "group": HEADINGS["group"]}
 NO_LABEL = {"", "na", "n/a", "#n/a", "#nv", "nan", "null", "?"}
 NO_GROUP = NO_LABEL | {"-"}
 
+SERVER_ADDRESS = r"/data/(upload|local-files)/|\w{2,}://"  # as Label Studio exports them
+UPLOAD_HASH = r"^[0-9a-f]{8}-"  # which it puts before an uploaded file's name
+
 Rows = dict[str, Row]  # by the file's path, which is no longer among the cells
 
 
@@ -43,12 +48,17 @@ def _loose_name(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
+def _uploaded_name(name: str) -> str:
+    """A name as a server keeps it, with underscores for spaces and without other odd characters."""
+    return re.sub(r"[^-\w.]", "", _loose_name(name).strip().replace(" ", "_"))
+
+
 class Finder:
     """Finds files as people write their paths. Each folder is listed once, so the time is linear in the rows."""
 
     def __init__(self, root: Path) -> None:
         self.root = absolute_with_links(root)
-        self.children = [folder for folder in subfolders(self.root) if not holds_masks(folder)]
+        self.children = [folder for folder in subfolders(self.root) if not holds_derived_pictures(folder)]
         self._listings: dict[str, dict[str, list[str]]] = {}
 
     def find(self, text: str) -> list[str]:
@@ -56,8 +66,26 @@ class Finder:
         paths = self._files_from([self.root], text)
         if not paths and "/" not in text:
             paths = self._files_from(self.children, text)
+        if not paths and re.match(SERVER_ADDRESS, text):
+            paths = self._files_behind(text)
         root_prefix = os.path.join(self.root, "")  # noqa: PTH118
         return [path.removeprefix(root_prefix) for path in paths]
+
+    @cached_property
+    def _images_by_uploaded_name(self) -> dict[str, list[Path]]:
+        by_name = defaultdict(list)
+        for path in images_below(self.root):
+            by_name[_uploaded_name(path.name)].append(path)
+        return by_name
+
+    def _files_behind(self, address: str) -> list[str]:
+        """The images below the root with a server's file name. Of several, those whose folders fit it best."""
+        parts = urlsplit(address)
+        *folders, name = parse_qs(parts.query).get("d", [unquote(parts.path)])[0].replace("\\", "/").split("/")
+        by_name = self._images_by_uploaded_name
+        fitting = by_name.get(_uploaded_name(name)) or by_name.get(_uploaded_name(re.sub(UPLOAD_HASH, "", name)), [])
+        shared = {path: len(os.path.commonprefix([path.parent.parts[::-1], tuple(folders[::-1])])) for path in fitting}
+        return [str(path) for path in fitting if shared[path] == max(shared.values())]
 
     def _files_from(self, folders: Sequence[Path], text: str) -> list[str]:
         paths = []

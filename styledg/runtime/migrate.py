@@ -33,6 +33,7 @@ CLASSIFIER: Record = {
     "backbone_args": [],
     "mean": None,
     "std": None,
+    "trim": None,
 }
 SEGMENTER = {"accumulate": 1, "saves": 20, "save_every": 500}
 BANK = {"mixed_source": False, "references": 4000, "costly_references": 1000, "validation_images": 1000}
@@ -99,6 +100,7 @@ def train_record(record: Record) -> Record:
     lacking: Record = {
         "exclude": [],
         "leaks": [],
+        "data_checks": None,
         "columns": [],
         "unlabelled": False,
         "val_by_class": {},

@@ -51,6 +51,7 @@ class TrainRecord(TypedDict):
     train_files: list[str]
     val_files: list[str]
     leaks: list[str]  # warnings about the split
+    data_checks: Record | None  # None in a run of a release that did not look for relatives and shortcuts
     tuning: str | None  # pooled or per_fold
     tuned: list[str]  # the settings that tuning chose
     changed: list[str]  # the settings that differ from the preset

@@ -6,10 +6,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from styledg.adapt.profiles import Profile
-from styledg.data import fingerprints, related
+from styledg.data import fingerprints, related, ties
+from styledg.data.ties import Grouping
 from styledg.site import second_reading, shares
 from styledg.site.correction import Examples, Features, correction
 from styledg.site.evidence import Evidence, in_chunks
@@ -17,6 +19,7 @@ from styledg.site.labels import LACKING
 from styledg.site.steps import Linear, Rule, Step
 
 FOLDS = 10  # of the labels, so that each is predicted without itself
+COMPARED_WITH = 1000  # the first images of a site, which show how alike its unrelated images are
 CENTRED_ON = 4096  # the first images of a site
 SECOND_READING_SHARE = 0.5  # of the probabilities that labels of several classes then correct
 
@@ -82,8 +85,10 @@ class Teacher:
         return Examples(rows, torch.tensor([classes[row] for row in rows.tolist()]), weights)
 
     def cross_validated(self, classes: Mapping[int, int], judged: Sequence[int]) -> Tensor:
-        """Probabilities in which no judged unit has had its own label, nor that of its group or of a copy."""
+        """Probabilities in which no judged unit has had its own label, nor that of a relative."""
         probs = self.probs.clone()
+        if not judged:
+            return probs
         in_judged_units = torch.isin(self.evidence.units, torch.tensor(judged, dtype=torch.long))
         to_judge = set(in_judged_units.nonzero()[:, 0].tolist())
         families = related_rows(self.evidence, sorted({*classes, *to_judge}))
@@ -96,10 +101,21 @@ class Teacher:
 
 
 def related_rows(evidence: Evidence, rows: list[int]) -> list[list[int]]:
-    """The rows in families, each of which shares a group or a picture."""
-    if not rows:
-        return []
+    """The rows in families, each of which shares a group, a picture, an id in its names, or its look."""
     codes = evidence.arrays["fingerprint"][rows]
-    copies = fingerprints.are_copies(codes, codes[:, 0]).nonzero().tolist()
-    families = related.families(len(rows), copies, evidence.units[rows].tolist())
+    links = [(a, b) for a, b in fingerprints.are_copies(codes, codes[:, 0]).nonzero().tolist()]
+    first_of_group: dict[str, int] = {}
+    for place, group in enumerate(_groups_by_name_and_look(evidence, rows)):
+        links.append((place, first_of_group.setdefault(group, place)))
+    families = related.families(len(rows), links, evidence.units[rows].tolist())
     return [[rows[place] for place in family] for family in families]
+
+
+def _groups_by_name_and_look(evidence: Evidence, rows: list[int]) -> list[str]:
+    compared = {evidence.names[row]: row for row in [*range(min(COMPARED_WITH, len(evidence))), *rows]}
+    names = list(compared)
+    directions = F.normalize(evidence.arrays["embedding"][list(compared.values())].float(), dim=1)
+    unlabelled = dict.fromkeys(names, "")
+    found = ties.by_name(unlabelled, directions.numpy()) + ties.by_look(names, directions)
+    group_of = Grouping(unlabelled, found).group_of
+    return [group_of[evidence.names[row]] for row in rows]

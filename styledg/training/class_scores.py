@@ -26,14 +26,19 @@ def balanced_accuracy(probs: np.ndarray, labels: np.ndarray) -> float:
     return float(np.mean(class_recalls))
 
 
-def by_class(predicted: np.ndarray, labels: np.ndarray, classes: Sequence[str]) -> dict[str, Record]:
-    """Count each class's images and predictions, and give its recall, which is None if it has no images."""
+def by_class(
+    predicted: np.ndarray, labels: np.ndarray, classes: Sequence[str], weights: np.ndarray | None = None
+) -> dict[str, Record]:
+    """Count each class's images and predictions, and give its recall, which is None if it has no images.
+
+    The images' `weights` have a mean of 1 in each class, and count only in the recall.
+    """
     images = np.bincount(labels, minlength=len(classes)).tolist()
     predictions = np.bincount(predicted, minlength=len(classes)).tolist()
-    hits = np.bincount(labels[predicted == labels], minlength=len(classes)).tolist()
+    hits = np.bincount(labels, (predicted == labels) * (1 if weights is None else weights), len(classes)).tolist()
     scores = {}
     for index, name in enumerate(classes):
-        recall = hits[index] / images[index] if images[index] else None
+        recall = min(1.0, hits[index] / images[index]) if images[index] else None
         scores[name] = {"images": images[index], "predicted": predictions[index], "recall": recall}
     return scores
 

@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from styledg.data.batches import Batches, augment, to_device
+from styledg.data import shortcuts
+from styledg.data.batches import Batches, augment, epoch_order, to_device
 from styledg.data.images import Size
-from styledg.data.pixel_cache import CachedImage
+from styledg.data.stores import CachedImage
 from styledg.models import Classifier
 from styledg.training import class_scores
 from styledg.training.learning import finite
@@ -22,7 +24,13 @@ class Labelled:
     """A fold's images as a model is fed them: as pixels, or as the cached output of its last frozen stage."""
 
     def __init__(
-        self, images: list[CachedImage], classes: list[str], size: Size, device: torch.device, balanced: bool
+        self,
+        images: list[CachedImage],
+        classes: list[str],
+        size: Size,
+        device: torch.device,
+        balanced: bool,
+        within_sites: bool = False,
     ) -> None:
         self.images = images
         self.classes = classes
@@ -41,6 +49,17 @@ class Labelled:
             # Every class weighs the same, and the mean weight of an image stays 1.
             counts = self.labels.bincount(minlength=len(classes))
             self.class_weights = len(images) / (counts.count_nonzero() * counts.clamp_min(1))
+
+        # Each image's weight beside its class's, so that no site speaks for a class.
+        self.within_sites = within_sites
+        self.site_weights = shortcuts.weights_within_sites(images) if within_sites else torch.ones(len(images))
+
+    def epoch_order(self, kind: str) -> Tensor:
+        """A method's loss knows only the classes' weights, so those within sites act by how often an image is drawn."""
+        if not self.within_sites:
+            return epoch_order(kind, self.labels, self.domains)
+        drawn = torch.multinomial(self.site_weights, len(self.images), replacement=True)
+        return drawn[epoch_order(kind, self.labels.cpu()[drawn], self.domains[drawn])]
 
     def weights(self, labels: Tensor) -> Tensor:
         """Return the weight of each label in the loss, on the CPU."""
@@ -67,13 +86,17 @@ class Labelled:
         predicted = host_logits.argmax(1)
         correct = predicted == labels
         domains = self.domains.numpy()
-        by_domain = {name: float(correct[domains == index].mean()) for index, name in enumerate(self.domain_names)}
+        weights = self.site_weights.double().numpy()
+        by_domain = {}
+        for index, name in enumerate(self.domain_names):
+            by_domain[name] = float(np.average(correct[domains == index], weights=weights[domains == index]))
+        by_class = class_scores.by_class(predicted, labels, self.classes, weights)
         return {
             "val_loss": finite(F.cross_entropy(logits, self.labels)),
-            "val_accuracy": float(correct.mean()),
+            "val_accuracy": float(np.average(correct, weights=weights)),
             "val_accuracy_by_domain": by_domain,
-            "val_balanced_accuracy": class_scores.balanced_accuracy(host_logits, labels),
-            "val_by_class": class_scores.by_class(predicted, labels, self.classes),
+            "val_balanced_accuracy": float(np.mean(list(class_scores.recalls(by_class).values()))),
+            "val_by_class": by_class,
         }
 
     def inputs(

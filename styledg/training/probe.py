@@ -167,10 +167,10 @@ def choose_penalty(examples: Examples, validation: Examples, classes: int) -> tu
     return PENALTIES[int(means.argmax())], means.tolist()
 
 
-def _plain_examples(data: Labelled) -> Examples:
+def plain_examples(data: Labelled) -> Examples:
     assert data.cache
     embeddings = data.cache.shelf(EMBEDDING).read(data.images)
-    return Examples(embeddings, data.labels.cpu(), data.weights(data.labels), data.domains)
+    return Examples(embeddings, data.labels.cpu(), data.weights(data.labels) * data.site_weights, data.domains)
 
 
 def _embed_views(data: Labelled, count: int) -> tuple[Tensor, dict[str, Tensor]]:
@@ -185,14 +185,14 @@ def _embed_views(data: Labelled, count: int) -> tuple[Tensor, dict[str, Tensor]]
     return torch.tensor(rows), views
 
 
-def _rough_head(examples: Examples, classes: int, penalty: float) -> Head:
+def rough_head(examples: Examples, classes: int, penalty: float) -> Head:
     return fit_path(examples, classes, (penalty,), ROUGH_TOLERANCE)[0]
 
 
 def hides_the_class(train: Examples, train_view: Tensor, val: Examples, val_view: Tensor, classes: int) -> bool:
     """Say whether a head that has seen the view is clearly worse on it than a plain head is on plain images."""
-    plain_head = _rough_head(train, classes, USUAL_PENALTY)
-    view_head = _rough_head(train + replace(train, embeddings=train_view), classes, USUAL_PENALTY)
+    plain_head = rough_head(train, classes, USUAL_PENALTY)
+    view_head = rough_head(train + replace(train, embeddings=train_view), classes, USUAL_PENALTY)
     lost_hits = plain_head.hits(val) - view_head.hits(replace(val, embeddings=val_view))
     two_standard_errors = 2 * float(lost_hits.norm())
     allowed_cost = VIEW_COST * (plain_head.accuracy(val) - 1 / classes)
@@ -208,7 +208,7 @@ def averaging_pays(examples: Examples, plain: Examples, views: Sequence[Tensor],
     averaged = replace(plain, embeddings=torch.stack([plain.embeddings, *views]).mean(0))
     gains = []
     for left_out, scored in zip(_held_out_masks(examples), _held_out_masks(plain)):
-        head = _rough_head(examples[~left_out], classes, penalty)
+        head = rough_head(examples[~left_out], classes, penalty)
         gained_hits = head.hits(averaged[scored]) - head.hits(plain[scored])
         gains.append(float(gained_hits.sum()))
     if not gains:
@@ -219,8 +219,8 @@ def averaging_pays(examples: Examples, plain: Examples, views: Sequence[Tensor],
 def fit_head(model: Classifier, train: Labelled, val: Labelled, penalty: float | None, use_views: bool) -> FittedHead:
     """Give the model its head. Choose the views that it learns from, and the penalty unless one is passed."""
     classes = model.fc.out_features
-    plain_train = _plain_examples(train)
-    plain_val = _plain_examples(val)
+    plain_train = plain_examples(train)
+    plain_val = plain_examples(val)
 
     train_rows = torch.arange(0)
     val_rows = torch.arange(0)
@@ -305,7 +305,8 @@ def refit_under(
             method.loss(model, x, labels, criterion).backward()
         for embeddings, term_labels, stand_in in terms:
             term_weight = 0.0 if stand_in.grad is None else float(stand_in.grad)
-            examples += Examples(embeddings, term_labels, train.weights(term_labels) * term_weight, method.domains)
+            weights = train.weights(term_labels) * train.site_weights[rows] * term_weight
+            examples += Examples(embeddings, term_labels, weights, method.domains)
         head_inputs.clear()
         terms.clear()
     method.remove()

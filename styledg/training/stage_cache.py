@@ -21,7 +21,7 @@ from torch import Tensor
 from styledg import hooks
 from styledg.data.batches import inference_batch_size, to_device, varied
 from styledg.data.images import Size, sides
-from styledg.data.pixel_cache import CachedImage, PixelReader
+from styledg.data.stores import CachedImage, PixelReader
 from styledg.hooks import STEM
 from styledg.models import LAST_STAGE, Backbone
 from styledg.runtime import devices, files

@@ -89,7 +89,7 @@ def test_other_networks_restyle_with_sources_that_have_no_labels(adopting, tmp_p
     assert outcome.code == 0, outcome.err
     project.run("extract_stats")
     plain, restyled = (Predictor(project.folder / "baseline/none/seed42", mode) for mode in ("plain", "single_1"))
-    x = plain.engine.trained.normalise(project.pixels(paths, 32))
+    x = project.model("baseline/none/seed42").normalise(project.pixels(paths, 32))
     assert_allclose(plain(paths), stock.eval()(x).softmax(1).detach(), atol=1e-5)
     assert plain.classes == ["x", "y", "z"] and abs(restyled(paths) - plain(paths)).max() > 0
 

@@ -16,7 +16,8 @@ import styledg.data.images
 from styledg import datasets
 from styledg.data import catalog
 from styledg.data.images import Reading
-from styledg.data.pixel_cache import ImageCache, PixelReader, cache_folder
+from styledg.data.pixel_cache import ImageCache, cache_folder
+from styledg.data.stores import PixelReader
 from styledg.datasets import Sample
 from styledg.runtime import files
 from styledg.runtime.errors import UserError

@@ -14,9 +14,10 @@ from support import QUICK, RUN, Project, run
 from test_images import SHOWN
 
 from styledg import Predictor, datasets
-from styledg.data import finding, images, pixel_cache
+from styledg.data import finding, images, pixel_cache, stores
 from styledg.data.images import Reading, UnreadableImage, decode
-from styledg.data.pixel_cache import ImageCache, PixelReader
+from styledg.data.pixel_cache import ImageCache
+from styledg.data.stores import PixelReader
 
 DEEP = {
     "twelve.png": (SHOWN.astype(np.uint16) * 16, "0,4080"),
@@ -177,7 +178,7 @@ def test_large_images_are_decoded_one_at_a_time(project, monkeypatch):
     threads = set()
     monkeypatch.setattr(pixel_cache, "LARGE_IMAGE", 500)
     monkeypatch.setattr(images, "decode", lambda *given: threads.add(threading.get_ident()) or decode(*given))
-    assert len(list(pixel_cache.decode_files(sorted(project.data.rglob("*.png")), 8, Reading()))) == 96
+    assert len(list(stores.decode_files(sorted(project.data.rglob("*.png")), 8, Reading()))) == 96
     assert threads == {threading.get_ident()}
 
 
