@@ -22,12 +22,15 @@ from styledg.site.steps import log
 
 MOST_IMAGES = 500  # of each set
 FEWEST = 10  # unrelated images in each set
+NEAR = 0.7  # stricter than for a split, since each link costs an image
 PERMUTATIONS = 1000
 FINE_RISK = 0.004  # of a false alarm, by each test
 COARSE_RISK = 0.03
-FINE_RIDGE = 1.0  # in mean eigenvalues of the Gram matrix; directions that vary less than the ridge count little
-COARSE_RIDGE = 20.0
-LOGIT_RIDGE = 1e-3
+
+# Directions that vary less than the ridge count little.
+FINE_RIDGE = 3.0  # in median eigenvalues of the Gram matrix
+COARSE_RIDGE = 20.0  # in mean eigenvalues
+LEAST_RIDGE = 1e-3  # likewise
 
 # A change is one of look if new images can be told from fitted ones with this AUC,
 SEPARABLE = 0.9
@@ -85,9 +88,9 @@ def check(site: Site, evidence: Evidence) -> Drift:
     embeddings = torch.cat([fitted_embeddings, new_embeddings]).double()
     probs = torch.cat([fitted_probs, new_probs]).double()
     is_new = torch.arange(len(probs)) >= len(fitted_probs)
-    fine, coarse = _hat_matrices(embeddings, FINE_RIDGE, COARSE_RIDGE)
+    fine, coarse = _hat_matrices(embeddings)
     logits = log(probs)
-    (of_logits,) = _hat_matrices(logits - logits.mean(1, keepdim=True), LOGIT_RIDGE)
+    of_logits, _ = _hat_matrices(logits - logits.mean(1, keepdim=True))
     p_fine = _p_value(fine, is_new)
     p_coarse = _p_value(coarse + of_logits, is_new)
     separation = _separation(fine, is_new, probs.argmax(1))
@@ -117,7 +120,7 @@ def _unrelated(arrays: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
     """One image of each patient or slide. Images that come together would make any month look unusual."""
     embeddings = arrays["embedding"].float()
     relatives = defaultdict(set)
-    for earlier, later in related.embedding_links(embeddings):
+    for earlier, later in related.embedding_links(embeddings, NEAR):
         relatives[later].add(earlier)
     first_of_unit: dict[int, int] = {}
     for row, unit in enumerate(arrays["units"].tolist()):
@@ -127,14 +130,14 @@ def _unrelated(arrays: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
     return embeddings[rows], arrays["probs"][rows]
 
 
-def _hat_matrices(values: Tensor, *ridges: float) -> list[Tensor]:
-    """For each ridge, the (N, N) matrix that turns any targets into a ridge regression's fit of them on `values`."""
+def _hat_matrices(values: Tensor) -> list[Tensor]:
+    """The (N, N) matrices that turn targets into a ridge regression's fit of them on `values`: fine, and coarse."""
     centred = values - values.mean(0)
     eigenvalues, vectors = torch.linalg.eigh(centred @ centred.T)
     eigenvalues = eigenvalues.clamp_min(0)
-    return [
-        vectors * (eigenvalues / (eigenvalues + ridge * eigenvalues.mean() + 1e-12)) @ vectors.T for ridge in ridges
-    ]
+    mean = float(eigenvalues.mean()) + 1e-12
+    ridges = max(FINE_RIDGE * float(eigenvalues.median()), LEAST_RIDGE * mean), COARSE_RIDGE * mean
+    return [vectors * (eigenvalues / (eigenvalues + ridge)) @ vectors.T for ridge in ridges]
 
 
 def _p_value(hat: Tensor, is_new: Tensor) -> float:

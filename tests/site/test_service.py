@@ -16,18 +16,20 @@ from styledg import Predictor
 CLASSES = "bar", "dot", "pole"
 
 
-def month(folder, counts=(20, 20, 20), seed=1, look=6):
+def month(folder, counts=(20, 20, 20), seed=1, look=4):
     """The look 3 is the fitted site's."""
     rng = np.random.default_rng(100 + seed)
     for number, (name, count) in enumerate(zip(CLASSES, counts)):
         (folder / name).mkdir(parents=True)
         for index in range(count):
-            draw(rng, look, number).save(folder / name / f"{index}.png")
+            blotches = Image.fromarray(rng.integers(0, 256, (4, 4, 3), np.uint8)).resize((24, 24))  # none is a relative
+            Image.blend(draw(rng, look, number), blotches, 0.2).save(folder / name / f"{index}.png")
     return folder
 
 
 @pytest.fixture
-def served(site):
+def served(site, tmp_path):
+    site.images = month(tmp_path / "fitted", (40, 40, 40), seed=0, look=3)
     site.predict("--labels", filled_sample(site), "--sensitivity", "dot=0.8", "--save-site", site.file("site.pth"))
     return "--site", site.file("site.pth")
 
@@ -40,7 +42,7 @@ def test_drift_tells_no_change_from_other_shares_from_another_look(site, served,
     assert drift("same")["changed"] is False and "Measured when the site file was fitted" in site.record()["verdict"]
     assert drift("shares", counts=(4, 52, 4))["kind"] == "class shares"
     assert drift("few", counts=(2, 2, 2))["changed"] is None
-    changed = drift("look", look=6)
+    changed = drift("look", look=4)
     verdict, page = site.record()["verdict"], site.file("out.csv.html").read_text()
     assert changed["kind"] == "look" and verdict.startswith("Changed since fitting: the images look different")
     assert "Measured" not in verdict and "no longer holds" in verdict and "Balanced accuracy" not in page
