@@ -73,7 +73,7 @@ def without_labels(evidence: Evidence, profile: Profile, truth: np.ndarray) -> I
     rules = {"plain": Rule(), "shares": site.rule.then("shares", shares.to_shares(answers.probs, true_shares))}
     if fitter.teacher.shifted:
         rules["mixed"] = Auto(class_shares="mixed").for_mixed_folder(site.rule, evidence.arrays, profile)
-    for step in ("centred", "smooth", "small classes kept"):
+    for step in ("same counts", "smooth", "small classes kept"):
         rules[f"no {step}"] = replace(
             site.rule, steps={name: kept for name, kept in site.rule.steps.items() if name != step}
         )

@@ -27,7 +27,7 @@ ANCHORS = 4096
 # When auto restyles.
 LIKENESS_GAIN = 0.01  # that restyling has to add, beyond two standard errors
 RESTYLING_COST = 0.05  # of accuracy on source validation; beyond it, the classes themselves differ in style
-FEWEST_CLASSES = 5  # with fewer, a class that restyling drains may be the only one at the site
+FEWEST_CLASSES = 5  # with fewer, restyling may move the boundary against the only class at the site
 FAR_SHARE = 0.25  # of the images are far in style; this decides for a run without a profile
 
 # When auto smooths.
@@ -155,9 +155,8 @@ class Auto(Smooth):
         start, reason = choose_start(rule.start, anchors, profile)
         reasons = [reason]
         rule = calibrated(start, profile)
-        if start == "views":  # the views may reorder the images, but not favour a class
-            centred = Affine(bias=(log(anchors["plain"]) - log(anchors["views"])).mean(0))
-            rule = Rule(start, {"centred": centred, **rule.steps})
+        if start == "views" or (start == "blend" and anchors["plain"].shape[1] < FEWEST_CLASSES):
+            rule = Rule(start, {"same counts": with_plain_counts(anchors[start], anchors["plain"]), **rule.steps})
 
         predicted = rule(anchors).argmax(1)
         counts = predicted.bincount(minlength=anchors["plain"].shape[1])
@@ -170,6 +169,15 @@ class Auto(Smooth):
                 rule = keep_small_classes(self.smoothed(rule, anchors, neighbours), anchors, counts)
         notes = {"choice": rule.name, "reason": "; ".join(reasons), "probed": len(predicted)}
         return Adaptation(rule, {"auto": notes})
+
+
+def with_plain_counts(probs: Tensor, plain: Tensor) -> Affine:
+    """The bias with which each class is predicted as often as it plainly is. The start can then only reorder images."""
+    centring = (log(plain) - log(probs)).mean(0)
+    counts = plain.argmax(1).bincount(minlength=plain.shape[1])
+    to_counts = shares.to_at_least(Affine(bias=centring)(probs), counts).bias
+    assert to_counts is not None
+    return Affine(bias=centring + to_counts)
 
 
 def keep_small_classes(rule: Rule, anchors: Arrays, counts_before: Tensor) -> Rule:
@@ -197,12 +205,6 @@ def choose_start(offered: str, anchors: Arrays, profile: Profile | None) -> tupl
     cost = validated["plain"] - validated["blend"]
     if cost > RESTYLING_COST:
         return "plain", f"restyling costs {100 * cost:.0f} points on source validation"
-
-    classes = len(profile.class_counts)
-    before = anchors["plain"].argmax(1).bincount(minlength=classes)
-    after = anchors["blend"].argmax(1).bincount(minlength=classes)
-    if classes < FEWEST_CLASSES and (after < KEPT * before).any():
-        return "plain", "restyling takes many images from one of few classes, which may be the only one here"
 
     gain = likeness(anchors["varied"], profile) - likeness(anchors["embedding"], profile)
     effect = f"the images nearer to the training images ({gain.mean():+.3f} in cosine)"

@@ -176,8 +176,8 @@ def test_auto_averages_the_views_and_few_images_get_them(project, monkeypatch):
     ]
     logits = torch.stack([model(model.normalise(own.permute(0, 2, 3, 1))) for own in (x, grey, *resized)]).mean(0)
     ours, theirs = np.log(saved["probs"][:, 0] / saved["probs"][:, 1]), (logits[:, 0] - logits[:, 1]).detach().numpy()
-    theirs += np.log(saved["plain_probs"][:, 0] / saved["plain_probs"][:, 1]).mean() - theirs.mean()
-    np.testing.assert_allclose(ours, theirs * np.median(ours / theirs), atol=5e-3)
+    np.testing.assert_allclose(ours, np.polyval(np.polyfit(theirs, ours, 1), theirs), atol=5e-3)
+    assert sorted(saved["probs"].argmax(1)) == sorted(saved["plain_probs"].argmax(1))  # the views only reorder
 
 
 CODE = """
