@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from styledg import hooks
-from styledg.backbones import FAMILIES, timm_families, weight_files
+from styledg.backbones import FAMILIES, hub, timm_families
 from styledg.backbones.family import Family
 from styledg.data.batches import normalise
 from styledg.data.images import Reading, Size, sides, size_of
@@ -124,8 +124,8 @@ class Backbone(nn.Module):
         Returns the tensors of the head that came with the weights.
         """
         head = self.family.load(self, weights)
-        mean, std = weight_files.normalisation(weights)
-        self.normalise_by(mean, std)
+        prepared = hub.preprocessing(weights)
+        self.normalise_by(prepared.get("mean"), prepared.get("std"))
         return head
 
     def described(self) -> dict[str, Any]:

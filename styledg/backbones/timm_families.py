@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from styledg.backbones import dinov2, onednn, weight_files
+from styledg.backbones import dinov2, hub, onednn, weight_files
 from styledg.backbones.family import RESNETS, Family
 from styledg.backbones.weight_files import OWN_POOLING, OWN_WEIGHTS, refuse_transformers, why_unavailable
 from styledg.data.images import Size, sides
@@ -38,6 +38,8 @@ def from_hub(name: str) -> tuple[str, list[str]]:
     import timm
 
     refuse_transformers(name)
+    if config := hub.open_clip_config(name):
+        return hub.open_clip_backbone(config), []
     try:
         _, architecture, arguments = timm.models.load_model_config_from_hf(name)
     except Exception as error:  # timm and the hub each have their own errors for a missing file or network.

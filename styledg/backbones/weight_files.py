@@ -3,7 +3,7 @@
 import argparse
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,9 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from styledg.backbones import hub
 from styledg.backbones.family import RESNETS
+from styledg.backbones.hub import split_prefix
 from styledg.runtime import files
 from styledg.runtime.errors import UserError, first_line, some
 
@@ -19,14 +21,6 @@ OWN_POOLING = "own_pooling=true"  # Among a network's arguments, this makes the 
 OWN_WEIGHTS = "pretrained"  # As --weights, this asks for the weights that come with the backbone's name.
 FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".pkl")
 DINOV2_SIZES = {384: "small", 768: "base", 1024: "large"}  # By width. Any other is the giant.
-
-
-def split_prefix(weights: str) -> tuple[Path, str | None]:
-    """Split FILE#PREFIX, which names one of several networks in a file. A file's own name may hold a # too."""
-    file, _, prefix = weights.rpartition("#")
-    if Path(file).is_file() and not Path(weights).is_file():
-        return Path(file), prefix
-    return Path(weights), None
 
 
 def weights_identity(weights: str) -> str:
@@ -44,6 +38,8 @@ def with_weights(changes: Mapping[str, Any], backbone: str, weights: str) -> dic
     """Add the weights that apply to a user's `changes` to a preset. `backbone` and `weights` are the preset's."""
     backbone = changes.get("backbone", backbone)
     weights = str(changes.get("weights", weights) or "none")
+    if "weights" in changes and "backbone" not in changes and (config := hub.open_clip_config(weights)):
+        return {**changes, "backbone": hub.open_clip_backbone(config)}
     if backbone in RESNETS:
         if weights == OWN_WEIGHTS:
             weights = "timm/{backbone}.a1_in1k"
@@ -83,33 +79,6 @@ def why_unavailable(error: Exception, name: str) -> str:
     return first_line(error)
 
 
-def normalisation(weights: str) -> tuple[Sequence[float] | None, Sequence[float] | None]:
-    """The inputs' mean and deviation, as timm's config for these weights gives them. Without one, both are None."""
-    path = _config_path(weights)
-    if path is None or not path.is_file():
-        return None, None
-    config = files.read_json(path, "Correct or remove it.")
-    config = config.get("pretrained_cfg", config)
-    if "mean" not in config:
-        return None, None
-    return tuple(config["mean"]), tuple(config["std"])
-
-
-def _config_path(weights: str) -> Path | None:
-    """A file's config stands beside it, and a repository's is downloaded."""
-    path, _ = split_prefix(weights)
-    if path.is_file():
-        return path.with_name("config.json")
-    if "/" not in weights:
-        return None
-    from huggingface_hub import errors, hf_hub_download
-
-    try:
-        return Path(hf_hub_download(weights, "config.json"))
-    except errors.EntryNotFoundError:
-        return None
-
-
 def fetch_weights(backbone: str, weights: str, network_keys: Collection[str]) -> dict[str, Tensor]:
     """A state dict from a file, a Hugging Face repository (`owner/name`) or a torchvision weights name.
 
@@ -143,6 +112,9 @@ def _alternatives(backbone: str) -> str:
 def _read_through_library(backbone: str, weights: str, path: Path) -> dict[str, Any]:
     if path.suffix in FILE_SUFFIXES:  # This is a safetensors file, or a missing file that load_file then reports.
         return load_file(path)
+    if "/" in weights and hub.open_clip_config(weights):
+        file = next(filter(None, (hub.download(weights, name) for name in hub.OPEN_CLIP_WEIGHTS)))
+        return load_file(file) if file.suffix == ".safetensors" else files.read_pth(file, [], "")
     if "/" in weights:
         from timm.models import load_state_dict_from_hf
 
