@@ -16,10 +16,12 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.export import ExportedProgram
 
 from styledg import flags, selection
 from styledg.adapt.protocol import Method
@@ -42,6 +44,8 @@ RESIZE_RULES = {
     "pad": f"scale to fit inside the input's size, and centre on RGB {PAD_COLOUR}",
     "crop": "scale to cover the input's size, and cut out the centre",
 }
+
+LARGEST_ONNX = 2**31 - 2**26  # bytes of weights; protobuf's limit is 2 GiB, and larger weights go into a file beside it
 
 Runner = Callable[[Tensor], np.ndarray]  # gives the probabilities
 
@@ -86,16 +90,19 @@ def probs_of(outputs: Tensor | tuple[Tensor, ...]) -> np.ndarray:
     return (outputs if isinstance(outputs, Tensor) else outputs[0]).numpy()
 
 
-def as_pt2(program: torch.export.ExportedProgram, outputs: list[str], metadata: dict[str, str]) -> tuple[bytes, Runner]:
-    buffer = io.BytesIO()
+def write_pt2(program: ExportedProgram, outputs: list[str], metadata: dict[str, str], path: Path) -> Runner:
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)  # It has the exporting machine's paths.
+    buffer = io.BytesIO()  # Given a path, torch would store the file's name in it.
     torch.export.save(program, buffer, extra_files={METADATA: json.dumps(metadata)})
-    loaded = torch.export.load(io.BytesIO(buffer.getvalue())).module()
-    return buffer.getvalue(), lambda pixels: probs_of(loaded(pixels))
+    path.write_bytes(buffer.getbuffer())
+    buffer.seek(0)
+    loaded = torch.export.load(buffer).module()
+    return lambda pixels: probs_of(loaded(pixels))
 
 
-def as_onnx(
-    program: torch.export.ExportedProgram, outputs: list[str], metadata: dict[str, str]
-) -> tuple[bytes, Runner]:
+def write_onnx(program: ExportedProgram, outputs: list[str], metadata: dict[str, str], path: Path) -> Runner:
     import onnx
     import onnxruntime
 
@@ -105,29 +112,32 @@ def as_onnx(
     for node in model.graph.node:
         del node.metadata_props[:]  # stack traces, with the exporting machine's paths
     onnx.helper.set_model_props(model, metadata)
-    content = model.SerializeToString()
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    return content, lambda pixels: session.run(["probs"], {"pixels": pixels.numpy()})[0]
+    is_large = sum(len(tensor.raw_data) for tensor in model.graph.initializer) > LARGEST_ONNX
+    onnx.save_model(model, path, "protobuf", save_as_external_data=is_large, location=f"{path.name}.data")
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    return lambda pixels: session.run(["probs"], {"pixels": pixels.numpy()})[0]
 
 
-def checked(kind: str, module: Frozen, samples: list[Tensor], metadata: dict[str, str]) -> tuple[bytes, float]:
-    """The file's content, and by how much its probabilities differ from the model's."""
+def write_checked(kind: str, module: Frozen, samples: list[Tensor], metadata: dict[str, str], path: Path) -> float:
+    """Write the file, and return by how much its probabilities differ from the model's."""
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    convert = as_onnx if kind == "onnx" else as_pt2
+    write = write_onnx if kind == "onnx" else write_pt2
     any_count = {"pixels": {0: torch.export.Dim("images", max=4096)}}
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")  # the exporters' own deprecations
         expected = [probs_of(module(pixels)) for pixels in samples]
         try:
             program = torch.export.export(module, (samples[0],), dynamic_shapes=any_count, strict=False)
-            content, run = convert(program, module.outputs, metadata)
+            run = write(program, module.outputs, metadata, path)
             gap = max(float(np.abs(run(pixels) - probs).max()) for pixels, probs in zip(samples, expected))
+        except OSError:
+            raise
         except Exception as error:  # of the tracer, the converter or the runtime
             fix = "Try --mode plain, the other format, or a newer torch."
             raise UserError(f"this model cannot be written as {kind} ({first_line(error)}). {fix}") from None
     if not gap <= TOLERANCE:
         raise UserError(f"the {kind} file differs from the model by {gap:.1g}, so it is not kept. Try --mode plain.")
-    return content, gap
+    return gap
 
 
 def output_files(args: Namespace) -> dict[str, Path]:
@@ -151,13 +161,16 @@ def describe(model: Model, site: Site, adapted_to: str) -> dict[str, str]:
     reading = site.reading
     trimming = f"cut off the shares {reading.trim} at the left, top, right and bottom, " if reading.trim else ""
     resizing = trimming + RESIZE_RULES[reading.resize]
+    if reading.crop_share:
+        resizing += f", for which that size is first divided by {reading.crop_share}, and then cut out the centre"
     return {
         "classes": json.dumps(model.classes),
         "image_size": json.dumps(model.engine.image_size),
         "resize": reading.resize,
         "trim": reading.trim or "none",
-        "resize_rule": f"turn upright by EXIF, convert to sRGB, {resizing}; Pillow's BILINEAR",
+        "resize_rule": f"turn upright by EXIF, convert to sRGB, {resizing}; Pillow's {reading.interpolation.upper()}",
         "intensity": reading.intensity or reading.found or "none",
+        "torch": str(torch.__version__),
         "mode": model.mode.name,
         "steps": site.rule.name,
         "adapted_to_images": adapted_to,
@@ -195,10 +208,15 @@ def main(args: Namespace) -> None:
     module = Frozen(model, site, method, with_marks=bool(args.site)).eval()
     for kind, path in targets.items():
         print(f"Converting to {kind} and checking it, which can take a minute")
-        content, gap = checked(kind, module, samples, describe(model, site, adapted_to))
-        with files.atomic(path) as file:
-            file.write(content)
-        print(f"Wrote {path} ({files.size_text(len(content))}, {site.rule.name}), within {gap:.0e} of the model")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=".export", dir=path.parent) as folder:
+            gap = write_checked(kind, module, samples, describe(model, site, adapted_to), Path(folder, path.name))
+            for part in sorted(Path(folder).iterdir(), reverse=True):  # the weights before the file that names them
+                written = part.replace(path.with_name(part.name))
+                size = files.size_text(written.stat().st_size)
+                print(f"Wrote {written} ({size}, {site.rule.name}), within {gap:.0e} of the model")
+        if kind == "pt2":
+            print(f"Load it with torch {torch.__version__}, since other versions may not read it")
 
 
 if __name__ == "__main__":

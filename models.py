@@ -47,6 +47,8 @@ class Backbone(nn.Module):
 
     def normalise(self, pixels: Tensor) -> Tensor:
         """Turn uint8 pixels (B, H, W, 3) into the network's input."""
+        if self.family.bgr:
+            pixels = pixels.flip(3)
         return normalise(pixels, self.family.mean, self.family.std)
 
     def normalise_by(self, mean: Sequence[float] | None = None, std: Sequence[float] | None = None) -> None:
@@ -130,7 +132,8 @@ class Backbone(nn.Module):
 
     def described(self) -> dict[str, Any]:
         """All that is needed to build this network again offline, and to normalise its inputs."""
-        return {"name": self.name, "arguments": self.arguments, "mean": self.family.mean, "std": self.family.std}
+        inputs = {"mean": self.family.mean, "std": self.family.std, "bgr": self.family.bgr}
+        return {"name": self.name, "arguments": self.arguments, **inputs}
 
     def freeze(self, last: int | None, batch_norm: bool = False) -> None:
         """Fix the stem and stages up to `last`, running statistics included, and if asked every batch-norm."""
@@ -275,9 +278,10 @@ def load_checkpoint(path: Path, device: torch.device, as_validated: bool = False
 
 def _saved_classifier(content: Mapping[str, Any], config: Mapping[str, Any]) -> Classifier:
     """Build the network that a model.pth describes, and give it the file's weights."""
-    network = content.get("network", {"name": config["backbone"], "arguments": []})
+    network = migrate.network(content.get("network", {"name": config["backbone"], "arguments": []}))
     classes = len(content["classes"])
     model = Classifier(network["name"], classes, image_size=size_of(config), arguments=network["arguments"])
     model.normalise_by(network.get("mean"), network.get("std"))
+    model.family.bgr = network.get("bgr", False)
     model.load_state_dict(content["model"])
     return model

@@ -60,6 +60,7 @@ Side = Annotated[int, lambda pixels: 8 <= pixels <= 4096, "a whole number from 8
 Width = Annotated[int | None, lambda pixels: pixels is None or 8 <= pixels <= 4096, "none, or 8 to 4096"]
 Channels = Annotated[Sequence[float] | None, lambda rgb: rgb is None or len(rgb) == 3, "none, or three numbers"]
 Penalty = Annotated[float | None, lambda value: value is None or value > 0, "none, or a number above 0"]
+CropShare = Annotated[float | None, lambda share: share is None or 0.5 <= share <= 1, "none, or 0.5 to 1"]
 
 AnyRecipe = TypeVar("AnyRecipe", bound="Recipe")
 History = list[Record]  # an entry for each epoch
@@ -76,6 +77,7 @@ class Recipe:
     weights: str = "IMAGENET1K_V1"  # a torchvision name, a Hugging Face repository, a file, pretrained, or none
     mean: Channels = None  # of the pixels, from 0 to 1; None: what comes with the weights
     std: Channels = None
+    channels: Literal["rgb", "bgr"] = "rgb"  # the order in which the network takes them; mean and std follow it
     image_size: Side = 224
     width: Width = None  # None: square images; else image_size is their height
     freeze: Literal[None, -1, 0, 1, 2, 3] = None  # fix the stem and the stages up to this one; 3: all but the head
@@ -91,6 +93,8 @@ class Recipe:
     balance: Literal["on", "off"] = "on"  # every class weighs the same in the loss, so that their shares are not learnt
     intensity: Intensity = None  # for pixels deeper than 8 bits: "image" or "LOW,HIGH"
     resize: Literal["stretch", "pad", "crop"] = "stretch"  # pad and crop keep the aspect ratio
+    crop_share: CropShare = None  # timm's crop_pct: resize beyond the size, and keep this share of the centre
+    interpolation: Literal["bilinear", "bicubic", "lanczos", "nearest"] = "bilinear"
     trim: Trim = "auto"  # auto: cut off a margin that gives the class away; none, or LEFT,TOP,RIGHT,BOTTOM as shares
     flip: Share = 0.0  # probability of a horizontal flip
     crop: Share = 0.0  # probability of a random crop out of 1.125 times the size
@@ -133,7 +137,8 @@ class Recipe:
     @property
     def reading(self) -> Reading:
         """Until `auto` has been settled on a fold's images, nothing is trimmed."""
-        return Reading(self.intensity, self.resize, trim=None if self.trim == "auto" else self.trim)
+        trim = None if self.trim == "auto" else self.trim
+        return Reading(self.intensity, self.resize, None, trim, self.crop_share, self.interpolation)
 
     def changed(self: AnyRecipe, changes: Settings) -> AnyRecipe:
         """Return a copy with the changes, or refuse them if the settings do not go together."""
@@ -327,6 +332,8 @@ def resolve_recipe(args: Namespace, preset: str, known: catalog.Known | None, ch
         changes = THESIS_VLCS | changes
     if preset == "dino" and selection.has_gpu(args):
         changes = DINO_ON_GPU | changes
+    if preset == "adopted":
+        changes = adopted.own_preprocessing(args.adopt) | changes
     return PRESETS[preset].changed(changes)
 
 
@@ -368,6 +375,7 @@ def make_model(recipe: Recipe, classes: int, device: torch.device) -> models.Cla
     model = models.Classifier(backbone, classes, recipe.dropout, recipe.size, [*hub_arguments, *recipe.backbone_args])
     model.initialise(weights)
     model.normalise_by(recipe.mean, recipe.std)
+    model.family.bgr = recipe.channels == "bgr"
     model.freeze(recipe.freeze)
     model.token_drop = recipe.token_drop
     return models.place(model, device)
@@ -786,6 +794,9 @@ def untrained(run: Run, settings: Settings, changed_names: list[str], data: Sour
     is_from_a_release = record["data_checks"] is None
     if is_from_a_release and "trim" not in changed_names:
         expected = expected | {"trim": None}
+    if "adopted" in settings and "crop_share" not in files.read_json(run.folder / "train.json")["settings"]:
+        unread = [name for name in adopted.FROM_CONFIG if name not in changed_names]  # releases did not read the config
+        expected = expected | {name: record["settings"][name] for name in unread}
     if not data_checks.crossing(stored, Reason.GIVEN):  # else the user has named groups since
         expected = expected | stored.fingerprint()
     expected = runs.as_released(run.folder / "train.json", expected, changed_names, stored.fingerprint)

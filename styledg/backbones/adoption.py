@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from styledg import models
-from styledg.backbones import torchvision_families, weight_files
+from styledg.backbones import FAMILIES, torchvision_families, weight_files
 from styledg.data.images import Size
 from styledg.runtime.errors import UserError, some
 
@@ -16,6 +16,9 @@ def load(file: str, name: str, arguments: Sequence[str], size: Size, classes: li
     name = _backbone_name(file, name)
     model = models.Classifier(name, len(classes), image_size=size, arguments=[*arguments, weight_files.OWN_POOLING])
     weight, bias = _linear_head(model.initialise(file), file)
+    if len(weight) == 1 and len(classes) == 2:  # A softmax over 0 and the logit is its sigmoid.
+        weight = torch.cat([torch.zeros_like(weight), weight])
+        bias = torch.cat([torch.zeros_like(bias), bias])
     if weight.shape != model.fc.weight.shape:
         raise UserError(f"{file} has {len(weight)} outputs, for the classes {some(classes)}. Name each in --classes.")
     model.fc.load_state_dict({"weight": weight, "bias": bias})
@@ -24,11 +27,13 @@ def load(file: str, name: str, arguments: Sequence[str], size: Size, classes: li
 
 def _backbone_name(file: str, name: str) -> str:
     """timm and torchvision share some names, so the file's keys decide whose network it is."""
-    keys = weight_files.fetch_weights(name, file, network_keys=())
-    has_features = any("features." in key for key in keys)
-    if has_features and name in torchvision_families.torchvision_names():
-        return f"torchvision:{name}"
-    return name
+    import timm
+
+    keys = weight_files.fetch_weights(name, file, (), "Pass --adopt a file, or a Hugging Face repository.")
+    if name in FAMILIES or name not in torchvision_families.torchvision_names():
+        return name
+    has_features = any("features." in key for key in keys) and not any("pre_logits." in key for key in keys)
+    return f"torchvision:{name}" if has_features or not timm.is_model(name) else name
 
 
 def _linear_head(head: dict[str, Tensor], file: str) -> tuple[Tensor, Tensor]:
@@ -42,4 +47,7 @@ def _linear_head(head: dict[str, Tensor], file: str) -> tuple[Tensor, Tensor]:
     if dimensions == [2]:
         weight = tensors[0]
         return weight, torch.zeros(len(weight))
-    raise UserError(f"{file} does not end in one linear layer, so its head cannot be kept. Pass it as --weights.")
+    raise UserError(
+        f"{file} does not end in one linear layer, so it cannot be adopted. "
+        "To train a new head on its body, leave out --adopt and pass the file as --weights."
+    )

@@ -22,6 +22,7 @@ class Family:
     pooling: Sequence[str] = ()  # The names of those that turn the last stage's output into the embedding.
     mean: tuple[float, ...] = IMAGENET_MEAN
     std: tuple[float, ...] = IMAGENET_STD
+    bgr = False  # It takes the colours in OpenCV's order. `mean` and `std` are in the order that it takes.
     pools_first = True  # The embedding depends on the last map through its spatial mean alone.
     foldable = False  # Each batch-norm follows its convolution, and does nothing else.
     uncut: str | None = None  # If the network has no maps, this says why.

@@ -94,8 +94,8 @@ def _without_connection(repository: str) -> Config:
     if open_clip_config(repository):
         return {}
     name = repository.removeprefix("timm/")
-    if name != repository and name in timm.list_pretrained(name):
-        return timm.get_pretrained_cfg(name).to_dict()
+    if name != repository and name in timm.list_pretrained(name) and (config := timm.get_pretrained_cfg(name)):
+        return config.to_dict()
     raise UserError(
         f"the {TIMM_CONFIG} of {repository} says how to prepare its images, and is neither cached nor within reach. "
         "Run this once with a connection."

@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
@@ -16,6 +17,7 @@ from styledg.backbones.family import RESNETS, Family
 from styledg.backbones.weight_files import OWN_POOLING, OWN_WEIGHTS, refuse_transformers, why_unavailable
 from styledg.data.images import Size, sides
 from styledg.hooks import STEM
+from styledg.runtime import migrate
 from styledg.runtime.errors import UserError, first_line
 from styledg.runtime.settings import assignments, spell
 
@@ -67,7 +69,9 @@ def _create(name: str, size: Size | None, arguments: Sequence[str], pretrained: 
 
     _check_name(name)
     config = timm.get_pretrained_cfg(name)
-    keywords = assignments([argument for argument in arguments if argument != OWN_POOLING])
+    keywords = assignments(
+        [argument for argument in arguments if argument not in (OWN_POOLING, migrate.WITHOUT_STAGES)]
+    )
     if size and config and config.fixed_input_size:
         keywords["img_size"] = size
     if "mlp_layer" in keywords:  # A config names the layer, but timm needs its class.
@@ -109,6 +113,18 @@ def _with_timm_keys(state: dict[str, Tensor], body: nn.Module) -> dict[str, Tens
         return convert(state, body)
     except (KeyError, AttributeError):  # This is another network's file, which load_strictly then refuses.
         return state
+
+
+def _refuse_other_size(state: Mapping[str, Tensor], body: Any, weights: str) -> None:
+    """timm would resample the position embeddings, and an adopted model would no longer give its own answers."""
+    own = body.state_dict()
+    resampled = [key for key in own if re.search("pos_embed|relative_position_bias_table", key) and key in state]
+    if all(state[key].shape == own[key].shape for key in resampled):
+        return
+    fix = "Pass the --image-size that it was trained at."
+    if "pos_embed" in resampled and state["pos_embed"].ndim == 3:
+        fix = f"Pass --image-size {math.isqrt(state['pos_embed'].shape[1]) * body.patch_embed.patch_size[0]}"
+    raise UserError(f"the position embeddings in {weights} are for images of another size. {fix}")
 
 
 def _head_prefixes(body: Any) -> tuple[str, ...]:
@@ -158,6 +174,8 @@ class Timm(Family):
             net.body.load_state_dict(_pretrained_state(self.name, self.size, tuple(net.arguments)))
             return {}
         state = weight_files.fetch_weights(self.name, weights, net.body.state_dict())
+        if OWN_POOLING in net.arguments:
+            _refuse_other_size(state, net.body, weights)
         state = _with_timm_keys(state, net.body)
         return weight_files.load_strictly(net.body, state, _head_prefixes(net.body), self.name, weights)
 
@@ -305,6 +323,56 @@ class Vits(Mlps):
         return _fixed_length(patches).repeat(1, 2, 1, 1)
 
 
+class Beits(Vits):
+    """BEiT, whose blocks may share one bias by position. The embedding is what its own head takes."""
+
+    def __init__(self, net: Any, name: str, size: Size | None, body: Any) -> None:
+        Mlps.__init__(self, net, name, size, body)
+        self.prefix_tokens = body.num_prefix_tokens
+        self.joins_mean_patch = False
+
+    def cut(self, body: Any) -> dict[int, list[str]]:
+        return {STEM: ["patch_embed", "cls_token", "pos_embed", "rel_pos_bias"], **_quarters(body, "blocks")}
+
+    def run(self, net: Any, stage: int, x: Tensor) -> Tensor:
+        body = net.body
+        if stage == STEM:
+            tokens = torch.cat([body.cls_token.expand(x.shape[0], -1, -1), body.patch_embed(x)], 1)
+            return tokens if body.pos_embed is None else tokens + body.pos_embed
+        bias = None if body.rel_pos_bias is None else body.rel_pos_bias()
+        for name in self.parts[stage]:
+            x = net.get_submodule(name)(x, shared_rel_pos_bias=bias)
+        return x
+
+    def thinned(self, x: Tensor, share: float) -> Tensor:
+        raise UserError(f"{self.name} needs each token in its place, so it cannot drop any. Pass --set token_drop=0.")
+
+
+class Evas(Beits):
+    """EVA and DINOv3, whose blocks may turn each token by its position."""
+
+    def __init__(self, net: Any, name: str, size: Size | None, body: Any) -> None:
+        super().__init__(net, name, size, body)
+        if size:
+            self.grid = tuple(side // patch for side, patch in zip(sides(size), body.patch_embed.patch_size))
+
+    def cut(self, body: Any) -> dict[int, list[str]]:
+        stem = ["patch_embed", "cls_token", "reg_token", "pos_embed", "rope", "norm_pre"]
+        return {STEM: stem, **_quarters(body, "blocks")}
+
+    def run(self, net: Any, stage: int, x: Tensor) -> Tensor:
+        body = net.body
+        if stage == STEM:
+            tokens, _ = body._pos_embed(body.patch_embed(x))
+            return body.norm_pre(tokens)
+        rotation = None if body.rope is None else body.rope.get_embed(shape=self.grid)
+        for name in self.parts[stage]:
+            depth = int(name.rpartition(".")[2])
+            own = rotation[depth] if rotation is not None and getattr(body, "rope_mixed", False) else rotation
+            x = net.get_submodule(name)(x, rope=own)
+        return x
+
+
 def _fixed_length(x: Tensor) -> Tensor:
     """Scale each vector so that its entries are near 1, as after a norm layer. The usual rates then suit the head."""
     return F.normalize(x, dim=1) * math.sqrt(x.shape[1])
@@ -316,10 +384,15 @@ FAMILIES: dict[str, type[Timm]] = {
     "VisionTransformer": Vits,
     "SwinTransformer": Swins,
     "MlpMixer": Mlps,
+    "SwinTransformerV2": Swins,
+    "Beit": Beits,
+    "Eva": Evas,
 }
 
 
-def _family_of(body: Any) -> type[Timm]:
+def _family_of(body: Any, arguments: Sequence[str]) -> type[Timm]:
+    if migrate.WITHOUT_STAGES in arguments and _kind(body) in migrate.UNCUT_KINDS:
+        return Uncut
     patch_embedding = getattr(body, "patch_embed", None)
     if hasattr(patch_embedding, "backbone"):  # This is a hybrid, whose patches are no grid of pixels.
         return Uncut
@@ -338,5 +411,5 @@ def build(net: Any, name: str, size: Size | None) -> Family:
         body = _create(name, size, net.arguments)
     except (RuntimeError, AssertionError, AttributeError, TypeError, ValueError) as error:
         raise UserError(f"timm cannot build {name} ({first_line(error)}). Check --backbone and --image-size.") from None
-    family = _family_of(body)
+    family = _family_of(body, net.arguments)
     return family(net, name, size, body)

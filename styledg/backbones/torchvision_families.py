@@ -6,53 +6,103 @@ import torch
 from torch import Tensor, nn
 
 from styledg.backbones.family import Family
-from styledg.backbones.weight_files import fetch_weights, load_strictly
-from styledg.data.images import Size
+from styledg.backbones.weight_files import OWN_WEIGHTS, fetch_weights, load_strictly
+from styledg.data.images import Size, sides
 from styledg.hooks import STEM
+from styledg.runtime.errors import UserError, first_line
 
 # An image of this size is run through a network, and the size of each map then tells its stage.
 TRIAL_SIZE = 64
 STAGE_BY_MAP_SIZE = {16: 0, 8: 1, 4: 2, 2: 3}
 
+WITH_AUXILIARY_HEADS = "googlenet", "inception_v3"
+AUXILIARY_HEADS = "aux1.", "aux2.", "AuxLogits."  # They serve only in training.
+
 
 def torchvision_names() -> list[str]:
-    """The names of torchvision's networks that `Sequentials` can build."""
     from torchvision import models
 
-    return [name for name in models.list_models(models) if name.startswith(Sequentials.KINDS)]
+    return models.list_models(models)
 
 
-class Sequentials(Family):
-    """torchvision's networks that consist of `features` and a `classifier`. A stage ends before the map shrinks."""
+def build(net: Any, name: str, size: Size | None) -> Family:
+    architecture = name.partition(":")[2]
+    if architecture not in torchvision_names():
+        raise UserError(f"torchvision has no classifier '{architecture}'. Check --backbone.")
+    family = Sequentials if architecture.startswith(Sequentials.KINDS) else Whole
+    return family(net, name, size)
 
-    KINDS = ("convnext", "densenet", "efficientnet", "mobilenet", "vgg")
+
+class Torchvision(Family):
+    """The last linear layer is the network's head, and what that takes is the embedding."""
 
     def __init__(self, net: Any, name: str, size: Size | None) -> None:
         from torchvision.models import get_model
 
-        _, _, architecture = name.partition(":")
-        body = get_model(architecture).eval()
-        net.body = body
+        architecture = name.partition(":")[2]
+        keywords: dict[str, Any] = {}
+        if architecture in WITH_AUXILIARY_HEADS:
+            keywords = {"aux_logits": False, "init_weights": False}
+        elif architecture.startswith("vit_") and size:
+            keywords = {"image_size": sides(size)[0]}
+        elif architecture.startswith("maxvit_") and size:
+            keywords = {"input_size": sides(size)}
+        try:
+            net.body = get_model(architecture, **keywords).eval()
+        except (AssertionError, ValueError) as error:
+            raise UserError(
+                f"torchvision cannot build {architecture} ({first_line(error)}). Check --image-size."
+            ) from None
         self.name = name
+
+        linear_layers = [path for path, module in net.body.named_modules() if isinstance(module, nn.Linear)]
+        if not linear_layers:
+            raise UserError(f"{architecture} ends in a convolution and not in a linear layer. Pass another --backbone.")
+        self.head = linear_layers[-1]
+        self.width = net.body.get_submodule(self.head).in_features
+        net.body.set_submodule(self.head, nn.Identity())
+
+    def load(self, net: Any, weights: str) -> dict[str, Tensor]:
+        if weights.lower() == "none":
+            return {}
+        architecture = self.name.partition(":")[2]
+        state = fetch_weights(architecture, "DEFAULT" if weights == OWN_WEIGHTS else weights, net.body.state_dict())
+        state = {key: value for key, value in state.items() if not key.startswith(AUXILIARY_HEADS)}
+        return load_strictly(net.body, state, (f"{self.head}.",), self.name, weights)
+
+
+class Whole(Torchvision):
+    """Any network whose stages we do not know. All of it is the last stage, which gives the embedding."""
+
+    pools_first = False
+    uncut = "styledg does not know where the stages of this torchvision network end, but knows many of timm's"
+
+    def __init__(self, net: Any, name: str, size: Size | None) -> None:
+        super().__init__(net, name, size)
+        self.parts = {STEM: [], 0: [], 1: [], 2: [], 3: ["body"]}
+
+    def to_map(self, x: Tensor) -> Tensor:
+        raise UserError(f"{self.name} has no feature maps: {self.uncut}. Pass another --backbone, method or mode.")
+
+    def embed(self, net: Any, x: Tensor) -> Tensor:
+        return x.float()
+
+
+class Sequentials(Torchvision):
+    """The networks that consist of `features` and a `classifier`. A stage ends before the map shrinks."""
+
+    KINDS = ("convnext", "densenet", "efficientnet", "mobilenet", "vgg")
+
+    def __init__(self, net: Any, name: str, size: Size | None) -> None:
+        super().__init__(net, name, size)
         self.pools_first = "vgg" not in name
         self.pooling = ["body.classifier"]
-
-        # The last linear layer is the network's head, and what it takes is the embedding.
-        linear_layers = [path for path, module in body.named_modules() if isinstance(module, nn.Linear)]
-        self.head = linear_layers[-1]
-        self.width = body.get_submodule(self.head).in_features
-        body.set_submodule(self.head, nn.Identity())
-
-        self.parts = _parts_by_stage(body.features)
+        self.parts = _parts_by_stage(net.body.features)
         # The stages run the features one by one. Without them, the body turns a last map into the embedding.
-        body.features.forward = nn.Identity().forward
+        net.body.features.forward = nn.Identity().forward
 
     def embed(self, net: Any, x: Tensor) -> Tensor:
         return net.body(x.float().clone())  # DenseNet applies a ReLU in place.
-
-    def load(self, net: Any, weights: str) -> dict[str, Tensor]:
-        state = fetch_weights(self.name, weights, net.body.state_dict())
-        return load_strictly(net.body, state, (f"{self.head}.",), self.name, weights)
 
 
 def _parts_by_stage(features: nn.Module) -> dict[int, list[str]]:

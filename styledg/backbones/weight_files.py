@@ -1,6 +1,5 @@
 """Pretrained weights: fetching them, and finding the network inside another trainer's file."""
 
-import argparse
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
@@ -11,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from styledg.backbones import hub
+from styledg.backbones import foreign_files, hub
 from styledg.backbones.family import RESNETS
 from styledg.backbones.hub import split_prefix
 from styledg.runtime import files
@@ -79,16 +78,15 @@ def why_unavailable(error: Exception, name: str) -> str:
     return first_line(error)
 
 
-def fetch_weights(backbone: str, weights: str, network_keys: Collection[str]) -> dict[str, Tensor]:
+def fetch_weights(backbone: str, weights: str, network_keys: Collection[str], fix: str = "") -> dict[str, Tensor]:
     """A state dict from a file, a Hugging Face repository (`owner/name`) or a torchvision weights name.
 
     The network is found by its `network_keys` inside a file that another trainer wrote.
     """
-    fix = _alternatives(backbone)
+    fix = fix or _alternatives(backbone)
     path, prefix = split_prefix(weights)
     if path.is_file() and path.suffix != ".safetensors":
-        with torch.serialization.safe_globals([argparse.Namespace]):  # This is plain data, which timm and MAE save.
-            content = files.read_pth(path, [], fix)
+        content = foreign_files.read(path)
     else:
         try:
             content = _read_through_library(backbone, weights, path)
@@ -114,7 +112,7 @@ def _read_through_library(backbone: str, weights: str, path: Path) -> dict[str, 
         return load_file(path)
     if "/" in weights and hub.open_clip_config(weights):
         file = next(filter(None, (hub.download(weights, name) for name in hub.OPEN_CLIP_WEIGHTS)))
-        return load_file(file) if file.suffix == ".safetensors" else files.read_pth(file, [], "")
+        return load_file(file) if file.suffix == ".safetensors" else foreign_files.read(file)
     if "/" in weights:
         from timm.models import load_state_dict_from_hf
 
@@ -133,6 +131,7 @@ def unwrap(
     """
     state = dict(_flatten(content))
     _refuse_transformers_state(state)
+    foreign_files.refuse_other_libraries(state, path)
     counts = _count_by_prefix(state, network_keys)
     if not counts:
         return state
@@ -150,7 +149,7 @@ def unwrap(
     elif all(_same_weights(state, network_keys, shortest, other) for other in best[1:]):
         prefix = shortest
     else:
-        raise UserError(f"{path} holds several networks, under {some(best)}. Name one: --weights '{path}#{shortest}'")
+        raise UserError(f"{path} holds several networks, under {some(best)}. Name one, as in '{path}#{shortest}'")
     if prefix:
         print(f"Removed the prefix '{prefix}' from the keys of {path}")
     return {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
@@ -196,7 +195,7 @@ def load_strictly(
     if misfits:
         raise UserError(
             f"the weights {weights} do not fit {backbone}: {some(misfits, 2)} are missing, extra or of another "
-            "shape. Pass a matching --backbone and --weights."
+            "shape. Pass the --backbone that they were trained with."
         )
     net.load_state_dict(net.state_dict() | loaded)
     return head
@@ -208,5 +207,5 @@ def _fits(key: str, expected: Mapping[str, Tensor], loaded: Mapping[str, Tensor]
     if key not in expected:
         return False
     if key not in loaded:
-        return expected[key].ndim == 0  # Only a scalar may be missing.
+        return False
     return expected[key].shape == loaded[key].shape

@@ -311,12 +311,12 @@ def _trimmed(image: Image.Image, trim: str) -> Image.Image:
     return image.crop((left, top, image.width - right, image.height - bottom))
 
 
-def _padded(image: Image.Image, width: int, height: int) -> Image.Image:
+def _padded(image: Image.Image, width: int, height: int, resampling: int) -> Image.Image:
     """Scale the image to fit the frame, and centre it on grey."""
     scale = min(width / image.width, height / image.height)
     scaled_width = max(1, round(image.width * scale))
     scaled_height = max(1, round(image.height * scale))
-    scaled = image.resize((scaled_width, scaled_height), Image.Resampling.BILINEAR)
+    scaled = image.resize((scaled_width, scaled_height), resampling)
     left = (width - scaled_width) // 2
     top = (height - scaled_height) // 2
     canvas = Image.new("RGB", (width, height), PAD_COLOUR)
@@ -332,6 +332,10 @@ class Reading:
     resize: str = "stretch"  # or pad, or crop
     found: str | None = None  # LOW,HIGH as the data show it, for deep pixels that nothing else settles
     trim: str | None = None  # LEFT,TOP,RIGHT,BOTTOM: the shares of the image that are cut off before resizing
+    crop_share: float | None = (
+        None  # timm's crop_pct: resize beyond the input's size, and keep this share of the centre
+    )
+    interpolation: str = "bilinear"
 
     @staticmethod
     def of(settings: Mapping[str, Any]) -> "Reading":
@@ -340,6 +344,8 @@ class Reading:
             resize=settings.get("resize", "stretch"),
             found=migrate.found_range(dict(settings)),
             trim=settings.get("trim"),
+            crop_share=settings.get("crop_share"),
+            interpolation=settings.get("interpolation", "bilinear"),
         )
 
     @property
@@ -364,10 +370,29 @@ class Reading:
         height, width = sides(size)
         if self.trim:
             image = _trimmed(image, self.trim)
-        if self.resize == "crop":
-            resized = ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
+        resampling = Image.Resampling[self.interpolation.upper()]
+        if self.crop_share:
+            resized = self._centre_of_larger(image, width, height, resampling)
+        elif self.resize == "crop":
+            resized = ImageOps.fit(image, (width, height), resampling)
         elif self.resize == "pad":
-            resized = _padded(image, width, height)
+            resized = _padded(image, width, height, resampling)
         else:
-            resized = image.resize((width, height), Image.Resampling.BILINEAR)
+            resized = image.resize((width, height), resampling)
         return np.asarray(resized)
+
+    def _centre_of_larger(self, image: Image.Image, width: int, height: int, resampling: int) -> Image.Image:
+        """With the roundings of timm's and torchvision's transforms, so that a model gets the pixels that it knows."""
+        assert self.crop_share
+        larger = int(width / self.crop_share), int(height / self.crop_share)
+        if self.resize == "pad":
+            resized = _padded(image, *larger, resampling)
+        elif self.resize == "stretch":
+            resized = image.resize(larger, resampling)
+        elif image.width * larger[1] <= image.height * larger[0]:
+            resized = image.resize((larger[0], larger[0] * image.height // image.width), resampling)
+        else:
+            resized = image.resize((larger[1] * image.width // image.height, larger[1]), resampling)
+        left = round((resized.width - width) / 2)
+        top = round((resized.height - height) / 2)
+        return resized.crop((left, top, left + width, top + height))

@@ -3,6 +3,7 @@
 Nothing on disk is changed, because results are bound to the digests of their input files.
 """
 
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -34,6 +35,9 @@ CLASSIFIER: Record = {
     "mean": None,
     "std": None,
     "trim": None,
+    "crop_share": None,
+    "interpolation": "bilinear",
+    "channels": "rgb",
 }
 SEGMENTER = {"accumulate": 1, "saves": 20, "save_every": 500}
 BANK = {"mixed_source": False, "references": 4000, "costly_references": 1000, "validation_images": 1000}
@@ -43,6 +47,9 @@ RUNNING_BANK = {"moving_average": {"momentum": 0.9, "warm_up": 100}}
 LACKING_BY_TELLTALE: dict[str, Record] = {"image_size": CLASSIFIER, "output_stride": SEGMENTER, "estimator": BANK}
 
 WHOLE_RANGE = "whole"  # a value of Reading.found: releases read data of over 12 bits from 0 to 65,535
+WITHOUT_STAGES = "stages=false"  # among a network's arguments
+UNCUT_KINDS = "Beit", "Eva", "SwinTransformerV2"  # timm's classes that had no stages in releases
+UNCUT_NAMES = "eva|beit|swinv2|dinov3|rope|vit_pe_"  # parts of the names that can build them
 FIGURE_SIZES = [100, 300, 4, 16]
 
 # The defaults that have changed since a release, as pairs of (old value, new value).
@@ -93,6 +100,13 @@ def found_range(saved: Record) -> str | None:
     if "code" in saved or saved.get("intensity"):
         return None
     return WHOLE_RANGE
+
+
+def network(described: Record) -> Record:
+    """A checkpoint's network. One that had no stages in its release has no bank, and so stays without them."""
+    if "bgr" in described or not re.search(UNCUT_NAMES, described["name"]):
+        return described
+    return described | {"arguments": [*described["arguments"], WITHOUT_STAGES]}
 
 
 def train_record(record: Record) -> Record:

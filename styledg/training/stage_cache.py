@@ -128,6 +128,8 @@ def _stage_keys(model: Backbone, preparation: Any, precision: str) -> dict[int, 
     """Return for each stage a digest of the input's preparation and of all the weights up to that stage."""
     inputs = (model.name, *model.arguments, preparation, precision, model.family.mean, model.family.std)
     digest = hashlib.sha256(repr(inputs).encode())
+    if model.family.bgr:
+        digest.update(b"bgr")
     keys = {}
     for stage in range(STEM, LAST_STAGE + 1):
         for value in model.stage_state(stage).values():
