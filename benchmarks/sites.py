@@ -20,7 +20,6 @@ from new_sites import DATA, directions
 from styledg.adapt.profiles import Profile
 from styledg.runtime import files
 from styledg.site import label_files, rounds, shares
-from styledg.site.auto import Auto
 from styledg.site.evidence import Evidence
 from styledg.site.fit import Fitter, Policy
 from styledg.site.label_files import Entry
@@ -71,8 +70,8 @@ def without_labels(evidence: Evidence, profile: Profile, truth: np.ndarray) -> I
 
     true_shares = torch.tensor(np.bincount(truth, minlength=len(evidence.classes)) / len(truth))
     rules = {"plain": Rule(), "shares": site.rule.then("shares", shares.to_shares(answers.probs, true_shares))}
-    if fitter.teacher.shifted:
-        rules["mixed"] = Auto(class_shares="mixed").for_mixed_folder(site.rule, evidence.arrays, profile)
+    shifted = fitter.teacher.shifted
+    rules["mixed"] = site.rule.then("shifted", shifted) if shifted else site.rule
     for step in ("same counts", "smooth", "small classes kept"):
         rules[f"no {step}"] = replace(
             site.rule, steps={name: kept for name, kept in site.rule.steps.items() if name != step}

@@ -10,7 +10,7 @@ from styledg.adapt.engine import Engine
 from styledg.adapt.profiles import Profile
 from styledg.adapt.protocol import Outputs, prediction
 from styledg.adapt.views import Views
-from styledg.runtime.errors import UserError
+from styledg.runtime.errors import UserError, warn
 from styledg.runtime.runs import Record
 from styledg.runtime.settings import BelowOne, Count
 from styledg.site import second_reading, shares, smoothing
@@ -27,7 +27,6 @@ ANCHORS = 4096
 # When auto restyles.
 LIKENESS_GAIN = 0.01  # that restyling has to add, beyond two standard errors
 RESTYLING_COST = 0.05  # of accuracy on source validation; beyond it, the classes themselves differ in style
-FEWEST_CLASSES = 5  # with fewer, restyling may move the boundary against the only class at the site
 FAR_SHARE = 0.25  # of the images are far in style; this decides for a run without a profile
 
 # When auto smooths.
@@ -35,6 +34,7 @@ IMAGES_PER_NEIGHBOUR = 3  # of a typical predicted class
 FEWEST_NEIGHBOURS = 3
 AGREEMENT = 0.7  # of an image's predicted class with its neighbours', from 0 by chance to 1
 
+FEWEST_CLASSES = 5  # with fewer, no step may change how often a class is predicted, since it may be the only one here
 KEPT = 0.8  # the least share of its images that a small class keeps through a step
 
 
@@ -73,6 +73,9 @@ class SiteMode(Look):
     def for_mixed_folder(self, rule: Rule, arrays: Arrays, profile: Profile | None) -> Rule:
         """On the user's word that the folder holds several classes, the second reading is the one to trust."""
         if self.class_shares != "mixed":
+            return rule
+        if second_reading.are_spread(rule(arrays), profile):
+            warn("--class-shares mixed changes nothing here, since the predictions already spread over many classes")
             return rule
         step = second_reading.shifted(rule, arrays, profile)
         if step is None:
@@ -181,9 +184,14 @@ def with_plain_counts(probs: Tensor, plain: Tensor) -> Affine:
 
 
 def keep_small_classes(rule: Rule, anchors: Arrays, counts_before: Tensor) -> Rule:
-    """Smoothing lets a large class swallow a small one that lies inside it. This gives most of those images back."""
-    small = counts_before < counts_before.sum() / len(counts_before)
-    least = torch.where(small, (KEPT * counts_before).ceil().long(), 0)
+    """Smoothing lets a large class swallow a small one that lies inside it. This gives most of those images back.
+
+    With few classes it gives all of them back, since a cluster may then as well be a slide or a patient as a class.
+    """
+    least = counts_before
+    if len(counts_before) >= FEWEST_CLASSES:
+        small = counts_before < counts_before.sum() / len(counts_before)
+        least = torch.where(small, (KEPT * counts_before).ceil().long(), 0)
     probs = rule(anchors)
     if (probs.argmax(1).bincount(minlength=len(least)) >= least).all():
         return rule

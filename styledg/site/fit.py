@@ -24,7 +24,10 @@ from styledg.site.sensitivity import OperatingPoint
 from styledg.site.steps import Rule
 from styledg.site.teaching import Teacher
 
-FAR_SHARE = 0.15  # of a site's images are unlike the sources, from which its boundary is in doubt
+# A site's boundary is in doubt from these shares of its images on.
+UNLIKE_SHARE = 0.15  # are unlike the sources in content
+FAR_SHARE = 0.5  # are far from them in style
+
 DIMMER = 0.8  # than the site's dimmest images, from which an image is marked
 
 
@@ -125,7 +128,9 @@ class Fitter:
         if policy.mode.class_shares is not None or policy.reject is not None or policy.max_error:
             return None
         collapsed = has_collapsed(self.teacher.probs.argmax(1), len(self.evidence.classes), self.profile)
-        if not (collapsed or self.unlike_share > FAR_SHARE) or self.teacher.shifted is None:
+        arrays = self.evidence.arrays
+        is_far = "far" in arrays and float(arrays["far"].float().mean()) > FAR_SHARE
+        if not (collapsed or is_far or self.unlike_share > UNLIKE_SHARE) or self.teacher.shifted is None:
             return None
         return self.teacher.rule.then("shifted", self.teacher.shifted)
 

@@ -27,6 +27,10 @@ REFINEMENTS = 5
 SHRINKAGE = 0.5  # of their covariance toward a sphere
 CLUSTER_WEIGHT = 0.3  # of their logits beside the mixture's
 
+# Predictions that spread over many classes have a boundary that holds, and the mixture would only add errors.
+MANY_CLASSES = 5
+DOMINANT_SHARE = 0.5
+
 # When the predictions have collapsed.
 COLLAPSED_SHARE = 0.9
 EXPECTED_IMAGES = 3  # in a class, by the sources' shares, before its absence says anything
@@ -45,6 +49,14 @@ def has_collapsed(predicted: Tensor, classes: int, profile: Profile | None) -> b
     expected = in_training * len(predicted) >= EXPECTED_IMAGES
     absent = expected & (counts == 0)
     return 0 < int(expected.sum()) <= 4 * int(absent.sum())
+
+
+def are_spread(probs: Tensor, profile: Profile | None) -> bool:
+    """Whether the predictions spread over many classes, of which none dominates."""
+    predicted = probs.argmax(1)
+    classes = probs.shape[1]
+    has_dominant_class = int(predicted.bincount().max()) >= DOMINANT_SHARE * len(predicted)
+    return classes >= MANY_CLASSES and not has_dominant_class and not has_collapsed(predicted, classes, profile)
 
 
 def shifted(rule: Rule, arrays: Arrays, profile: Profile | None) -> Linear | None:

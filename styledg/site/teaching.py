@@ -39,8 +39,8 @@ class Teacher:
 
     @cached_property
     def shifted(self) -> Linear | None:
-        """The step to the second reading, unless the rule has taken it already."""
-        if "shifted" in self.rule.steps:
+        """The step to the second reading, unless the rule has taken it already or needs none."""
+        if "shifted" in self.rule.steps or second_reading.are_spread(self.probs, self.profile):
             return None
         return second_reading.shifted(self.rule, self.evidence.arrays, self.profile)
 
