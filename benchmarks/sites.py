@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
-from new_sites import DATA, directions
+from new_sites import DATA, MEDICAL, directions
 
 from styledg.adapt.profiles import Profile
 from styledg.runtime import files
@@ -27,7 +27,8 @@ from styledg.site.labels import Labels
 from styledg.site.sample import Draw, Sampler
 from styledg.site.steps import Rule
 
-DRAWS = 20
+MEDICAL_DRAWS = 20
+OTHER_DRAWS = 5  # Those sets are larger, and their draws differ less.
 BUDGETS = 40, 80  # labels in all
 SHORT = 30  # images
 SKEWED = 300  # images at most, with shares from a Dirichlet distribution of this concentration:
@@ -45,11 +46,11 @@ def scores(predicted: torch.Tensor, truth: np.ndarray) -> Row:
     return {"accuracy": right.mean(), "balanced": np.mean(recalls), "worst": min(recalls)}
 
 
-def folders(truth: np.ndarray, rng: np.random.Generator) -> Iterator[tuple[str, np.ndarray]]:
+def folders(truth: np.ndarray, draws: int, rng: np.random.Generator) -> Iterator[tuple[str, np.ndarray]]:
     """Each case, and the rows that its folder holds."""
     members = [np.flatnonzero(truth == number) for number in np.unique(truth)]
     yield "whole", np.arange(len(truth))
-    for _ in range(DRAWS):
+    for _ in range(draws):
         counts = rng.multinomial(SKEWED, rng.dirichlet([CONCENTRATION] * len(members)))
         drawn = [rng.permutation(rows)[:count] for rows, count in zip(members, counts)]
         yield "skewed", rng.permutation(np.concatenate(drawn))
@@ -150,13 +151,13 @@ def error_bound(fitter: Fitter, truth: np.ndarray, seed: int) -> Row:
     return {"mode": "bound", "given": False, "covered": True}
 
 
-def judge(evidence: Evidence, profile: Profile, truth: np.ndarray) -> Iterator[Row]:
+def judge(evidence: Evidence, profile: Profile, truth: np.ndarray, draws: int) -> Iterator[Row]:
     bounded = Fitter(evidence, profile, Policy(max_error=MAX_ERROR))
-    for number, (case, rows) in enumerate(folders(truth, np.random.default_rng(0))):
+    for number, (case, rows) in enumerate(folders(truth, draws, np.random.default_rng(0))):
         folder = evidence.subset(torch.tensor(rows))
         found = list(without_labels(folder, profile, truth[rows]))
         if case == "whole":
-            for seed in range(DRAWS):
+            for seed in range(draws):
                 found += with_labels(folder, profile, truth, seed, BUDGETS)
                 found.append(error_bound(bounded, truth, seed))
         elif case == "skewed" and len(rows) >= 2 * BUDGETS[0]:
@@ -176,7 +177,10 @@ def main() -> None:
             rows = []
             for direction in directions(name, preset, args.out):
                 evidence, truth = direction.embedded()
-                rows += [{"target": direction.target, **row} for row in judge(evidence, direction.model.profile, truth)]
+                judged = judge(
+                    evidence, direction.model.profile, truth, MEDICAL_DRAWS if name in MEDICAL else OTHER_DRAWS
+                )
+                rows += [{"target": direction.target, **row} for row in judged]
             draws = (
                 pd.DataFrame(rows)
                 .assign(data=name, preset=preset)
