@@ -201,7 +201,7 @@ def arrange_tables(
     show_papers: bool,
 ) -> Contents:
     """Make every table, and decide which are shown in the report, which are printed, and which are only saved."""
-    from styledg.report import caveats, collect, paper_tables, papers, publishing, tables
+    from styledg.report import caveats, collect, paper_tables, papers, publishing, streams, tables
 
     thesis = paper_tables.thesis(results) if results.style_method else []
     inper = paper_tables.inper(results)
@@ -234,6 +234,9 @@ def arrange_tables(
     else:
         printed = style_modes
         unlisted = list(chain(*paper_sections.values()))
+    by_stream = [table for table in (streams.streams(results), streams.along_the_stream(results)) if table.rows]
+    sections["Streams and cost"] = [*by_stream, streams.cost(results)]
+    printed = [*printed, *by_stream[:1]]
     sections["Calibration and uncertainty"] = [tables.quality(results), tables.uncertainty(results)]
     sections["Prototypes and ablations"] = prototypes_and_ablations
     printed = [*printed, *prototypes_and_ablations, *accuracy, overview]

@@ -161,6 +161,12 @@ def plan(args: Namespace) -> tuple[dict[str, list[str]], list[str]]:
         f"Jobs per stage: {len(methods) * len(targets) * len(seeds)} = methods ({', '.join(methods)}) x "
         f"folds ({', '.join(targets)}) x seeds ({', '.join(map(str, seeds))}), in {experiment.folder}"
     )
+    if recipe.epochs and not args.no_tune and not args.config:
+        budget = tune.budget_for(args, experiment.preset, recipe)
+        print(
+            f"Tuning comes first: for each of {len(targets)} folds, {budget.trials} trials of up to {budget.epochs} "
+            f"epochs, and then up to 2 trainings of {recipe.epochs} epochs; --no-tune skips that"
+        )
     return modes_by_method, targets
 
 
@@ -171,7 +177,7 @@ def main(args: Namespace) -> None:
         return
     run_stage(download, args)
     if not args.no_tune and not args.config:
-        run_stage(tune, args, withheld=["method", "seed"])
+        run_stage(tune, args, withheld=["method", "seed", "mode"])
         args.config = "tuned-per-fold" if args.per_fold else "tuned-pooled"
     run_stage(train, args)
     run_stage(extract_stats, args, withheld=["batch_size"])

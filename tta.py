@@ -10,9 +10,9 @@ A mode's settings are the fields of its class in styledg/adapt/. MODE@NAME=VALUE
 from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping
 from functools import partial
-from itertools import groupby, islice
+from itertools import groupby, islice, product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,21 +20,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from styledg import extract_stats, flags, hooks, models, selection
-from styledg.adapt import banks, hoper, metrics, modes, profiles, protocol, restyling
+from styledg.adapt import banks, cost, hoper, metrics, modes, profiles, protocol, restyling
 from styledg.adapt.banks import MIXED
 from styledg.adapt.engine import Engine
 from styledg.adapt.modes import Mode
+from styledg.adapt.orders import Order
 from styledg.adapt.protocol import Outputs
 from styledg.adapt.views import Views
 from styledg.data.images import Reading, sides, size_of
 from styledg.data.pixel_cache import Fold, ImageCache, fingerprint
 from styledg.data.stores import CachedImage, PixelReader
-from styledg.data.streams import stream_order
 from styledg.datasets import NO_DOMAIN
 from styledg.runtime import devices, files, jobs, migrate, migrate_code, runs
 from styledg.runtime.errors import UserError, warn
 from styledg.runtime.runs import Record, Run
-from styledg.runtime.settings import Settings
+from styledg.runtime.settings import Settings, natural, variant_name
 from styledg.training import class_scores
 
 # What --figures keeps.
@@ -61,6 +61,15 @@ def get_parser() -> ArgumentParser:
         default=["plain", "all"],
         help=f"the modes to evaluate: {modes.choices()} (default: plain all)",
     )
+    parser.add_argument(
+        "--stream",
+        nargs="+",
+        choices=["shuffled", "by_class", "skewed"],
+        default=["shuffled"],
+        help="the orders in which the target's images come (default: shuffled)",
+    )
+    parser.add_argument("--concentration", type=float, help="of a skewed stream; lower is more skewed (default: 0.1)")
+    parser.add_argument("--stream-seed", type=natural, nargs="+", metavar="N", help="other orders (default: the run's)")
     flags.add_mode_settings(parser)
     flags.add_precision(parser)
     parser.add_argument(
@@ -70,6 +79,19 @@ def get_parser() -> ArgumentParser:
     )
     jobs.add_flags(parser)
     return parser
+
+
+def wanted_modes(args: Namespace) -> list[Mode]:
+    """Each mode under each stream. A stream other than the usual one becomes a part of the mode's name."""
+    if args.concentration is not None and "skewed" not in args.stream:
+        raise UserError("--concentration is that of a skewed stream. Pass --stream skewed, or drop it.")
+    names = []
+    for stream, seed, name in product(args.stream, args.stream_seed or [None], args.mode):
+        order = {"stream": stream, "stream_seed": seed}
+        if stream == "skewed" and args.concentration is not None:
+            order["concentration"] = args.concentration
+        names.append(variant_name(name, {key: value for key, value in order.items() if value != getattr(Order, key)}))
+    return flags.chosen_modes(names, args)
 
 
 def open_fold(run: Run, cache: ImageCache) -> Fold:
@@ -121,7 +143,7 @@ def outstanding(run: Run, fold: Fold, wanted: list[Mode], args: Namespace) -> li
     profile = run.folder / runs.PROFILE
 
     pending = []
-    for mode in wanted:
+    for mode in (mode.in_fold(run.experiment.folder, run.fold) for mode in wanted):
         settings = {**mode.recorded, "precision": args.precision, **inputs}
         if mode.kind.needs_bank:
             settings["bank"] = bank_digest
@@ -136,23 +158,41 @@ def outstanding(run: Run, fold: Fold, wanted: list[Mode], args: Namespace) -> li
     return pending
 
 
-def predict_all(
-    engine: Engine, fold: Fold, methods: Mapping[str, protocol.Method], batch_sizes: Mapping[str, int], seed: int
-) -> dict[str, Outputs]:
-    """Each mode's outputs in the target's file order. Modes with the same batch size share a pass."""
-    order = stream_order([image.content for image in fold.target], seed)
-    images = [fold.target[row] for row in order]
-    streamed: dict[str, Outputs] = {}
-    for batch_size in dict.fromkeys(batch_sizes.values()):
-        sharing = {name: method for name, method in methods.items() if batch_sizes[name] == batch_size}
-        reads_views = any(method.reads_views for method in sharing.values())
-        streamed |= protocol.drive(engine, sharing, engine.stream(images, batch_size, reads_views))
+class Feed(NamedTuple):
+    """How a mode gets the target's images. Modes with the same feed share a pass."""
 
-    file_order = np.argsort(order)
+    order: Order
+    batch_size: int
+
+
+def stream_rows(fold: Fold, order: Order, seed: int) -> list[int]:
+    return order.rows([image.content for image in fold.target], [image.label for image in fold.target], seed)
+
+
+def predict_all(
+    engine: Engine, fold: Fold, methods: Mapping[str, protocol.Method], feeds: Mapping[str, Feed], seed: int
+) -> dict[str, Outputs]:
+    """Each mode's outputs in the target's file order."""
     outputs = {}
-    for name, arrays in streamed.items():
-        outputs[name] = {key: values[file_order] for key, values in arrays.items()}
+    for feed in dict.fromkeys(feeds.values()):
+        rows = stream_rows(fold, feed.order, seed)
+        sharing = {name: method for name, method in methods.items() if feeds[name] == feed}
+        reads_views = any(method.reads_views for method in sharing.values())
+        batches = engine.stream([fold.target[row] for row in rows], feed.batch_size, reads_views)
+        file_order = np.argsort(rows)
+        for name, arrays in protocol.drive(engine, sharing, batches).items():
+            outputs[name] = {key: values[file_order] for key, values in arrays.items()}
     return outputs
+
+
+def stream_notes(engine: Engine, fold: Fold, mode: Mode, outputs: Outputs, seed: int) -> Record:
+    """The accuracy in each tenth of the mode's stream, and the mode's cost."""
+    rows = stream_rows(fold, mode.order, seed)
+    predicted = outputs["probs"].argmax(1)
+    hits = [fold.sources.classes[predicted[row]] == fold.target[row].label for row in rows]
+    along = [float(tenth.mean()) for tenth in np.array_split(hits, 10)] if len(hits) >= 10 else None
+    first_pixels = torch.from_numpy(PixelReader(fold.target, engine.image_size)(rows[: cost.IMAGES]))
+    return {"accuracy_along_stream": along, "cost": cost.measure(engine, mode.method(engine.trained), first_pixels)}
 
 
 def save(run: Run, fold: Fold, mode: Mode, outputs: dict[str, Outputs], notes: Mapping[str, Any]) -> None:
@@ -311,13 +351,15 @@ def tta_job(run: Run, fold: Fold, wanted: list[Mode], figures: bool, args: Names
 
         if pending:
             default_size = args.batch_size or engine.batch_size
-            batch_sizes = {mode.name: mode.settings.get("batch_size", default_size) for mode in evaluated}
-            outputs = predict_all(engine, fold, methods, batch_sizes, run.seed)
+            feeds = {mode.name: Feed(mode.order, mode.settings.get("batch_size", default_size)) for mode in evaluated}
+            outputs = predict_all(engine, fold, methods, feeds, run.seed)
             provenance = {"precision": engine.precision, **devices.provenance(device)}
             for mode, settings in pending:
                 notes = {
                     "settings": settings,
                     "constant": mode.is_constant(engine.trained),
+                    "batch_size": feeds[mode.name].batch_size,
+                    **stream_notes(engine, fold, mode, outputs[mode.name], run.seed),
                     **methods[mode.name].notes,
                     **provenance,
                 }
@@ -403,7 +445,7 @@ def print_results(scored: list[Run], wanted: list[Mode]) -> None:
 
 def main(args: Namespace) -> None:
     experiment = selection.open_experiment(args, trained=True)
-    wanted = flags.chosen_modes(args.mode, args)
+    wanted = wanted_modes(args)
     cache = selection.open_trained_data(args, experiment)
     selected = selection.trained_runs(args, experiment, cache.dataset)
     # A run without a held-out domain is passed over. If there is no other, open_fold says what to do with it.

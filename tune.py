@@ -2,6 +2,7 @@
 
     python tune.py --dataset PACS && python train.py --dataset PACS --config tuned
     python tune.py --dataset PACS --pooled && python train.py --dataset PACS --config tuned-pooled
+    python tune.py --dataset PACS --mode tent && python tta.py --dataset PACS --mode tent@tuned=true
 
 Short trials only nominate. Each fold's best and the preset's own recipe are then trained at full length, and the
 best source validation accuracy wins. A setting given as a flag is not searched.
@@ -24,6 +25,7 @@ from styledg.runtime.errors import UserError, first_line
 from styledg.runtime.runs import RESUME, Record
 from styledg.runtime.settings import Settings
 from styledg.train import Recipe
+from styledg.training import mode_tuning
 from styledg.training.learning import Diverged
 
 # Each setting has a list of choices, or (low, high), or (low, high, "log"). Whole bounds give whole numbers.
@@ -46,6 +48,19 @@ SPACE_OF: dict[str, Settings] = {
     "step": {"step_size": (1, 15), "step_factor": (0.1, 0.9)},
     "cosine": {"min_lr": (1e-8, 1e-6, "log")},
     "plateau": {"plateau_factor": (0.1, 0.5), "plateau_patience": (1, 5)},
+}
+
+# For --mode, every combination of these values is tried. Of equal scores, the first wins.
+MODE_SPACE: dict[str, Settings] = {
+    "tent": {"lr": [1e-3, 1e-4, 1e-5, 1e-2]},
+    "sar": {"lr": [2.5e-4, 1e-3, 1e-2], "margin": [0.4, 0.6]},
+    "deyo": {"lr": [2.5e-4, 1e-3, 1e-2], "least_fall": [0.2, 0.5]},
+    "lame": {"neighbours": [5, 3, 1]},
+    "t3a": {"capacity": [100, 50, 20, 5]},
+    "t3a_original": {"capacity": [100, 50, 20, 5]},
+    "hoper": {"capacity": [100, 20], "stage": [0, 1]},
+    "single_0": {"strength": [1.0, 0.75, 0.5, 0.25]},
+    "single_1": {"strength": [1.0, 0.75, 0.5, 0.25]},
 }
 
 
@@ -116,6 +131,7 @@ class Search:
 def get_parser() -> ArgumentParser:
     parser = flags.Parser(__doc__)
     flags.add_selection(parser, "baseline; one only", f"{train.SEED}; one only")
+    parser.add_argument("--mode", nargs="+", help="tune this test-time mode, or choose among these variants of one")
     flags.add_search(parser)
     flags.add_exclude(parser)
     flags.add_recipe(parser, "train.py")
@@ -479,6 +495,9 @@ def save_choices(path: Path, searches: list[Search], choices: dict[str, Record],
 
 def main(args: Namespace) -> None:
     experiment = selection.open_experiment(args)
+    if args.mode:
+        mode_tuning.tune(args, experiment, MODE_SPACE)
+        return
     searches = plan_searches(args, experiment)
     config_name = "tuned-per-fold" if args.per_fold else "tuned-pooled"
     path = experiment.folder / "tune" / runs.TUNED[config_name]

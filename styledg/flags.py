@@ -9,6 +9,7 @@ from typing import Any, get_args
 
 from styledg import datasets
 from styledg.adapt.modes import Mode, expand_all, parse
+from styledg.adapt.orders import Order
 from styledg.backbones.family import RESNETS
 from styledg.data.images import Intensity
 from styledg.data.layouts import LAYOUT
@@ -263,7 +264,7 @@ def add_mode_settings(parser: ArgumentParser, batch_size: bool = True) -> None:
         add(
             "--batch-size",
             type=positive,
-            help="images per batch; only tent, bn and t3a_original depend on it (their default: 64)",
+            help="images per batch; the modes that depend on it, such as tent, take 64 by default",
         )
 
 
@@ -320,4 +321,6 @@ def chosen_mode(name: str, args: Namespace) -> Mode:
     modes = chosen_modes([name], args)
     if len(modes) > 1:
         raise UserError("this takes one mode, and `all` is eleven. Name one, such as single_1.")
+    if modes[0].is_tuned or modes[0].order != Order():
+        raise UserError("`tuned` and streams are for tta.py, which has folds and labels. Name the settings themselves.")
     return modes[0]

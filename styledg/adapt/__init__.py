@@ -11,7 +11,7 @@ from torch import Tensor
 from styledg.adapt.hoper import T3A, HoPer, Prototypes, StyleHoPer, StyleT3A, UnfilteredHoPer, homeoscore
 from styledg.adapt.protocol import Method, drive
 from styledg.adapt.restyling import Nearest, StyleTTA
-from styledg.adapt.rivals import BatchStatistics, OriginalT3A, Tent
+from styledg.adapt.rivals import LAME, SAR, BatchStatistics, DeYO, OriginalT3A, Tent
 from styledg.adapt.views import Views
 from styledg.hooks import Share
 
@@ -26,6 +26,9 @@ MODES: dict[str, type[Method]] = {
     "nearest": Nearest,
     "bn": BatchStatistics,
     "tent": Tent,
+    "sar": SAR,
+    "deyo": DeYO,
+    "lame": LAME,
     "t3a": T3A,
     "t3a_original": OriginalT3A,
     "hoper_unfiltered": UnfilteredHoPer,

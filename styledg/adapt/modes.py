@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
 from typing import Any
 
 from styledg import models
 from styledg.adapt import MODES, protocol, restyling
+from styledg.adapt.orders import Order
 from styledg.adapt.views import Restyling
-from styledg.runtime import code_versions
+from styledg.runtime import code_versions, files
 from styledg.runtime.errors import UserError
 from styledg.runtime.settings import Count, Settings, checked, resolve, split_variant, variant_name
 
@@ -26,6 +28,7 @@ ELEVEN = [
     "selective_2_3",
     "average",
 ]
+OF_THE_ORDER = [field.name for field in fields(Order)]
 CONSTANT_NOTE = (
     "Restyling stage 3 and pooling returns the source's mean for every image, "
     "so each source predicts one class whatever the image."
@@ -49,6 +52,18 @@ class Mode:
     kind: type[protocol.Method]
     style: str | None  # Such as single_1 or average, if the name starts with one.
     settings: Settings
+    order: Order = Order()
+    is_tuned: bool = False  # Its settings are those that tune.py has chosen for each fold.
+
+    def in_fold(self, experiment: Path, fold: str) -> "Mode":
+        if not self.is_tuned:
+            return self
+        base = split_variant(self.name)[0]
+        path = tuned_file(experiment, base)
+        folds = files.read_json(path)["folds"] if path.exists() else {}
+        if fold not in folds:
+            raise UserError(f"{base} has not been tuned for the fold {fold}. Run tune.py --mode {base} first.")
+        return replace(self, settings=parse(folds[fold]["choice"]).settings)
 
     @property
     def recorded(self) -> Settings:
@@ -58,8 +73,8 @@ class Mode:
     def method(self, model: models.Backbone) -> protocol.Method:
         """Make a fresh method, and check that it suits the model."""
         # A pinned batch size is among the settings even where the class has no such field.
-        fields = {name: value for name, value in self.settings.items() if hasattr(self.kind, name)}
-        method = self.kind(**fields)
+        own = {name: value for name, value in self.settings.items() if hasattr(self.kind, name)}
+        method = self.kind(**own)
         if isinstance(method, restyling.Restyles):
             method.style = self.style or ""
         method.check(model, self.name)
@@ -77,12 +92,24 @@ def parse(text: str, shorthand: Mapping[str, Any] | None = None) -> Mode:
     kind, style = _kind_and_style(base)
     changes = _changes_by_flags(kind, shorthand or {}) | written_changes
 
-    # Any mode can be pinned to a batch size, for the ablation, so that is checked apart from the class's fields.
-    field_changes = {name: value for name, value in changes.items() if name != "batch_size"}
+    # Any mode takes a batch size, a stream and `tuned`, so those are checked apart from the class's fields.
+    order = Order(**resolve(Order, {name: value for name, value in changes.items() if name in OF_THE_ORDER}, base))
+    if "concentration" in changes and order.stream != "skewed":
+        raise UserError("the concentration is that of a skewed stream. Pass --stream skewed, or drop it.")
+    is_tuned = checked("tuned", changes.get("tuned", False), bool, base)
+    if is_tuned and changes.keys() - {"tuned", *OF_THE_ORDER}:
+        raise UserError(f"tuned=true takes all of {base}'s settings from tune.py. Drop it, or the other settings.")
+    field_changes = {
+        name: value for name, value in changes.items() if name not in ("batch_size", "tuned", *OF_THE_ORDER)
+    }
     settings = resolve(kind, field_changes, base)
     if "batch_size" in changes:
         settings["batch_size"] = checked("batch_size", changes["batch_size"], Count, base)
-    return Mode(variant_name(base, changes), kind, style, settings)
+    return Mode(variant_name(base, changes), kind, style, settings, order, is_tuned)
+
+
+def tuned_file(experiment: Path, base: str) -> Path:
+    return experiment / "tune" / "modes" / f"{base}.json"
 
 
 def _kind_and_style(base: str) -> tuple[type[protocol.Method], str | None]:
@@ -104,7 +131,9 @@ def _changes_by_flags(kind: type[protocol.Method], flags: Mapping[str, Any]) -> 
     changes = {}
     for name, value in flags.items():
         default = getattr(kind, name, value)
-        if value != default:
+        # Nobody has said that a user's own mode is the same in batches of any size.
+        may_depend = name == "batch_size" and not hasattr(kind, name) and not code_versions.is_as_shipped(kind)
+        if value != default or may_depend:
             changes[name] = value
     return changes
 

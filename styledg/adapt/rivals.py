@@ -1,6 +1,7 @@
 """Test-time methods of other papers, to compare with."""
 
 import copy
+import math
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +12,7 @@ from styledg import hooks, models
 from styledg.adapt.engine import Engine
 from styledg.adapt.protocol import Method, Outputs, host, prediction
 from styledg.adapt.views import Views
-from styledg.hooks import Positive
+from styledg.hooks import NotNegative, Positive
 from styledg.runtime import devices
 from styledg.runtime.errors import UserError
 from styledg.runtime.settings import Count
@@ -120,3 +121,133 @@ class Tent(BatchStatistics):
             self.scaler.step(self.optimizer)
             self.scaler.update()
         return prediction(host(logits.softmax(1)))
+
+
+@dataclass
+class ReliableEntropy(BatchStatistics):
+    """What SAR and DeYO share: SGD on the norms below the last stage, and only for images of low entropy."""
+
+    lr: Positive = 2.5e-4
+    margin: Positive = 0.4  # of the largest possible entropy
+
+    def parameters(self, model: models.Backbone) -> list[nn.Parameter]:
+        norms = {id(parameter) for parameter in _norm_parameters(model)}
+        last_stage = model.stage_parts(models.LAST_STAGE)
+        named = model.named_parameters()
+        return [value for name, value in named if id(value) in norms and not models.within(name, last_stage)]
+
+    def check(self, model: models.Backbone, name: str) -> None:
+        if not self.parameters(model):
+            raise UserError(f"{model.name} has no norm below its last stage for {name} to train. Pass another --mode.")
+
+    def start(self, engine: Engine) -> None:
+        super().start(engine)
+        self.learnt = [parameter.requires_grad_() for parameter in self.parameters(self.model)]
+        self.optimizer = torch.optim.SGD(self.learnt, self.lr, momentum=0.9)
+        self.largest_entropy = math.log(len(engine.classes))
+
+    def find_gradients(self, loss: Tensor) -> None:
+        with devices.autocast(self.engine.device, "fp32"):
+            self.optimizer.zero_grad()
+            loss.backward()
+
+
+@dataclass
+class SAR(ReliableEntropy):
+    """Niu et al. (2023): a sharpness-aware step on the reliable images' entropy, and a reset if the model collapses."""
+
+    radius: Positive = 0.05  # of the step up the gradient, at whose end the sharpness is measured
+    reset_below: NotNegative = 0.029  # of the largest possible entropy; the paper's 0.2 for 1,000 classes
+
+    def start(self, engine: Engine) -> None:
+        super().start(engine)
+        self.recent_entropy: float | None = None
+
+    def __call__(self, views: Views) -> Outputs:
+        with torch.enable_grad():
+            logits = self.logits(views.x)
+            entropy = hooks.entropy(logits)
+            reliable = entropy < self.margin * self.largest_entropy
+            if reliable.any():
+                self.find_gradients(entropy[reliable].mean())
+                self.step_from_above(views.x, reliable)
+        if self.recent_entropy is not None and self.recent_entropy < self.reset_below * self.largest_entropy:
+            self.start(self.engine)
+        return prediction(host(logits.softmax(1)))
+
+    def step_from_above(self, x: Tensor, reliable: Tensor) -> None:
+        """Climb the gradient, and step from the old place by the gradient up there."""
+        before = nn.utils.parameters_to_vector(self.learnt).detach()
+        gradient = torch.cat([parameter.grad.flatten() for parameter in self.learnt])  # type: ignore[union-attr]
+        nn.utils.vector_to_parameters(before + self.radius * F.normalize(gradient, dim=0), self.learnt)
+        entropy = hooks.entropy(self.logits(x))[reliable]
+        still_reliable = entropy[entropy < self.margin * self.largest_entropy]
+        if len(still_reliable):
+            self.find_gradients(still_reliable.mean())
+        nn.utils.vector_to_parameters(before, self.learnt)
+        if len(still_reliable):
+            self.optimizer.step()
+            now = float(still_reliable.detach().mean())
+            self.recent_entropy = now if self.recent_entropy is None else 0.9 * self.recent_entropy + 0.1 * now
+
+
+@dataclass
+class DeYO(ReliableEntropy):
+    """Lee et al. (2024): learn from the sure images whose prediction falls when their patches are shuffled."""
+
+    margin: Positive = 0.5
+    least_fall: NotNegative = 0.2  # in the predicted class's probability, which the paper calls PLPD
+    weight_margin: Positive = 0.4  # of the largest possible entropy
+    patches: Count = 4  # to a side
+
+    def start(self, engine: Engine) -> None:
+        super().start(engine)
+        self.generator = torch.Generator().manual_seed(0)
+
+    def shuffled(self, x: Tensor) -> Tensor:
+        patch = tuple(math.ceil(side / self.patches) for side in x.shape[2:])
+        divisible = tuple(self.patches * side for side in patch)
+        tiles = F.unfold(F.interpolate(x, divisible, mode="bilinear"), patch, stride=patch)  # (B, pixels, patches)
+        order = torch.rand(len(x), 1, self.patches**2, generator=self.generator).argsort(2).to(x.device)
+        joined = F.fold(tiles.gather(2, order.expand_as(tiles)), divisible, patch, stride=patch)
+        return F.interpolate(joined, x.shape[2:], mode="bilinear")
+
+    def __call__(self, views: Views) -> Outputs:
+        with torch.enable_grad():
+            logits = self.logits(views.x)
+            entropy = hooks.entropy(logits)
+        probs = logits.softmax(1)
+        sure = (entropy < self.margin * self.largest_entropy).nonzero()[:, 0]
+        if len(sure):
+            top = probs[sure].max(1, keepdim=True)
+            fall = (top.values - self.logits(self.shuffled(views.x[sure])).softmax(1).gather(1, top.indices))[:, 0]
+            weights = (self.weight_margin * self.largest_entropy - entropy[sure]).exp() + fall.exp()
+            by_shape = fall > self.least_fall
+            if by_shape.any():
+                with torch.enable_grad():
+                    self.find_gradients((weights * entropy[sure])[by_shape].mean())
+                self.optimizer.step()
+        return prediction(host(probs))
+
+
+@dataclass
+class LAME(Method):
+    """Boudiaf et al. (2022): change no weight, but pull each prediction toward its neighbours' in the batch."""
+
+    neighbours: Count = 5
+    steps: Count = 100
+    batch_size: Count = 64
+
+    adapts = True
+
+    def __call__(self, views: Views) -> Outputs:
+        with devices.autocast(self.engine.device, "fp32"):
+            directions = F.normalize(views.features())
+            cosines = (directions @ directions.T).fill_diagonal_(-torch.inf)
+            nearest = cosines.topk(min(self.neighbours, len(cosines) - 1), dim=1).indices
+            affinity = torch.zeros_like(cosines).scatter(1, nearest, 1.0)
+            probs = views.probs()
+            own = (probs + 1e-10).log()
+            for _ in range(self.steps):
+                probs = (own + affinity @ probs).softmax(1)
+        return prediction(host(probs))

@@ -170,7 +170,7 @@ def _row(run: Run, mode: str, summary: Record) -> Row:
         accuracy=summary["accuracy"],
         summary=summary,
         constant=summary.get("constant", False),
-        ablation=any(f"@{name}=" in pipeline for name in ABLATED),
+        ablation=any(f"@{name}=" in pipeline for name in (*ABLATED, *modes.OF_THE_ORDER)),
     )
 
 

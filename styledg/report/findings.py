@@ -7,6 +7,8 @@ import pandas as pd
 from styledg.report.significance import CELL, Effect
 from styledg.runtime.runs import Record
 
+USELESS_WIDTH = 0.5  # of an interval for a difference in accuracy
+
 
 def finding(table: pd.DataFrame, effects: Sequence[Effect], reference: str, warning: str | None = None) -> Record:
     """Name the winner among the modes that ran wherever the reference did, so that all are judged on the same runs.
@@ -32,7 +34,8 @@ def finding(table: pd.DataFrame, effects: Sequence[Effect], reference: str, warn
     gap = _describe_gap(best, reference)
     if best["mean"] > 0:
         winner = best["mode"]
-        text = f"{winner} won with {accuracy(winner)}: {gap}."
+        outcome = "won" if best["significant"] else "led, perhaps by chance,"
+        text = f"{winner} {outcome} with {accuracy(winner)}: {gap}."
     else:
         winner = reference
         text = f"Nothing beat {reference} at {accuracy(reference)}; closest was {best['mode']}, {gap}."
@@ -60,4 +63,6 @@ def _describe_gap(effect: Effect, reference: str) -> str:
     gap = f"{100 * effect['mean']:+.1f} points against {reference}"
     if effect["p"] is None:
         return f"{gap} (no interval from these runs)"
+    if effect["ci_high"] - effect["ci_low"] > USELESS_WIDTH:
+        return f"{gap} (these runs are too few to say how large the difference really is)"
     return f"{gap} (95% interval {100 * effect['ci_low']:+.1f} to {100 * effect['ci_high']:+.1f})"

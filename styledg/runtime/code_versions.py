@@ -14,6 +14,7 @@ import hashlib
 import inspect
 import json
 import linecache
+import re
 import sys
 from collections.abc import Iterator
 from functools import cache
@@ -195,3 +196,7 @@ def _as_lists(value: Any) -> Any:
 
 def _short_digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def is_as_shipped(kind: type) -> bool:
+    return re.fullmatch(r"revision \d+", version(kind)) is not None
