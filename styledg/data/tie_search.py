@@ -17,6 +17,7 @@ from styledg.runtime import files
 from styledg.runtime.errors import UserError
 
 LOOK_SIDE = 4  # cells to a side of the colours by which namesakes are compared
+SMALLEST_SIDE = 32  # pixels; smaller images have too little detail to prove an overlap
 VERSION = 1  # of the search for overlaps, whose results are cached
 
 
@@ -27,7 +28,7 @@ def among_sources(dataset: Dataset, images: Sequence[CachedImage]) -> list[Tie]:
         by_domain["" if dataset.domains_are_parts else image.domain].append(image)
     found = groups_and_copies(dataset, images) + _by_tags(dataset.root, images, same_site=True)
     for members in by_domain.values():
-        found += _overlaps(members, range(len(members)))
+        found += _overlaps(members, between_domains=False)
     for members in by_domain.values():
         found += ties.by_name({image.path: image.label for image in members}, _looks(members))
     return found
@@ -35,10 +36,8 @@ def among_sources(dataset: Dataset, images: Sequence[CachedImage]) -> list[Tie]:
 
 def across_domains(dataset: Dataset, images: Sequence[CachedImage]) -> list[Tie]:
     """The certain ties, by which an image of one domain repeats an image or a patient of another."""
-    ordered = sorted(images, key=lambda image: image.path)  # alike in every fold, which then finds them cached
-    domains = sorted({image.domain for image in images})
     found = groups_and_copies(dataset, images) + _by_tags(dataset.root, images, dataset.domains_are_parts)
-    found += _overlaps(ordered, [domains.index(image.domain) for image in ordered])
+    found += _overlaps(images, between_domains=True)
     return [tie for tie in found if tie.is_certain]
 
 
@@ -63,8 +62,15 @@ def _by_tags(root: Path, images: Sequence[CachedImage], same_site: bool) -> list
     return ties.by_value(Reason.TAG, patients) + ties.by_value(Reason.TAG, studies)
 
 
-def _overlaps(images: Sequence[CachedImage], families: Sequence[int]) -> list[Tie]:
-    key = files.digest([[(image.store, image.row) for image in images], list(families), VERSION])
+def _overlaps(images: Sequence[CachedImage], between_domains: bool) -> list[Tie]:
+    """The order is that of the files' digests, so no label has a say, and every fold finds the result cached."""
+    large = (image for image in images if min(image.full_size) >= SMALLEST_SIDE)
+    images = sorted(large, key=lambda image: (image.content, image.path))
+    if len(images) < 2:
+        return []
+    domains = sorted({image.domain for image in images})
+    families = [domains.index(image.domain) if between_domains else row for row, image in enumerate(images)]
+    key = files.digest([[(image.store, image.row) for image in images], families, VERSION])
     cached = images[0].cache / "overlaps" / f"{key}.json"
     links = None
     with suppress(UserError, FileNotFoundError):

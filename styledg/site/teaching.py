@@ -91,7 +91,7 @@ class Teacher:
             return probs
         in_judged_units = torch.isin(self.evidence.units, torch.tensor(judged, dtype=torch.long))
         to_judge = set(in_judged_units.nonzero()[:, 0].tolist())
-        families = related_rows(self.evidence, sorted({*classes, *to_judge}))
+        families = related_rows(self.evidence, sorted({*classes, *to_judge}), classes)
         families = [family for family in families if to_judge.intersection(family)]
         for fold in range(min(FOLDS, len(families))):
             left_out = {row for family in families[fold::FOLDS] for row in family}
@@ -100,22 +100,23 @@ class Teacher:
         return probs
 
 
-def related_rows(evidence: Evidence, rows: list[int]) -> list[list[int]]:
+def related_rows(evidence: Evidence, rows: list[int], classes: Mapping[int, int]) -> list[list[int]]:
     """The rows in families, each of which shares a group, a picture, an id in its names, or its look."""
     codes = evidence.arrays["fingerprint"][rows]
     links = [(a, b) for a, b in fingerprints.are_copies(codes, codes[:, 0]).nonzero().tolist()]
     first_of_group: dict[str, int] = {}
-    for place, group in enumerate(_groups_by_name_and_look(evidence, rows)):
+    for place, group in enumerate(_groups_by_name_and_look(evidence, rows, classes)):
         links.append((place, first_of_group.setdefault(group, place)))
     families = related.families(len(rows), links, evidence.units[rows].tolist())
     return [[rows[place] for place in family] for family in families]
 
 
-def _groups_by_name_and_look(evidence: Evidence, rows: list[int]) -> list[str]:
+def _groups_by_name_and_look(evidence: Evidence, rows: list[int], classes: Mapping[int, int]) -> list[str]:
+    """As in training, no group may swallow a class, which could then never be learnt in its fold."""
     compared = {evidence.names[row]: row for row in [*range(min(COMPARED_WITH, len(evidence))), *rows]}
     names = list(compared)
     directions = F.normalize(evidence.arrays["embedding"][list(compared.values())].float(), dim=1)
-    unlabelled = dict.fromkeys(names, "")
-    found = ties.by_name(unlabelled, directions.numpy()) + ties.by_look(names, directions)
-    group_of = Grouping(unlabelled, found).group_of
+    labels = {name: str(classes.get(row, "")) for name, row in compared.items()}
+    found = ties.by_name(dict.fromkeys(names, ""), directions.numpy()) + ties.by_look(names, directions)
+    group_of = Grouping(labels, found).group_of
     return [group_of[evidence.names[row]] for row in rows]

@@ -78,8 +78,8 @@ def test_other_networks_restyle_with_sources_that_have_no_labels(adopting, tmp_p
     library, _, backbone = name.rpartition(":")
     sized = {"img_size": 32} if "vit" in name else {}
     stock = (torchvision.models.get_model if library else timm.create_model)(backbone, num_classes=3, **sized)
-    for _ in range(30):  # without their statistics, norms let no signal through
-        stock.requires_grad_(False)(torch.randn(4, 3, 32, 32))
+    torch.optim.swa_utils.update_bn([torch.randn(16, 3, 32, 32)], stock)  # else the norms let no signal through
+    stock.requires_grad_(False)
     paths, sources = sorted(adopting.data.glob("fog/*/*")), tmp_path / "unlabelled"
     sources.mkdir()
     for path in paths:

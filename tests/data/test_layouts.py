@@ -16,6 +16,7 @@ from support import CLASSES, DOMAINS, QUICK, RUN, Project, make_dataset, run
 from styledg import datasets
 from styledg.data.images import Reading
 from styledg.data.pixel_cache import ImageCache
+from styledg.data.ties import Grouping, Reason, by_value
 from styledg.datasets import Sample
 from styledg.runtime.errors import UserError
 from styledg.train import kept_epoch
@@ -161,11 +162,12 @@ def test_a_manifests_groups_stay_whole_and_one_in_the_target_too_is_not_scored(p
 @given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 9), st.integers(0, 40)), min_size=1, max_size=60))
 def test_the_grouped_split_keeps_ties_together_and_every_class_in_training(images):
     strata, groups, pictures = ({f"{i}.png": str(image[k]) for i, image in enumerate(images)} for k in range(3))
-    chosen = datasets.grouped_validation(strata, [groups, pictures])
+    grouping = Grouping(strata, by_value(Reason.GIVEN, groups) + by_value(Reason.COPY, pictures))
+    chosen = datasets.grouped_validation(strata, grouping.group_of)
     for ties in (groups, pictures):
         assert not {ties[path] for path in chosen} & {ties[path] for path in ties.keys() - chosen}
     assert {strata[path] for path in strata.keys() - chosen} == set(strata.values())
-    assert datasets.grouped_validation(strata, []) == datasets.stratified_validation(map(Sample._make, strata.items()))
+    assert datasets.grouped_validation(strata, {}) == datasets.stratified_validation(map(Sample._make, strata.items()))
 
 
 def test_class_weights_equal_repeating_the_rare_class(project, tmp_path):
@@ -290,7 +292,9 @@ def test_a_patient_in_two_parts_of_one_sites_split_is_one_group(project, ending)
     dataset = datasets.scan(rearranged(project, "own", f"{{part}}{ending}/{{label}}/{{patient}}/{{file}}").data)
     train, val = ([sample.path for sample in dataset.domains[part + ending]] for part in ("train", "val"))
     assert dataset.domains_are_parts and {path.split("/")[2] for path in val} == {"p2", "p3"}
-    assert datasets.tied_to(train, val, [dataset.groups]) == sorted(path for path in val if "/p2/" in path)
+    assert datasets.tied_to(train, val, by_value(Reason.GIVEN, dataset.groups)) == sorted(
+        path for path in val if "/p2/" in path
+    )
 
 
 def test_a_split_is_never_taken_for_domains_or_classes_and_a_train_may_be_a_class(project, tmp_path):

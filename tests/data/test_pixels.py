@@ -14,7 +14,7 @@ from support import QUICK, RUN, Project, run
 from test_images import SHOWN
 
 from styledg import Predictor, datasets
-from styledg.data import finding, images, pixel_cache, stores
+from styledg.data import finding, images, stores
 from styledg.data.images import Reading, UnreadableImage, decode
 from styledg.data.pixel_cache import ImageCache
 from styledg.data.stores import PixelReader
@@ -176,7 +176,7 @@ def test_pad_and_crop_keep_the_aspect_ratio_and_have_their_own_cache(tmp_path):
 
 def test_large_images_are_decoded_one_at_a_time(project, monkeypatch):
     threads = set()
-    monkeypatch.setattr(pixel_cache, "LARGE_IMAGE", 500)
+    monkeypatch.setattr(stores, "LARGE_IMAGE", 500)
     monkeypatch.setattr(images, "decode", lambda *given: threads.add(threading.get_ident()) or decode(*given))
     assert len(list(stores.decode_files(sorted(project.data.rglob("*.png")), 8, Reading()))) == 96
     assert threads == {threading.get_ident()}

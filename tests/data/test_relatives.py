@@ -167,7 +167,7 @@ def test_a_finished_run_keeps_its_split_and_a_leak_in_it_is_named(tmp_path, monk
     project = Project(tmp_path / "data", tmp_path / "runs")
     flags = "--epochs", "1", "--image-size", "32"
     with monkeypatch.context() as earlier:
-        earlier.setattr("styledg.data.tie_search._overlaps", lambda images, families: [])
+        earlier.setattr("styledg.data.tie_search._overlaps", lambda images, between_domains: [])
         project.run("train", *flags)
     marker = project.folder / RUN / "train.json"
     record = json.loads(marker.read_text())

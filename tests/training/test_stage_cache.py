@@ -80,7 +80,7 @@ def test_a_fine_tuned_probe_pays_for_its_last_stages_styles_only_when_a_mode_rea
     monkeypatch.setattr(extract_stats, "COSTLY_REFERENCES", 10)
     passes.clear()
     probe.run("extract_stats")
-    assert dict(passes) == {3: 10 + 18} and len(probe.pth("bank")["mean"]) == 3
+    assert dict(passes) == {3: 10 + len(probe.json("train")["val_files"])} and len(probe.pth("bank")["mean"]) == 3
     probe.run("tta", "--mode", "auto")
     probe.run("tta", "--mode", *(names := ["single_2", "single_3", "nearest@stage=3"]))
     assert "0 to run" in probe.run("tta", "--mode", "auto").out
