@@ -1,10 +1,12 @@
 """The README and the guide to one's own images, up to a served site, with tiny networks for the pretrained."""
 
 import csv
+import json
 import re
 import shlex
 import shutil
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -14,9 +16,11 @@ import pytest
 import torch
 import torchvision
 from PIL import Image
+from site_support import fill
 from support import REPO, draw, make_dataset, run
 
 from styledg import Predictor, segment, train
+from styledg.site.labelling import server
 
 CLASSES = ["benign", "malignant"]
 
@@ -30,6 +34,8 @@ def clinics(tmp_path, monkeypatch):
     """The files that the guide names. Gives the new site's labels."""
     monkeypatch.chdir(tmp_path)
     make_dataset(Path("clinics"), ["north", "south"], CLASSES, count=25)
+    make_dataset(Path("later"), ["a", "b", "c"], CLASSES, count=20, seed=3)  # its last look is the new site's
+    Path("later/c").rename("next_month")
     rng, truth = np.random.default_rng(0), {f"img{number:03}.jpg": number % 2 for number in range(1, 91)}
     for folder in ("new_site", "street/images", "street/labels"):
         Path(folder).mkdir(parents=True)
@@ -61,6 +67,15 @@ def adoptable_model():
     torch.save(model.state_dict(), "mine.pth")
 
 
+def label_forty(labels, task, listening, announce):
+    """Stands in for the person at the page, which test_labelling.py drives in a browser."""
+    session = task.session
+    for _ in range(40):
+        unit = session.progress().waiting[0]
+        session.answer(unit, labels[session.evidence.names[unit]])
+    task.finish()
+
+
 def follow(page, labels):
     """Run the page's examples, but for the set-up, and label the sample. Returns the run folder."""
     folder = ""
@@ -72,17 +87,20 @@ def follow(page, labels):
                 folder = line.removeprefix("run=")
                 continue
             _, stage, *flags = shlex.split(line.replace("$run", folder), comments=True)
-            run(stage.removesuffix(".py").replace("-", "_"), *flags, *["--no-figures"] * (stage == "run-all"))
-            if "--sample to_label.csv" in line:
-                labelled = [f"{path},{labels[path]}" for path in rows("to_label.csv")]
-                Path("to_label.csv").write_text("\n".join(["path,label", *labelled]))
+            with mock.patch.object(server, "serve", partial(label_forty, labels)):
+                run(stage.removesuffix(".py").replace("-", "_"), *flags, *["--no-figures"] * (stage == "run-all"))
+            if "--sample" in flags:
+                fill(Path(flags[flags.index("--sample") + 1]), lambda path: labels.get(path) or path.split("/")[0])
     return folder
 
 
 def test_the_readme_alone_leads_to_a_served_site(clinics):
     shutil.copy("new_site/img001.jpg", "one_more.png")
     follow("README.md", clinics)
-    assert len(rows("predictions.csv")) == 90 and rows("one.csv")["one_more.png"]["prediction"] == clinics["img001.jpg"]
+    assert (
+        len(rows("labels.predictions.csv")) == 90
+        and rows("one.csv")["one_more.png"]["prediction"] == clinics["img001.jpg"]
+    )
 
 
 def test_the_guide_leads_to_a_served_site(clinics):
@@ -96,6 +114,9 @@ def test_the_guide_leads_to_a_served_site(clinics):
     exported = onnxruntime.InferenceSession("site.onnx").run(["probs"], {"pixels": pixels})[0]
     np.testing.assert_allclose(exported, expected, atol=1e-3)
     assert np.mean([whole[name]["prediction"] == clinics[name] for name in unlabelled]) > 0.8
+    assert json.loads(Path("month.csv.json").read_text())["measured"]["labels"] == 40
+    assert Path("service/in_service.html").exists() and Path("runs/clinics/probe/data/none.html").exists()
+    assert Predictor("runs/clinics+west/probe/baseline/none/seed42", "auto").classes == CLASSES
     assert len(unlabelled) == 50 and len(rows("adopted.csv")) == len(list(Path("masks").rglob("*.png"))) == 90
 
 
