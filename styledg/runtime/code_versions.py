@@ -14,7 +14,6 @@ import hashlib
 import inspect
 import json
 import linecache
-import re
 import sys
 from collections.abc import Iterator
 from functools import cache
@@ -199,4 +198,4 @@ def _short_digest(value: Any) -> str:
 
 
 def is_as_shipped(kind: type) -> bool:
-    return re.fullmatch(r"revision \d+", version(kind)) is not None
+    return kind.__module__.startswith("styledg.") and not edited(kind)

@@ -74,7 +74,7 @@ def changes(before, method):
     return {name: value - dict(before.named_parameters())[name] for name, value in method.model.named_parameters()}
 
 
-@pytest.mark.parametrize("backbone", ["tiny", "test_vit4"])
+@pytest.mark.parametrize("backbone", ["tiny", "test_vit"])
 def test_sar_steps_by_the_gradient_at_the_top_of_a_small_climb(backbone):
     before, method, x, probs = after_one_batch(backbone, "sar@lr=0.1@margin=0.8@reset_below=0")
     moved = {name: change for name, change in changes(before, method).items() if change.any()}
@@ -93,7 +93,7 @@ def test_sar_steps_by_the_gradient_at_the_top_of_a_small_climb(backbone):
     assert not any(change.any() for change in changes(before, method).values())
 
 
-@pytest.mark.parametrize("backbone", ["tiny", "test_vit4"])
+@pytest.mark.parametrize("backbone", ["tiny", "test_vit"])
 def test_deyo_learns_from_sure_images_that_lose_by_shuffling(backbone):
     before, method, x, probs = after_one_batch(backbone, "deyo@lr=0.1@margin=0.9@least_fall=0.0")
     moved = {name: change for name, change in changes(before, method).items() if change.any()}
@@ -112,7 +112,7 @@ def test_deyo_learns_from_sure_images_that_lose_by_shuffling(backbone):
         assert_close(change, -0.1 * gradient, atol=1e-5, rtol=1e-2)
 
 
-@pytest.mark.parametrize("backbone", ["tiny", "test_vit4"])
+@pytest.mark.parametrize("backbone", ["tiny", "test_vit"])
 def test_lame_ends_at_the_fixed_point_of_its_bound(backbone):
     model, _, x, probs = after_one_batch(backbone, "lame@neighbours=2")
     directions = torch.nn.functional.normalize(model.embed(model.stages(x)))
