@@ -24,7 +24,15 @@ STRONG = 0.7  # for size and colour, which often have some bearing on the class
 
 CELLS = 16  # to a side
 MARGIN = 4  # cells deep
-MARGIN_LEAD = 0.2  # in strength, over the best cell of the centre
+
+# Subjects and scenes reach into the margin too. So it counts as marked only by something small and sharp,
+SMALL_MARK = 16  # cells
+SHARP = 4.0  # grey levels of fine detail that it adds to its best cell
+SMALL_MARKS_LEAD = 0.1  # in strength, over the centre
+# or by something that all but never fails, such as a frame.
+SURE = 0.95
+SURE_MARKS_LEAD = 0.4
+FAINTER = 0.3  # than the best cell, in strength; down to this a cell is a part of the mark
 
 SITE_ASSOCIATION = 0.35  # Cramér's V between site and class
 LONE_CLASS_WEIGHT = 0.1  # of the images of a site that has one class only
@@ -136,7 +144,6 @@ def _cells_within(left: int, top: int, right: int, bottom: int) -> Tensor:
 
 
 def _in_margin(site: str, classes: _Classes, grey: Tensor) -> Iterator[Shortcut]:
-    """A subject or a scene shows in the centre too. A burnt-in mark shows far better in the margin."""
     grey = grey[:, None]
     fine = (grey - F.avg_pool2d(F.pad(grey, [1] * 4, mode="replicate"), 3, 1)).abs()
     cells = torch.cat([F.adaptive_avg_pool2d(grey, CELLS), F.adaptive_avg_pool2d(fine, CELLS)], 1).flatten(2)
@@ -148,10 +155,16 @@ def _in_margin(site: str, classes: _Classes, grey: Tensor) -> Iterator[Shortcut]
         return torch.cat([by_cell[:, region], anywhere], 1).amax(1)
 
     centre = _cells_within(*[MARGIN] * 4)
-    usual = strength_in(centre).maximum(classes.by_chance(cells[0].numel()))
-    needed = usual.maximum(strength_in(centre) + MARGIN_LEAD).clamp_min(LEAST_STRENGTH)
+    at_centre = strength_in(centre)
+    usual = at_centre.maximum(classes.by_chance(cells[0].numel()))
     strengths = strength_in(~centre)
-    is_marked = strengths >= needed
+    best_strengths, best_cells = (by_cell * ~centre).max(1)
+    areas = (by_cell > at_centre.maximum(best_strengths - FAINTER)[:, None]).sum(1)
+    details = zip(cells[:, 1, best_cells].T, classes.members)
+    added_detail = torch.stack([detail[members].mean() - detail[~members].mean() for detail, members in details])
+    is_small_mark = best_strengths >= usual.maximum(at_centre + SMALL_MARKS_LEAD).clamp_min(LEAST_STRENGTH)
+    is_small_mark &= (areas <= SMALL_MARK) & (added_detail >= SHARP)
+    is_marked = is_small_mark | (strengths >= usual.maximum(at_centre + SURE_MARKS_LEAD).clamp_min(SURE))
     if not is_marked.any():
         return
 
@@ -163,7 +176,7 @@ def _in_margin(site: str, classes: _Classes, grey: Tensor) -> Iterator[Shortcut]
 
     trims = sorted(product(range(MARGIN + 1), repeat=4), key=lambda trim: -int(_cells_within(*trim).sum()))
     strengths *= is_marked
-    label = classes.names[strengths.argmax()]
+    label = classes.names[(strengths + 1e-3 * is_small_mark).argmax()]  # Of two classes, name the one that has it.
     yield Shortcut("margin", site, label, float(1 + strengths.max()) / 2, next(filter(leaves_no_mark, trims)))
 
 

@@ -49,9 +49,9 @@ def _margin_finding(shortcut: Record, trim: str | None) -> Finding:
     if any(cells and not share for cells, share in zip(shortcut["trim"], shares)):
         advice = "Unless the class really lies there, pass --set trim=auto."
         return Finding(f"{seen}, and the model may rely on it. {advice}", "a mark in the margin gives the class away")
-    cut = " and ".join(f"the {side} {share:.0%}" for side, share in zip(SIDES, shares) if share)
+    cut = ", ".join(f"{share:.0%} at the {side}" for side, share in zip(SIDES, shares) if share)
     return Finding(
-        f"{seen}. That is a shortcut, so {cut} of every image is cut off, also when the model predicts. "
+        f"{seen}. That is a shortcut, so every image is trimmed ({cut}), also when the model predicts. "
         "If the class really lies in the margin, pass --set trim=none."
     )
 

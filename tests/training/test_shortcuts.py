@@ -6,8 +6,10 @@ import torch
 from PIL import Image, ImageDraw
 from support import Project, draw
 
-from styledg import Predictor
-from styledg.data import shortcuts
+from styledg import Predictor, datasets
+from styledg.data import catalog, shortcuts
+from styledg.data.images import Reading
+from styledg.data.pixel_cache import ImageCache
 from styledg.data.stores import CachedImage
 
 PROBE = "--backbone", "test_vit", "--weights", "none", "--image-size", "32"
@@ -127,3 +129,10 @@ def test_the_most_doubtful_labels_are_the_wrong_ones(tmp_path):
     project.run("train", *PROBE)
     doubtful = project.json("train", RUN)["data_checks"]["doubtful"]
     assert {found["path"] for found in doubtful[:2]} == {"<b>malignant/7.png", "benign/20.png"}
+
+
+def test_a_subject_that_always_lies_alike_is_no_mark(tmp_path):
+    catalog.build_demo(tmp_path / "demo")
+    cache = ImageCache(datasets.scan(tmp_path / "demo"), tmp_path / "cache")
+    digits = [image for name in cache.dataset.domains for image in cache.domain(name, 8, Reading())[0]]
+    assert shortcuts.trim_against(shortcuts.find(digits, {})) is None
