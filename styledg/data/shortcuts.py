@@ -31,7 +31,7 @@ SHARP = 4.0  # grey levels of fine detail that it adds to its best cell
 SMALL_MARKS_LEAD = 0.1  # in strength, over the centre
 # or by something that all but never fails, such as a frame.
 SURE = 0.95
-SURE_MARKS_LEAD = 0.4
+SURE_MARKS_LEAD = 0.3
 FAINTER = 0.3  # than the best cell, in strength; down to this a cell is a part of the mark
 
 SITE_ASSOCIATION = 0.35  # Cramér's V between site and class
