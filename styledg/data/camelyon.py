@@ -1,5 +1,6 @@
 """The table of WILDS' Camelyon17, which names no files: each patch's path follows from its row."""
 
+import re
 from pathlib import Path
 
 from styledg.data import table_files
@@ -8,6 +9,11 @@ from styledg.runtime.errors import UserError
 
 COLUMNS = "patient", "node", "x_coord", "y_coord", "tumor", "center"
 LABELS = {"0": "normal", "1": "tumor"}
+
+
+def _digits(cell: str) -> str:
+    """A whole number, however a spreadsheet has saved it."""
+    return re.sub(r"\.0$|[\s,.]", "", cell.strip())
 
 
 def sheet_of(table: Path) -> Sheet | None:
@@ -21,7 +27,7 @@ def sheet_of(table: Path) -> Sheet | None:
         return None
     rows = []
     for line, cells in sheet.rows:
-        patient, node, x, y, tumor, center = (cells[name].strip() for name in COLUMNS)
+        patient, node, x, y, tumor, center = (_digits(cells[name]) for name in COLUMNS)
         slide = f"patient_{patient.zfill(3)}_node_{node}"
         path = f"patches/{slide}/patch_{slide}_x_{x}_y_{y}.png"
         label = LABELS.get(tumor, tumor)
