@@ -9,7 +9,7 @@ from site_support import fill, read_rows, swapped
 from sklearn.linear_model import Ridge
 
 from styledg.adapt.profiles import Profile
-from styledg.site import correction
+from styledg.site import correction, second_reading
 from styledg.site.auto import Auto
 from styledg.site.evidence import Evidence
 from styledg.site.fit import Policy, fit
@@ -102,3 +102,23 @@ def test_rounds_mix_random_and_chosen_images_and_only_the_random_ones_measure(si
     site.predict("--labels", table, "--suggest", site.file("more.csv"), "--sample-size", 20)
     draws = [row["draw"].split()[0] for row in read_rows(site.file("more.csv"))]
     assert len(draws) == 60 and draws.count("random") >= 30
+
+
+@pytest.mark.parametrize("start", ["views", "blend"])
+@pytest.mark.parametrize("counts", [(100, 100), (200, 0), (20, 180)])
+def test_with_few_classes_auto_reorders_the_images_but_favours_no_class(start, counts):
+    evidence, truth = images(counts, head=0.6)
+    clearer = (2 * evidence.arrays["embedding"][:, 0] + 3)[:, None] * torch.tensor([-0.5, 0.5])  # but biased
+    arrays = {**evidence.arrays, start: clearer.softmax(1), "far": torch.ones(len(truth), dtype=torch.bool)}
+    arrays["varied"] = arrays["embedding"]
+    plain = arrays["plain"].argmax(1)
+    predicted = Auto().adapt(start, arrays, None).rule(arrays).argmax(1)
+    assert predicted.sum() == plain.sum() and not torch.equal(predicted, plain)
+    assert (predicted == truth).sum() >= (plain == truth).sum()
+
+
+def test_predictions_that_spread_over_many_classes_get_no_second_reading():
+    spread = torch.eye(6)[torch.arange(120) % 6]
+    dominated = torch.cat([spread, spread[:1].expand(100, -1)])
+    assert second_reading.are_spread(spread, None) and not second_reading.are_spread(dominated, None)
+    assert not second_reading.are_spread(torch.eye(3)[torch.arange(120) % 3], None)
