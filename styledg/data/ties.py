@@ -145,15 +145,14 @@ class Grouping:
         return self._joined[0]
 
     def joined_by_reason(self) -> dict[Reason, list[list[str]]]:
-        """For each reason, the groups that it has made or enlarged, the largest first."""
-        members = defaultdict(list)
-        for path, group in self.group_of.items():
-            members[group].append(path)
-        groups: dict[Reason, dict[str, list[str]]] = defaultdict(dict)
-        for tie in self._joined[1]:
-            group = self.group_of[tie.paths[0]]
-            groups[tie.reason][group] = members[group]
-        return {reason: sorted(found.values(), key=len, reverse=True) for reason, found in groups.items()}
+        """For each reason, the groups that its ties make on their own, the largest first."""
+        joined = {}
+        for reason in dict.fromkeys(tie.reason for tie in self._joined[1]):
+            members = defaultdict(list)
+            for path, group in Grouping(self.labels, self._joined[1]).only(reason).group_of.items():
+                members[group].append(path)
+            joined[reason] = sorted((paths for paths in members.values() if len(paths) > 1), key=len, reverse=True)
+        return joined
 
     def only(self, *reasons: Reason) -> "Grouping":
         return Grouping(self.labels, [tie for tie in self.ties if tie.reason in reasons])
