@@ -34,7 +34,9 @@ IMAGES_PER_NEIGHBOUR = 3  # of a typical predicted class
 FEWEST_NEIGHBOURS = 3
 AGREEMENT = 0.7  # of an image's predicted class with its neighbours', from 0 by chance to 1
 
-FEWEST_CLASSES = 5  # with fewer, no step may change how often a class is predicted, since it may be the only one here
+# With fewer classes, a cluster may as well be a slide as a class, and the class that restyling drains may be the only
+# one at the site. So auto then does not smooth, and keeps the counts.
+FEWEST_CLASSES = 5
 KEPT = 0.8  # the least share of its images that a small class keeps through a step
 
 
@@ -165,7 +167,7 @@ class Auto(Smooth):
         counts = predicted.bincount(minlength=anchors["plain"].shape[1])
         # More neighbours than a class has images would hand those images to other classes.
         neighbours = min(self.neighbours, int(counts[predicted].median()) // IMAGES_PER_NEIGHBOUR)
-        if neighbours >= min(FEWEST_NEIGHBOURS, self.neighbours):
+        if len(counts) >= FEWEST_CLASSES and neighbours >= min(FEWEST_NEIGHBOURS, self.neighbours):
             agreement = smoothing.agreement(predicted, rule.directions(anchors), min(neighbours, FEWEST_NEIGHBOURS))
             reasons.append(f"neighbours agree on their class by {agreement:.2f} (smoothing needs {AGREEMENT})")
             if agreement >= AGREEMENT:
@@ -184,14 +186,9 @@ def with_plain_counts(probs: Tensor, plain: Tensor) -> Affine:
 
 
 def keep_small_classes(rule: Rule, anchors: Arrays, counts_before: Tensor) -> Rule:
-    """Smoothing lets a large class swallow a small one that lies inside it. This gives most of those images back.
-
-    With few classes it gives all of them back, since a cluster may then as well be a slide or a patient as a class.
-    """
-    least = counts_before
-    if len(counts_before) >= FEWEST_CLASSES:
-        small = counts_before < counts_before.sum() / len(counts_before)
-        least = torch.where(small, (KEPT * counts_before).ceil().long(), 0)
+    """Smoothing lets a large class swallow a small one that lies inside it. This gives most of those images back."""
+    small = counts_before < counts_before.sum() / len(counts_before)
+    least = torch.where(small, (KEPT * counts_before).ceil().long(), 0)
     probs = rule(anchors)
     if (probs.argmax(1).bincount(minlength=len(least)) >= least).all():
         return rule
