@@ -103,7 +103,7 @@ def check_modes(
     mode_args = Namespace(**vars(args))
     mode_args.batch_size = None  # here --batch-size is training's
     for method, names in modes_by_method.items():
-        for mode in flags.chosen_modes(["plain", *names], mode_args):
+        for mode in flags.chosen_modes(["plain", *names], mode_args, for_tta=True):
             mode.method(model)
             pipelines.append(f"{method}/{mode.name}")
 

@@ -91,7 +91,7 @@ def wanted_modes(args: Namespace) -> list[Mode]:
         if stream == "skewed" and args.concentration is not None:
             order["concentration"] = args.concentration
         names.append(variant_name(name, {key: value for key, value in order.items() if value != getattr(Order, key)}))
-    return flags.chosen_modes(names, args)
+    return flags.chosen_modes(names, args, for_tta=True)
 
 
 def open_fold(run: Run, cache: ImageCache) -> Fold:

@@ -9,7 +9,6 @@ from typing import Any, get_args
 
 from styledg import datasets
 from styledg.adapt.modes import Mode, expand_all, parse
-from styledg.adapt.orders import Order
 from styledg.backbones.family import RESNETS
 from styledg.data.images import Intensity
 from styledg.data.layouts import LAYOUT
@@ -300,13 +299,13 @@ def _mode_changes(args: Namespace) -> Settings:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def chosen_modes(names: Sequence[str], args: Namespace) -> list[Mode]:
+def chosen_modes(names: Sequence[str], args: Namespace, for_tta: bool = False) -> list[Mode]:
     """The named modes, each once, with the flags' settings. A flag that changes none of them is refused."""
     changes = _mode_changes(args)
     modes = {}
     for name in names:
         for text in expand_all(name):
-            mode = parse(text, changes)
+            mode = parse(text, changes, for_tta)
             modes[mode.name] = mode
     for setting in changes:
         if setting == "batch_size":  # every mode runs in batches, even if its result does not depend on their size
@@ -321,6 +320,4 @@ def chosen_mode(name: str, args: Namespace) -> Mode:
     modes = chosen_modes([name], args)
     if len(modes) > 1:
         raise UserError("this takes one mode, and `all` is eleven. Name one, such as single_1.")
-    if modes[0].is_tuned or modes[0].order != Order():
-        raise UserError("`tuned` and streams are for tta.py, which has folds and labels. Name the settings themselves.")
     return modes[0]

@@ -86,11 +86,14 @@ class Mode:
         return Restyling.named(self.style or "", strength).is_constant(model)
 
 
-def parse(text: str, shorthand: Mapping[str, Any] | None = None) -> Mode:
+def parse(text: str, shorthand: Mapping[str, Any] | None = None, for_tta: bool = False) -> Mode:
     """Read NAME or NAME@SETTING=VALUE. `shorthand` holds settings given as flags; a mode takes those that it has."""
     base, written_changes = split_variant(text)
     kind, style = _kind_and_style(base)
     changes = _changes_by_flags(kind, shorthand or {}) | written_changes
+
+    if not for_tta and changes.keys() & {"tuned", *OF_THE_ORDER}:
+        raise UserError("`tuned` and streams are for tta.py, which has folds and labels. Name the settings themselves.")
 
     # Any mode takes a batch size, a stream and `tuned`, so those are checked apart from the class's fields.
     order = Order(**resolve(Order, {name: value for name, value in changes.items() if name in OF_THE_ORDER}, base))

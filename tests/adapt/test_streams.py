@@ -11,11 +11,12 @@ import torch
 from support import QUICK, attempt
 from torch.testing import assert_close
 
-from styledg import models
+from styledg import Predictor, models
 from styledg.adapt import MODES, Method, modes, protocol
 from styledg.adapt.engine import Engine
 from styledg.adapt.orders import Order
 from styledg.report import findings
+from styledg.runtime.errors import UserError
 
 LABELS = [str(number % 5) for number in range(500)]
 CONTENTS = [f"file {number}" for number in range(500)]
@@ -164,3 +165,9 @@ def test_the_plan_counts_the_tuning(tmp_path):
     plan = "run_all", "PACS", "--preset", "cpu", "--out", tmp_path, "--plan"
     assert "for each of 4 folds, 4 trials of up to 1 epochs" in attempt(*plan).out
     assert "Tuning" not in attempt(*plan, "--no-tune").out
+
+
+@pytest.mark.parametrize("mode", ["t3a@stream=by_class", "t3a@tuned=true"])
+def test_what_needs_folds_and_labels_is_refused_elsewhere(trained, mode):
+    with pytest.raises(UserError, match="are for tta.py"):
+        Predictor(trained.folder / RUN, mode)

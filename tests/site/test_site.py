@@ -76,8 +76,8 @@ def test_a_new_style_is_not_unfamiliar_but_new_content_is():
 
 
 def test_auto_does_not_drain_a_small_class_that_lies_inside_a_large_one():
-    truth = torch.tensor([0] * 300 + [1] * 300 + [2] * 20)
-    z = F.normalize(F.one_hot(truth % 2, 128) + 0.05 * torch.randn(620, 128), dim=1)
+    truth = torch.tensor([0, 1, 3, 4] * 150 + [2] * 20)
+    z = F.normalize(F.one_hot(truth.where(truth != 2, 0), 128) + 0.05 * torch.randn(620, 128), dim=1)
     seen = {"embedding": z, "plain": (3.0 * F.one_hot(truth)).softmax(1)}
     rule = auto.Auto().adapt("plain", seen, None).rule
     assert "smooth" in rule.name and (rule(seen).argmax(1) == 2).sum() >= 16
