@@ -18,6 +18,7 @@ from styledg.runtime.errors import UserError, some, warn
 from styledg.runtime.files import digest
 
 VALIDATION_SHARE = 0.2
+LARGE_GROUP = 1 / 8  # of the validation images
 
 
 class Listed(Protocol):
@@ -119,10 +120,13 @@ def tied_to(first: Sequence[str], second: Sequence[str], ties: Iterable[Tie]) ->
     return sorted(path for path in second if tied[path] in reached)
 
 
-def grouped_validation(strata: Mapping[str, Hashable], group_of: Mapping[str, str]) -> set[str]:
+def grouped_validation(
+    strata: Mapping[str, Hashable], group_of: Mapping[str, str], small_first: bool = False
+) -> set[str]:
     """Choose about a fifth of each stratum, keeping each group whole. `strata` gives each path's stratum.
 
-    Without groups this is `stratified_validation`. No stratum loses its last training image.
+    Without groups this is `stratified_validation`. No stratum loses its last training image. With `small_first`, a group
+    that would make up much of the validation is taken only if the others do not suffice.
     """
     sizes = Counter(strata.values())
     taken: Counter[Hashable] = Counter()  # the validation images so far, by stratum
@@ -147,6 +151,8 @@ def grouped_validation(strata: Mapping[str, Hashable], group_of: Mapping[str, st
             taken.update(counts)
 
     units = _units(strata, group_of)
+    if small_first:
+        units.sort(key=lambda unit: len(unit) > LARGE_GROUP * VALIDATION_SHARE * len(strata))
     for unit in units:
         if brings_quotas_nearer(unit):
             take_if_training_remains(unit)

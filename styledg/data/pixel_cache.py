@@ -46,7 +46,7 @@ class SourceData:
         """The grouped split, with further ties."""
         grouping = self.grouping.with_ties(more_ties)
         strata = {image.path: (image.domain, image.label) for image in self.readable}
-        validation = datasets.grouped_validation(strata, grouping.group_of)
+        validation = datasets.grouped_validation(strata, grouping.group_of, small_first=True)
         train = [image for image in self.readable if image.path not in validation]
         val = [image for image in self.readable if image.path in validation]
         data = replace(self, train=train, val=val, grouping=grouping)

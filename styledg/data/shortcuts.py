@@ -47,6 +47,8 @@ class Shortcut(NamedTuple):
 
 
 def site_gives_class_away(images: Sequence[CachedImage]) -> bool:
+    if len({image.domain for image in images}) < 2:
+        return False
     from scipy.stats import contingency
 
     table = contingency.crosstab([image.domain for image in images], [image.label for image in images]).count

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import torch
-from support import QUICK, attempt
+from support import QUICK, RUN, attempt
 from torch.testing import assert_close
 
 from styledg import Predictor, models

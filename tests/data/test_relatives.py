@@ -191,3 +191,11 @@ def test_the_trees_find_what_an_exact_search_finds_for_near_points():
     _, found = neighbours.nearest(points, 1, leaf_size=64, trees=4)
     exact = (points @ points.T).fill_diagonal_(-1).argmax(1)
     assert (found[:, 0] == exact).float().mean() > 0.98
+
+
+def test_one_large_group_does_not_make_up_the_validation():
+    strata = {f"{number}.png": "one class" for number in range(100)}
+    for start in range(0, 80, 10):
+        large = {f"{number}.png": "large" for number in range(start, start + 18)}
+        validation = datasets.grouped_validation(strata, large, small_first=True)
+        assert len(validation) == 20 and validation.isdisjoint(large)
