@@ -125,8 +125,8 @@ def grouped_validation(
 ) -> set[str]:
     """Choose about a fifth of each stratum, keeping each group whole. `strata` gives each path's stratum.
 
-    Without groups this is `stratified_validation`. No stratum loses its last training image. With `small_first`, a group
-    that would make up much of the validation is taken only if the others do not suffice.
+    Without groups this is `stratified_validation`. No stratum loses its last training image. With `small_first`,
+    a group that would make up much of the validation is taken only if the others do not suffice.
     """
     sizes = Counter(strata.values())
     taken: Counter[Hashable] = Counter()  # the validation images so far, by stratum
