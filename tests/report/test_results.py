@@ -91,8 +91,24 @@ def test_the_readme_repeats_them(label, file, mode):
     assert printed("README.md", "## Results", label)[:2] == as_printed(means)
 
 
-@pytest.mark.parametrize(("label", "mode"), [("`probe`", "plain"), ("with `auto`", "auto"), ("and 40", "labels")])
+def medical(mode):
+    cases = pd.read_csv(REPO / "results/auto/cases.csv").query("case == 'whole' and data not in ['Office31', 'PACS-3']")
+    return cases[cases["mode"] == mode].assign(percent=lambda rows: 100 * rows["balanced"])
+
+
+@pytest.mark.parametrize(
+    ("label", "mode"),
+    [("The model", "plain"), ("Adapted", "auto"), ("After 40", "40 labels"), ("After 80", "80 labels")],
+)
 def test_the_readme_prints_the_stored_figures_of_the_medical_sets(label, mode):
-    cases = pd.read_csv(REPO / "results/auto/cases.csv").query("preset == 'probe' and case == 'whole'")
-    means = 100 * cases[cases["mode"] == mode].groupby("data")["balanced"].mean()
-    assert printed("README.md", "## Results", label)[-2:] == as_printed(list(means[["BloodCells", "BreastUltrasound"]]))
+    rows = medical(mode)
+    means = [*rows.groupby("data", sort=False)["percent"].mean(), rows["percent"].mean()]
+    assert printed("README.md", "## Results", label) == as_printed(means)
+
+
+@pytest.mark.parametrize(
+    ("label", "mode"), [("`plain`", "plain"), ("`--class-shares", "mixed"), ("40 labels in rounds", "40 labels")]
+)
+def test_the_manual_prints_the_stored_figures_of_new_sites(label, mode):
+    percent = medical(mode)["percent"]
+    assert printed("docs/results.md", "## New sites", label)[:10] == as_printed([*percent, percent.mean()])
