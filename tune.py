@@ -18,14 +18,13 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from styledg import flags, selection, train
+from styledg import flags, mode_tuning, selection, train
 from styledg.data.pixel_cache import SourceData
 from styledg.runtime import files, jobs, runs
 from styledg.runtime.errors import UserError, first_line
 from styledg.runtime.runs import RESUME, Record
 from styledg.runtime.settings import Settings
 from styledg.train import Recipe
-from styledg.training import mode_tuning
 from styledg.training.learning import Diverged
 
 # Each setting has a list of choices, or (low, high), or (low, high, "log"). Whole bounds give whole numbers.

@@ -241,8 +241,9 @@ class LAME(Method):
     adapts = True
 
     def __call__(self, views: Views) -> Outputs:
+        features = views.features()
         with devices.autocast(self.engine.device, "fp32"):
-            directions = F.normalize(views.features())
+            directions = F.normalize(features)
             cosines = (directions @ directions.T).fill_diagonal_(-torch.inf)
             nearest = cosines.topk(min(self.neighbours, len(cosines) - 1), dim=1).indices
             affinity = torch.zeros_like(cosines).scatter(1, nearest, 1.0)

@@ -55,11 +55,11 @@ def _read(weights: str, name: str) -> Config | None:
 
 def open_clip_config(weights: str) -> Config | None:
     """None also where the repository cannot be read, which fetching its weights then reports."""
-    from huggingface_hub import errors
-
     try:
         return _read(weights, OPEN_CLIP_CONFIG)
-    except (NotCached, errors.HfHubHTTPError, errors.HFValidationError):
+    except UserError:
+        raise
+    except Exception:  # The hub and its HTTP library each have their own errors.
         return None
 
 

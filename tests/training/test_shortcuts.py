@@ -36,7 +36,7 @@ def with_box(image, box):
 CORNERS = (2, 2, 12, 12), (83, 2, 93, 12), (2, 83, 12, 93), (83, 83, 93, 93)
 MARKS = {
     "in one place": (lambda image, k: with_box(image, (10, 2, 60, 10)) if k % 2 else image, [0, 1, 0, 0]),
-    "on most": (lambda image, k: with_box(image, (86, 30, 94, 70)) if k % 2 and k % 10 != 1 else image, [0, 0, 1, 0]),
+    "on most": (lambda image, k: with_box(image, (86, 37, 94, 58)) if k % 2 and k % 10 != 1 else image, [0, 0, 1, 0]),
     "in any corner": (lambda image, k: with_box(image, CORNERS[k // 2 % 4]) if k % 2 else image, None),
 }
 

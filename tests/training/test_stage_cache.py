@@ -46,7 +46,8 @@ def passes(monkeypatch):
     return counts
 
 
-def test_folds_seeds_methods_and_stages_share_one_pass(probe, vit, passes):
+def test_folds_seeds_methods_and_stages_share_one_pass(probe, vit, passes, monkeypatch):
+    monkeypatch.setattr("styledg.adapt.cost.measure", lambda *_: {})  # which goes around the cache on purpose
     printed = probe.run("train", *vit, "--seed", "1", "2").out
     assert re.search(r"Running the frozen stages for 72 images: 0\.\d MB", printed)
     methods = ("--method", "mixstyle@p=1", "enin@p=1", "dsu@p=1")
