@@ -24,7 +24,7 @@ CPU = torch.device("cpu")
 
 # From the top down. A module may import from its own level and from those below.
 LEVELS = [
-    {*SCRIPTS | {"mode_tuning"}, "cli", "flags", "selection", "__init__"},
+    {*SCRIPTS, "mode_tuning", "cli", "flags", "selection", "__init__"},
     {"site"},
     {"report"},
     {"adapt"},
