@@ -245,6 +245,8 @@ class Checkpoint:
     reading: Reading = Reading()
     # The views whose embeddings the mode `auto` averages with the plain one.
     averaged_views: list[str] = field(default_factory=list)
+    # Whether inference on a CPU takes bfloat16 by default, where the processor has it.
+    cpu_may_round: bool = False
 
 
 def shares_cache(model: Backbone, linear_probe: bool) -> bool:
@@ -273,6 +275,7 @@ def load_checkpoint(path: Path, device: torch.device, as_validated: bool = False
         cached_up_to=cached_up_to,
         reading=Reading.of(config),
         averaged_views=content.get("averaged_views", []),
+        cpu_may_round=content.get("cpu_may_round", False),
     )
 
 

@@ -215,7 +215,7 @@ class Job(jobs.TrainAndScore):
 
     def score(self, modes: list[str], args: Namespace) -> None:
         device = devices.pick(args.device)
-        precision = devices.precision(self.recipe.precision, device, training=False)
+        precision = devices.precision(self.recipe.precision, device, cpu_may_round=False)
         provenance = {"precision": precision, **devices.provenance(device)}
         model = segmentation.load(self.folder, device)
         stages = [MODES[mode] for mode in modes]

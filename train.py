@@ -26,7 +26,7 @@ from tqdm import tqdm
 
 from styledg import datasets, extract_stats, flags, hooks, models, selection
 from styledg.backbones import weight_files
-from styledg.backbones.timm_families import from_hub
+from styledg.backbones.timm_families import Dinos, from_hub
 from styledg.data import catalog, shortcuts
 from styledg.data.images import Intensity, Reading, Size, Trim, size_of
 from styledg.data.layouts import Dataset
@@ -468,6 +468,7 @@ def fit(
 
     fold = {"classes": data.classes, "sources": data.domains}
     checkpoint = {"model": final(outcome.weights), "network": training.model.described(), **fold, **outcome.extras}
+    checkpoint["cpu_may_round"] = rounds_at_inference(recipe, training.model)
     kept = kept_epoch(outcome.history, recipe.checkpoint)
     record = {
         "kept_epoch": kept["epoch"],
@@ -498,6 +499,11 @@ def set_up(recipe: Recipe, settings: Settings, data: SourceData, device: torch.d
     return Training(recipe, settings, method, model, train, val)
 
 
+def rounds_at_inference(recipe: Recipe, model: models.Classifier) -> bool:
+    """Whether a CPU may predict in bfloat16. What that changes has been measured only for probes on DINOv2."""
+    return recipe.linear_probe and recipe.precision in ("auto", "bf16") and isinstance(model.family, Dinos)
+
+
 def use_cache(model: models.Classifier, recipe: Recipe, method: hooks.Method, train: Labelled, val: Labelled) -> None:
     """Run the frozen stages for what is not yet cached, and let the model start after them where it can."""
     maps = []
@@ -515,7 +521,8 @@ def use_cache(model: models.Classifier, recipe: Recipe, method: hooks.Method, tr
         outputs += stage_cache.shared_outputs(model, recipe.freeze)
 
     # A probe's outputs take the precision of inference, so that extraction and evaluation find them.
-    precision = devices.precision(recipe.precision, model.fc.weight.device, training=not recipe.linear_probe)
+    cpu_may_round = not recipe.linear_probe or rounds_at_inference(recipe, model)
+    precision = devices.precision(recipe.precision, model.fc.weight.device, cpu_may_round)
     cache = stage_cache.StageCache(model, train.images[0], recipe.size, precision)
     train.cache = cache
     val.cache = cache

@@ -52,7 +52,7 @@ def precisions() -> list[str]:
     """Return float32, and 16 bits where the hardware has them. Where they are emulated, they are only slower."""
     from styledg.runtime import devices
 
-    native = devices.precision("auto", devices.pick(None), training=True)
+    native = devices.precision("auto", devices.pick(None))
     return ["fp32"] if native == "fp32" else ["fp32", native]
 
 

@@ -229,7 +229,7 @@ def add_precision(parser: ArgumentParser) -> None:
         "--precision",
         choices=get_args(Precision),
         default="auto",
-        help="the precision of inference (default: auto, which takes 16 bits only on a GPU)",
+        help="the precision of inference (default: auto, 16 bits on a GPU, and for a probe on a CPU that has them)",
     )
 
 

@@ -33,7 +33,7 @@ class Engine:
         self.trained = checkpoint.model
         self.folded = models.for_inference(checkpoint.model)  # This quicker copy is the one that runs.
         self.device = checkpoint.model.fc.weight.device
-        self.precision = devices.precision(precision, self.device, training=False)
+        self.precision = devices.precision(precision, self.device, checkpoint.cpu_may_round)
         self._speed_up_convolutions()
         self.batch_size = inference_batch_size(self.image_size, self.device, self.precision)
 

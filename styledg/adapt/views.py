@@ -11,7 +11,7 @@ from torch import Tensor
 
 from styledg import hooks
 from styledg.adapt.banks import Bank
-from styledg.data.batches import varied
+from styledg.data.views import varied
 from styledg.models import LAST_STAGE, Classifier
 from styledg.training.stage_cache import EMBEDDING, Output, embedding_of
 from styledg.training.style_statistics import style_vector

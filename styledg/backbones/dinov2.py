@@ -11,6 +11,14 @@ PATCH_SIZE = 14
 HEAD_WIDTH = 64
 DEPTH = 12
 NORM_EPS = 1e-6
+MOST_UNFUSED_TOKENS = 512  # Above this, all the scores of a batch take too much memory.
+
+
+def _unfused_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """In bfloat16 on a CPU, this takes about half the time of PyTorch's fused kernel."""
+    centred_key = key - key.mean(2, keepdim=True)  # The softmax ignores a shift, and small scores round less.
+    scores = (query * HEAD_WIDTH**-0.5) @ centred_key.transpose(2, 3)
+    return scores.softmax(3) @ value
 
 
 class Block(nn.Module):
@@ -34,7 +42,10 @@ class Block(nn.Module):
     def attention(self, x: Tensor) -> Tensor:
         qkv = self.attn["qkv"](x).unflatten(2, (3, -1, HEAD_WIDTH))  # (B, tokens, 3, heads, HEAD_WIDTH)
         query, key, value = qkv.permute(2, 0, 3, 1, 4).unbind()  # each (B, heads, tokens, HEAD_WIDTH)
-        attended = F.scaled_dot_product_attention(query, key, value)
+        if qkv.is_cpu and qkv.dtype == torch.bfloat16 and query.shape[2] <= MOST_UNFUSED_TOKENS:
+            attended = _unfused_attention(query, key, value)
+        else:
+            attended = F.scaled_dot_product_attention(query, key, value)
         return self.attn["proj"](attended.transpose(1, 2).flatten(2))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -78,6 +89,14 @@ class Dinov2(nn.Module):
         """Put the class token before the patch tokens, and add the position embeddings."""
         class_tokens = self.cls_token.expand(patches.shape[0], -1, -1)
         return torch.cat([class_tokens, patches], 1) + self.pos_embed
+
+    def tokens_of_view(self, x: Tensor) -> Tensor:
+        """The first block's input for images of another size than the network was built for."""
+        patches = self.patch_embed.proj(x)  # (B, width, rows, columns)
+        positions = self.pos_embed[:, 1:].unflatten(1, self.patch_embed.grid_size).permute(0, 3, 1, 2)
+        patches = patches + F.interpolate(positions, patches.shape[2:], mode="bicubic")
+        class_tokens = (self.cls_token + self.pos_embed[:, :1]).expand(x.shape[0], -1, -1)
+        return torch.cat([class_tokens, patches.flatten(2).transpose(1, 2)], 1)
 
     def forward_head(self, tokens: Tensor, pre_logits: bool) -> Tensor:
         """Return the class token."""

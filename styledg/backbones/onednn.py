@@ -10,18 +10,27 @@ from torch import Tensor, nn
 FUSED_CONVS = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
 # MKL, which runs nn.Linear, leaves the AVX-512 units of AMD's processors idle. Without such units, MKL is quicker.
 ONEDNN_LINEAR = FUSED_CONVS and torch.backends.cpu.get_cpu_capability() == "AVX512"
+USUAL_ROWS = 2048  # of a linear layer's input, for which its weight is laid out; any other number of rows works too
 
 
-def suits_onednn(module: nn.Module, x: Tensor) -> bool:
-    """oneDNN's own calls have no gradient, no autocast and no export. `torch.backends.mkldnn.enabled` is honoured."""
-    if torch.compiler.is_compiling() or not torch.backends.mkldnn.enabled:
-        return False
-    if not x.is_cpu or x.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
+def _only_infers(module: nn.Module, x: Tensor) -> bool:
+    """oneDNN's own calls have no gradient and no export. `torch.backends.mkldnn.enabled` is honoured."""
+    if torch.compiler.is_compiling() or not torch.backends.mkldnn.enabled or not x.is_cpu:
         return False
     if not torch.is_grad_enabled():
         return True
     needs_gradient = x.requires_grad or any(parameter.requires_grad for parameter in module.parameters())
     return not needs_gradient
+
+
+def suits_onednn(module: nn.Module, x: Tensor) -> bool:
+    """Whether a call in float32 can stand in for the module."""
+    return _only_infers(module, x) and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+
+
+def _version(weight: Tensor) -> tuple[int, int | None]:
+    """Changes when a weight is replaced or changed in place. Tensors from inference mode count no changes."""
+    return weight.data_ptr(), None if weight.is_inference() else weight._version
 
 
 class UninitialisedLinear(nn.Linear):
@@ -32,10 +41,30 @@ class UninitialisedLinear(nn.Linear):
 
 
 class OneDnnLinear(nn.Linear):
+    packed: tuple[Any, Tensor] | None = None  # The weight's version, and the weight in bfloat16 and in oneDNN's order.
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy packs its weight again, since oneDNN's tensors cannot be copied."""
+        return {**super().__getstate__(), "packed": None}
+
     def forward(self, x: Tensor) -> Tensor:
-        if not suits_onednn(self, x):
-            return super().forward(x)
-        return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
+        if suits_onednn(self, x):
+            return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
+        in_bfloat16 = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
+        if in_bfloat16 and _only_infers(self, x):
+            bias = None if self.bias is None else self.bias.bfloat16()
+            return torch.ops.mkldnn._linear_pointwise(x.bfloat16(), self._packed_weight(), bias, "none", [], "")
+        self.packed = None  # A step may follow, and fused optimisers leave the version as it is.
+        return super().forward(x)
+
+    def _packed_weight(self) -> Tensor:
+        version = _version(self.weight)
+        packed = self.packed
+        if packed is None or packed[0] != version:
+            rounded = self.weight.detach().bfloat16()
+            packed = version, torch.ops.mkldnn._reorder_linear_weight(rounded, USUAL_ROWS)
+            self.packed = packed
+        return packed[1]
 
 
 def use_onednn(net: nn.Module) -> None:
@@ -54,7 +83,7 @@ class FusedConv:
         self.conv = conv
         self.geometry = (conv.padding, conv.stride, conv.dilation, conv.groups)
         self.packed: Tensor | None = None  # The weights in oneDNN's order, which it would else make for every call.
-        self.version: int | None = None  # The version of the weights that were packed.
+        self.version: Any = None  # The version of the weights that were packed.
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy packs its weights again, since oneDNN's tensors cannot be copied."""
@@ -62,8 +91,7 @@ class FusedConv:
 
     def _packed_weight(self, input_shape: torch.Size) -> Tensor:
         weight = self.conv.weight
-        # A mode may have changed the weights in place. Tensors that were made in inference mode have no version.
-        version = None if weight.is_inference() else weight._version
+        version = _version(weight)  # A mode may have changed the weights in place.
         if self.packed is None or version != self.version:  # In this order, another thread never finds it empty.
             self.packed = torch.ops.mkldnn._reorder_convolution_weight(weight, *self.geometry, input_shape)
             self.version = version

@@ -16,10 +16,13 @@ from styledg.backbones import dinov2, hub, onednn, weight_files
 from styledg.backbones.family import RESNETS, Family
 from styledg.backbones.weight_files import OWN_POOLING, OWN_WEIGHTS, refuse_transformers, why_unavailable
 from styledg.data.images import Size, sides
+from styledg.data.views import SMALL_VIEWS
 from styledg.hooks import STEM
 from styledg.runtime import migrate
 from styledg.runtime.errors import UserError, first_line
 from styledg.runtime.settings import assignments, spell
+
+SMALLEST_WITH_SMALL_VIEWS = 224  # pixels to a side; smaller views of smaller images have not been tried
 
 # For each kind of convolutional network, the modules of the stem and of each stage.
 CUTS = {
@@ -165,9 +168,6 @@ class Timm(Family):
         return net.body.forward_head(x.float(), pre_logits=True).float()
 
     def load(self, net: Any, weights: str) -> dict[str, Tensor]:
-        if isinstance(net.body, dinov2.Dinov2):  # Only timm's own network can draw or convert its weights.
-            net.body = _create(self.name, self.size, net.arguments)
-            onednn.use_onednn(net.body)
         if weights.lower() == "none":
             return {}
         if weights == OWN_WEIGHTS:
@@ -373,6 +373,30 @@ class Evas(Beits):
         return x
 
 
+class Dinos(Vits):
+    """Our own DINOv2. It was pretrained on crops from 98 px up, so a view need not be enlarged for it."""
+
+    def __init__(self, net: Any, name: str, size: Size) -> None:
+        super().__init__(net, name, size, dinov2.Dinov2(dinov2.DINOV2_WIDTHS[name], sides(size)))
+        self.input_sides = sides(size)
+        if min(self.input_sides) >= SMALLEST_WITH_SMALL_VIEWS:
+            self.views = SMALL_VIEWS
+
+    def run(self, net: Any, stage: int, x: Tensor) -> Tensor:
+        if stage == STEM and x.shape[2:] != self.input_sides:
+            return net.body.tokens_of_view(x)
+        return super().run(net, stage, x)
+
+    def load(self, net: Any, weights: str) -> dict[str, Tensor]:
+        """Only timm's own network can draw or convert the weights, so it stands in while they are loaded."""
+        own_body = net.body
+        net.body = _create(self.name, self.size, net.arguments)
+        head = super().load(net, weights)
+        own_body.load_state_dict(net.body.state_dict())
+        net.body = own_body
+        return head
+
+
 def _fixed_length(x: Tensor) -> Tensor:
     """Scale each vector so that its entries are near 1, as after a norm layer. The usual rates then suit the head."""
     return F.normalize(x, dim=1) * math.sqrt(x.shape[1])
@@ -406,7 +430,7 @@ def _family_of(body: Any, arguments: Sequence[str]) -> type[Timm]:
 def build(net: Any, name: str, size: Size | None) -> Family:
     """Put one of timm's networks on `net`, without pretrained weights. Nothing is downloaded."""
     if name in dinov2.DINOV2_WIDTHS and size and not net.arguments:
-        return Vits(net, name, size, dinov2.Dinov2(dinov2.DINOV2_WIDTHS[name], sides(size)))
+        return Dinos(net, name, size)
     try:
         body = _create(name, size, net.arguments)
     except (RuntimeError, AssertionError, AttributeError, TypeError, ValueError) as error:

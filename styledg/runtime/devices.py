@@ -103,16 +103,21 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, 1 << 30)
 
 
-def precision(name: str, device: torch.device, training: bool) -> str:
-    """What `auto` means here: 16 bits where the hardware has them, except for inference on a CPU."""
+def precision(name: str, device: torch.device, cpu_may_round: bool = True) -> str:
+    """What `auto` means here: 16 bits where the hardware has them, and on a CPU only if it may round."""
     if name != "auto":
         return name
     if device.type == "cuda":
         major_version = torch.cuda.get_device_capability(device)[0]
         return "bf16" if major_version >= 8 else "fp16"
-    if training and device.type == "cpu" and "avx512_bf16" in _cpu_info().get("flags", ""):
+    if cpu_may_round and device.type == "cpu" and _cpu_has_bfloat16():
         return "bf16"
     return "fp32"
+
+
+def _cpu_has_bfloat16() -> bool:
+    """$ATEN_CPU_CAPABILITY can hide the units that it needs."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and "avx512_bf16" in _cpu_info().get("flags", "")
 
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:

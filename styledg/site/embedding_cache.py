@@ -20,6 +20,7 @@ from torch import Tensor
 from styledg.adapt.engine import Engine
 from styledg.adapt.views import Stored, Views
 from styledg.data import batches
+from styledg.data import views as image_views
 from styledg.data.stores import digest_of
 from styledg.hooks import STEM
 from styledg.runtime import code_versions, files
@@ -64,6 +65,7 @@ def network_digest(engine: Engine) -> str:
         engine.precision,
         engine.device.type,
         files.file_digest(Path(batches.__file__)),
+        files.file_digest(Path(image_views.__file__)),
     ]
     running = hashlib.sha256(repr(described).encode())
     for stage in range(STEM, 4):

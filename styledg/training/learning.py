@@ -54,7 +54,7 @@ class Learner:
             self.kept = self.average.module
         self.method = method.attach(model)  # only now, so that the averaged copy has none of its hooks
         self.device = next(model.parameters()).device
-        self.precision = devices.precision(precision, self.device, training=True)
+        self.precision = devices.precision(precision, self.device)
         self.scaler = devices.gradient_scaler(self.device, self.precision)
         # `save` and `resume` handle the state of each of these.
         self.parts: dict[str, Any] = {

@@ -71,7 +71,7 @@ def make_optimizer(
     fused = device.type in ("cpu", "cuda")
     if kind == "sgd":
         # Fused SGD leaves its momentum uninitialised if the gradient scaler skips the first step, as it mostly does.
-        if devices.precision(precision, device, training=True) == "fp16":
+        if devices.precision(precision, device) == "fp16":
             fused = False
         return optim.SGD(groups, momentum=momentum, nesterov=nesterov, weight_decay=weight_decay, fused=fused)
     adam = optim.Adam if kind == "adam" else optim.AdamW

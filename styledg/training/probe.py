@@ -9,7 +9,7 @@ from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 
 from styledg import hooks
-from styledg.data.batches import VARIATIONS, in_turns
+from styledg.data.batches import in_turns
 from styledg.models import Classifier
 from styledg.runtime import devices
 from styledg.runtime.errors import warn
@@ -180,8 +180,9 @@ def _embed_views(data: Labelled, count: int) -> tuple[Tensor, dict[str, Tensor]]
     shuffled = sorted(range(len(data.images)), key=lambda row: data.images[row].content)
     rows = in_turns(shuffled, lambda row: (data.images[row].domain, data.images[row].label))[:count]
     images = [data.images[row] for row in rows]
-    data.cache.fill([embedding_of(view) for view in VARIATIONS], images)
-    views = {view: data.cache.shelf(embedding_of(view)).read(images) for view in VARIATIONS}
+    names = data.cache.model.family.views
+    data.cache.fill([embedding_of(view) for view in names], images)
+    views = {view: data.cache.shelf(embedding_of(view)).read(images) for view in names}
     return torch.tensor(rows), views
 
 
@@ -231,7 +232,7 @@ def fit_head(model: Classifier, train: Labelled, val: Labelled, penalty: float |
         val_rows, val_views = _embed_views(val, VIEWED // 5)
         viewed_train = plain_train[train_rows]
         viewed_val = plain_val[val_rows]
-        for view in VARIATIONS:
+        for view in model.family.views:
             if hides_the_class(viewed_train, train_views[view], viewed_val, val_views[view], classes):
                 del train_views[view]
                 del val_views[view]

@@ -19,9 +19,10 @@ import torch
 from torch import Tensor
 
 from styledg import hooks
-from styledg.data.batches import inference_batch_size, to_device, varied
+from styledg.data.batches import inference_batch_size, to_device
 from styledg.data.images import Size, sides
 from styledg.data.stores import CachedImage, PixelReader
+from styledg.data.views import varied
 from styledg.hooks import STEM
 from styledg.models import LAST_STAGE, Backbone
 from styledg.runtime import devices, files
@@ -37,7 +38,7 @@ class Output(NamedTuple):
 
     kind: str  # map: the stage's whole output; style: its mu and sigma; embedding
     stage: int
-    view: str = ""  # of the image, as batches.varied takes it
+    view: str = ""  # of the image, as views.varied takes it
 
 
 EMBEDDING = Output("embedding", LAST_STAGE)
