@@ -1,5 +1,6 @@
 """What the benchmarks share: samples of PACS, and timing of whole processes."""
 
+import csv
 import os
 import shutil
 import subprocess
@@ -33,11 +34,11 @@ class Cost(NamedTuple):
     cpu_seconds: float
 
 
-def run_script(script: str, *flags: Any, quiet: bool = True) -> Cost:
-    """Run one of the repository's scripts as a process of its own, and measure it."""
+def run_script(script: str, *flags: Any, quiet: bool = True, repo: Path = REPO) -> Cost:
+    """Run one of a checkout's scripts as a process of its own, and measure it."""
     output = subprocess.DEVNULL if quiet else None
     start = time.perf_counter()
-    child = subprocess.Popen([sys.executable, REPO / script, *map(str, flags)], stdout=output)
+    child = subprocess.Popen([sys.executable, repo / script, *map(str, flags)], stdout=output)
     _, status, usage = os.wait4(child.pid, 0)
     if status:
         sys.exit(f"error: {script} failed")
@@ -56,9 +57,37 @@ def precisions() -> list[str]:
     return ["fp32"] if native == "fp32" else ["fp32", native]
 
 
-def print_hardware() -> None:
+def hardware() -> str:
     import torch
 
     from styledg.runtime import devices
 
-    print(f"{devices.describe(devices.pick(None))}, torch {torch.__version__}", flush=True)
+    units = torch.backends.cpu.get_cpu_capability()
+    return f"{devices.describe(devices.pick(None))}, {units}, torch {torch.__version__}"
+
+
+def print_hardware() -> None:
+    print(hardware(), flush=True)
+
+
+def report(what: str, value: float, against: str, other_value: float, unit: str = "s") -> None:
+    """Print a measurement beside its yardstick. If $SPEED_CSV names a file, add it there too."""
+    ratio = value / other_value
+    print(f"{what}: {value:.4g} {unit}; {against}: {other_value:.4g} {unit}; ratio {ratio:.2f}", flush=True)
+    if "SPEED_CSV" not in os.environ:
+        return
+    row = {
+        "script": Path(sys.argv[0]).name,
+        "what": what,
+        "value": f"{value:.4g}",
+        "against": against,
+        "other_value": f"{other_value:.4g}",
+        "unit": unit,
+        "ratio": f"{ratio:.3f}",
+        "hardware": hardware(),
+    }
+    with Path(os.environ["SPEED_CSV"]).open("a", newline="") as file:
+        writer = csv.DictWriter(file, row, lineterminator="\n")
+        if not file.tell():
+            writer.writeheader()
+        writer.writerow(row)

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from common import SOURCES, print_hardware, run_script, sample
+from common import SOURCES, print_hardware, report, run_script, sample
 from PIL import Image
 
 PATCH_SIZE = 14
@@ -43,10 +43,14 @@ def main() -> None:
         run = train_run(Path(scratch))
         site = Path(scratch, "site")
         site.mkdir()
+        megabytes = {}
         for count in sorted(map(int, sys.argv[1:])):
             fill_with_noise(site, count, rng)
             cost = run_script("predict.py", "--run", run, "--csv", Path(scratch, "out.csv"), "--images", site)
-            print(f"{count} images: {cost.megabytes:.0f} MB", flush=True)
+            megabytes[count] = cost.megabytes
+        fewest, *others = megabytes
+        for count in others:
+            report(f"peak memory, {count} images", megabytes[count], f"{fewest} images", megabytes[fewest], "MB")
 
 
 if __name__ == "__main__":

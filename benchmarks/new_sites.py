@@ -33,9 +33,10 @@ class Direction:
     paths: list[Path]
     labels: list[str]
 
-    def embedded(self) -> tuple[Evidence, np.ndarray]:
+    def embedded(self, cached: bool = True) -> tuple[Evidence, np.ndarray]:
         """The evidence, and each of its rows' class."""
-        evidence = embed(self.model, self.paths, [str(number) for number in range(len(self.paths))])
+        names = [str(number) for number in range(len(self.paths))]
+        evidence = embed(self.model, self.paths, names, cached=cached)
         numbers = {name: number for number, name in enumerate(evidence.classes)}
         return evidence, np.array([numbers.get(self.labels[position], -1) for position in evidence.positions])
 

@@ -1,6 +1,8 @@
-"""predict.py --mode plain with DINOv2-S at 224 px, as a whole process, against timm's warm loop.
+"""predict.py with DINOv2-S at 224 px, as a whole process with an empty cache, against timm's warm loop in float32.
 
-python benchmarks/throughput.py --images 500
+    python benchmarks/throughput.py --images 500
+
+To hide all but AVX2 from both, set ATEN_CPU_CAPABILITY=avx2, ONEDNN_MAX_CPU_ISA=AVX2 and MKL_ENABLE_INSTRUCTIONS=AVX2.
 """
 
 import argparse
@@ -12,9 +14,10 @@ from pathlib import Path
 import plain
 import timm
 import torch
-from common import SOURCES, print_hardware, run_script, sample
+from common import print_hardware, report, run_script, sample
 from torch.utils.data import DataLoader, Subset
 
+from styledg.runtime import files
 from styledg.train import PROBE
 
 BATCH_SIZES = (8, 16, 32, 64) if plain.DEVICE.type == "cuda" else (2, 4, 8, 16)
@@ -41,13 +44,12 @@ def timm_rate(folder: Path) -> float:
 
 
 def train_run(scratch: Path) -> Path:
-    """Train a probe on a few images of PACS, and return its folder."""
+    """Train a probe on a few images of PACS, and return its folder. With one source, auto averages the views."""
     data = scratch / "data"
     out = scratch / "runs"
-    for domain in SOURCES:
-        sample(domain, 21, data)
+    sample("photo", 70, data)
     flags = ("--dataset", data, "--out", out, "--test-domain", "none")
-    run_script("train.py", *flags, "--set", "views=false")
+    run_script("train.py", *flags)
     run_script("extract_stats.py", *flags)
     return out / "data/probe/baseline/none/seed42"
 
@@ -55,6 +57,7 @@ def train_run(scratch: Path) -> Path:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--images", type=int, default=500)
+    parser.add_argument("--plain-only", action="store_true")
     args = parser.parse_args()
     os.environ.pop("STYLEDG_CACHE", None)
     print_hardware()
@@ -62,9 +65,17 @@ def main() -> None:
         run = train_run(Path(scratch))
         site = sample("sketch", args.images, Path(scratch, "site"))
         yardstick = timm_rate(site)
-        flags = ("--run", run, "--csv", Path(scratch, "out.csv"), "--images", site, "--mode", "plain")
-        ours = args.images / run_script("predict.py", *flags).seconds
-        print(f"timm {yardstick:.1f} images/s, predict.py --mode plain {ours:.1f}: {ours / yardstick:.2f}x", flush=True)
+
+        def seconds(mode: str) -> float:
+            os.environ["STYLEDG_CACHE"] = str(Path(scratch, f"cache of {mode}"))
+            flags = ("--run", run, "--csv", Path(scratch, f"{mode}.csv"), "--images", site, "--mode", mode)
+            return run_script("predict.py", *flags).seconds
+
+        plain_seconds = seconds("plain")
+        report("predict.py --mode plain", args.images / plain_seconds, "timm, warm", yardstick, "images/s")
+        if not args.plain_only:
+            views = files.read_json(run / "train.json")["probe"]["averaged_views"]
+            report(f"auto with the views {' '.join(views)}", seconds("auto"), "plain", plain_seconds)
 
 
 if __name__ == "__main__":

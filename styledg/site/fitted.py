@@ -1,5 +1,6 @@
 """A fitted site: the rule and the thresholds with which each image is answered on its own."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
@@ -16,6 +17,7 @@ from styledg.site.steps import Rule
 NEVER = 2.0  # no uncertainty or probability is above it
 CLIPPED_BY = 0.1  # of the range of deep pixels, by which an image may reach beyond black or white
 DIM = 0.25  # of that range; an image that stays under it has two bits fewer
+TOLERANCE = 0.15  # in log odds, by which 16-bit arithmetic may move an answer
 
 # Why an image is marked for review, as the column `reason` says it.
 EMPTY = "blank or noise"
@@ -23,12 +25,18 @@ CLIPPED = "beyond the site's range of pixel values"
 TOO_DIM = "far under the site's range of pixel values"
 UNFAMILIAR = "unlike the other images"
 DISPUTED = "the two readings differ"
+BORDERLINE = "within rounding of another answer"
 UNCERTAIN = "uncertain"
 
 
 def one_minus_top(probs: Tensor) -> Tensor:
     """As the sum of the others, which still ranks images whose top probability rounds to 1."""
     return probs.topk(probs.shape[1], dim=1).values[:, 1:].sum(1)
+
+
+def _is_near_tie(probs: Tensor) -> Tensor:
+    first, second = probs.topk(2, dim=1).values.unbind(1)
+    return first < second * math.exp(TOLERANCE)
 
 
 @dataclass(frozen=True)
@@ -66,6 +74,7 @@ class Site:
     typical_likeness: float = NEVER  # from here up, a blank frame is like the training images, and so no fault
     dim_below: float = DIM
     second_reading: Rule | None = None  # marks the images that it classifies otherwise
+    rounded: bool = False  # it was fitted in 16 bits or is served so, and marks what might get another answer in 32
 
     # What was known when it was fitted.
     notes: Record = field(default_factory=dict)  # the mode's
@@ -82,6 +91,17 @@ class Site:
         is_favoured = torch.arange(probs.shape[1]) == favoured
         first_or_last = torch.where(probs >= threshold, NEVER, -1.0)
         return torch.where(is_favoured, first_or_last, probs).argmax(1)
+
+    def is_borderline(self, probs: Tensor) -> Tensor:
+        """Whether a change of TOLERANCE in the log odds could change the decision."""
+        if self.favoured is None:
+            return _is_near_tie(probs)
+        favoured, threshold = self.favoured
+        threshold = min(max(threshold, 1e-12), 1 - 1e-7)
+        others = torch.where(torch.arange(probs.shape[1]) == favoured, 0.0, probs)
+        odds = probs[:, favoured] / others.sum(1)
+        margin = (odds * (1 - threshold) / threshold).log()
+        return (margin.abs() < TOLERANCE) | ((margin < 0) & _is_near_tie(others))
 
     def uncertainty_of(self, probs: Tensor) -> Tensor:
         if self.uncertainty == "threshold" and self.favoured:
@@ -104,6 +124,8 @@ class Site:
         marks[UNFAMILIAR] = arrays["likeness"] < self.unfamiliar_below
         if second_probs is not None:
             marks[DISPUTED] = second_probs.argmax(1) != probs.argmax(1)
+        if self.rounded:
+            marks[BORDERLINE] = self.is_borderline(probs)
         marks[UNCERTAIN] = uncertainty > self.review_above
         return Answers(probs, prediction, uncertainty, marks)
 
@@ -125,6 +147,8 @@ class Site:
         probs = evidence.mean_by_group(answers.probs)
         uncertainty = self.uncertainty_of(probs)
         marks = {reason: evidence.any_in_group(marked) for reason, marked in answers.marks.items()}
+        if self.rounded:
+            marks[BORDERLINE] = self.is_borderline(probs)
         if self.uncertainty != "variance":
             marks[UNCERTAIN] = uncertainty > self.review_above
         return Answers(probs, self.decide(probs), uncertainty, marks)

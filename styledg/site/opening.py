@@ -30,4 +30,6 @@ def open_run(
     reading = site.reading if site else model.reading
     if intensity:
         reading = replace(reading, intensity=checked("intensity", intensity, Intensity, "the images"))
-    return replace(model, reading=reading), replace(site, reading=reading) if site else None
+    if site:
+        site = replace(site, reading=reading, rounded=site.rounded or model.engine.precision != "fp32")
+    return replace(model, reading=reading), site

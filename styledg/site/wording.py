@@ -20,6 +20,7 @@ REASONS = {
     fitted.TOO_DIM: "far under the site's range of pixel values, as from a scanner with fewer bits",
     fitted.UNFAMILIAR: "unlike the training images and the rest of the site",
     fitted.DISPUTED: "classified differently by the two readings",
+    fitted.BORDERLINE: "so near a threshold that another processor might answer otherwise",
     fitted.UNCERTAIN: "too uncertain",
 }
 

@@ -130,8 +130,8 @@ def test_the_pretrained_weights_are_timms(pretrained):
 @pytest.mark.parametrize("name", dinov2.DINOV2_WIDTHS)
 @torch.no_grad()
 def test_a_dinov2_checkpoint_runs_as_in_timm(name):
-    stock, ours = (models.Classifier(name, 3, image_size=(28, 42)) for _ in range(2))
-    stock.initialise("none")
+    stock = models.Classifier(name, 3, image_size=(28, 42), arguments=["depth=12"])  # an argument brings timm's own
+    ours = models.Classifier(name, 3, image_size=(28, 42))
     for value in stock.parameters():
         value.add_(0.3 * torch.randn_like(value) if value.ndim == 1 else 0)
     ours.load_state_dict(stock.eval().state_dict())

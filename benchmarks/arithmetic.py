@@ -1,0 +1,151 @@
+"""What bfloat16 and int8 change against float32, at the nine medical sites and in the mode plain.
+
+    python benchmarks/arithmetic.py --out runs/sites --csv results/speed/arithmetic.csv
+
+`refitted` compares heads that were each fitted in their own arithmetic. `served` fits a site in float32, with or
+without labels, and serves it in the other arithmetic. styledg itself has no int8, because of what this shows.
+"""
+
+import argparse
+import copy
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from new_sites import MEDICAL, Direction, directions
+from sites import BUDGETS, Labeller, scores
+from torch import Tensor, nn
+
+from styledg.site.embed import Model
+from styledg.site.evidence import Evidence
+from styledg.site.fit import Fitter, Policy
+from styledg.site.labels import Labels
+from styledg.site.steps import log
+from styledg.training import probe
+
+CALIBRATION_IMAGES = 32
+LARGEST = 127  # in int8
+
+Embedded = tuple[Evidence, np.ndarray]
+
+
+class Int8Linear(nn.Module):
+    """Each token and each output channel has its own scale. The inputs' channels are centred, and smoothed as in
+    SmoothQuant (Xiao et al., 2023), by the statistics of the first batch."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self.linear = linear
+        self.is_calibrated = False
+
+    def calibrate(self, tokens: Tensor) -> None:
+        self.centre = tokens.mean(0)
+        self.smoothing = (tokens.std(0) / self.linear.weight.std(0)).sqrt().clamp_min(1e-5)
+        self.offset = self.linear(self.centre)
+        weight = self.linear.weight * self.smoothing
+        self.weight_scale = weight.abs().amax(1) / LARGEST
+        self.rounded_weight = (weight / self.weight_scale[:, None]).round().to(torch.int8)
+        self.is_calibrated = True
+
+    def forward(self, x: Tensor) -> Tensor:
+        tokens = x.flatten(0, 1)
+        if not self.is_calibrated:
+            self.calibrate(tokens)
+            return self.linear(x)
+        smoothed = (tokens - self.centre).div_(self.smoothing)
+        token_scale = smoothed.abs().amax(1, keepdim=True) / LARGEST
+        products = torch._int_mm(smoothed.div_(token_scale).round_().to(torch.int8), self.rounded_weight.T)
+        return torch.addcmul(self.offset, products * token_scale, self.weight_scale).unflatten(0, x.shape[:2])
+
+
+def int8_blocks(direction: Direction) -> nn.Module:
+    """Calibrated on images of the data set itself, which favours int8."""
+    network = Model.open(direction.model.run, direction.model.mode, precision="fp32").engine.folded
+    for parent in list(network.body.blocks.modules()):
+        for name, child in list(parent.named_children()):
+            if isinstance(child, nn.Linear):
+                setattr(parent, name, Int8Linear(child))
+    pixels = next(direction.model.stream(direction.paths).batches(CALIBRATION_IMAGES))
+    with torch.no_grad():
+        network(network.normalise(pixels))
+    return network.body.blocks
+
+
+def embedded_in(arithmetic: str, direction: Direction, blocks: nn.Module) -> Embedded:
+    is_int8 = arithmetic == "int8"
+    model = Model.open(direction.model.run, direction.model.mode, precision="fp32" if is_int8 else arithmetic)
+    if is_int8:
+        model.engine.folded.body.blocks = copy.deepcopy(blocks)
+    return replace(direction, model=model).embedded(cached=not is_int8)
+
+
+def refitted_predictions(sites: dict[str, Embedded], target: str) -> Tensor:
+    """By a head on the other sites' embeddings, in which every class weighs the same."""
+    sources = [site for name, site in sites.items() if name != target]
+    embeddings = torch.cat([evidence.arrays["embedding"][:] for evidence, _ in sources])
+    labels = torch.cat([torch.tensor(truth) for _, truth in sources])
+    counts = labels.bincount()
+    weights = (counts.float().mean() / counts)[labels]
+    examples = probe.Examples(embeddings, labels, weights, torch.zeros_like(labels))
+    (head,) = probe.fit_path(examples, len(counts), (probe.USUAL_PENALTY,))
+    return (sites[target][0].arrays["embedding"][:] @ head.weight.T + head.bias).argmax(1)
+
+
+def served(direction: Direction, exact: Embedded, rounded: Embedded) -> Iterator[dict]:
+    evidence, truth = exact
+    fitter = Fitter(evidence, direction.model.profile, Policy())
+    cases = {"served": Labels(), "served with labels": Labeller(evidence, truth, 0).at_random(BUDGETS[0])}
+    for case, labels in cases.items():
+        site = replace(fitter.site(labels), rounded=True)
+        before = site.answer(evidence)
+        after = site.answer(rounded[0])
+        changed = before.prediction != after.prediction
+        borderline = site.is_borderline(after.probs)
+        first, second = (log(after.probs) - log(before.probs)).gather(1, before.probs.topk(2).indices).unbind(1)
+        moved = (first - second).abs()  # the log odds of the two likeliest classes
+        yield {
+            "case": case,
+            "changed": int(changed.sum()),
+            "changed_unmarked": int((changed & ~borderline).sum()),
+            "borderline": int(borderline.sum()),
+            "log_odds_99": float(moved.quantile(0.99)),
+            "log_odds_most": float(moved.max()),
+        }
+
+
+def judge(name: str, out: Path) -> Iterator[dict]:
+    by_target = {direction.target: direction for direction in directions(name, "probe", out, "plain")}
+    blocks = int8_blocks(next(iter(by_target.values())))
+    exact = {target: embedded_in("fp32", direction, blocks) for target, direction in by_target.items()}
+    for arithmetic in ("bf16", "int8"):
+        rounded = {target: embedded_in(arithmetic, direction, blocks) for target, direction in by_target.items()}
+        for target, direction in by_target.items():
+            truth = exact[target][1]
+            known = {"data": name, "target": target, "arithmetic": arithmetic, "images": len(truth)}
+            before = refitted_predictions(exact, target)
+            after = refitted_predictions(rounded, target)
+            gain = scores(after, truth)["balanced"] - scores(before, truth)["balanced"]
+            yield known | {"case": "refitted", "changed": int((before != after).sum()), "balanced_gain": gain}
+            yield from (known | row for row in served(direction, exact[target], rounded[target]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--out", type=Path, required=True, help="keeps the runs and their embeddings")
+    parser.add_argument("--csv", type=Path, required=True)
+    args = parser.parse_args()
+    rows = []
+    for name in MEDICAL:
+        rows += judge(name, args.out)
+        args.csv.parent.mkdir(parents=True, exist_ok=True)
+        pd.DataFrame(rows).round(4).to_csv(args.csv, index=False)
+    counts = dict.fromkeys(["images", "changed", "changed_unmarked", "borderline"], "sum")
+    summary = counts | {"balanced_gain": "mean", "log_odds_99": "max", "log_odds_most": "max"}
+    print(pd.DataFrame(rows).groupby(["arithmetic", "case"]).agg(summary).round(4).to_string())
+
+
+if __name__ == "__main__":
+    main()
