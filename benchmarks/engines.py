@@ -1,6 +1,6 @@
 """What our own networks and our calls to oneDNN gain, and what OpenVINO would, on warm batches at 224 px.
 
-pip install openvino
+pip install --no-deps openvino    # without its telemetry
 python benchmarks/engines.py
 """
 
@@ -72,12 +72,12 @@ def main() -> None:
     for precision in precisions():
         ours = our_pass(PROBE.backbone, precision)
         if onednn.ONEDNN_LINEAR:
-            compare(
-                f"DINOv2-S in {precision}", ours, "without direct calls", our_pass(PROBE.backbone, precision, False)
-            )
+            stock = our_pass(PROBE.backbone, precision, direct_calls=False)
+            compare(f"DINOv2-S in {precision}", ours, "without direct calls", stock)
         compare(f"OpenVINO in {precision}", openvino_pass(precision), "our DINOv2-S", ours)
     for resnet in ("resnet18", "resnet50"):
-        compare(f"{resnet} in fp32", our_pass(resnet, "fp32"), "without direct calls", our_pass(resnet, "fp32", False))
+        stock = our_pass(resnet, "fp32", direct_calls=False)
+        compare(f"{resnet} in fp32", our_pass(resnet, "fp32"), "without direct calls", stock)
     compare("import torchvision", importing("torchvision"), "import torch", importing("torch"), None)
 
 
