@@ -106,7 +106,10 @@ def write_onnx(program: ExportedProgram, outputs: list[str], metadata: dict[str,
     import onnx
     import onnxruntime
 
-    converted = torch.onnx.export(program, input_names=["pixels"], output_names=outputs, dynamo=True, verbose=False)
+    # The exporter's optimiser would nearly double the time, for work that a runtime does when it loads the file.
+    converted = torch.onnx.export(
+        program, input_names=["pixels"], output_names=outputs, dynamo=True, optimize=False, verbose=False
+    )
     assert converted is not None
     model = converted.model_proto
     for node in model.graph.node:
@@ -127,8 +130,11 @@ def write_checked(kind: str, module: Frozen, samples: list[Tensor], metadata: di
         warnings.simplefilter("ignore")  # the exporters' own deprecations
         expected = [probs_of(module(pixels)) for pixels in samples]
         try:
+            print(f"{kind}, step 1 of 3: tracing the model", flush=True)
             program = torch.export.export(module, (samples[0],), dynamic_shapes=any_count, strict=False)
+            print(f"{kind}, step 2 of 3: converting it, which can take a minute", flush=True)
             run = write(program, module.outputs, metadata, path)
+            print(f"{kind}, step 3 of 3: checking the file against the model", flush=True)
             gap = max(float(np.abs(run(pixels) - probs).max()) for pixels, probs in zip(samples, expected))
         except OSError:
             raise
@@ -207,7 +213,6 @@ def main(args: Namespace) -> None:
 
     module = Frozen(model, site, method, with_marks=bool(args.site)).eval()
     for kind, path in targets.items():
-        print(f"Converting to {kind} and checking it, which can take a minute")
         path.parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(prefix=".export", dir=path.parent) as folder:
             gap = write_checked(kind, module, samples, describe(model, site, adapted_to), Path(folder, path.name))
