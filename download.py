@@ -132,6 +132,8 @@ def unpack_parquet(path: Path, folder: Path, known: Known) -> None:
         label = classes[row["label"]]
         if domain is None or not _is_plain_folder_name(label):
             raise UserError(f"row {number} is of the domain '{row['domain']}' and class '{label}', not {known.name}'s")
+        if not row["image"] or not row["image"]["bytes"]:
+            raise UserError(f"row {number} holds no image")
         name = PurePosixPath(row["image"]["path"] or "").name
         if not is_image(name):
             name = f"{number}.jpg"

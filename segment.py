@@ -419,6 +419,8 @@ def check_flags(args: Namespace) -> None:
         raise UserError(
             "pass --source, --classes and --target to score, or --images and --masks with --run or --source."
         )
+    if args.run and args.target:
+        raise UserError("--run only writes masks, and scores nothing. To score --target, pass --source in its place.")
     if args.images or args.masks:
         names_several = len(args.mode) > 1 or len(args.seed) > 1 or len(args.method or ()) > 1
         if not (args.images and args.masks) or names_several:

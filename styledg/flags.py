@@ -183,7 +183,7 @@ def read_config(name: str | None, experiment: Experiment, fold: str) -> tuple[Se
         return {}, None, {}
     path = _config_path(name, experiment)
     tune_flags = list(experiment.flags)
-    if "pooled" in name:
+    if name == "tuned-pooled":
         tune_flags.append("--pooled")
     tune = runs.command("tune", *tune_flags)
     if not path.is_file():

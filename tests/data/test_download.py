@@ -113,6 +113,14 @@ def test_parquet_shards_in_hugging_faces_schema(served, tmp_path, monkeypatch, n
     assert contents(tmp_path / "data/PACS") == contents(tmp_path / "kfold")
 
 
+@pytest.mark.parametrize("image", [None, {"bytes": None, "path": "elsewhere.jpg"}])
+def test_a_parquet_row_without_an_image_is_named(tmp_path, image):
+    table = pyarrow.Table.from_pylist([{"image": image, "domain": "photo", "label": 0}])
+    pyarrow.parquet.write_table(table, tmp_path / "pacs.parquet")
+    outcome = attempt("download", "--data-root", tmp_path / "data", "--from", tmp_path / "pacs.parquet")
+    assert "row 0 holds no image" in outcome.error
+
+
 def test_a_missing_data_set_gives_the_download_command(tmp_path):
     outcome = attempt("train", "--dataset", "vlcs", "--data-root", tmp_path, "--out", tmp_path / "runs")
     assert "download.py --dataset VLCS" in outcome.error

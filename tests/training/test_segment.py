@@ -222,3 +222,4 @@ def test_masks_for_new_images_are_the_ones_that_are_scored(street, tmp_path):
         iou = jaccard_score(truth[truth < 11], masks[truth < 11], labels=[0, 1, 3], average="macro")
         assert iou == pytest.approx(json.loads((flags[1] / name).read_text())["miou"])
     assert len(list(tmp_path.glob("plain/overlays/*.jpg"))) == 3 and "--overwrite" in attempt("segment", *flags).error
+    assert "scores nothing" in attempt("segment", *flags, "--target", street.dusk).error
