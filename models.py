@@ -249,6 +249,16 @@ class Checkpoint:
     cpu_may_round: bool = False
 
 
+def round_weights(network: nn.Module) -> None:
+    """Round the weights that bfloat16 would round, so that a processor without it runs the same network.
+
+    Otherwise all of its embeddings would be shifted alike, which the check for drift takes for another scanner.
+    """
+    for layer in network.modules():
+        if isinstance(layer, nn.Linear | nn.Conv2d):
+            layer.bfloat16().float()
+
+
 def shares_cache(model: Backbone, linear_probe: bool) -> bool:
     """Whether inference can read training's cache. It cannot where it folds batch-norm, which changes the last bits."""
     return linear_probe or not model.family.foldable

@@ -491,6 +491,8 @@ def set_up(recipe: Recipe, settings: Settings, data: SourceData, device: torch.d
         devices.make_deterministic()
     torch.manual_seed(settings["seed"])
     model = make_model(recipe, len(data.classes), device)
+    if rounds_at_inference(recipe, model):
+        models.round_weights(model.body)
     balanced = recipe.balance == "on"
     within_sites = weighs_within_sites(recipe, data)
     train = Labelled(data.train, data.classes, recipe.size, device, balanced, within_sites)
@@ -501,7 +503,8 @@ def set_up(recipe: Recipe, settings: Settings, data: SourceData, device: torch.d
 
 def rounds_at_inference(recipe: Recipe, model: models.Classifier) -> bool:
     """Whether a CPU may predict in bfloat16. What that changes has been measured only for probes on DINOv2."""
-    return recipe.linear_probe and recipe.precision in ("auto", "bf16") and isinstance(model.family, Dinos)
+    is_probe = recipe.linear_probe and not recipe.epochs
+    return is_probe and recipe.precision in ("auto", "bf16") and isinstance(model.family, Dinos)
 
 
 def use_cache(model: models.Classifier, recipe: Recipe, method: hooks.Method, train: Labelled, val: Labelled) -> None:

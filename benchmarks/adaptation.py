@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pandas as pd
+from common import precisions
 from new_sites import MEDICAL, ROOT
 
 from styledg import extract_stats, train, tta
@@ -28,7 +29,7 @@ def evaluate(name: str, seed: int, streams: tuple[str, ...], out: Path) -> Itera
     """Run what is missing, and yield a row for each held-out domain, mode and stream."""
     flags = ["--dataset", str(ROOT / name), "--out", str(out), "--preset", "cpu", "--method", "baseline"]
     flags += ["--seed", str(seed)]
-    rounding = ["--precision", "bf16"]
+    rounding = ["--precision", precisions()[-1]]  # bfloat16, if the processor has it
     evaluation = [*rounding, "--batch-size", "64"]
     steps = [
         (train, []),
@@ -52,6 +53,7 @@ def evaluate(name: str, seed: int, streams: tuple[str, ...], out: Path) -> Itera
             "balanced": summary["balanced_accuracy"],
             "passes": summary["cost"]["passes"],
             "backward_passes": summary["cost"]["backward_passes"],
+            "precision": summary["precision"],
             "hardware": summary["hardware"],
         }
 
@@ -67,8 +69,9 @@ def print_medical(rows: pd.DataFrame) -> None:
     by_site = 100 * rows.pivot_table("balanced", ["data", "target"], "mode")
     table = by_site.groupby("data").mean().T.assign(mean=by_site.mean())
     gains = by_site.sub(by_site["plain"], axis=0).drop(columns="plain")
-    effects = pd.DataFrame({mode: t_interval(gains[mode].to_numpy()) for mode in gains}).T
-    effects["holm"] = holm(effects["p"].tolist())
+    tests = [t_interval(gains[mode].to_numpy()) for mode in gains]
+    effects = pd.DataFrame(tests, gains.columns)[["mean", "ci_low", "ci_high"]].rename(columns={"mean": "gain"})
+    effects["holm"] = holm([test["p"] for test in tests])
     effects["sites_gaining"] = (gains > 0).sum()
     print(table.join(effects.astype(float)).round(2).to_string())
 

@@ -1,12 +1,14 @@
-"""What bfloat16 and int8 change against float32, at the nine medical sites and in the mode plain.
+"""What bfloat16 and int8 change against float32, at the nine medical sites.
 
     python benchmarks/arithmetic.py --out runs/sites --csv results/speed/arithmetic.csv
 
-`refitted` compares heads that were each fitted in their own arithmetic. `served` fits a site in float32, with or
-without labels, and serves it in the other arithmetic. styledg itself has no int8, because of what this shows.
+`refitted` compares heads that were each fitted in their own arithmetic. `served` fits a site with auto in float32, with
+or without labels, and serves it in the other arithmetic. `drift` gives such a site 50 more of its images, which should
+raise no more alarms than they do in float32. styledg itself has no int8, because of what this shows.
 """
 
 import argparse
+import contextlib
 import copy
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,10 +17,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
+from common import precisions
 from new_sites import MEDICAL, Direction, directions
 from sites import BUDGETS, Labeller, scores
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from styledg.site import drift
 from styledg.site.embed import Model
 from styledg.site.evidence import Evidence
 from styledg.site.fit import Fitter, Policy
@@ -28,8 +33,24 @@ from styledg.training import probe
 
 CALIBRATION_IMAGES = 32
 LARGEST = 127  # in int8
+DRIFT_DRAWS = 10
+NEW_IMAGES = 50
 
 Embedded = tuple[Evidence, np.ndarray]
+
+
+class EmulatedBfloat16(TorchDispatchMode):
+    """Multiplies bfloat16 numbers, sums in float32 and rounds the result, as a processor with bfloat16 does.
+
+    On any other processor, this is three times as quick as oneDNN's own emulation.
+    """
+
+    PRODUCTS = torch.ops.aten.addmm.default, torch.ops.aten.mm.default, torch.ops.aten.bmm.default
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator in self.PRODUCTS and args[0].dtype == torch.bfloat16:
+            return operator(*(matrix.float() for matrix in args), **(kwargs or {})).bfloat16()
+        return operator(*args, **(kwargs or {}))
 
 
 class Int8Linear(nn.Module):
@@ -79,7 +100,11 @@ def embedded_in(arithmetic: str, direction: Direction, blocks: nn.Module) -> Emb
     model = Model.open(direction.model.run, direction.model.mode, precision="fp32" if is_int8 else arithmetic)
     if is_int8:
         model.engine.folded.body.blocks = copy.deepcopy(blocks)
-    return replace(direction, model=model).embedded(cached=not is_int8)
+    with contextlib.ExitStack() as stack:
+        if arithmetic == "bf16" and "bf16" not in precisions():
+            stack.enter_context(torch.backends.mkldnn.flags(enabled=False, allow_tf32=None))
+            stack.enter_context(EmulatedBfloat16())
+        return replace(direction, model=model).embedded(cached=not is_int8)
 
 
 def refitted_predictions(sites: dict[str, Embedded], target: str) -> Tensor:
@@ -99,7 +124,7 @@ def served(direction: Direction, exact: Embedded, rounded: Embedded) -> Iterator
     fitter = Fitter(evidence, direction.model.profile, Policy())
     cases = {"served": Labels(), "served with labels": Labeller(evidence, truth, 0).at_random(BUDGETS[0])}
     for case, labels in cases.items():
-        site = replace(fitter.site(labels), rounded=True)
+        site = replace(fitter.site(labels), served_otherwise=True)
         before = site.answer(evidence)
         after = site.answer(rounded[0])
         changed = before.prediction != after.prediction
@@ -109,6 +134,7 @@ def served(direction: Direction, exact: Embedded, rounded: Embedded) -> Iterator
         yield {
             "case": case,
             "changed": int(changed.sum()),
+            "balanced_gain": scores(after.prediction, truth)["balanced"] - scores(before.prediction, truth)["balanced"],
             "changed_unmarked": int((changed & ~borderline).sum()),
             "borderline": int(borderline.sum()),
             "log_odds_99": float(moved.quantile(0.99)),
@@ -116,8 +142,19 @@ def served(direction: Direction, exact: Embedded, rounded: Embedded) -> Iterator
         }
 
 
+def false_alarms(direction: Direction, exact: Evidence, rounded: Evidence) -> dict:
+    alarms = {"alarms_in_fp32": 0, "alarms": 0}
+    for seed in range(DRIFT_DRAWS):
+        rows = torch.randperm(len(exact), generator=torch.Generator().manual_seed(seed))
+        site = Fitter(exact.subset(rows[NEW_IMAGES:]), direction.model.profile, Policy()).site(Labels())
+        alarms["alarms_in_fp32"] += bool(drift.check(site, exact.subset(rows[:NEW_IMAGES])).changed)
+        moved = replace(site, served_otherwise=True)
+        alarms["alarms"] += bool(drift.check(moved, rounded.subset(rows[:NEW_IMAGES])).changed)
+    return {"case": "drift", "draws": DRIFT_DRAWS, **alarms}
+
+
 def judge(name: str, out: Path) -> Iterator[dict]:
-    by_target = {direction.target: direction for direction in directions(name, "probe", out, "plain")}
+    by_target = {direction.target: direction for direction in directions(name, "probe", out)}
     blocks = int8_blocks(next(iter(by_target.values())))
     exact = {target: embedded_in("fp32", direction, blocks) for target, direction in by_target.items()}
     for arithmetic in ("bf16", "int8"):
@@ -130,6 +167,7 @@ def judge(name: str, out: Path) -> Iterator[dict]:
             gain = scores(after, truth)["balanced"] - scores(before, truth)["balanced"]
             yield known | {"case": "refitted", "changed": int((before != after).sum()), "balanced_gain": gain}
             yield from (known | row for row in served(direction, exact[target], rounded[target]))
+            yield known | false_alarms(direction, exact[target][0], rounded[target][0])
 
 
 def main() -> None:
@@ -142,7 +180,7 @@ def main() -> None:
         rows += judge(name, args.out)
         args.csv.parent.mkdir(parents=True, exist_ok=True)
         pd.DataFrame(rows).round(4).to_csv(args.csv, index=False)
-    counts = dict.fromkeys(["images", "changed", "changed_unmarked", "borderline"], "sum")
+    counts = dict.fromkeys(["images", "changed", "changed_unmarked", "borderline", "alarms_in_fp32", "alarms"], "sum")
     summary = counts | {"balanced_gain": "mean", "log_odds_99": "max", "log_odds_most": "max"}
     print(pd.DataFrame(rows).groupby(["arithmetic", "case"]).agg(summary).round(4).to_string())
 

@@ -49,6 +49,8 @@ def our_pass(backbone: str, precision: str, direct_calls: bool = True) -> Callab
         for module in engine.folded.modules():
             if isinstance(module, onednn.OneDnnLinear):
                 module.__class__ = torch.nn.Linear
+                if precision != "fp32" and module is not engine.folded.fc:
+                    module.to(devices.DTYPES[precision])  # or autocast would cast the weights for every pass
             if hasattr(module, "fused"):
                 module.fused = []
     return partial(engine.apply, [lambda views: views.features()], PIXELS)

@@ -55,9 +55,9 @@ SMALL_VIEWS = ("centre", "grey", "coarse")
 
 def varied(pixels: Tensor, view: str) -> Tensor:
     """Return pixels (B, H, W, 3) in one of VARIATIONS, flipped, or as they are."""
-    if view in VARIATIONS:
-        x = pixels.permute(0, 3, 1, 2).float()
-        return VARIATIONS[view](x).permute(0, 2, 3, 1).contiguous()
+    if not view:
+        return pixels
     if view == "flipped":
         return pixels.flip(2)
-    return pixels
+    x = pixels.permute(0, 3, 1, 2).float()
+    return VARIATIONS[view](x).permute(0, 2, 3, 1).contiguous()

@@ -21,8 +21,9 @@ from filelock import FileLock, Timeout
 
 from styledg.runtime.errors import UserError
 
-FORMAT = 1  # the version in every file that has a "format" key, except site files
+FORMAT = 1  # the version in every file that has a "format" key, except these two:
 SITE_FORMAT = 2
+CHECKPOINT_FORMAT = 2  # It adds keys to format 1, which a reader of that would pass over, and then answer wrongly.
 ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError)
 ZIP_SIGNATURE = b"PK\x03\x04"
 SPARE_BYTES = 50_000_000  # a cache leaves at least this much free on its disk
@@ -230,6 +231,11 @@ def _known_format(path: Path, content: Any, fix: str) -> dict[str, Any]:
     """Return a file's content, once it is known to be a dictionary in the format that this version reads."""
     if not isinstance(content, dict):
         raise UserError(f"{path} is another kind of file. {fix}")
-    if content.get("format", FORMAT) not in (FORMAT, SITE_FORMAT if "site" in content else FORMAT):
+    newest = FORMAT
+    if "site" in content:
+        newest = SITE_FORMAT
+    elif "model" in content:
+        newest = CHECKPOINT_FORMAT
+    if content.get("format", FORMAT) not in (FORMAT, newest):
         raise UserError(f"{path} has format {content['format']}, which this styledg cannot read. Update styledg.")
     return content

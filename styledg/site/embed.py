@@ -157,7 +157,7 @@ def embed(
         positions=stream.readable,
         unreadable={stream.names[index]: reason for index, reason in sorted(stream.problems.items())},
         reading=stream.reading,
-        rounded=engine.precision != "fp32",
+        precision=engine.precision,
     )
 
 

@@ -76,7 +76,7 @@ class Evidence:
     positions: list[int] = field(default_factory=list)  # each row's place among the images as they were given
     unreadable: Mapping[str, str] = field(default_factory=dict)  # by name, why an image has no row
     reading: Reading = Reading()
-    rounded: bool = False  # the network ran in 16 bits
+    precision: str = "fp32"  # in which the network ran
 
     def __len__(self) -> int:
         return len(self.names)
@@ -94,7 +94,7 @@ class Evidence:
             groups=self.groups,
             positions=list(range(len(listed))),
             reading=self.reading,
-            rounded=self.rounded,
+            precision=self.precision,
         )
 
     def group_of(self, row: int) -> str:

@@ -75,7 +75,7 @@ class Fitter:
             adaptation.rule,
             mode=evidence.mode,
             reading=evidence.reading,
-            rounded=evidence.rounded,
+            precision=evidence.precision,
             unfamiliar_below=familiar.unfamiliar_below,
             typical_likeness=familiar.typical,
             dim_below=_dim_below(evidence),

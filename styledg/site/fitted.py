@@ -74,7 +74,8 @@ class Site:
     typical_likeness: float = NEVER  # from here up, a blank frame is like the training images, and so no fault
     dim_below: float = DIM
     second_reading: Rule | None = None  # marks the images that it classifies otherwise
-    rounded: bool = False  # it was fitted in 16 bits or is served so, and marks what might get another answer in 32
+    precision: str = "fp32"  # of the network, when the site was fitted
+    served_otherwise: bool = False  # the network now runs in another precision
 
     # What was known when it was fitted.
     notes: Record = field(default_factory=dict)  # the mode's
@@ -83,6 +84,11 @@ class Site:
     operating_point: Record | None = None
     taught_by: Tensor | None = None  # the fingerprints of the labelled images; None in a file that does not say
     reference: Mapping[str, Tensor] | None = None  # images as they were, for the check for drift
+
+    @property
+    def rounded(self) -> bool:
+        """Whether 16 bits have a part in its answers, which then may differ in 32."""
+        return self.precision != "fp32" or self.served_otherwise
 
     def decide(self, probs: Tensor) -> Tensor:
         if self.favoured is None:
@@ -102,6 +108,13 @@ class Site:
         odds = probs[:, favoured] / others.sum(1)
         margin = (odds * (1 - threshold) / threshold).log()
         return (margin.abs() < TOLERANCE) | ((margin < 0) & _is_near_tie(others))
+
+    def is_uncertain(self, uncertainty: Tensor) -> Tensor:
+        """In another precision, also where the image might have been too uncertain in that of the fit."""
+        threshold = self.review_above
+        if self.served_otherwise and 0 < threshold < 1:
+            threshold /= threshold + (1 - threshold) * math.exp(TOLERANCE)
+        return uncertainty > threshold
 
     def uncertainty_of(self, probs: Tensor) -> Tensor:
         if self.uncertainty == "threshold" and self.favoured:
@@ -126,7 +139,7 @@ class Site:
             marks[DISPUTED] = second_probs.argmax(1) != probs.argmax(1)
         if self.rounded:
             marks[BORDERLINE] = self.is_borderline(probs)
-        marks[UNCERTAIN] = uncertainty > self.review_above
+        marks[UNCERTAIN] = self.is_uncertain(uncertainty)
         return Answers(probs, prediction, uncertainty, marks)
 
     def answer(self, evidence: Evidence) -> Answers:
@@ -150,7 +163,7 @@ class Site:
         if self.rounded:
             marks[BORDERLINE] = self.is_borderline(probs)
         if self.uncertainty != "variance":
-            marks[UNCERTAIN] = uncertainty > self.review_above
+            marks[UNCERTAIN] = self.is_uncertain(uncertainty)
         return Answers(probs, self.decide(probs), uncertainty, marks)
 
     def need_single_images(self) -> None:

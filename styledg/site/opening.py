@@ -31,5 +31,5 @@ def open_run(
     if intensity:
         reading = replace(reading, intensity=checked("intensity", intensity, Intensity, "the images"))
     if site:
-        site = replace(site, reading=reading, rounded=site.rounded or model.engine.precision != "fp32")
+        site = replace(site, reading=reading, served_otherwise=model.engine.precision != site.precision)
     return replace(model, reading=reading), site

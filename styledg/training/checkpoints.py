@@ -21,7 +21,7 @@ def save_run(
 ) -> Record:
     """Write model.pth, then train.json with the `notes`, which marks the training done."""
     (folder / "train.json").unlink(missing_ok=True)  # it must never describe other weights than those beside it
-    files.write_pth(folder / "model.pth", {"format": files.FORMAT, **content, "config": settings})
+    files.write_pth(folder / "model.pth", {"format": files.CHECKPOINT_FORMAT, **content, "config": settings})
     record = {
         "format": files.FORMAT,
         "settings": settings,

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -70,6 +71,17 @@ def test_a_probe_rounds_in_every_stage_and_an_earlier_run_does_not(probe):
     for name in ("bank.pth", "bank.json", "profile.pth"):
         (run / name).unlink()
     assert np.array_equal(probs(), exact)
+
+
+def test_a_probe_has_the_same_rounded_weights_on_every_processor(probe, monkeypatch):
+    networks = []
+    for has_bfloat16 in (True, False):
+        monkeypatch.setattr(devices, "_cpu_has_bfloat16", lambda answer=has_bfloat16: answer)
+        probe.run("train", *SMALL_PROBE, "--set", "views=false", "--overwrite")
+        networks.append({name: value for name, value in probe.pth()["model"].items() if name.startswith("body.")})
+    assert_close(*networks, atol=0, rtol=0)
+    weight = networks[0]["body.blocks.3.mlp.fc1.weight"]
+    assert weight.dtype == torch.float32 and torch.equal(weight, weight.bfloat16().float())
 
 
 def test_other_recipes_predict_in_float32(probe, trained):
@@ -168,3 +180,15 @@ def test_a_site_marks_borderline_images_if_either_side_rounds(trained, tmp_path,
     assert is_near.any()
     marked = [fitted.BORDERLINE in answer["reason"] and answer["review"] for answer in answers]
     assert marked == (is_near & ("bf16" in (fitted_in, served_in))).tolist()
+
+
+@given(threshold=st.floats(0.001, 0.5), logits=st.lists(st.floats(-4, 4), min_size=2, max_size=4), data=st.data())
+def test_another_precision_releases_no_image_that_the_fit_would_hold_back(threshold, logits, data):
+    site = Site(Rule(), review_above=threshold)
+    half = 0.499 * fitted.TOLERANCE
+    noise = data.draw(st.lists(st.sampled_from([-half, half]), min_size=len(logits), max_size=len(logits)))
+    here, there = site.uncertainty_of(torch.tensor([logits, np.add(logits, noise).tolist()]).softmax(1))
+    moved = replace(site, served_otherwise=True)
+    assert site.is_uncertain(here) == (here > threshold)
+    assert moved.is_uncertain(there) or not site.is_uncertain(here)
+    assert not moved.is_uncertain(torch.tensor(threshold / 2))

@@ -169,7 +169,7 @@ def test_frozen_stages_keep_weights_and_statistics(project, tmp_path):
 
 def test_the_record_matches_the_model(trained):
     record, checkpoint = trained.json("train"), trained.pth()
-    assert checkpoint["format"] == 1 and checkpoint["classes"] == ["bar", "dot", "pole"]
+    assert checkpoint["format"] == 2 and checkpoint["classes"] == ["bar", "dot", "pole"]
     assert not set(record["train_files"]) & set(record["val_files"])
     assert {path.split("/")[0] for path in record["train_files"] + record["val_files"]} == {"dusk", "fog", "noon"}
     for domain, accuracy in record["val_accuracy_by_domain"].items():
