@@ -10,7 +10,8 @@ import numpy as np
 
 from styledg import extract_stats, selection, train, tta
 from styledg.adapt import modes
-from styledg.site.embed import Model, embed
+from styledg.data.stores import CachedImage
+from styledg.site.embed import Model, embed, open_cache
 from styledg.site.evidence import Evidence
 
 ROOT = Path(os.environ.get("DATA_ROOT", "data"))
@@ -41,6 +42,17 @@ class Direction:
         return evidence, np.array([numbers.get(self.labels[position], -1) for position in evidence.positions])
 
 
+def take_over_embeddings(model: Model, images: list[CachedImage]) -> None:
+    """A target is a source of the other directions, so training has embedded it. This spares a second pass."""
+    engine = model.engine
+    site_mode, _ = model.methods()
+    start = site_mode.start_name(engine)
+    cache = open_cache(model, start)
+    for pixels, stored in engine.stream(images, varied=start == "views"):
+        cache.stored(pixels)
+        engine.apply([cache.remember], pixels, stored)
+
+
 def directions(name: str, preset: str, out: Path, mode: str = "auto") -> Iterator[Direction]:
     """Trains what is missing. Target images that have a copy in the sources are left out."""
     folder, left_out = DATA[name]
@@ -62,6 +74,6 @@ def directions(name: str, preset: str, out: Path, mode: str = "auto") -> Iterato
     for run in selection.trained_runs(args, experiment, cache.dataset):
         images = tta.open_fold(run, cache).target
         paths = [cache.dataset.root / image.path for image in images]
-        yield Direction(
-            run.test_domain, Model.open(run.folder, modes.parse(mode)), paths, [image.label for image in images]
-        )
+        model = Model.open(run.folder, modes.parse(mode))
+        take_over_embeddings(model, images)
+        yield Direction(run.test_domain, model, paths, [image.label for image in images])

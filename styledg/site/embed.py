@@ -127,7 +127,7 @@ def embed(
     method = method or fresh_method
     start = start or site_mode.start_name(engine)
     stream = model.stream(images, names, seed)
-    cache = _open_cache(model, start) if cached else None
+    cache = open_cache(model, start) if cached else None
     recorder = _Recorder(start, cache, method)
     running: dict[str, Method] = {"the network": recorder}
     if method:
@@ -196,7 +196,7 @@ class _Recorder(LookAt):
         return outputs
 
 
-def _open_cache(model: Model, start: str) -> EmbeddingCache:
+def open_cache(model: Model, start: str) -> EmbeddingCache:
     """For all that this start reads of the network. Whatever else a mode asks of `Views` comes from the pixels."""
     engine = model.engine
     wanted: dict[Hashable, Callable[[Views], Tensor]] = {EMBEDDING: Views.features}
