@@ -54,7 +54,11 @@ def network(request):
 @torch.no_grad()
 def test_the_stages_and_the_embedding_are_timms(network):
     model, pixels = network
-    stock, x = model.body, model.normalise(pixels)
+    stock = model.body
+    if isinstance(stock, dinov2.Dinov2):
+        stock = timm.create_model(model.name, num_classes=0, img_size=pixels.shape[1]).eval()
+        stock.load_state_dict(model.body.state_dict())
+    x = model.normalise(pixels)
     config = timm.data.resolve_model_data_config(stock)
     assert_close(x, ((pixels / 255 - torch.tensor(config["mean"])) / torch.tensor(config["std"])).permute(0, 3, 1, 2))
     expected = stock(x)
