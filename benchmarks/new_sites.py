@@ -32,14 +32,15 @@ class Direction:
     target: str
     model: Model
     paths: list[Path]
-    labels: list[str]
+    images: list[CachedImage]
 
     def embedded(self, cached: bool = True) -> tuple[Evidence, np.ndarray]:
         """The evidence, and each of its rows' class."""
         names = [str(number) for number in range(len(self.paths))]
         evidence = embed(self.model, self.paths, names, cached=cached)
         numbers = {name: number for number, name in enumerate(evidence.classes)}
-        return evidence, np.array([numbers.get(self.labels[position], -1) for position in evidence.positions])
+        labels = [self.images[position].label for position in evidence.positions]
+        return evidence, np.array([numbers.get(label, -1) for label in labels])
 
 
 def take_over_embeddings(model: Model, images: list[CachedImage]) -> None:
@@ -76,4 +77,4 @@ def directions(name: str, preset: str, out: Path, mode: str = "auto") -> Iterato
         paths = [cache.dataset.root / image.path for image in images]
         model = Model.open(run.folder, modes.parse(mode))
         take_over_embeddings(model, images)
-        yield Direction(run.test_domain, model, paths, [image.label for image in images])
+        yield Direction(run.test_domain, model, paths, images)

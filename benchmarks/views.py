@@ -1,0 +1,96 @@
+"""Whether each view earns its pass, at the nine medical sites.
+
+    python benchmarks/views.py --out runs/sites --csv results/speed/views.csv
+
+For each set of views, a head with the usual penalty learns all images of the other sites in those views. It is scored
+on the target's plain embeddings, and on their mean with the views. The AUC does not depend on where the boundary
+between the classes lies, so it varies less from site to site, and says more about what labels can make of the head.
+"""
+
+import argparse
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from new_sites import MEDICAL, Direction, directions
+from sites import scores
+from sklearn.metrics import roc_auc_score
+from torch import Tensor
+
+from styledg.data.views import PATCH, VARIATIONS, varied
+from styledg.training import probe
+from styledg.training.stage_cache import EMBEDDING, StageCache, embedding_of
+
+VIEW_SETS = (
+    "",
+    "zoomed grey blurred",
+    "centre grey coarse",
+    "centre grey blurred",
+    "zoomed grey coarse",
+    "centre grey",
+    "centre coarse",
+    "grey coarse",
+    "centre blurred",
+    "zoomed coarse",
+)
+SIDE = 224
+
+Site = tuple[dict[str, Tensor], Tensor]  # the embeddings by view, and the labels
+
+
+def passes(views: list[str]) -> float:
+    """For an image and its views, by their patches."""
+    image = torch.zeros(1, SIDE, SIDE, 3)
+    patches = [(varied(image, view).shape[1] // PATCH) ** 2 for view in ["", *views]]
+    return sum(patches) / patches[0]
+
+
+def embedded(direction: Direction) -> Site:
+    engine = direction.model.engine
+    cache = StageCache(engine.trained, direction.images[0], SIDE, engine.precision)
+    outputs = {"": EMBEDDING} | {view: embedding_of(view) for view in VARIATIONS}
+    cache.fill(list(outputs.values()), direction.images)
+    embeddings = {view: cache.shelf(output).read(direction.images) for view, output in outputs.items()}
+    return embeddings, torch.tensor([engine.classes.index(image.label) for image in direction.images])
+
+
+def head_of(sources: list[Site], views: list[str]) -> probe.Head:
+    """Every class weighs the same."""
+    plain, *others = [torch.cat([embeddings[view] for embeddings, _ in sources]) for view in ["", *views]]
+    labels = torch.cat([labels for _, labels in sources])
+    counts = labels.bincount()
+    examples = probe.Examples(plain, labels, (counts.float().mean() / counts)[labels], torch.zeros_like(labels))
+    return probe.rough_head(examples.with_views(torch.arange(len(labels)), others), len(counts), probe.USUAL_PENALTY)
+
+
+def judge(sites: dict[str, Site], target: str) -> Iterator[dict]:
+    embeddings, truth = sites[target]
+    for views in map(str.split, VIEW_SETS):
+        head = head_of([site for name, site in sites.items() if name != target], views)
+        row = {"target": target, "views": " ".join(views) or "none", "passes": passes(views)}
+        averaged = torch.stack([embeddings[view] for view in ["", *views]]).mean(0)
+        for name, scored in {"plain": embeddings[""], "averaged": averaged}.items():
+            log_probs = (scored @ head.weight.T + head.bias).log_softmax(1)
+            row[f"{name}_balanced"] = scores(log_probs.argmax(1), truth.numpy())["balanced"]
+            row[f"{name}_auc"] = np.mean([roc_auc_score(truth == one, log_probs[:, one]) for one in truth.unique()])
+        yield row
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--out", type=Path, required=True, help="keeps the runs and their embeddings")
+    parser.add_argument("--csv", type=Path, required=True)
+    args = parser.parse_args()
+    rows = []
+    for name in MEDICAL:
+        sites = {direction.target: embedded(direction) for direction in directions(name, "probe", args.out)}
+        rows += [{"data": name, **row} for target in sites for row in judge(sites, target)]
+        args.csv.parent.mkdir(parents=True, exist_ok=True)
+        pd.DataFrame(rows).round(4).to_csv(args.csv, index=False)
+    print(pd.DataFrame(rows).groupby("views", sort=False).mean(numeric_only=True).round(3).to_string())
+
+
+if __name__ == "__main__":
+    main()
