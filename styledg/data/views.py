@@ -50,7 +50,7 @@ def _coarse(x: Tensor) -> Tensor:
 # Two labs' images of one thing differ in scale, colour and sharpness. These take (B, 3, H, W) from 0 to 255.
 VARIATIONS = {"zoomed": _zoomed, "grey": _grey, "blurred": _blurred, "centre": _centre, "coarse": _coarse}
 FULL_SIZE_VIEWS = ("zoomed", "grey", "blurred")
-SMALL_VIEWS = ("centre", "grey", "coarse")
+SMALL_VIEWS = ("centre", "blurred")
 
 
 def varied(pixels: Tensor, view: str) -> Tensor:
