@@ -3,7 +3,7 @@
     python benchmarks/views.py --out runs/sites --csv results/speed/views.csv
 
 For each set of views, a head with the usual penalty learns all images of the other sites in those views. It is scored
-on the target's plain embeddings, and on their mean with the views. The AUC does not depend on where the boundary
+on the target's plain embeddings, and on their mean with views. The AUC does not depend on where the boundary
 between the classes lies, so it varies less from site to site, and says more about what labels can make of the head.
 """
 
@@ -23,9 +23,8 @@ from styledg.data.views import PATCH, VARIATIONS, varied
 from styledg.training import probe
 from styledg.training.stage_cache import EMBEDDING, StageCache, embedding_of
 
-VIEW_SETS = (
-    "",
-    "zoomed grey blurred",
+FULL_SIZE = "zoomed grey blurred"
+CHEAPER = (
     "centre grey coarse",
     "centre grey blurred",
     "zoomed grey coarse",
@@ -34,7 +33,12 @@ VIEW_SETS = (
     "grey coarse",
     "centre blurred",
     "zoomed coarse",
+    "zoomed",
+    "grey",
+    "blurred",
 )
+# By the views that a head learns, those that are averaged for it.
+TRIALS = {"": ("",), FULL_SIZE: (FULL_SIZE, *CHEAPER)} | {views: (views,) for views in CHEAPER}
 SIDE = 224
 
 Site = tuple[dict[str, Tensor], Tensor]  # the embeddings by view, and the labels
@@ -65,17 +69,21 @@ def head_of(sources: list[Site], views: list[str]) -> probe.Head:
     return probe.rough_head(examples.with_views(torch.arange(len(labels)), others), len(counts), probe.USUAL_PENALTY)
 
 
+def scored(head: probe.Head, site: Site, views: list[str]) -> dict[str, float]:
+    embeddings, truth = site
+    averaged = torch.stack([embeddings[view] for view in ["", *views]]).mean(0)
+    log_probs = (averaged @ head.weight.T + head.bias).log_softmax(1)
+    aucs = [roc_auc_score(truth == one, log_probs[:, one]) for one in truth.unique()]
+    return {"balanced": scores(log_probs.argmax(1), truth.numpy())["balanced"], "auc": np.mean(aucs)}
+
+
 def judge(sites: dict[str, Site], target: str) -> Iterator[dict]:
-    embeddings, truth = sites[target]
-    for views in map(str.split, VIEW_SETS):
-        head = head_of([site for name, site in sites.items() if name != target], views)
-        row = {"target": target, "views": " ".join(views) or "none", "passes": passes(views)}
-        averaged = torch.stack([embeddings[view] for view in ["", *views]]).mean(0)
-        for name, scored in {"plain": embeddings[""], "averaged": averaged}.items():
-            log_probs = (scored @ head.weight.T + head.bias).log_softmax(1)
-            row[f"{name}_balanced"] = scores(log_probs.argmax(1), truth.numpy())["balanced"]
-            row[f"{name}_auc"] = np.mean([roc_auc_score(truth == one, log_probs[:, one]) for one in truth.unique()])
-        yield row
+    sources = [site for name, site in sites.items() if name != target]
+    for learnt, averaged_sets in TRIALS.items():
+        head = head_of(sources, learnt.split())
+        for averaged in dict.fromkeys(["", *averaged_sets]):
+            row = {"target": target, "learnt": learnt or "none", "averaged": averaged or "none"}
+            yield row | {"passes": passes(averaged.split())} | scored(head, sites[target], averaged.split())
 
 
 def main() -> None:
@@ -89,7 +97,7 @@ def main() -> None:
         rows += [{"data": name, **row} for target in sites for row in judge(sites, target)]
         args.csv.parent.mkdir(parents=True, exist_ok=True)
         pd.DataFrame(rows).round(4).to_csv(args.csv, index=False)
-    print(pd.DataFrame(rows).groupby("views", sort=False).mean(numeric_only=True).round(3).to_string())
+    print(pd.DataFrame(rows).groupby(["learnt", "averaged"], sort=False).mean(numeric_only=True).round(3).to_string())
 
 
 if __name__ == "__main__":
