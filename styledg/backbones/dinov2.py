@@ -90,14 +90,6 @@ class Dinov2(nn.Module):
         class_tokens = self.cls_token.expand(patches.shape[0], -1, -1)
         return torch.cat([class_tokens, patches], 1) + self.pos_embed
 
-    def tokens_of_view(self, x: Tensor) -> Tensor:
-        """The first block's input for images of another size than the network was built for."""
-        patches = self.patch_embed.proj(x)  # (B, width, rows, columns)
-        positions = self.pos_embed[:, 1:].unflatten(1, self.patch_embed.grid_size).permute(0, 3, 1, 2)
-        patches = patches + F.interpolate(positions, patches.shape[2:], mode="bicubic")
-        class_tokens = (self.cls_token + self.pos_embed[:, :1]).expand(x.shape[0], -1, -1)
-        return torch.cat([class_tokens, patches.flatten(2).transpose(1, 2)], 1)
-
     def forward_head(self, tokens: Tensor, pre_logits: bool) -> Tensor:
         """Return the class token."""
         return tokens[:, 0]

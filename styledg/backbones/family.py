@@ -6,7 +6,6 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from styledg.data.batches import IMAGENET_MEAN, IMAGENET_STD
-from styledg.data.views import FULL_SIZE_VIEWS
 from styledg.runtime import devices
 from styledg.runtime.errors import UserError
 
@@ -26,7 +25,6 @@ class Family:
     bgr = False  # It takes the colours in OpenCV's order. `mean` and `std` are in the order that it takes.
     pools_first = True  # The embedding depends on the last map through its spatial mean alone.
     foldable = False  # Each batch-norm follows its convolution, and does nothing else.
-    views: Sequence[str] = FULL_SIZE_VIEWS  # A probe learns from these.
     uncut: str | None = None  # If the network has no maps, this says why.
 
     def run(self, net: nn.Module, stage: int, x: Tensor) -> Tensor:

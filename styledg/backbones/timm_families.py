@@ -16,13 +16,10 @@ from styledg.backbones import dinov2, hub, onednn, weight_files
 from styledg.backbones.family import RESNETS, Family
 from styledg.backbones.weight_files import OWN_POOLING, OWN_WEIGHTS, refuse_transformers, why_unavailable
 from styledg.data.images import Size, sides
-from styledg.data.views import SMALL_VIEWS
 from styledg.hooks import STEM
 from styledg.runtime import migrate
 from styledg.runtime.errors import UserError, first_line
 from styledg.runtime.settings import assignments, spell
-
-SMALLEST_WITH_SMALL_VIEWS = 224  # pixels to a side; smaller views of smaller images have not been tried
 
 # For each kind of convolutional network, the modules of the stem and of each stage.
 CUTS = {
@@ -374,18 +371,10 @@ class Evas(Beits):
 
 
 class Dinos(Vits):
-    """Our own DINOv2. It was pretrained on crops from 98 px up, so a view need not be enlarged for it."""
+    """Our own DINOv2."""
 
     def __init__(self, net: Any, name: str, size: Size) -> None:
         super().__init__(net, name, size, dinov2.Dinov2(dinov2.DINOV2_WIDTHS[name], sides(size)))
-        self.input_sides = sides(size)
-        if min(self.input_sides) >= SMALLEST_WITH_SMALL_VIEWS:
-            self.views = SMALL_VIEWS
-
-    def run(self, net: Any, stage: int, x: Tensor) -> Tensor:
-        if stage == STEM and x.shape[2:] != self.input_sides:
-            return net.body.tokens_of_view(x)
-        return super().run(net, stage, x)
 
     def load(self, net: Any, weights: str) -> dict[str, Tensor]:
         """Only timm's own network can draw or convert the weights, so it stands in while they are loaded."""

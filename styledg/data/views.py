@@ -6,7 +6,6 @@ from torch import Tensor
 ZOOM = 0.65  # the share of each side that the zoomed view keeps
 GREY_DEVIATION = 56.0  # the standard deviation of the grey view's pixels
 BLUR = 4  # The blurred view averages squares with this side.
-PATCH = 14  # pixels to a side; the small views are for DINOv2, and hold a whole number of its patches
 
 
 def _zoomed(x: Tensor) -> Tensor:
@@ -29,28 +28,9 @@ def _blurred(x: Tensor) -> Tensor:
     return F.interpolate(F.avg_pool2d(x, BLUR), x.shape[2:], mode="bilinear")
 
 
-def _whole_patches(x: Tensor, share: float) -> list[int]:
-    """The sides that are nearest to this share of the image's."""
-    return [round(side * share / PATCH) * PATCH for side in x.shape[2:]]
-
-
-def _centre(x: Tensor) -> Tensor:
-    """The zoomed view at its own size."""
-    height, width = _whole_patches(x, ZOOM)
-    top = (x.shape[2] - height) // 2
-    left = (x.shape[3] - width) // 2
-    return x[..., top : top + height, left : left + width]
-
-
-def _coarse(x: Tensor) -> Tensor:
-    """The blurred view at its own size."""
-    return F.interpolate(F.avg_pool2d(x, BLUR), _whole_patches(x, 1 / BLUR), mode="bilinear")
-
-
 # Two labs' images of one thing differ in scale, colour and sharpness. These take (B, 3, H, W) from 0 to 255.
-VARIATIONS = {"zoomed": _zoomed, "grey": _grey, "blurred": _blurred, "centre": _centre, "coarse": _coarse}
-FULL_SIZE_VIEWS = ("zoomed", "grey", "blurred")
-SMALL_VIEWS = ("centre", "blurred")
+VARIATIONS = {"zoomed": _zoomed, "grey": _grey, "blurred": _blurred}
+AVERAGED = "zoomed"  # A head learns from all three, but only this one earns its pass at test time.
 
 
 def varied(pixels: Tensor, view: str) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from styledg import hooks
 from styledg.data.batches import in_turns
+from styledg.data.views import AVERAGED, VARIATIONS
 from styledg.models import Classifier
 from styledg.runtime import devices
 from styledg.runtime.errors import warn
@@ -180,9 +181,8 @@ def _embed_views(data: Labelled, count: int) -> tuple[Tensor, dict[str, Tensor]]
     shuffled = sorted(range(len(data.images)), key=lambda row: data.images[row].content)
     rows = in_turns(shuffled, lambda row: (data.images[row].domain, data.images[row].label))[:count]
     images = [data.images[row] for row in rows]
-    names = data.cache.model.family.views
-    data.cache.fill([embedding_of(view) for view in names], images)
-    views = {view: data.cache.shelf(embedding_of(view)).read(images) for view in names}
+    data.cache.fill([embedding_of(view) for view in VARIATIONS], images)
+    views = {view: data.cache.shelf(embedding_of(view)).read(images) for view in VARIATIONS}
     return torch.tensor(rows), views
 
 
@@ -232,7 +232,7 @@ def fit_head(model: Classifier, train: Labelled, val: Labelled, penalty: float |
         val_rows, val_views = _embed_views(val, VIEWED // 5)
         viewed_train = plain_train[train_rows]
         viewed_val = plain_val[val_rows]
-        for view in model.family.views:
+        for view in VARIATIONS:
             if hides_the_class(viewed_train, train_views[view], viewed_val, val_views[view], classes):
                 del train_views[view]
                 del val_views[view]
@@ -251,14 +251,15 @@ def fit_head(model: Classifier, train: Labelled, val: Labelled, penalty: float |
     print(f"  head fitted with penalty {penalty:g}, chosen by {chosen_on}")
 
     average_views = False
-    if train_views and (len(train.images) <= FEW_IMAGES or not several_sources):
-        average_views = averaging_pays(train_examples, plain_train[train_rows], view_embeddings, classes, penalty)
+    if AVERAGED in train_views and (len(train.images) <= FEW_IMAGES or not several_sources):
+        viewed = plain_train[train_rows]
+        average_views = averaging_pays(train_examples, viewed, [train_views[AVERAGED]], classes, penalty)
     record = {
         "penalty": penalty,
         "chosen_on": chosen_on,
         "accuracy_by_penalty": {str(tried): accuracy for tried, accuracy in zip(PENALTIES, accuracies)},
         "views": list(train_views),
-        "averaged_views": list(train_views) if average_views else [],
+        "averaged_views": [AVERAGED] if average_views else [],
     }
     return FittedHead(penalty, record, train_examples, val_examples)
 

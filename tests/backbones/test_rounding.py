@@ -1,4 +1,4 @@
-"""What makes a probe quick on a CPU: bfloat16, views at their own size, and the mark that makes up for rounding."""
+"""What makes a probe quick on a CPU: bfloat16, and the mark that makes up for rounding."""
 
 import copy
 import math
@@ -17,7 +17,6 @@ from torch.testing import assert_close
 from styledg import Predictor, models
 from styledg.adapt import modes
 from styledg.backbones import onednn
-from styledg.data.views import varied
 from styledg.runtime import devices
 from styledg.site import fitted
 from styledg.site.embed import Model, embed
@@ -124,24 +123,6 @@ def test_a_packed_weight_follows_every_change(fused):
     layer.weight.data = torch.randn(16, 32)
     check(layer)
     check(copy.deepcopy(layer))
-
-
-def test_small_views_hold_the_pixels_that_the_large_ones_show():
-    pixels = torch.randint(256, (2, 224, 224, 3), dtype=torch.uint8)
-    assert torch.equal(varied(pixels, "centre"), pixels[:, 42:182, 42:182].float())
-    assert_close(varied(pixels, "coarse"), pixels.float().view(2, 56, 4, 56, 4, 3).mean((2, 4)))
-    assert varied(pixels[:, :, :182], "coarse").shape == (2, 56, 42, 3)
-
-
-def test_a_small_view_runs_as_in_a_network_of_its_size():
-    model = random_dino(224)
-    assert model.family.views == ("centre", "grey", "coarse")
-    stock = timm.create_model(DINO, num_classes=0, img_size=(56, 42)).eval().requires_grad_(False)
-    state = model.body.state_dict()
-    state["pos_embed"] = timm.layers.resample_abs_pos_embed(state["pos_embed"], [4, 3], antialias=False)
-    stock.load_state_dict(state)
-    x = torch.randn(2, 3, 56, 42)
-    assert_close(model.body.norm(model.stages(x)), stock.forward_features(x), atol=1e-4, rtol=0)
 
 
 @given(

@@ -150,7 +150,8 @@ def test_a_view_that_hides_the_class_is_not_learnt_or_averaged(tmp_path):
     project = Project(tmp_path / "data", tmp_path / "runs", "probe")
     project.run("train", "--backbone", "test_vit", "--weights", "none", "--image-size", "32")
     record = project.json("train", name := "baseline/none/seed42")
-    assert record["probe"]["views"] == project.pth("model", name)["averaged_views"] == ["zoomed", "blurred"]
+    assert record["probe"]["views"] == ["zoomed", "blurred"]
+    assert project.pth("model", name)["averaged_views"] == ["zoomed"]
     assert record["val_accuracy"] == 1
 
 
