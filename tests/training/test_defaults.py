@@ -15,6 +15,7 @@ from styledg import datasets, train
 from styledg.data import copies
 from styledg.data.images import Reading
 from styledg.data.pixel_cache import ImageCache
+from styledg.data.views import varied
 from styledg.runtime import files
 from styledg.site import familiarity
 from styledg.training import learning, probe
@@ -155,7 +156,19 @@ def test_a_view_that_hides_the_class_is_not_learnt_or_averaged(tmp_path):
     assert record["val_accuracy"] == 1
 
 
-def test_auto_averages_the_views_and_few_images_get_them(project, monkeypatch):
+def test_the_grey_and_the_blurred_view():
+    pixels = torch.randint(256, (2, 16, 16, 3), dtype=torch.uint8)
+    luminance = pixels.numpy().mean(3, keepdims=True)
+    standardised = (luminance - luminance.mean((1, 2), keepdims=True)) / (luminance.std((1, 2), keepdims=True) + 0.25)
+    grey = (127.5 + 56 * standardised).clip(0, 255).repeat(3, 3)
+    np.testing.assert_allclose(varied(pixels, "grey"), grey, atol=1e-3)
+
+    small = Image.fromarray(pixels[0, ..., 0].float().numpy()).reduce(4)
+    blurred = small.resize((16, 16), Image.Resampling.BILINEAR)
+    np.testing.assert_allclose(varied(pixels, "blurred")[0, ..., 0], blurred, atol=1e-3)
+
+
+def test_auto_averages_the_zoomed_view_and_few_images_get_them(project, monkeypatch):
     monkeypatch.setattr(probe, "VIEWED", 20)
     monkeypatch.setattr(probe, "VIEW_COST", 9)
     monkeypatch.setattr(familiarity, "DEVIATIONS", 1e6)  # every image is familiar
@@ -169,13 +182,8 @@ def test_auto_averages_the_views_and_few_images_get_them(project, monkeypatch):
         project.model(name),
     )
     x = project.pixels(saved["paths"], 48).permute(0, 3, 1, 2).float()
-    grey = (mean := x.mean(1, keepdim=True)) - mean.mean((2, 3), keepdim=True)
-    grey = (127.5 + 56 * grey / (grey.std((2, 3), correction=0, keepdim=True) + 0.25)).clamp(0, 255).expand_as(x)
-    resized = [
-        torch.nn.functional.interpolate(own, 48, mode="bilinear")
-        for own in (x[..., 8:40, 8:40], torch.nn.AvgPool2d(4)(x))
-    ]
-    logits = torch.stack([model(model.normalise(own.permute(0, 2, 3, 1))) for own in (x, grey, *resized)]).mean(0)
+    zoomed = torch.nn.functional.interpolate(x[..., 8:40, 8:40], 48, mode="bilinear")
+    logits = torch.stack([model(model.normalise(own.permute(0, 2, 3, 1))) for own in (x, zoomed)]).mean(0)
     ours, theirs = np.log(saved["probs"][:, 0] / saved["probs"][:, 1]), (logits[:, 0] - logits[:, 1]).detach().numpy()
     np.testing.assert_allclose(ours, np.polyval(np.polyfit(theirs, ours, 1), theirs), atol=5e-3)
     assert sorted(saved["probs"].argmax(1)) == sorted(saved["plain_probs"].argmax(1))  # the views only reorder
