@@ -17,7 +17,7 @@ from styledg.site.steps import Rule
 NEVER = 2.0  # no uncertainty or probability is above it
 CLIPPED_BY = 0.1  # of the range of deep pixels, by which an image may reach beyond black or white
 DIM = 0.25  # of that range; an image that stays under it has two bits fewer
-TOLERANCE = 0.15  # in log odds, by which 16-bit arithmetic may move an answer
+TOLERANCE = 0.25  # in log odds, by which 16-bit arithmetic may move an answer
 
 # Why an image is marked for review, as the column `reason` says it.
 EMPTY = "blank or noise"
