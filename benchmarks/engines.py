@@ -73,7 +73,7 @@ def main() -> None:
     devices.keep_freed_memory()
     for precision in precisions():
         ours = our_pass(PROBE.backbone, precision)
-        if onednn.ONEDNN_LINEAR:
+        if onednn.ONEDNN_LINEAR and (precision != "fp32" or onednn.MKL_IS_SLOW):
             stock = our_pass(PROBE.backbone, precision, direct_calls=False)
             compare(f"DINOv2-S in {precision}", ours, "without direct calls", stock)
         compare(f"OpenVINO in {precision}", openvino_pass(precision), "our DINOv2-S", ours)

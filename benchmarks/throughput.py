@@ -21,6 +21,7 @@ from styledg.runtime import files
 from styledg.train import PROBE
 
 BATCH_SIZES = (8, 16, 32, 64) if plain.DEVICE.type == "cuda" else (2, 4, 8, 16)
+ROUNDS = 2  # The contenders take turns, and the quickest of each counts.
 
 
 @torch.inference_mode()
@@ -64,18 +65,25 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         run = train_run(Path(scratch))
         site = sample("sketch", args.images, Path(scratch, "site"))
-        yardstick = timm_rate(site)
 
         def seconds(mode: str) -> float:
-            os.environ["STYLEDG_CACHE"] = str(Path(scratch, f"cache of {mode}"))
-            flags = ("--run", run, "--csv", Path(scratch, f"{mode}.csv"), "--images", site, "--mode", mode)
+            empty = Path(tempfile.mkdtemp(dir=scratch))
+            os.environ["STYLEDG_CACHE"] = str(empty / "cache")
+            flags = ("--run", run, "--csv", empty / "predictions.csv", "--images", site, "--mode", mode)
             return run_script("predict.py", *flags).seconds
 
-        plain_seconds = seconds("plain")
+        rates = []
+        timings = {"plain": []} if args.plain_only else {"plain": [], "auto": []}
+        for _ in range(ROUNDS):
+            rates.append(timm_rate(site))
+            for mode, measured in timings.items():
+                measured.append(seconds(mode))
+        yardstick = max(rates)
+        plain_seconds = min(timings["plain"])
         report("predict.py --mode plain", args.images / plain_seconds, "timm, warm", yardstick, "images/s")
         if not args.plain_only:
             views = files.read_json(run / "train.json")["probe"]["averaged_views"]
-            report(f"auto with the views {' '.join(views)}", seconds("auto"), "plain", plain_seconds)
+            report(f"auto with the views {' '.join(views)}", min(timings["auto"]), "plain", plain_seconds)
 
 
 if __name__ == "__main__":

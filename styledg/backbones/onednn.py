@@ -6,10 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from styledg.runtime import devices
+
 # The calls are to private operators, which PyTorch itself avoids on ARM.
 FUSED_CONVS = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
-# MKL, which runs nn.Linear, leaves the AVX-512 units of AMD's processors idle. Without such units, MKL is quicker.
 ONEDNN_LINEAR = FUSED_CONVS and torch.backends.cpu.get_cpu_capability() == "AVX512"
+# MKL, which runs nn.Linear in float32, leaves the AVX-512 units of AMD's processors idle. On Intel's it is quicker.
+MKL_IS_SLOW = devices.cpu_is_amd()
 USUAL_ROWS = 2048  # of a linear layer's input, for which its weight is laid out; any other number of rows works too
 
 
@@ -48,7 +51,7 @@ class OneDnnLinear(nn.Linear):
         return {**super().__getstate__(), "packed": None}
 
     def forward(self, x: Tensor) -> Tensor:
-        if suits_onednn(self, x):
+        if MKL_IS_SLOW and suits_onednn(self, x):
             return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
         in_bfloat16 = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
         if in_bfloat16 and _only_infers(self, x):

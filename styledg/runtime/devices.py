@@ -120,6 +120,10 @@ def _cpu_has_bfloat16() -> bool:
     return torch.backends.cpu.get_cpu_capability() == "AVX512" and "avx512_bf16" in _cpu_info().get("flags", "")
 
 
+def cpu_is_amd() -> bool:
+    return _cpu_info().get("vendor_id") == "AuthenticAMD"
+
+
 def autocast(device: torch.device, precision: str) -> torch.autocast:
     if precision == "fp32":  # switches off any autocast around it
         return torch.autocast("cuda" if device.type == "cuda" else "cpu", enabled=False)
