@@ -245,6 +245,7 @@ def test_thinning_keeps_the_class_token_and_other_patches_of_each_image():
 def test_the_quicker_linear_layer_keeps_values_gradients_and_autocast(shape, bias, monkeypatch):
     layer, x = torch.nn.Linear(6, 4, bias), torch.randn(shape[::-1]).permute(*reversed(range(len(shape))))
     monkeypatch.setattr(onednn, "ONEDNN_LINEAR", onednn.FUSED_CONVS)
+    monkeypatch.setattr(onednn, "MKL_IS_SLOW", True)
     onednn.use_onednn(layer)
     expected = x.double() @ layer.weight.double().T + (layer.bias if bias else 0)
     with torch.no_grad():
