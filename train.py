@@ -492,7 +492,7 @@ def set_up(recipe: Recipe, settings: Settings, data: SourceData, device: torch.d
     torch.manual_seed(settings["seed"])
     model = make_model(recipe, len(data.classes), device)
     if rounds_at_inference(recipe, model):
-        models.round_weights(model.body)
+        models.round_weights(model.get_submodule("body"))
     balanced = recipe.balance == "on"
     within_sites = weighs_within_sites(recipe, data)
     train = Labelled(data.train, data.classes, recipe.size, device, balanced, within_sites)

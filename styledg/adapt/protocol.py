@@ -95,10 +95,17 @@ def drive(engine: Engine, methods: Mapping[str, Method], batches: Iterable[Batch
         for name, outputs in zip(methods, batch_outputs):
             for key, values in outputs.items():
                 check_finite(values, name)
-                collected[name][key].append(values)
+                _collect(collected[name][key], values)
 
     joined = {name: _join_batches(collected[name]) for name in methods}
     return {name: method.finish(joined[name]) for name, method in methods.items()}
+
+
+def _collect(blocks: list[np.ndarray], values: np.ndarray) -> None:
+    """Keep few blocks. A small one for each batch would split the memory that the batch has freed, beyond reuse."""
+    blocks.append(values)
+    while len(blocks) > 1 and len(blocks[-1]) >= len(blocks[-2]):
+        blocks[-2:] = [np.concatenate(blocks[-2:])]
 
 
 def _join_batches(batches_by_key: dict[str, list[np.ndarray]]) -> Outputs:
