@@ -118,7 +118,7 @@ def test_a_parquet_row_without_an_image_is_named(tmp_path, image):
     table = pyarrow.Table.from_pylist([{"image": image, "domain": "photo", "label": 0}])
     pyarrow.parquet.write_table(table, tmp_path / "pacs.parquet")
     outcome = attempt("download", "--data-root", tmp_path / "data", "--from", tmp_path / "pacs.parquet")
-    assert "row 0 holds no image" in outcome.error
+    assert "row 0 holds no image" in outcome.err
 
 
 def test_a_missing_data_set_gives_the_download_command(tmp_path):
