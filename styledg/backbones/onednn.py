@@ -16,9 +16,18 @@ MKL_IS_SLOW = devices.cpu_is_amd()
 USUAL_ROWS = 2048  # of a linear layer's input, for which its weight is laid out; any other number of rows works too
 
 
+def may_stand_in(x: Tensor) -> bool:
+    """The quicker ways are for a CPU, and have no export. `torch.backends.mkldnn.enabled` turns them off."""
+    return not torch.compiler.is_compiling() and torch.backends.mkldnn.enabled and x.is_cpu
+
+
+def is_float32(x: Tensor) -> bool:
+    return x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+
+
 def _only_infers(module: nn.Module, x: Tensor) -> bool:
-    """oneDNN's own calls have no gradient and no export. `torch.backends.mkldnn.enabled` is honoured."""
-    if torch.compiler.is_compiling() or not torch.backends.mkldnn.enabled or not x.is_cpu:
+    """oneDNN's own calls have no gradient."""
+    if not may_stand_in(x):
         return False
     if not torch.is_grad_enabled():
         return True
@@ -28,10 +37,10 @@ def _only_infers(module: nn.Module, x: Tensor) -> bool:
 
 def suits_onednn(module: nn.Module, x: Tensor) -> bool:
     """Whether a call in float32 can stand in for the module."""
-    return _only_infers(module, x) and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return _only_infers(module, x) and is_float32(x)
 
 
-def _version(weight: Tensor) -> tuple[int, int | None]:
+def version_of(weight: Tensor) -> tuple[int, int | None]:
     """Changes when a weight is replaced or changed in place. Tensors from inference mode count no changes."""
     return weight.data_ptr(), None if weight.is_inference() else weight._version
 
@@ -61,7 +70,7 @@ class OneDnnLinear(nn.Linear):
         return super().forward(x)
 
     def _packed_weight(self) -> Tensor:
-        version = _version(self.weight)
+        version = version_of(self.weight)
         packed = self.packed
         if packed is None or packed[0] != version:
             rounded = self.weight.detach().bfloat16()
@@ -94,7 +103,7 @@ class FusedConv:
 
     def _packed_weight(self, input_shape: torch.Size) -> Tensor:
         weight = self.conv.weight
-        version = _version(weight)  # A mode may have changed the weights in place.
+        version = version_of(weight)  # A mode may have changed the weights in place.
         if self.packed is None or version != self.version:  # In this order, another thread never finds it empty.
             self.packed = torch.ops.mkldnn._reorder_convolution_weight(weight, *self.geometry, input_shape)
             self.version = version

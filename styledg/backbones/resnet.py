@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from styledg.backbones.family import RESNETS, Family
 from styledg.backbones.onednn import FUSED_CONVS, FusedConv, suits_onednn
 from styledg.backbones.weight_files import fetch_weights, load_strictly
+from styledg.backbones.winograd import WinogradConv
 from styledg.data.images import Size
 from styledg.hooks import STAGE_MODULES, STEM
 
@@ -35,7 +36,7 @@ class Residual(nn.Module):
             projection = nn.Conv2d(inputs, self.outputs, 1, stride, bias=False)
             downsample = nn.Sequential(projection, nn.BatchNorm2d(self.outputs))
         for number, (channels, kernel_size, conv_stride) in enumerate(convolutions, 1):
-            conv = nn.Conv2d(inputs, channels, kernel_size, conv_stride, padding=kernel_size // 2, bias=False)
+            conv = WinogradConv(inputs, channels, kernel_size, conv_stride, padding=kernel_size // 2, bias=False)
             self.add_module(f"conv{number}", conv)
             self.add_module(f"bn{number}", nn.BatchNorm2d(channels))
             inputs = channels
@@ -61,9 +62,19 @@ class Residual(nn.Module):
         last = self.depth - 1
         y = x
         for conv in self.fused[:last]:
-            y = conv(y)
+            y = _convolve_and_rectify(conv, y)
         shortcut = x if self.downsample is None else self.fused[-1](x, relu=False)
-        return self.fused[last](y, shortcut=shortcut)
+        return _convolve_and_rectify(self.fused[last], y, shortcut)
+
+
+def _convolve_and_rectify(fused: FusedConv, x: Tensor, shortcut: Tensor | None = None) -> Tensor:
+    """Take the quicker of Winograd's convolution and oneDNN's fused one."""
+    if not fused.conv.pays(x):
+        return fused(x, shortcut=shortcut)
+    y = fused.conv(x)
+    if shortcut is not None:
+        y += shortcut
+    return y.relu_()
 
 
 def fuse(folded: nn.Module) -> None:
