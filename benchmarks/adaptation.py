@@ -3,49 +3,54 @@
     python benchmarks/adaptation.py streams runs/adaptation results/adaptation/streams.csv
     python benchmarks/adaptation.py medical runs/adaptation results/adaptation/medical.csv
 
-A seed that the file already has for a data set is not run again, so the work can be spread over days and machines.
+A fold and seed that the file already has is not run again, so the work can be spread over days and machines.
 """
 
 import argparse
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 
 import pandas as pd
 from common import precisions
 from new_sites import MEDICAL, ROOT
 
-from styledg import extract_stats, train, tta
+from styledg import datasets, extract_stats, train, tta
 from styledg.report.significance import holm, t_interval
 from styledg.runtime import files
 from styledg.runtime.settings import split_variant
 
 SEEDS = 42, 7, 0
-STREAMS = "shuffled", "by_class", "skewed"
-WITH_ORDER = "bn", "tent", "sar", "deyo", "lame", "t3a", "t3a_original", "hoper_unfiltered", "hoper"
-WITHOUT_ORDER = "plain", "single_0", "single_1", "nearest", "auto"  # No stream can change their answers.
+RIVALS = "bn", "tent", "sar", "deyo", "lame", "t3a", "t3a_original"
+WITH_ORDER = *RIVALS, "hoper_unfiltered", "hoper", "single_1+t3a", "single_1+hoper"
+# No stream can change the answers of these. They answer each image alone, or are fitted to the whole target at once.
+WITHOUT_ORDER = "plain", "all", "nearest", "blend", "prototypes", "smooth", "auto"
+OTHER_STREAMS = [f"{mode}@stream={stream}" for stream in ("by_class", "skewed") for mode in WITH_ORDER]
+MODES = {
+    "streams": [*WITHOUT_ORDER, *WITH_ORDER, *OTHER_STREAMS],
+    "medical": ["plain", "single_0", "single_1", "nearest", "auto", *RIVALS, "hoper_unfiltered", "hoper"],
+}
 
 
-def evaluate(name: str, seed: int, streams: tuple[str, ...], out: Path) -> Iterator[dict]:
-    """Run what is missing, and yield a row for each held-out domain, mode and stream."""
+def evaluate(study: str, name: str, target: str, seed: int, out: Path) -> Iterator[dict]:
+    """Run what one fold lacks, and yield a row for each mode and stream."""
     flags = ["--dataset", str(ROOT / name), "--out", str(out), "--preset", "cpu", "--method", "baseline"]
-    flags += ["--seed", str(seed)]
+    flags += ["--test-domain", target, "--seed", str(seed)]
     rounding = ["--precision", precisions()[-1]]  # bfloat16, if the processor has it
-    evaluation = [*rounding, "--batch-size", "64"]
     steps = [
         (train, []),
         (extract_stats, rounding),
-        (tta, [*evaluation, "--stream", *streams, "--mode", *WITH_ORDER]),
-        (tta, [*evaluation, "--mode", *WITHOUT_ORDER]),
+        (tta, [*rounding, "--batch-size", "64", "--mode", *MODES[study]]),
     ]
     for stage, own_flags in steps:
         stage.main(stage.get_parser().parse_args([*flags, *own_flags]))
 
-    for path in sorted((out / name / "cpu/baseline").glob(f"*/seed{seed}/tta/*.json")):
+    for path in sorted((out / name / "cpu/baseline" / target / f"seed{seed}/tta").glob("*.json")):
         summary = files.read_json(path)
         mode, changes = split_variant(summary["mode"])
         yield {
             "data": name,
-            "target": path.parents[2].name,
+            "target": target,
             "seed": seed,
             "mode": mode,
             "stream": changes.get("stream", "shuffled"),
@@ -56,6 +61,12 @@ def evaluate(name: str, seed: int, streams: tuple[str, ...], out: Path) -> Itera
             "precision": summary["precision"],
             "hardware": summary["hardware"],
         }
+
+
+def folds(study: str) -> Iterator[tuple[str, str]]:
+    for name in MEDICAL if study == "medical" else ["PACS"]:
+        for target in datasets.scan(ROOT / name).domains:
+            yield name, target
 
 
 def print_streams(rows: pd.DataFrame) -> None:
@@ -83,14 +94,13 @@ def main() -> None:
     parser.add_argument("csv", type=Path)
     parser.add_argument("--seed", type=int, nargs="+", default=SEEDS)
     args = parser.parse_args()
-    is_medical = args.study == "medical"
     rows = pd.read_csv(args.csv).to_dict("records") if args.csv.exists() else []
-    for seed in args.seed:
-        for name in MEDICAL if is_medical else ["PACS"]:
-            if not any(row["data"] == name and row["seed"] == seed for row in rows):
-                rows += evaluate(name, seed, STREAMS[:1] if is_medical else STREAMS, args.out)
-                files.write_text(args.csv, pd.DataFrame(rows).round(5).to_csv(index=False))
-    summarise = print_medical if is_medical else print_streams
+    finished = {(row["data"], row["target"], row["seed"]) for row in rows}
+    for seed, (name, target) in product(args.seed, folds(args.study)):
+        if (name, target, seed) not in finished:
+            rows += evaluate(args.study, name, target, seed, args.out)
+            files.write_text(args.csv, pd.DataFrame(rows).round(5).to_csv(index=False))
+    summarise = print_medical if args.study == "medical" else print_streams
     summarise(pd.DataFrame(rows))
 
 
