@@ -678,6 +678,17 @@ def epoch_line(entry: Record, epochs: int) -> str:
     )
 
 
+def split_by_look(
+    recipe: Recipe, settings: Settings, data: SourceData, args: Namespace
+) -> tuple[SourceData, data_checks.Embeddings | None]:
+    """A probe's embeddings are needed anyway, and show relatives that the pixels do not. Keep those together too."""
+    if not recipe.linear_probe:
+        return data, None
+    training = set_up(recipe, settings, data, devices.pick(args.device))
+    embeddings = data_checks.embeddings_by_path(training.train, training.val)
+    return data_checks.split_by_look(data, embeddings), embeddings
+
+
 def train_job(
     run: Run,
     recipe: Recipe,
@@ -711,11 +722,7 @@ def train_job(
             device = devices.pick(args.device)
             adopted.take_over(args.adopt, recipe, settings, data, run.folder, device, args.unlabelled, notes)
             return
-        embeddings = None
-        if recipe.linear_probe:  # its embeddings are needed anyway, and show relatives that the pixels do not
-            training = set_up(recipe, settings, data, devices.pick(args.device))
-            embeddings = data_checks.embeddings_by_path(training.train, training.val)
-            data = data_checks.split_by_look(data, embeddings)
+        data, embeddings = split_by_look(recipe, settings, data, args)
         checked = data_checks.record(data, recipe.size, recipe.reading, weighs_within_sites(recipe, data), embeddings)
         notes = notes | split_notes(data) | {"data_checks": checked}
         fit(recipe, settings | data.fingerprint(), data, run.folder, args, log, notes, watched=watched)

@@ -120,6 +120,13 @@ class Search:
             return False
         return "trim" not in files.read_json(self.summary_file, runs.OVERWRITE_FIX).get("settings", {})
 
+    def split_as_in_training(self, args: Namespace) -> SourceData:
+        """A relative in training would flatter a recipe that learns its images by heart."""
+        if self.is_from_a_release():
+            return self.data
+        data, _ = train.split_by_look(self.recipe, self.settings(self.recipe), self.data, args)
+        return data
+
     def unfinished(self, overwrite: bool) -> bool:
         if overwrite:
             return True
@@ -241,8 +248,9 @@ def run_trial(study: Any, search: Search, number: int, args: Namespace) -> None:
 
     print(f" trial {number + 1}/{search.budget.trials}: {describe(values)}")
     shutil.rmtree(folder, ignore_errors=True)  # a killed trial may have left it
+    data = search.split_as_in_training(args)
     try:
-        result = train.fit(recipe, search.settings(recipe), search.data, folder, args, after_epoch)
+        result = train.fit(recipe, search.settings(recipe), data, folder, args, after_epoch)
     except Diverged:
         print("  diverged")
         trial.set_user_attr("diverged", True)
@@ -381,8 +389,9 @@ def final_job(search: Search, values: Settings, args: Namespace) -> None:
     with files.locked(folder):
         if result_file.exists() and not args.overwrite:
             return
+        data = search.split_as_in_training(args)
         try:
-            result = train.fit(recipe, search.settings(recipe), search.data, folder, args)
+            result = train.fit(recipe, search.settings(recipe), data, folder, args)
         except Diverged:
             result = {"val_accuracy": None}
         files.write_json(result_file, result)
@@ -443,6 +452,8 @@ def plan_searches(args: Namespace, experiment: runs.Experiment) -> list[Search]:
     for test_domain in selection.held_out(args, dataset):
         folder = experiment.folder / "tune" / runs.fold_name(test_domain, sources)
         fold_recipe, data = train.read_sources(cache, test_domain, recipe, sources)
+        if recipe.epochs:  # Without them there is nothing to search.
+            train.review_fold(test_domain, fold_recipe, methods, data, dataset)
         search = Search(folder, fold_recipe, sorted(changes), data, methods[0], seeds[0], budget)
         if search.is_from_a_release() and not args.overwrite:
             data = cache.sources(test_domain, recipe.size, recipe.split, recipe.reading, sources, relatives=False)

@@ -9,7 +9,7 @@ import torch
 from PIL import Image, ImageOps
 from support import Project
 
-from styledg import datasets
+from styledg import datasets, train
 from styledg.data import neighbours, overlaps, related
 from styledg.data.images import Reading
 from styledg.data.pixel_cache import ImageCache
@@ -147,13 +147,31 @@ def test_frames_that_only_look_alike_are_linked_by_their_embeddings():
     assert not related.embedding_links(torch.randn(180, 256))
 
 
-def test_a_probe_splits_by_look_and_its_run_then_counts_as_finished(tmp_path):
-    def frames(image):
-        rng = np.random.default_rng(image.getpixel((0, 0)))
-        coarse = np.asarray(image.resize((4, 4)).resize((96, 96), Image.BILINEAR)) * 2.0 - 128
-        return [Image.fromarray(rng.normal(coarse, 30).clip(0, 255).astype(np.uint8)) for _ in range(4)]
+def noisy_frames(image):
+    rng = np.random.default_rng(image.getpixel((0, 0)))
+    coarse = np.asarray(image.resize((4, 4)).resize((96, 96), Image.BILINEAR)) * 2.0 - 128
+    return [Image.fromarray(rng.normal(coarse, 30).clip(0, 255).astype(np.uint8)) for _ in range(4)]
 
-    origin = write(tmp_path / "data", frames, count=30)
+
+def test_tuning_a_probe_validates_on_no_image_that_looks_like_a_training_image(tmp_path, monkeypatch):
+    origin = write(tmp_path / "data", noisy_frames, count=30)
+    shared_origins = []
+    fit = train.fit
+
+    def watched_fit(recipe, settings, data, *others):
+        in_training = {origin[image.path] for image in data.train}
+        shared_origins.append(in_training & {origin[image.path] for image in data.val})
+        return fit(recipe, settings, data, *others)
+
+    monkeypatch.setattr(train, "fit", watched_fit)
+    project = Project(tmp_path / "data", tmp_path / "runs", "probe")
+    project.run("tune", *PROBE, "--epochs", "1", "--trials", "2")
+    assert len(shared_origins) >= 2
+    assert not any(shared_origins)
+
+
+def test_a_probe_splits_by_look_and_its_run_then_counts_as_finished(tmp_path):
+    origin = write(tmp_path / "data", noisy_frames, count=30)
     project = Project(tmp_path / "data", tmp_path / "runs", "probe")
     assert "look far more alike" in project.run("train", *PROBE).out
     record = project.json("train", RUN)
