@@ -1,6 +1,7 @@
 """The kinds of figure that the reports draw, and the figures of a table of accuracies."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from styledg.runtime import files
 MOST_LEGIBLE = {"mode": 100, "domain": 24, "seed": 24}  # A user's table with more of these gets no figures.
 MOST_IN_LEGEND = 20
 PANELS_PER_ROW = 4
+FORMATS = "png", "pdf"
 STYLE = {"text.parse_math": False, "font.size": 9, "pdf.fonttype": 42}  # A $ in a class name stays a $.
 
 plt.switch_backend("agg")
@@ -108,7 +110,7 @@ def seeds(rows: pd.DataFrame) -> Figure:
 
 def save(figure: Figure, folder: Path, name: str) -> None:
     """Write the figure as PNG and PDF, and close it."""
-    for suffix in ("png", "pdf"):
+    for suffix in FORMATS:
         with files.atomic(folder / f"{name}.{suffix}") as file:
             figure.savefig(file, format=suffix, dpi=130, bbox_inches="tight")
     plt.close(figure)
@@ -125,6 +127,9 @@ def save_all(drawn: Iterable[Captioned], folder: Path) -> dict[str, str]:
 
 def draw_table(table: pd.DataFrame, reference: str, folder: Path) -> tuple[dict[str, str], list[str]]:
     """Draw what accuracies alone can show. Return the captions by file name, and notes on what was not drawn."""
+    # An earlier table's figures must not outlast it. The folder is the user's, so nothing else in it is touched.
+    for name, suffix in product(("gain", "seeds"), FORMATS):
+        (folder / f"{name}.{suffix}").unlink(missing_ok=True)
     for column, limit in MOST_LEGIBLE.items():
         if table[column].nunique() > limit:
             return {}, [f"No figures are drawn for more than {limit} {column}s. Split the table to get them."]

@@ -161,3 +161,16 @@ def test_a_mean_weighs_domains_equally_and_its_deviation_takes_whole_seeds():
     assert (found.value, found.sd) == pytest.approx(((40 + 75) / 2, np.std([60, 70], ddof=1)))
     assert tables.over_domains(rows[rows["seed"] != 2], ["a", "b"]).sd is None
     assert tables.over_domains(rows, ["a", "b", "c"]) is None
+
+
+def test_a_new_table_leaves_none_of_an_earlier_tables_figures_and_all_of_the_users(tmp_path):
+    def analyse(*modes):
+        cells = [(domain, seed, mode) for domain in "abc" for seed in range(3) for mode in modes]
+        lines = [f"{domain},{seed},{mode},{0.5 + row % 7 / 100}" for row, (domain, seed, mode) in enumerate(cells)]
+        (tmp_path / "t.csv").write_text("\n".join(["domain,seed,mode,accuracy", *lines]))
+        run("analyze", "--table", tmp_path / "t.csv", "--out", tmp_path / "out")
+        return {path.name for path in (tmp_path / "out/figures").iterdir()}
+
+    assert "gain.png" in analyse("base", "other")
+    (tmp_path / "out/figures/mine.png").touch()
+    assert analyse("base") == {"seeds.png", "seeds.pdf", "mine.png"}
