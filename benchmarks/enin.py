@@ -7,7 +7,7 @@
 other domain. The rule, fixed before any run: a reading replaces ours if the 95% interval of its gain on art_painting
 lies above zero; of several, the best does. Sketch has no say in that. The pilot that suggested MORE_MIXING scored both
 targets, so for that reading this is a repeat, and no independent test; photo and cartoon, as targets of the other two,
-are one. RIVALS get one seed. Finished runs are kept.
+are one. RIVALS get one seed. A run that the file already has is not made again.
 
 `long` trains for 30 epochs, in bfloat16 where the processor has it. It tests two explanations of EnIn's shortfall at
 once: short training, and an epoch that was chosen on the target.
@@ -228,12 +228,13 @@ def main():
     csv = Path(sys.argv[2])
     parts = sys.argv[3:] or DEFAULT_PARTS
     hooks.METHODS.update(ADDED)
-    rows = []
+    rows = pd.read_csv(csv).to_dict("records") if csv.exists() else []
+    finished = {(row["method"], row["seed"], row["target"]) for row in rows}
     for part in parts:
         for job in PARTS[part]:
-            rows += score(out, job)
-            csv.parent.mkdir(parents=True, exist_ok=True)
-            pd.DataFrame(rows).to_csv(csv, index=False)
+            if (job.method, job.seed, job.targets[0]) not in finished:
+                rows += score(out, job)
+                files.write_text(csv, pd.DataFrame(rows).to_csv(index=False))
     summarise(pd.DataFrame(rows))
 
 
