@@ -18,7 +18,7 @@ import numpy as np
 import pandas as pd
 import torch
 from common import precisions
-from new_sites import MEDICAL, Direction, directions
+from new_sites import MEDICAL, Direction, balanced_examples, directions
 from sites import BUDGETS, Labeller, scores
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -112,10 +112,7 @@ def refitted_predictions(sites: dict[str, Embedded], target: str) -> Tensor:
     sources = [site for name, site in sites.items() if name != target]
     embeddings = torch.cat([evidence.arrays["embedding"][:] for evidence, _ in sources])
     labels = torch.cat([torch.tensor(truth) for _, truth in sources])
-    counts = labels.bincount()
-    weights = (counts.float().mean() / counts)[labels]
-    examples = probe.Examples(embeddings, labels, weights, torch.zeros_like(labels))
-    (head,) = probe.fit_path(examples, len(counts), (probe.USUAL_PENALTY,))
+    (head,) = probe.fit_path(balanced_examples(embeddings, labels), int(labels.max()) + 1, (probe.USUAL_PENALTY,))
     return (sites[target][0].arrays["embedding"][:] @ head.weight.T + head.bias).argmax(1)
 
 

@@ -7,12 +7,15 @@ from pathlib import Path
 
 import common  # noqa: F401 (puts the repository on the path)
 import numpy as np
+import torch
+from torch import Tensor
 
 from styledg import extract_stats, selection, train, tta
 from styledg.adapt import modes
 from styledg.data.stores import CachedImage
 from styledg.site.embed import Model, embed, open_cache
 from styledg.site.evidence import Evidence
+from styledg.training import probe
 
 ROOT = Path(os.environ.get("DATA_ROOT", "data"))
 MEDICAL = ["BloodCells", "BreastUltrasound", "Colon", "Cervix"]
@@ -41,6 +44,13 @@ class Direction:
         numbers = {name: number for number, name in enumerate(evidence.classes)}
         labels = [self.images[position].label for position in evidence.positions]
         return evidence, np.array([numbers.get(label, -1) for label in labels])
+
+
+def balanced_examples(embeddings: Tensor, labels: Tensor) -> probe.Examples:
+    """Examples of a single source, in which every class weighs the same."""
+    counts = labels.bincount()
+    weights = (counts.float().mean() / counts)[labels]
+    return probe.Examples(embeddings, labels, weights, torch.zeros_like(labels))
 
 
 def take_over_embeddings(model: Model, images: list[CachedImage]) -> None:

@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 import torch
 import torch.nn.functional as F
-from new_sites import MEDICAL, Direction, directions
+from new_sites import MEDICAL, Direction, balanced_examples, directions
 from sites import scores
 from sklearn.metrics import roc_auc_score
 from torch import Tensor
@@ -77,16 +77,14 @@ def embedded(direction: Direction) -> Site:
 
 
 def head_of(sources: list[Site], learnt: str) -> probe.Head:
-    """Every class weighs the same."""
     views = (FULL_SIZE if learnt == IN_TURN else learnt).split()
     plain, *others = [torch.cat([embeddings[view] for embeddings, _ in sources]) for view in ["", *views]]
     labels = torch.cat([labels for _, labels in sources])
     if learnt == IN_TURN:
         rows = torch.arange(len(labels))
         others = [torch.stack(others)[rows % len(views), rows]] * len(views)
-    counts = labels.bincount()
-    examples = probe.Examples(plain, labels, (counts.float().mean() / counts)[labels], torch.zeros_like(labels))
-    return probe.rough_head(examples.with_views(torch.arange(len(labels)), others), len(counts), probe.USUAL_PENALTY)
+    examples = balanced_examples(plain, labels).with_views(torch.arange(len(labels)), others)
+    return probe.rough_head(examples, int(labels.max()) + 1, probe.USUAL_PENALTY)
 
 
 def scored(head: probe.Head, site: Site, views: list[str]) -> dict[str, float]:

@@ -149,6 +149,7 @@ def describe(device: torch.device) -> str:
     return f"{name}, {threads} {unit}"
 
 
+@cache
 def _cpu_info() -> dict[str, str]:
     """The fields of /proc/cpuinfo, which only Linux has."""
     info = {}

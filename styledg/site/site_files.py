@@ -14,6 +14,7 @@ RULES = "rule", "second_reading"
 
 def save(site: Site, path: Path, run: Path) -> None:
     fields = vars(site) | {"reading": asdict(site.reading)}
+    del fields["served_otherwise"]  # That depends on the machine which opens the file.
     fields |= {name: rule.as_saved() for name in RULES if (rule := getattr(site, name))}
     content = {"format": files.SITE_FORMAT, "run": served_runs.digests(run), "site": fields}
     served_runs.mark_as_served(run)

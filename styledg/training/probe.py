@@ -200,13 +200,13 @@ def hides_the_class(train: Examples, train_view: Tensor, val: Examples, val_view
     return float(lost_hits.sum()) > max(two_standard_errors, allowed_cost)
 
 
-def averaging_pays(examples: Examples, plain: Examples, views: Sequence[Tensor], classes: int, penalty: float) -> bool:
-    """Say whether averaging an image with its views gains accuracy on the sources that a head has not seen.
+def averaging_pays(examples: Examples, plain: Examples, view: Tensor, classes: int, penalty: float) -> bool:
+    """Say whether averaging an image with its view gains accuracy on the sources that a head has not seen.
 
-    The heads are fitted on `examples`. `views` are other embeddings of the images in `plain`. One source cannot show a
+    The heads are fitted on `examples`. `view` has other embeddings of the images in `plain`. One source cannot show a
     change of look, so there the gain is assumed.
     """
-    averaged = replace(plain, embeddings=torch.stack([plain.embeddings, *views]).mean(0))
+    averaged = replace(plain, embeddings=(plain.embeddings + view) / 2)
     gains = []
     for left_out, scored in zip(_held_out_masks(examples), _held_out_masks(plain)):
         head = rough_head(examples[~left_out], classes, penalty)
@@ -253,7 +253,7 @@ def fit_head(model: Classifier, train: Labelled, val: Labelled, penalty: float |
     average_views = False
     if AVERAGED in train_views and (len(train.images) <= FEW_IMAGES or not several_sources):
         viewed = plain_train[train_rows]
-        average_views = averaging_pays(train_examples, viewed, [train_views[AVERAGED]], classes, penalty)
+        average_views = averaging_pays(train_examples, viewed, train_views[AVERAGED], classes, penalty)
     record = {
         "penalty": penalty,
         "chosen_on": chosen_on,
