@@ -1,4 +1,4 @@
-"""What our own networks and our calls to oneDNN gain, and what OpenVINO would, on warm batches at 224 px.
+"""What our networks, calls to oneDNN and Winograd's convolution gain, and what OpenVINO would, on warm batches.
 
 pip install --no-deps openvino    # without its telemetry
 python benchmarks/engines.py
@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from unittest import mock
 
 import openvino
 import timm
@@ -17,7 +18,7 @@ from common import precisions, print_hardware, report
 
 from styledg import models
 from styledg.adapt.engine import Engine
-from styledg.backbones import onednn
+from styledg.backbones import onednn, winograd
 from styledg.runtime import devices
 from styledg.train import PROBE
 
@@ -56,6 +57,10 @@ def our_pass(backbone: str, precision: str, direct_calls: bool = True) -> Callab
     return partial(engine.apply, [lambda views: views.features()], PIXELS)
 
 
+def without_winograd(work: Callable) -> Callable:
+    return mock.patch.object(winograd, "PAYS", False)(work)
+
+
 def openvino_pass(precision: str) -> Callable:
     network = timm.create_model(PROBE.backbone, num_classes=0, img_size=SIDE).eval()
     x = PIXELS.permute(0, 3, 1, 2).contiguous() / 255
@@ -78,8 +83,11 @@ def main() -> None:
             compare(f"DINOv2-S in {precision}", ours, "without direct calls", stock)
         compare(f"OpenVINO in {precision}", openvino_pass(precision), "our DINOv2-S", ours)
     for resnet in ("resnet18", "resnet50"):
-        stock = our_pass(resnet, "fp32", direct_calls=False)
-        compare(f"{resnet} in fp32", our_pass(resnet, "fp32"), "without direct calls", stock)
+        ours = our_pass(resnet, "fp32")
+        stock = without_winograd(our_pass(resnet, "fp32", direct_calls=False))
+        compare(f"{resnet} in fp32", ours, "without direct calls or Winograd", stock)
+        if winograd.PAYS:
+            compare(f"{resnet} in fp32", ours, "without Winograd", without_winograd(ours))
     compare("import torchvision", importing("torchvision"), "import torch", importing("torch"), None)
 
 
