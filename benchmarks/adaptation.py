@@ -69,10 +69,22 @@ def folds(study: str) -> Iterator[tuple[str, str]]:
             yield name, target
 
 
+def described(differences: pd.Series) -> str:
+    test = t_interval(differences.to_numpy())
+    return f"{test['mean']:+.1f} ({test['ci_low']:+.1f} to {test['ci_high']:+.1f})"
+
+
 def print_streams(rows: pd.DataFrame) -> None:
+    """The deviations are over the seeds. The intervals pair the runs, which are the folds of all seeds."""
     by_seed = 100 * rows.pivot_table("accuracy", ["mode", "seed"], "stream")
     print(by_seed.groupby("mode").agg(["mean", "std"]).round(1).to_string())
-    print(rows.groupby("mode")[["passes", "backward_passes"]].mean().round(1).to_string())
+    shuffled = rows[rows["stream"] == "shuffled"]
+    print(shuffled.groupby("mode")[["passes", "backward_passes"]].mean().round(2).to_string())
+
+    by_run = 100 * rows.pivot_table("accuracy", ["target", "seed"], ["mode", "stream"])
+    gains = by_run.sub(by_run["plain", "shuffled"], axis=0).drop(columns="plain", level="mode")
+    print("Points over plain:")
+    print(gains.apply(described).unstack(fill_value="").to_string())
 
 
 def print_medical(rows: pd.DataFrame) -> None:
@@ -84,7 +96,7 @@ def print_medical(rows: pd.DataFrame) -> None:
     effects = pd.DataFrame(tests, gains.columns)[["mean", "ci_low", "ci_high"]].rename(columns={"mean": "gain"})
     effects["holm"] = holm([test["p"] for test in tests])
     effects["sites_gaining"] = (gains > 0).sum()
-    print(table.join(effects.astype(float)).round(2).to_string())
+    print(table.join(effects.astype(float)).round(2).to_string(na_rep=""))
 
 
 def main() -> None:
