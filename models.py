@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from styledg import hooks
-from styledg.backbones import FAMILIES, hub, timm_families
+from styledg.backbones import FAMILIES, hub, timm_families, winograd
 from styledg.backbones.family import Family
 from styledg.data.batches import normalise
 from styledg.data.images import Reading, Size, sides, size_of
@@ -115,6 +115,7 @@ class Backbone(nn.Module):
 
     def use_batch_statistics(self) -> None:
         """Forget the running statistics, so that each batch is normalised by its own even in eval mode."""
+        winograd.allow(self)  # Such a copy cannot be folded and fused, so it gets its quicker convolutions here.
         for module in self.modules():
             if isinstance(module, BATCH_NORMS):
                 module.running_mean = None

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from styledg.backbones import winograd
 from styledg.backbones.family import RESNETS, Family
 from styledg.backbones.onednn import FUSED_CONVS, FusedConv, suits_onednn
 from styledg.backbones.weight_files import fetch_weights, load_strictly
-from styledg.backbones.winograd import WinogradConv
 from styledg.data.images import Size
 from styledg.hooks import STAGE_MODULES, STEM
 
@@ -36,7 +36,9 @@ class Residual(nn.Module):
             projection = nn.Conv2d(inputs, self.outputs, 1, stride, bias=False)
             downsample = nn.Sequential(projection, nn.BatchNorm2d(self.outputs))
         for number, (channels, kernel_size, conv_stride) in enumerate(convolutions, 1):
-            conv = WinogradConv(inputs, channels, kernel_size, conv_stride, padding=kernel_size // 2, bias=False)
+            conv = winograd.WinogradConv(
+                inputs, channels, kernel_size, conv_stride, padding=kernel_size // 2, bias=False
+            )
             self.add_module(f"conv{number}", conv)
             self.add_module(f"bn{number}", nn.BatchNorm2d(channels))
             inputs = channels
@@ -78,7 +80,8 @@ def _convolve_and_rectify(fused: FusedConv, x: Tensor, shortcut: Tensor | None =
 
 
 def fuse(folded: nn.Module) -> None:
-    """Let a ResNet whose batch-norms are folded use oneDNN's fused convolutions, in place."""
+    """Let a ResNet whose batch-norms are folded use oneDNN's fused convolutions and Winograd's, in place."""
+    winograd.allow(folded)
     if not FUSED_CONVS:
         return
     for block in folded.modules():

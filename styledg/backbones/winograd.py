@@ -91,6 +91,8 @@ class _Convolve(torch.autograd.Function):
 class WinogradConv(nn.Conv2d):
     """It is an ordinary convolution wherever the other way would not pay, and while its weight is being trained."""
 
+    allowed = False
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.prepared: dict[bool, tuple[Any, Tensor]] = {}  # By direction: the weight's version, and the kernels.
@@ -99,7 +101,9 @@ class WinogradConv(nn.Conv2d):
         return {**super().__getstate__(), "prepared": {}}
 
     def pays(self, x: Tensor) -> bool:
-        if not PAYS or not onednn.may_stand_in(x) or not onednn.is_float32(x) or self.weight.requires_grad:
+        if not PAYS or not self.allowed or self.weight.requires_grad:
+            return False
+        if not onednn.may_stand_in(x) or not onednn.is_float32(x):
             return False
         geometry = (self.kernel_size, self.stride, self.dilation, self.padding)
         if geometry != ((3, 3), (1, 1), (1, 1), (1, 1)) or self.in_channels < NARROWEST:
@@ -122,3 +126,10 @@ class WinogradConv(nn.Conv2d):
             return super().forward(x)
         y = _Convolve.apply(x, self)
         return y if self.bias is None else y.add_(self.bias[:, None, None])
+
+
+def allow(net: nn.Module) -> None:
+    """For copies at test time only. Training repeats bit for bit, and here the rounding depends on the batch's size."""
+    for module in net.modules():
+        if isinstance(module, WinogradConv):
+            module.allowed = True

@@ -19,7 +19,9 @@ def on_any_processor():
 
 
 def frozen_conv(outputs=5):
-    return winograd.WinogradConv(winograd.NARROWEST, outputs, 3, padding=1).requires_grad_(False)
+    conv = winograd.WinogradConv(winograd.NARROWEST, outputs, 3, padding=1)
+    winograd.allow(conv)
+    return conv.requires_grad_(False)
 
 
 def maps(height=4, width=4):
@@ -85,6 +87,7 @@ def test_a_resnet_gives_torchvisions_logits_and_gradients_of_its_norms():
     assert_nearly(folded(x), stock.eval()(x.double()))
     assert folded.layer4[1].conv2.prepared
 
+    ours.use_batch_statistics()
     for network, inputs in ((ours, x), (stock, x.double())):
         network.train().requires_grad_(False)
         network.layer3[0].bn1.requires_grad_()
@@ -92,3 +95,11 @@ def test_a_resnet_gives_torchvisions_logits_and_gradients_of_its_norms():
     assert len(ours.layer4[1].conv2.prepared) == 2
     # Rounding can move a value across a ReLU's kink, which changes a gradient by more than it does an output.
     assert_nearly(ours.layer3[0].bn1.weight.grad, stock.layer3[0].bn1.weight.grad, share=0.05)
+
+
+def test_the_frozen_stages_of_a_model_in_training_keep_the_bits_of_a_direct_convolution():
+    model = models.Classifier("resnet18", 5)
+    model.freeze(2)
+    conv = model.layer3[1].conv1
+    x = maps()
+    assert torch.equal(conv(x), F.conv2d(x, conv.weight, padding=1))
