@@ -120,12 +120,14 @@ class Search:
             return False
         return "trim" not in files.read_json(self.summary_file, runs.OVERWRITE_FIX).get("settings", {})
 
-    def split_as_in_training(self, args: Namespace) -> SourceData:
-        """A relative in training would flatter a recipe that learns its images by heart."""
-        if self.is_from_a_release():
-            return self.data
-        data, _ = train.split_by_look(self.recipe, self.settings(self.recipe), self.data, args)
-        return data
+    def fit(
+        self, recipe: Recipe, folder: Path, args: Namespace, after_epoch: train.AfterEpoch = lambda history: False
+    ) -> Record:
+        """Train on the split that train.py makes. A leakier one would flatter a recipe that learns images by heart."""
+        data = self.data
+        if not self.is_from_a_release():
+            data, _ = train.split_by_look(self.recipe, self.settings(self.recipe), data, args)
+        return train.fit(recipe, self.settings(recipe) | data.fingerprint(), data, folder, args, after_epoch)
 
     def unfinished(self, overwrite: bool) -> bool:
         if overwrite:
@@ -248,9 +250,8 @@ def run_trial(study: Any, search: Search, number: int, args: Namespace) -> None:
 
     print(f" trial {number + 1}/{search.budget.trials}: {describe(values)}")
     shutil.rmtree(folder, ignore_errors=True)  # a killed trial may have left it
-    data = search.split_as_in_training(args)
     try:
-        result = train.fit(recipe, search.settings(recipe), data, folder, args, after_epoch)
+        result = search.fit(recipe, folder, args, after_epoch)
     except Diverged:
         print("  diverged")
         trial.set_user_attr("diverged", True)
@@ -389,9 +390,8 @@ def final_job(search: Search, values: Settings, args: Namespace) -> None:
     with files.locked(folder):
         if result_file.exists() and not args.overwrite:
             return
-        data = search.split_as_in_training(args)
         try:
-            result = train.fit(recipe, search.settings(recipe), data, folder, args)
+            result = search.fit(recipe, folder, args)
         except Diverged:
             result = {"val_accuracy": None}
         files.write_json(result_file, result)
