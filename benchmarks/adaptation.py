@@ -23,7 +23,7 @@ from styledg.runtime.settings import split_variant
 SEEDS = 42, 7, 0
 RIVALS = "bn", "tent", "sar", "deyo", "lame", "t3a", "t3a_original"
 WITH_ORDER = *RIVALS, "hoper_unfiltered", "hoper", "single_1+t3a", "single_1+hoper"
-# No stream can change the answers of these. They answer each image alone, or are fitted to the whole target at once.
+# These answer each image alone, or are fitted to up to 4,096 images at once. So on PACS, no stream can change them.
 WITHOUT_ORDER = "plain", "all", "nearest", "blend", "prototypes", "smooth", "auto"
 OTHER_STREAMS = [f"{mode}@stream={stream}" for stream in ("by_class", "skewed") for mode in WITH_ORDER]
 MODES = {
@@ -71,11 +71,13 @@ def folds(study: str) -> Iterator[tuple[str, str]]:
 
 def described(differences: pd.Series) -> str:
     test = t_interval(differences.to_numpy())
+    if test["p"] is None:
+        return f"{test['mean']:+.1f} in every run"
     return f"{test['mean']:+.1f} ({test['ci_low']:+.1f} to {test['ci_high']:+.1f})"
 
 
 def print_streams(rows: pd.DataFrame) -> None:
-    """The deviations are over the seeds. The intervals pair the runs, which are the folds of all seeds."""
+    """The deviations are over the seeds. The intervals pair the runs, and are not adjusted for their number."""
     by_seed = 100 * rows.pivot_table("accuracy", ["mode", "seed"], "stream")
     print(by_seed.groupby("mode").agg(["mean", "std"]).round(1).to_string())
     shuffled = rows[rows["stream"] == "shuffled"]
@@ -113,7 +115,8 @@ def main() -> None:
             rows += evaluate(args.study, name, target, seed, args.out)
             files.write_text(args.csv, pd.DataFrame(rows).round(5).to_csv(index=False))
     summarise = print_medical if args.study == "medical" else print_streams
-    summarise(pd.DataFrame(rows))
+    # Other seeds in the file may lack some folds.
+    summarise(pd.DataFrame([row for row in rows if row["seed"] in args.seed]))
 
 
 if __name__ == "__main__":

@@ -227,6 +227,8 @@ def main():
     out = Path(sys.argv[1])
     csv = Path(sys.argv[2])
     parts = sys.argv[3:] or DEFAULT_PARTS
+    if ("long" in parts) != (csv.stem == "long") or ("long" in parts and len(parts) > 1):
+        sys.exit("error: the rows do not say how long a run was. Run `long` alone, and only that into long.csv.")
     hooks.METHODS.update(ADDED)
     rows = pd.read_csv(csv).to_dict("records") if csv.exists() else []
     finished = {(row["method"], row["seed"], row["target"]) for row in rows}
