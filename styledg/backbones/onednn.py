@@ -18,7 +18,7 @@ USUAL_ROWS = 2048  # of a linear layer's input, for which its weight is laid out
 
 def may_stand_in(x: Tensor) -> bool:
     """The quicker ways are for a CPU, and have no export. `torch.backends.mkldnn.enabled` turns them off."""
-    return not torch.compiler.is_compiling() and torch.backends.mkldnn.enabled and x.is_cpu
+    return not torch.compiler.is_compiling() and bool(torch.backends.mkldnn.enabled) and x.is_cpu
 
 
 def is_float32(x: Tensor) -> bool:
