@@ -229,6 +229,7 @@ def main():
     parts = sys.argv[3:] or DEFAULT_PARTS
     if ("long" in parts) != (csv.stem == "long") or ("long" in parts and len(parts) > 1):
         sys.exit("error: the rows do not say how long a run was. Run `long` alone, and only that into long.csv.")
+    torch.set_flush_denormal(True)  # A loss near zero can give gradients so small that a CPU slows down on them.
     hooks.METHODS.update(ADDED)
     rows = pd.read_csv(csv).to_dict("records") if csv.exists() else []
     finished = {(row["method"], row["seed"], row["target"]) for row in rows}
