@@ -1,10 +1,12 @@
 """The published summaries still give the published accuracies, and the manual prints what is stored."""
 
+import re
 import tarfile
 from functools import cache
 
 import pandas as pd
 import pytest
+from scipy import stats
 from support import REPO, run
 
 
@@ -71,11 +73,40 @@ def test_the_manual_prints_the_stored_accuracies(label, file, mode):
     assert printed("docs/results.md", "## PACS and Office-31", label) == as_printed(both)
 
 
-@pytest.mark.parametrize("mode", ["plain", "t3a", "t3a_original", "auto"])
-def test_the_manual_prints_three_seeds_of_the_cpu_preset(mode):
-    file = "PACS/cpu/default_recipe.csv"
-    assert pd.read_csv(REPO / "results" / file).groupby(["mode", "domain"])["seed"].nunique().eq(3).all()
-    assert printed("docs/results.md", "| `cpu`, accuracy", f"`{mode}`") == as_printed(stored(file, mode))
+def rows_by_mode(heading):
+    """The other cells of each row under a heading that starts with a mode."""
+    section = (REPO / "docs/results.md").read_text().partition(f"## {heading}\n")[2].partition("\n## ")[0]
+    rows = [line.strip("| ").split(" | ") for line in section.splitlines() if line.startswith("| `")]
+    return {label.split("`")[1]: cells for label, *cells in rows}
+
+
+def test_the_manual_prints_every_mode_under_every_stream():
+    runs = pd.read_csv(REPO / "results/adaptation/streams.csv")
+    assert runs.groupby(["mode", "stream"]).size().eq(4 * 3).all()  # targets and seeds
+    by_seed = 100 * runs.pivot_table("accuracy", "seed", ["mode", "stream"])
+    rows = rows_by_mode("Streams")
+    assert set(runs["mode"]) - rows.keys() == {"selective_0_3", "selective_1_3", "selective_2_3"}  # as single_3
+    for mode, cells in rows.items():
+        for stream, cell in zip(("shuffled", "by_class", "skewed"), cells):
+            if cell == "the same":
+                assert (mode, stream) not in by_seed
+            else:
+                seeds = by_seed[mode, stream]
+                assert [float(figure) for figure in cell.split("±")] == as_printed([seeds.mean(), seeds.std()])
+
+
+def test_the_manual_prints_the_modes_at_medical_sites_with_their_intervals():
+    runs = pd.read_csv(REPO / "results/adaptation/medical.csv")
+    by_site = 100 * runs.pivot_table("balanced", ["data", "target"], "mode")
+    rows = rows_by_mode("Restyling at medical sites")
+    assert rows.keys() == set(by_site)
+    for mode, cells in rows.items():
+        by_set = [by_site.loc[name, mode].mean() for name in ("BloodCells", "BreastUltrasound", "Colon", "Cervix")]
+        assert [float(cell) for cell in cells[:5]] == as_printed([*by_set, by_site[mode].mean()])
+        if mode != "plain":
+            gains = by_site[mode] - by_site["plain"]
+            expected = [gains.mean(), *stats.ttest_1samp(gains, 0).confidence_interval()]
+            assert [float(figure) for figure in re.findall(r"[-+]?\d+\.\d", cells[5])] == as_printed(expected)
 
 
 @pytest.mark.parametrize(
