@@ -1,4 +1,4 @@
-"""Record what a release writes, for tests/test_released.py. Run it from a checkout of that release:
+"""Record what a release writes, for tests/runtime/test_released.py. Run it from a checkout of that release:
 
 cd CHECKOUT && python PATH/TO/record.py FOLDER
 """
@@ -18,6 +18,7 @@ RECIPE = "--epochs 2 --batch-size 8"
 RUN = "runs/shapes/demo/mixstyle/snow/seed42"
 WEIGHTS = f"--backbone tiny --weights {RUN}/model.pth --image-size 32"  # the archive then holds them once
 PROBE = "--dataset loose --preset probe --device cpu --test-domain snow"
+PROBE_RUN = "runs/loose/probe/baseline/snow/seed42"
 COMMANDS = [
     f"tune.py {EXPERIMENT} {RECIPE} --method mixstyle --trial-epochs 1",
     f"train.py {EXPERIMENT} {RECIPE} --method mixstyle --config tuned",
@@ -42,17 +43,27 @@ SITES = {
     "sensitivity": (RUN, "--mode smooth --labels to_label.csv --sensitivity dot=0.8"),
     "bounded": (RUN, "--mode single_1 --labels to_label.csv --max-error 0.5"),
     "shares": (RUN, "--mode prototypes --class-shares bar=0.5"),
-    "views": ("runs/loose/probe/baseline/snow/seed42", ""),
+    "views": (PROBE_RUN, ""),
+    "rounds": (PROBE_RUN, "--labels round2.csv --sensitivity a=0.7"),
 }
-COMMANDS += [f"predict.py --run {RUN} --images new_site --csv unlabelled.csv --sample to_label.csv"]
+NEW_SITE = {"rounds": "new_letters"}  # the other sites are new_site
+COMMANDS += [
+    f"predict.py --run {RUN} --images new_site --csv unlabelled.csv --sample to_label.csv",
+    f"predict.py --run {PROBE_RUN} --images new_letters --csv first.csv --sample round1.csv",
+    f"predict.py --run {PROBE_RUN} --images new_letters --csv second.csv --labels round1.csv --suggest round2.csv",
+]
 for name, (run, flags) in SITES.items():
-    COMMANDS.append(f"predict.py --run {run} --images new_site --csv {name}.csv {flags} --save-site {name}.pth")
-    COMMANDS.append(f"predict.py --run {run} --images new_site --csv {name}_served.csv --site {name}.pth")
+    predict = f"predict.py --run {run} --images {NEW_SITE.get(name, 'new_site')}"
+    COMMANDS.append(f"{predict} --csv {name}.csv {flags} --save-site {name}.pth")
+    COMMANDS.append(f"{predict} --csv {name}_served.csv --site {name}.pth")
 
 
 def fill_sample(table):
-    paths = [row["path"] for row in csv.DictReader(table.read_text().splitlines())]
-    table.write_text("\n".join(["path,label", *(f"{path},{path.split('/')[0]}" for path in paths), ""]))
+    rows = list(csv.DictReader(table.read_text().splitlines()))
+    with table.open("w", newline="") as file:
+        writer = csv.DictWriter(file, rows[0])
+        writer.writeheader()
+        writer.writerows(row | {"label": row["path"].split("/")[0]} for row in rows)
 
 
 def make_inputs(folder):
@@ -61,6 +72,7 @@ def make_inputs(folder):
 
     make_dataset(folder / "shapes")
     make_dataset(folder, ["new_site"], count=30, seed=3)
+    make_dataset(folder, ["new_letters"], classes=list("abc"), count=30, seed=4)
     make_dataset(folder / "loose", classes=list("abcd"), count=6)
     for path in list(folder.glob("loose/*/*/*_[0-3].png")):  # a patient's folder beside single images
         (path.parent / "patient").mkdir(exist_ok=True)
@@ -70,7 +82,7 @@ def make_inputs(folder):
 
 
 def main():
-    sys.path[:0] = [str(CHECKOUT), str(CHECKOUT / "tests")]
+    sys.path[:0] = [str(CHECKOUT), str(CHECKOUT / "tests"), str(CHECKOUT / "tests/training")]
     revision = subprocess.check_output("git rev-parse --short=7 HEAD".split(), text=True).strip()
     with tempfile.TemporaryDirectory() as scratch, tarfile.open(Path(sys.argv[1], f"{revision}.tar.xz"), "w:xz") as tar:
         make_inputs(Path(scratch))
@@ -78,8 +90,8 @@ def main():
             script, *flags = command.split()
             environment = os.environ | {"OMP_NUM_THREADS": "1"}
             subprocess.run([sys.executable, CHECKOUT / script, *flags], cwd=scratch, env=environment, check=True)
-            if "--sample" in flags:
-                fill_sample(Path(scratch, "to_label.csv"))
+            if flags[-2] in ("--sample", "--suggest"):
+                fill_sample(Path(scratch, flags[-1]))
         for path in sorted(Path(scratch).rglob("*")):
             name = path.relative_to(scratch)
             # Caches, logs and pictures are no part of the format, and the trials' weights would triple the size.
