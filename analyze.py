@@ -16,8 +16,8 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from styledg import flags, selection
-from styledg.data import catalog
+from styledg.data.listing import catalog
+from styledg.experiment import flags, selection
 from styledg.runtime import files, jobs, runs
 from styledg.runtime.errors import UserError, some, warn
 from styledg.runtime.runs import Record
@@ -307,7 +307,7 @@ def analyse_runs(args: Namespace) -> None:
 
 def analyse_records(args: Namespace) -> None:
     """Write the report of sites in service into --out."""
-    from styledg.report import records
+    from styledg.site.monitor import records
 
     for name in (*FLAGS_THAT_SELECT_RUNS, "table", "reference", "paper_tables"):
         if getattr(args, name):

@@ -9,11 +9,11 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Protocol
 
-from styledg.data import catalog, layouts, manifest, table_files
-from styledg.data.catalog import Known, plain_name
-from styledg.data.finding import has_images, subfolders
-from styledg.data.layouts import LAYOUT, NO_DOMAIN, Dataset, Sample, file_name
-from styledg.data.ties import Grouping, Reason, Tie
+from styledg.data.audit.grouping import Grouping, Link, Reason
+from styledg.data.listing import catalog, layouts, manifest, table_files
+from styledg.data.listing.catalog import Known, plain_name
+from styledg.data.listing.finding import has_images, subfolders
+from styledg.data.listing.layouts import LAYOUT, NO_DOMAIN, Dataset, Sample, file_name
 from styledg.runtime.errors import UserError, some, warn
 from styledg.runtime.files import digest
 
@@ -107,7 +107,7 @@ def _units(paths: Iterable[str], group_of: Mapping[str, str]) -> list[list[str]]
     return sorted(members.values(), key=lambda unit: min(_shuffle_key(path) for path in unit))
 
 
-def tied_to(first: Sequence[str], second: Sequence[str], ties: Iterable[Tie]) -> list[str]:
+def tied_to(first: Sequence[str], second: Sequence[str], ties: Iterable[Link]) -> list[str]:
     """Return the paths of `second` that are tied to one of `first`, directly or through others."""
     from scipy.cluster.hierarchy import DisjointSet
 

@@ -21,12 +21,13 @@ from typing import Any
 
 import torch
 
-from styledg import datasets, flags, selection
-from styledg.data import catalog
-from styledg.data.catalog import Known, Source
-from styledg.data.finding import subfolders
-from styledg.data.images import is_image
-from styledg.data.layouts import LAYOUT
+from styledg import datasets
+from styledg.data.decoding.images import is_image
+from styledg.data.listing import catalog
+from styledg.data.listing.catalog import Known, Source
+from styledg.data.listing.finding import subfolders
+from styledg.data.listing.layouts import LAYOUT
+from styledg.experiment import flags, selection
 from styledg.runtime import files, jobs, runs
 from styledg.runtime.errors import UserError, first_line, warn
 

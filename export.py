@@ -23,18 +23,18 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from styledg import flags, selection
 from styledg.adapt.protocol import Method
 from styledg.adapt.views import Views
-from styledg.data.image_lists import new_images
-from styledg.data.images import PAD_COLOUR, sides
+from styledg.data.decoding.preprocessing import PAD_COLOUR, sides
+from styledg.data.listing.image_lists import new_images
+from styledg.experiment import flags, selection
 from styledg.runtime import files, jobs
 from styledg.runtime.errors import UserError, first_line
 from styledg.site.embed import Model, arrays_of_batch, embed
 from styledg.site.fit import Policy, fit
 from styledg.site.fitted import Site
-from styledg.site.labels import Labels
-from styledg.site.opening import open_run
+from styledg.site.labels.answers import Labels
+from styledg.site.site_files import open_run
 
 TOLERANCE = 1e-4  # on any probability
 CHECKED_IMAGES = 3

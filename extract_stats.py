@@ -12,21 +12,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from styledg import flags, models, selection
+from styledg import models
 from styledg.adapt import banks, profiles, protocol
 from styledg.adapt.engine import Engine
 from styledg.adapt.views import Views
-from styledg.data import fingerprints
+from styledg.data.audit import fingerprints
 from styledg.data.batches import in_turns
-from styledg.data.pixel_cache import SourceData
-from styledg.data.stores import CachedImage, PixelReader
+from styledg.data.folds import SourceData
+from styledg.data.pixel_cache import CachedImage, PixelReader
+from styledg.experiment import flags, selection
 from styledg.runtime import devices, files, jobs, runs, served_runs
 from styledg.runtime.errors import UserError
 from styledg.runtime.runs import Run
 from styledg.runtime.settings import Settings, positive
-from styledg.site.calibration import calibrating_power
 from styledg.site.evidence import select
 from styledg.site.looking import LookAt, richest_start
+from styledg.site.unlabelled.calibration import calibrating_power
 from styledg.training.style_statistics import MovingAverage
 
 # The moving average of the estimators ema and training (thesis Eq. 15).

@@ -17,22 +17,23 @@ from threading import Thread
 
 from filelock import FileLock, Timeout
 
-from styledg import flags, selection
-from styledg.data.image_lists import NewImages, new_images
+from styledg.data.listing.image_lists import NewImages, new_images
+from styledg.experiment import flags, selection
 from styledg.runtime import jobs
 from styledg.runtime.errors import UserError
 from styledg.runtime.runs import Record
 from styledg.runtime.settings import natural
-from styledg.site import site_files, wording
+from styledg.site import site_files
 from styledg.site.embed import Model, embed
 from styledg.site.fit import Fitter, Policy
 from styledg.site.fitted import Site
 from styledg.site.labelling import panel
 from styledg.site.labelling.examples import examples_by_class
 from styledg.site.labelling.session import Session
-from styledg.site.opening import open_run
-from styledg.site.prediction_files import PredictionFiles
-from styledg.site.publish import Outcome, publish
+from styledg.site.output import wording
+from styledg.site.output.prediction_files import PredictionFiles
+from styledg.site.output.publish import Outcome, publish
+from styledg.site.site_files import open_run
 from styledg.site.verdict import assess, sampler_for
 
 

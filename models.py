@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from styledg import hooks
-from styledg.backbones import FAMILIES, hub, timm_families, winograd
+from styledg.backbones import FAMILIES, timm_families, winograd
 from styledg.backbones.family import Family
+from styledg.backbones.weights import hub
 from styledg.data.batches import normalise
-from styledg.data.images import Reading, Size, sides, size_of
+from styledg.data.decoding.preprocessing import Preprocessing, Size, sides, size_of
 from styledg.hooks import STEM
 from styledg.runtime import devices, files, migrate
 from styledg.runtime.errors import UserError, warn
@@ -243,7 +244,7 @@ class Checkpoint:
     image_size: Size
     # The last frozen stage, if the scripts after train.py can read its outputs from training's cache.
     cached_up_to: int | None = None
-    reading: Reading = Reading()
+    reading: Preprocessing = Preprocessing()
     # The views whose embeddings the mode `auto` averages with the plain one.
     averaged_views: list[str] = field(default_factory=list)
     # Whether inference on a CPU takes bfloat16 by default, where the processor has it.
@@ -284,7 +285,7 @@ def load_checkpoint(path: Path, device: torch.device, as_validated: bool = False
         classes=content["classes"],
         image_size=size_of(config),
         cached_up_to=cached_up_to,
-        reading=Reading.of(config),
+        reading=Preprocessing.of(config),
         averaged_views=content.get("averaged_views", []),
         cpu_may_round=content.get("cpu_may_round", False),
     )

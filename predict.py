@@ -15,21 +15,23 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from fractions import Fraction
 from pathlib import Path
 
-from styledg import flags, selection
-from styledg.data.image_lists import NewImages, new_images
+from styledg.data.listing.image_lists import NewImages, new_images
+from styledg.experiment import flags, selection
 from styledg.runtime import files, jobs
 from styledg.runtime.errors import UserError, progress
 from styledg.runtime.settings import positive
-from styledg.site import label_files, rounds, site_files, wording
+from styledg.site import site_files
 from styledg.site.embed import Model, embed
-from styledg.site.explain import Explanation, explain
 from styledg.site.fit import Fitter, Policy
 from styledg.site.fitted import Site
-from styledg.site.labels import Labels
-from styledg.site.opening import open_run
-from styledg.site.prediction_files import PredictionFiles
-from styledg.site.publish import Outcome, publish
-from styledg.site.sample import SAMPLE_SIZE, Sampler
+from styledg.site.labels import label_files, rounds
+from styledg.site.labels.answers import Labels
+from styledg.site.labels.sample import SAMPLE_SIZE, Sampler
+from styledg.site.monitor.explain import Explanation, explain
+from styledg.site.output import wording
+from styledg.site.output.prediction_files import PredictionFiles
+from styledg.site.output.publish import Outcome, publish
+from styledg.site.site_files import open_run
 from styledg.site.verdict import assess, sampler_for
 
 EXPLAINED = 6  # images at most, each of which takes 26 passes in every view

@@ -17,23 +17,26 @@ from typing import Annotated
 import numpy as np
 import torch
 
-from styledg import extract_stats, flags, models, selection, train
-from styledg.adapt import banks, for_retrieval, modes, protocol, restyling
+from styledg import extract_stats, models, train
+from styledg.adapt import banks, modes, protocol, restyling
 from styledg.adapt.engine import Engine
 from styledg.adapt.modes import Mode
-from styledg.data import catalog
-from styledg.data.image_lists import new_images
-from styledg.data.images import Reading, decode
-from styledg.data.pixel_cache import ImageCache, SourceData, cache_folder
+from styledg.data.decoding.images import decode
+from styledg.data.decoding.preprocessing import Preprocessing
+from styledg.data.folds import ImageCache, SourceData, cache_folder
+from styledg.data.listing import catalog
+from styledg.data.listing.image_lists import new_images
 from styledg.datasets import NO_DOMAIN
+from styledg.experiment import flags, selection
 from styledg.runtime import devices, files, jobs, runs
 from styledg.runtime.errors import UserError, some
 from styledg.runtime.runs import Record
 from styledg.runtime.settings import Settings, positive
-from styledg.site.opening import open_run
+from styledg.site.site_files import open_run
+from styledg.tasks.retrieval import identities, ranking, search
+from styledg.tasks.retrieval.identities import Collection, Parts
 from styledg.train import Recipe
-from styledg.training import checkpoints, retrieval
-from styledg.training.retrieval import Collection, Parts
+from styledg.training import checkpoints
 
 LearntShare = Annotated[float | None, lambda share: share is None or 0 < share <= 1, "none, or above 0 up to 1"]
 
@@ -60,7 +63,7 @@ PRESETS = {
 EVERY_PRESET = {"checkpoint": "last", "balance": "off", "split": "stratified"}
 UNTRAINED = "untrained"  # the --method that scores the pretrained backbone as it is
 TOP = 10  # how many matches a search lists
-# The headings of the summary table, and their keys in retrieval.json.
+# The headings of the summary table, and their keys in identities.json.
 SCORES = {"mAP": "mAP", "rank 1": "rank1", "rank 5": "rank5", "rank 10": "rank10"}
 
 
@@ -89,7 +92,7 @@ class Job(jobs.TrainAndScore):
     root: Path
     target: Parts
 
-    outputs = ("retrieval.json", "retrieval.npz")
+    outputs = ("identities.json", "identities.npz")
 
     def train(self, args: Namespace) -> None:
         untrained = self.settings["method"] == UNTRAINED
@@ -125,17 +128,17 @@ class Job(jobs.TrainAndScore):
             extract = partial(extract_stats.exact_bank, engine, self.data, [])
             engine.bank = banks.kept(self.folder, extract, args.overwrite, device, provenance)
 
-        embed = partial(for_retrieval.embed, engine, self.recipe.reading, self.root, wanted=wanted, scratch=self.folder)
+        embed = partial(search.embed, engine, self.recipe.reading, self.root, wanted=wanted, scratch=self.folder)
         queries = embed(self.target.query)  # one entry for each mode
         galleries = queries if self.target.gallery == self.target.query else embed(self.target.gallery)
 
         for name, query, gallery in zip(names, queries, galleries):
-            scores = retrieval.score(query, gallery)
+            scores = ranking.score(query, gallery)
             result = {
                 "domain": self.folder.parent.name,
                 "sources": self.data.domains,
                 **scores,
-                "examples": retrieval.examples(query, gallery, self.target.query, self.target.gallery),
+                "examples": ranking.examples(query, gallery, self.target.query, self.target.gallery),
                 **provenance,
             }
             arrays = {f"query_{key}": values for key, values in vars(query).items()}
@@ -203,7 +206,7 @@ def job_settings(
 def plan(args: Namespace, experiment: runs.Experiment, recipe: RetrievalRecipe, wanted: list[Mode]) -> list[Job]:
     """One job for each target, method and seed."""
     exclude = args.exclude or ()
-    collection = retrieval.read(selection.data_folder(args, experiment), catalog.lookup(args.dataset), exclude)
+    collection = identities.read(selection.data_folder(args, experiment), catalog.lookup(args.dataset), exclude)
     recipe = with_default_share(recipe, collection, args)
     cache = ImageCache(collection.training_set(), cache_folder(args.out) / "retrieval", exclude)
     domains = list(collection.domains)
@@ -254,7 +257,7 @@ def draw_matches(job: Job, result: Record) -> None:
 
     def thumbnail(path: str) -> np.ndarray:
         image = decode(job.root / path, job.recipe.intensity)
-        return Reading(resize="pad").square(image, 112)
+        return Preprocessing(resize="pad").square(image, 112)
 
     rows = []
     for example in result["examples"]:
@@ -267,7 +270,7 @@ def draw_matches(job: Job, result: Record) -> None:
     figures.save(figure, job.experiment, "matches")
 
 
-def search(args: Namespace, wanted: list[Mode]) -> None:
+def search_folder(args: Namespace, wanted: list[Mode]) -> None:
     """Print the images of a folder that are most like the query. `wanted` holds plain, and then the --mode if any."""
     if not (args.run and args.query and args.images) or len(wanted) > 2:
         raise UserError("a search needs all of --run, --query and --images, and takes one --mode. Correct the flags.")
@@ -276,7 +279,7 @@ def search(args: Namespace, wanted: list[Mode]) -> None:
     gallery = new_images(args.images, args.exclude or ())
     paths = [args.query, *gallery.paths]
     names = [str(args.query), *gallery.names]
-    matches = for_retrieval.search(model.engine, mode, model.stream(paths, names))
+    matches = search.search(model.engine, mode, model.stream(paths, names))
     print("similarity\tpath")
     for similarity, name in matches[: args.top or TOP]:
         print(f"{similarity:.4f}\t{name}")
@@ -299,7 +302,7 @@ def main(args: Namespace) -> None:
     if classifying:
         raise UserError(f"{some(classifying)}: these classify. Retrieval takes the style modes, such as single_1.")
     if args.run or args.query or args.images or args.top:
-        search(args, wanted)
+        search_folder(args, wanted)
         return
 
     args.preset = chosen_preset(args)

@@ -13,9 +13,10 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
-from styledg import analyze, download, extract_stats, flags, models, selection, train, tta, tune
-from styledg.data import catalog
+from styledg import analyze, download, extract_stats, models, train, tta, tune
+from styledg.data.listing import catalog
 from styledg.datasets import NO_DOMAIN
+from styledg.experiment import flags, selection
 from styledg.runtime import jobs, runs
 from styledg.runtime.errors import UserError, some
 

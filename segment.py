@@ -18,17 +18,20 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import torch
 
-from styledg import flags, hooks, models, selection
-from styledg.adapt import banks, for_segmentation
-from styledg.backbones import weight_files
-from styledg.data.pixel_cache import cache_folder
+from styledg import hooks, models
+from styledg.adapt import banks
+from styledg.backbones.weights import weight_files
+from styledg.data.folds import cache_folder
+from styledg.experiment import flags, selection
 from styledg.hooks import NotNegative, Positive
 from styledg.runtime import devices, files, jobs, runs
 from styledg.runtime.errors import UserError, progress, some
 from styledg.runtime.runs import Record
 from styledg.runtime.settings import BelowOne, Count, Precision, Settings, changed, make_method, natural, of_method
-from styledg.training import checkpoints, class_scores, learning, optimisers, segmentation
-from styledg.training.segmentation import Classes, DeepLab, Frames, read_image, read_label
+from styledg.tasks.segmentation import deeplab, frames, scoring
+from styledg.tasks.segmentation.deeplab import DeepLab
+from styledg.tasks.segmentation.frames import Classes, Frames, read_image, read_label
+from styledg.training import checkpoints, class_scores, learning, optimisers
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -169,7 +172,7 @@ class Job(jobs.TrainAndScore):
         )
         # The bank is saved now, so that the folder can restyle without its source.
         with torch.no_grad():
-            bank = for_segmentation.source_bank(segmentation.load(self.folder, device), self.source, device)
+            bank = scoring.source_bank(deeplab.load(self.folder, device), self.source, device)
         banks.save(bank, self.folder, {"checkpoint": record["checkpoint"]}, {"precision": "fp32"})
 
     def batch_rows(self) -> list[list[int]]:
@@ -198,7 +201,7 @@ class Job(jobs.TrainAndScore):
         bar = progress(batches, "training", recipe.iterations, initial=last_saved)
         for iteration, (x, labels) in enumerate(bar, last_saved + 1):
             torch.manual_seed(runs.derived_seed(self.settings["seed"], "iteration", iteration))
-            loss_sum += learner.step(segmentation.in_parts(x, labels, recipe.accumulate), segmentation.pixel_loss)
+            loss_sum += learner.step(deeplab.in_parts(x, labels, recipe.accumulate), deeplab.pixel_loss)
             learner.schedule.step()
             steps = iteration - last_saved
             if iteration % learning.CHECK_EVERY == 0:
@@ -217,14 +220,14 @@ class Job(jobs.TrainAndScore):
         device = devices.pick(args.device)
         precision = devices.precision(self.recipe.precision, device, cpu_may_round=False)
         provenance = {"precision": precision, **devices.provenance(device)}
-        model = segmentation.load(self.folder, device)
+        model = deeplab.load(self.folder, device)
         stages = [MODES[mode] for mode in modes]
         bank = None
         with torch.no_grad(), devices.autocast(device, precision):
             if modes != ["plain"]:
-                extract = partial(for_segmentation.source_bank, model, self.source, device)
+                extract = partial(scoring.source_bank, model, self.source, device)
                 bank = banks.kept(self.folder, extract, False, device, provenance)
-            results = for_segmentation.evaluate(model, self.target, stages, bank, device)
+            results = scoring.evaluate(model, self.target, stages, bank, device)
 
         for mode, (confusion, examples) in zip(modes, results):
             scores = class_scores.segmentation_scores(confusion, self.classes.names)
@@ -341,9 +344,9 @@ def check_training(recipe: Recipe, methods: dict[str, hooks.Method], classes: Cl
     make_learner(trial, hooks.Method(), classes, torch.device("cpu"))
 
 
-def open_source(args: Namespace, classes: Classes) -> segmentation.Checked:
+def open_source(args: Namespace, classes: Classes) -> frames.Checked:
     """The source's pairs. Every class of a user's own list must occur in its labels."""
-    source = segmentation.check(segmentation.find_pairs(args.source, "train"), classes, cache_folder(args.out))
+    source = frames.check(frames.find_pairs(args.source, "train"), classes, cache_folder(args.out))
     absent = [name for index, name in enumerate(classes.names) if index not in source.present]
     if absent and Path(args.classes).is_file():
         fix = f"Number it as the masks do, with lines such as `255 {absent[0]}`, or remove it."
@@ -351,11 +354,11 @@ def open_source(args: Namespace, classes: Classes) -> segmentation.Checked:
     return source
 
 
-def target_pairs(args: Namespace, source: segmentation.Checked) -> tuple[list[segmentation.Pair], list[str]]:
+def target_pairs(args: Namespace, source: frames.Checked) -> tuple[list[frames.Pair], list[str]]:
     """The target's pairs whose image is not a source image too, and a note for the tables if any is left out."""
     if not args.target:
         return [], []
-    pairs = segmentation.find_pairs(args.target, "val")
+    pairs = frames.find_pairs(args.target, "val")
     source_contents = set(source.contents)
     unseen = [pair for pair in pairs if files.file_digest(pair.image) not in source_contents]
     if pairs and not unseen:
@@ -369,7 +372,7 @@ def target_pairs(args: Namespace, source: segmentation.Checked) -> tuple[list[se
 def experiment(args: Namespace) -> list[Job]:
     """Train every method with every seed, score them if there is a target, and return their jobs."""
     preset = chosen_preset(args)
-    classes = segmentation.read_classes(args.classes)
+    classes = frames.read_classes(args.classes)
     defaults = PRESETS[preset]
     changes = weight_files.with_weights(flags.recipe_changes(args), defaults.backbone, defaults.weights)
     recipe = changed(defaults, changes)
@@ -382,7 +385,7 @@ def experiment(args: Namespace) -> list[Job]:
     source = open_source(args, classes)
     pairs, notes = target_pairs(args, source)
     if pairs:
-        target = segmentation.check(pairs, classes, cache_folder(args.out))
+        target = frames.check(pairs, classes, cache_folder(args.out))
         target_name = args.target.resolve().name
         modes = {mode: {"target": target.fingerprint} for mode in ["plain", *args.mode]}
     else:  # the model is trained only to write masks
@@ -439,7 +442,7 @@ def main(args: Namespace) -> None:
         mode = args.mode[0] if args.mode else "plain"
         device = devices.pick(args.device)
         with torch.no_grad():
-            for_segmentation.write_masks(run, args.images, args.masks, MODES[mode], device, args.overwrite)
+            scoring.write_masks(run, args.images, args.masks, MODES[mode], device, args.overwrite)
 
 
 if __name__ == "__main__":

@@ -24,32 +24,25 @@ import torch
 from torch.optim import lr_scheduler
 from tqdm import tqdm
 
-from styledg import datasets, extract_stats, flags, hooks, models, selection
-from styledg.backbones import weight_files
+from styledg import datasets, extract_stats, hooks, models
 from styledg.backbones.timm_families import Dinos, from_hub
-from styledg.data import catalog, shortcuts
-from styledg.data.images import Intensity, Reading, Size, Trim, size_of
-from styledg.data.layouts import Dataset
-from styledg.data.pixel_cache import Fold, ImageCache, SourceData
-from styledg.data.ties import Reason
+from styledg.backbones.weights import weight_files
+from styledg.data.audit import shortcuts
+from styledg.data.audit.grouping import Reason
+from styledg.data.decoding.preprocessing import Intensity, Preprocessing, Size, Trim, size_of
+from styledg.data.folds import Fold, ImageCache, SourceData
+from styledg.data.listing import catalog
+from styledg.data.listing.layouts import Dataset
+from styledg.experiment import flags, selection
 from styledg.hooks import NotNegative, Positive, Share
 from styledg.report import data_page
 from styledg.runtime import devices, files, jobs, runs, served_runs
 from styledg.runtime.errors import UserError, progress, some, warn
 from styledg.runtime.runs import Record, Run, kept_epoch
 from styledg.runtime.settings import BelowOne, Count, Natural, Precision, Settings, changed, make_method, of_method
-from styledg.site.as_source import AddedSite, write_joined_table
-from styledg.training import (
-    adopted,
-    checkpoints,
-    checks,
-    data_checks,
-    learning,
-    optimisers,
-    probe,
-    stage_cache,
-    triplets,
-)
+from styledg.site.sources import adopted
+from styledg.site.sources.added_sites import AddedSite, write_joined_table
+from styledg.training import checkpoints, checks, data_checks, learning, optimisers, probe, stage_cache, triplets
 from styledg.training.class_scores import problems, recall_line
 from styledg.training.labelled import Labelled
 from styledg.training.stage_cache import EMBEDDING
@@ -135,10 +128,10 @@ class Recipe:
         return size_of(vars(self))
 
     @property
-    def reading(self) -> Reading:
+    def reading(self) -> Preprocessing:
         """Until `auto` has been settled on a fold's images, nothing is trimmed."""
         trim = None if self.trim == "auto" else self.trim
-        return Reading(self.intensity, self.resize, None, trim, self.crop_share, self.interpolation)
+        return Preprocessing(self.intensity, self.resize, None, trim, self.crop_share, self.interpolation)
 
     def changed(self: AnyRecipe, changes: Settings) -> AnyRecipe:
         """Return a copy with the changes, or refuse them if the settings do not go together."""

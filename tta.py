@@ -19,7 +19,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from styledg import extract_stats, flags, hooks, models, selection
+from styledg import extract_stats, hooks, models
 from styledg.adapt import banks, cost, hoper, metrics, modes, profiles, protocol, restyling
 from styledg.adapt.banks import MIXED
 from styledg.adapt.engine import Engine
@@ -27,10 +27,11 @@ from styledg.adapt.modes import Mode
 from styledg.adapt.orders import Order
 from styledg.adapt.protocol import Outputs
 from styledg.adapt.views import Views
-from styledg.data.images import Reading, sides, size_of
-from styledg.data.pixel_cache import Fold, ImageCache, fingerprint
-from styledg.data.stores import CachedImage, PixelReader
+from styledg.data.decoding.preprocessing import Preprocessing, sides, size_of
+from styledg.data.folds import Fold, ImageCache, fingerprint
+from styledg.data.pixel_cache import CachedImage, PixelReader
 from styledg.datasets import NO_DOMAIN
+from styledg.experiment import flags, selection
 from styledg.runtime import devices, files, jobs, migrate, migrate_code, runs
 from styledg.runtime.errors import UserError, warn
 from styledg.runtime.runs import Record, Run
@@ -103,7 +104,9 @@ def open_fold(run: Run, cache: ImageCache) -> Fold:
     record = run.record()
     trained = record["settings"]
     relatives = record["data_checks"] is not None  # an earlier release's run keeps its target, as it keeps its split
-    return cache.target(run.test_domain, sources, size_of(trained), Reading.of(trained), trained["split"], relatives)
+    return cache.target(
+        run.test_domain, sources, size_of(trained), Preprocessing.of(trained), trained["split"], relatives
+    )
 
 
 def review_fold(name: str, fold: Fold) -> None:

@@ -18,8 +18,9 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from styledg import flags, mode_tuning, selection, train
-from styledg.data.pixel_cache import SourceData
+from styledg import train
+from styledg.data.folds import SourceData
+from styledg.experiment import flags, mode_tuning, selection
 from styledg.runtime import files, jobs, runs
 from styledg.runtime.errors import UserError, first_line
 from styledg.runtime.runs import RESUME, Record

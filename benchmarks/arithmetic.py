@@ -23,11 +23,11 @@ from sites import BUDGETS, Labeller, scores
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from styledg.site import drift
 from styledg.site.embed import Model
 from styledg.site.evidence import Evidence
 from styledg.site.fit import Fitter, Policy
-from styledg.site.labels import Labels
+from styledg.site.labels.answers import Labels
+from styledg.site.monitor import drift
 from styledg.site.steps import log
 from styledg.training import probe
 

@@ -17,11 +17,11 @@ from new_sites import DATA, MEDICAL, Direction, directions
 from PIL import Image, ImageFilter
 
 from styledg.runtime import files
-from styledg.site import drift
 from styledg.site.embed import embed
 from styledg.site.evidence import Evidence
 from styledg.site.fit import Policy, fit
-from styledg.site.labels import Labels
+from styledg.site.labels.answers import Labels
+from styledg.site.monitor import drift
 
 NEW = 50  # images
 DRAWS = 20

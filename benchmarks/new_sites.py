@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from styledg import extract_stats, selection, train, tta
+from styledg import extract_stats, train, tta
 from styledg.adapt import modes
-from styledg.data.stores import CachedImage
+from styledg.data.pixel_cache import CachedImage
+from styledg.experiment import selection
 from styledg.site.embed import Model, embed, open_cache
 from styledg.site.evidence import Evidence
 from styledg.training import probe

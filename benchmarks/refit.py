@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 
 from styledg.adapt.profiles import Profile
-from styledg.site import rounds
 from styledg.site.evidence import Evidence
 from styledg.site.fit import Fitter, Policy
-from styledg.site.labels import Labels, Sample
+from styledg.site.labels import rounds
+from styledg.site.labels.answers import Labels, Sample
 from styledg.site.verdict import sampler_for
 
 IMAGES = 5000

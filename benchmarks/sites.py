@@ -19,13 +19,14 @@ from new_sites import DATA, MEDICAL, directions
 
 from styledg.adapt.profiles import Profile
 from styledg.runtime import files
-from styledg.site import label_files, rounds, shares
 from styledg.site.evidence import Evidence
 from styledg.site.fit import Fitter, Policy
-from styledg.site.label_files import Entry
-from styledg.site.labels import Labels
-from styledg.site.sample import Draw, Sampler
+from styledg.site.labels import label_files, rounds
+from styledg.site.labels.answers import Labels
+from styledg.site.labels.label_files import Entry
+from styledg.site.labels.sample import Draw, Sampler
 from styledg.site.steps import Rule
+from styledg.site.unlabelled import shares
 
 MEDICAL_DRAWS = 20
 OTHER_DRAWS = 5  # Those sets are larger, and their draws differ less.
@@ -71,7 +72,7 @@ def without_labels(evidence: Evidence, profile: Profile, truth: np.ndarray) -> I
 
     true_shares = torch.tensor(np.bincount(truth, minlength=len(evidence.classes)) / len(truth))
     rules = {"plain": Rule(), "shares": site.rule.then("shares", shares.to_shares(answers.probs, true_shares))}
-    shifted = fitter.teacher.shifted
+    shifted = fitter.corrector.shifted
     rules["mixed"] = site.rule.then("shifted", shifted) if shifted else site.rule
     for step in ("same counts", "smooth", "small classes kept"):
         rules[f"no {step}"] = replace(

@@ -11,7 +11,6 @@ from support import Project, make_dataset
 
 from styledg import (
     backbones,
-    flags,  # noqa: F401 (it brings the modes of a site)
     hooks,
 )
 from styledg.adapt import modes

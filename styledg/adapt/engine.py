@@ -13,7 +13,7 @@ from styledg.adapt.profiles import Profile
 from styledg.adapt.views import Batch, Stored, Views
 from styledg.backbones import resnet
 from styledg.data.batches import Batches, inference_batch_size
-from styledg.data.stores import CachedImage
+from styledg.data.pixel_cache import CachedImage
 from styledg.runtime import devices
 from styledg.runtime.errors import progress
 from styledg.training.stage_cache import Output, StageCache, embedding_of, shared_outputs

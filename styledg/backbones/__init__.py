@@ -7,7 +7,7 @@ from torch import nn
 from styledg.backbones import torchvision_families
 from styledg.backbones.family import RESNETS, Family
 from styledg.backbones.resnet import ResNet
-from styledg.data.images import Size
+from styledg.data.decoding.preprocessing import Size
 
 __all__ = ["FAMILIES", "Family"]
 

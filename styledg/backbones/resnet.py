@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from styledg.backbones import winograd
 from styledg.backbones.family import RESNETS, Family
 from styledg.backbones.onednn import FUSED_CONVS, FusedConv, suits_onednn
-from styledg.backbones.weight_files import fetch_weights, load_strictly
-from styledg.data.images import Size
+from styledg.backbones.weights.weight_files import fetch_weights, load_strictly
+from styledg.data.decoding.preprocessing import Size
 from styledg.hooks import STAGE_MODULES, STEM
 
 

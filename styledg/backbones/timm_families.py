@@ -12,10 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from styledg.backbones import dinov2, hub, onednn, weight_files
+from styledg.backbones import dinov2, onednn
 from styledg.backbones.family import RESNETS, Family
-from styledg.backbones.weight_files import OWN_POOLING, OWN_WEIGHTS, refuse_transformers, why_unavailable
-from styledg.data.images import Size, sides
+from styledg.backbones.weights import hub, weight_files
+from styledg.backbones.weights.weight_files import OWN_POOLING, OWN_WEIGHTS, refuse_transformers, why_unavailable
+from styledg.data.decoding.preprocessing import Size, sides
 from styledg.hooks import STEM
 from styledg.runtime import migrate
 from styledg.runtime.errors import UserError, first_line

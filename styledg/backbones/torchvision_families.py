@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from styledg.backbones.family import Family
-from styledg.backbones.weight_files import OWN_WEIGHTS, fetch_weights, load_strictly
-from styledg.data.images import Size, sides
+from styledg.backbones.weights.weight_files import OWN_WEIGHTS, fetch_weights, load_strictly
+from styledg.data.decoding.preprocessing import Size, sides
 from styledg.hooks import STEM
 from styledg.runtime.errors import UserError, first_line
 

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from styledg.data.images import Size, sides
-from styledg.data.stores import CachedImage, PixelReader, image_bytes
+from styledg.data.decoding.preprocessing import Size, sides
+from styledg.data.pixel_cache import CachedImage, PixelReader, image_bytes
 from styledg.runtime import devices
 
 Item = TypeVar("Item")

@@ -1,248 +1,163 @@
-"""A data set's images, decoded once into stores that every fold, seed and stage shares, and split into folds."""
+"""A store: one domain's images, decoded at one size, on disk.
 
+It has four files: the pixels (.uint8), small copies for finding twins (.small), grey copies for finding overlaps and
+marks (.grey), and an index (.json). Each has a row for every file of the domain, readable or not.
+"""
+
+import hashlib
+import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
-from styledg import datasets
-from styledg.data import stores, tie_search
-from styledg.data.images import Reading, Size, extras
-from styledg.data.layouts import PARTS, Dataset
-from styledg.data.stores import DECODER, CachedImage
-from styledg.data.ties import Grouping, Tie
+import numpy as np
+
+from styledg.data.audit.overlaps import SIDE as GREY
+from styledg.data.decoding.images import Given, UnreadableImage, pixel_count
+from styledg.data.decoding.preprocessing import Preprocessing, Size, sides
 from styledg.runtime import files
-from styledg.runtime.errors import UserError, some, warn
+from styledg.runtime.errors import UserError, progress
 
-Parts = Mapping[str, str] | None  # by path: train or val
+Result = TypeVar("Result")
+
+DECODE_CHUNK = 64  # images in memory at once
+SMALL = 64  # the side of the small copies
+DECODER = 3  # This goes up when a file would give other pixels than it did.
+LARGE_IMAGE = 8_000_000  # pixels
 
 
-LoadedDomain = tuple[list[CachedImage], dict[str, str]]  # the readable images, and by path why the others are not
-
-
-@dataclass(frozen=True)
-class SourceData:
-    """All that training and extraction may see of a fold."""
-
-    domains: list[str]
-    classes: list[str]
-    train: list[CachedImage]
-    val: list[CachedImage]
-    split: str
-    skipped: dict[str, str]  # by path, why an image cannot be read
-    notes: list[str]  # on the split
-    readable: list[CachedImage]  # every image of the sources in its order, also those that are in neither part
-    grouping: Grouping  # without any ties, where the split is a stored one or the papers'
-
-    def as_stored(self, train_files: Sequence[str], val_files: Sequence[str]) -> "SourceData":
-        """These images in a finished run's split. One that the run does not list stays where it is now."""
-        parts = {image.path: "train" for image in self.train} | {image.path: "val" for image in self.val}
-        parts |= dict.fromkeys(train_files, "train") | dict.fromkeys(val_files, "val")
-        train = [image for image in self.readable if parts.get(image.path) == "train"]
-        val = [image for image in self.readable if parts.get(image.path) == "val"]
-        return replace(self, train=train, val=val)
-
-    def split_again(self, more_ties: Iterable[Tie]) -> "SourceData":
-        """The grouped split, with further ties."""
-        grouping = self.grouping.with_ties(more_ties)
-        strata = {image.path: (image.domain, image.label) for image in self.readable}
-        validation = datasets.grouped_validation(strata, grouping.group_of, small_first=True)
-        train = [image for image in self.readable if image.path not in validation]
-        val = [image for image in self.readable if image.path in validation]
-        data = replace(self, train=train, val=val, grouping=grouping)
-        _check_enough_to_train(data)
-        return data
-
-    def fingerprint(self) -> dict[str, str]:
-        return {"training images": fingerprint(self.train), "validation images": fingerprint(self.val)}
+class CachedImage(NamedTuple):
+    path: str
+    label: str
+    domain: str
+    content: str  # the digest of the file's bytes
+    store: str  # the cache file that holds the pixels
+    row: int  # the image's place in that file
+    picture: str  # the digest of the pixels
+    full_size: tuple[int, int]  # the width and height before resizing
 
     @property
-    def by_domain(self) -> dict[str, list[CachedImage]]:
-        """The training images of each domain."""
-        return {name: [image for image in self.train if image.domain == name] for name in self.domains}
-
-
-@dataclass(frozen=True)
-class Fold:
-    """The sources, and the held-out domain that goes with them."""
-
-    sources: SourceData
-    target: list[CachedImage]  # the images that are scored
-    skipped: dict[str, str]  # by path, why a target image cannot be read
-    left_out: list[str]  # the target's paths of which the sources have a copy, a near copy or the group
+    def cache(self) -> Path:
+        """The folder of the whole cache."""
+        return Path(self.store).parent.parent
 
     @property
-    def unseen_classes(self) -> list[str]:
-        target_classes = {image.label for image in self.target}
-        return datasets.class_list(target_classes - set(self.sources.classes))
+    def preparation(self) -> str:
+        """The size that the image was brought to, as its store's folder names it, such as 224px."""
+        return Path(self.store).parent.name.rpartition("-")[0]
 
 
-def fingerprint(images: Sequence[CachedImage]) -> str:
-    """Identify images by content, names and labels, but not by the data set's place or its files' dates."""
-    identities = [(image.path, image.label, image.domain, image.content) for image in images]
-    return f"{len(images)} files, {files.digest(identities)}"
+class Decoded(NamedTuple):
+    rows: dict[str, np.ndarray]  # by the suffix of the store's file
+    full_size: tuple[int, int]
 
 
-def cache_folder(out: Path) -> Path:
-    return Path(os.environ.get("STYLEDG_CACHE") or out / ".cache").absolute()
+def digest_of(pixels: np.ndarray) -> str:
+    return hashlib.sha256(pixels.tobytes()).hexdigest()[:16]
 
 
-class ImageCache:
-    """A data set's decoded images, by domain and by fold."""
+def image_bytes(size: Size) -> int:
+    return 3 * math.prod(sides(size))
 
-    def __init__(self, dataset: Dataset, folder: Path, exclude: Sequence[str] = ()) -> None:
-        """Each `exclude` gets stores of its own, or it would replace those that a running job reads."""
-        self.dataset = dataset
-        self.folder = folder
-        self.exclude = sorted(set(exclude))
-        self.ranges: dict[str, str] = {}  # by domain, the range that its deep pixels show
-        self._loaded: dict[tuple[str, Size, Reading], LoadedDomain] = {}
 
-    def domain(self, name: str, size: Size, reading: Reading) -> LoadedDomain:
-        """Return the readable images of a domain, and why each of the others was skipped."""
-        key = (name, size, reading)
-        if key not in self._loaded:
-            readable, skipped = self._load(name, size, reading)
-            self._report_skipped(name, readable, skipped)
-            self._loaded[key] = (readable, skipped)
-        return self._loaded[key]
+def row_bytes(size: Size) -> dict[str, int]:
+    """By the suffix of the store's file."""
+    return {".uint8": image_bytes(size), ".small": image_bytes(SMALL), ".grey": GREY**2}
 
-    def sources(
-        self,
-        test_domain: str,
-        size: Size,
-        split: str,
-        reading: Reading,
-        only: Sequence[str] = (),
-        stored: Parts = None,
-        relatives: bool = True,
-    ) -> SourceData:
-        """Load and split the domains other than `test_domain`, or those in `only`.
 
-        `stored` gives the paths' parts in a finished run, which keeps its split whatever the rules are now. Without
-        `relatives`, only the named groups and copies are kept whole.
-        """
-        images = []
-        skipped = {}
-        for name in only or self.dataset.sources(test_domain):
-            readable, unreadable = self.domain(name, size, reading)
-            images += readable
-            skipped.update(unreadable)
-        grouping = Grouping({image.path: image.label for image in images})
-        if stored is None:
-            if not datasets.is_published(self.dataset, split) or self.dataset.honours_parts(split):
-                search = tie_search.among_sources if relatives else tie_search.groups_and_copies
-                grouping = grouping.with_ties(search(self.dataset, images))
-            split, parts, notes = datasets.divide(self.dataset, images, split, grouping)
-        else:
-            parts = self._restore_parts(images, stored)
-            notes = []
-        train = [image for image in images if parts[image.path] == "train"]
-        val = [image for image in images if parts[image.path] == "val"]
-        domains = list(dict.fromkeys(image.domain for image in train))
-        classes = datasets.class_list(image.label for image in train + val)
-        data = SourceData(domains, classes, train, val, split, skipped, notes, images, grouping)
-        _check_enough_to_train(data)
-        return data
+def decode_files(images: Sequence[Given], size: Size, reading: Preprocessing) -> Iterator[Decoded | str]:
+    def decode(source: Given) -> Decoded:
+        picture = reading.picture(source)
+        rows = {
+            ".uint8": reading.square(picture, size),
+            ".small": Preprocessing().square(picture, SMALL),
+            ".grey": Preprocessing().square(picture.convert("L"), GREY),
+        }
+        return Decoded(rows, picture.size)
 
-    def target(
-        self, name: str, sources: SourceData, size: Size, reading: Reading, split: str, relatives: bool = True
-    ) -> Fold:
-        """Load the held-out domain. Outside the papers' protocol, images that are tied to a source's are left out."""
-        images, skipped = self.domain(name, size, reading)
-        left_out = []
-        if not datasets.is_published(self.dataset, split):
-            source_images = sources.train + sources.val
-            search = tie_search.across_domains if relatives else tie_search.groups_and_copies
-            ties = search(self.dataset, source_images + images)
-            source_paths = [image.path for image in source_images]
-            target_paths = [image.path for image in images]
-            left_out = datasets.tied_to(source_paths, target_paths, ties)
-        unscored = set(left_out)
-        scored = [image for image in images if image.path not in unscored]
-        return Fold(sources, scored, skipped, left_out)
+    return in_threads(decode, images, size)
 
-    def _restore_parts(self, images: Sequence[CachedImage], stored: Mapping[str, str]) -> dict[str, str]:
-        """A path that the run did not store is for training, unless the user's own split holds it back."""
-        parts = {image.path: "train" for image in images}
-        for path, part in self.dataset.parts.items():
-            if part != "train":
-                parts[path] = "test"
-        parts.update(stored)
-        return parts
 
-    def _report_skipped(self, name: str, readable: Sequence[CachedImage], skipped: Mapping[str, str]) -> None:
-        """Warn of unreadable images, and stop if a class has no others."""
-        if skipped:
-            reasons = [f"{path} ({reason})" for path, reason in skipped.items()]
-            warn(f"skipped {len(skipped)} of the images in {name}: {some(reasons, 20)}")
-        samples = self.dataset.domains[name]
-        lost_classes = {sample.label for sample in samples} - {image.label for image in readable}
-        if lost_classes:
-            label = min(lost_classes)
-            what = f"the class {label} in {name}" if readable else name
-            example = next(sample.path for sample in samples if sample.label == label)
-            raise UserError(
-                f"no image of {what} can be read, such as {example} ({skipped[example]}).\n"
-                "Mend or replace those files, or leave them out with --exclude."
-            )
+def in_threads(read: Callable[[Given], Result], images: Sequence[Given], size: Size) -> Iterator[Result | str]:
+    """Yield in order what `read` gives for each image, or the reason why it cannot be read."""
 
-    def _load(self, name: str, size: Size, reading: Reading) -> LoadedDomain:
-        reading = self._with_training_range(name, size, reading)
-        samples = self.dataset.domains[name]
-        paths = [self.dataset.root / sample.path for sample in samples]
-        store = self._store_path(name, paths, size, reading)
-        with files.locked(store.parent):
-            index = stores.read_index(store, len(paths), size)
-            if "entries" not in index:
-                for outdated in store.parent.glob("[!.]*"):  # all but the lock
-                    outdated.unlink()
-                needed_bytes = len(paths) * sum(stores.row_bytes(size).values())
-                files.need_room(self.folder, needed_bytes, f"the images of {name}")
-                index = stores.fill(store, paths, size, reading.for_images(paths, name), name)
-        if index["range"]:
-            self.ranges[name] = index["range"]
-            print(f"The deep pixels of {name} are read as with --intensity {index['range']}")
-        readable = []
-        skipped = {}
-        for row, (sample, entry) in enumerate(zip(samples, index["entries"])):
-            if isinstance(entry, str):
-                skipped[sample.path] = entry
+    def decode(source: Given) -> Result | str:
+        try:
+            return read(source)
+        except UnreadableImage as reason:
+            return str(reason)
+
+    def decode_unless_large(source: Given) -> Result | str | None:
+        if isinstance(source, Path) and pixel_count(source) > LARGE_IMAGE:
+            return None
+        return decode(source)
+
+    chunk_size = max(1, min(DECODE_CHUNK, LARGE_IMAGE // math.prod(sides(size))))
+    threads = min(8, os.cpu_count() or 1)
+    with ThreadPoolExecutor(threads) as pool:
+        for start in range(0, len(images), chunk_size):
+            chunk = images[start : start + chunk_size]
+            for source, decoded in zip(chunk, pool.map(decode_unless_large, chunk)):
+                # Large images wait for this thread, so that memory does not grow with the threads.
+                yield decode(source) if decoded is None else decoded
+
+
+def read_index(store: Path, count: int, size: Size) -> dict[str, Any]:
+    """Return a store's index. It is empty if any of the store's files is missing or damaged."""
+    with suppress(UserError, FileNotFoundError):
+        if all(store.with_suffix(suffix).stat().st_size == count * each for suffix, each in row_bytes(size).items()):
+            return files.read_json(store.with_suffix(".json"))
+    return {}
+
+
+def fill(store: Path, paths: Sequence[Path], size: Size, reading: Preprocessing, name: str) -> dict[str, Any]:
+    """Write a store, and return its index.
+
+    The index has an entry for each file: the digests of its bytes and of its pixels and its full size, or else why it
+    cannot be read.
+    """
+    entries: list[list[Any] | str] = []
+    decoded_images = progress(decode_files(paths, size, reading), f"decoding {name}", len(paths))
+    with ExitStack() as stack:
+        opened = {suffix: stack.enter_context(files.atomic(store.with_suffix(suffix))) for suffix in row_bytes(size)}
+        for path, decoded in zip(paths, decoded_images):
+            if isinstance(decoded, str):  # An unreadable file keeps its row, filled with zeros.
+                for suffix, count in row_bytes(size).items():
+                    opened[suffix].write(bytes(count))
+                entries.append(decoded)
             else:
-                content, picture, (width, height) = entry
-                readable.append(
-                    CachedImage(sample.path, sample.label, name, content, str(store), row, picture, (width, height))
-                )
-        return readable, skipped
-
-    def _with_training_range(self, name: str, size: Size, reading: Reading) -> Reading:
-        """One site has one range, so its val and test parts are read with that of its train part."""
-        training_parts = [part for part in self.dataset.domains if PARTS.get(part.lower()) == "train"]
-        if not self.dataset.domains_are_parts or not training_parts or name == training_parts[0]:
-            return reading
-        self.domain(training_parts[0], size, reading)  # Loading it finds its range.
-        return replace(reading, found=self.ranges.get(training_parts[0], reading.found))
-
-    def _store_path(self, name: str, paths: Sequence[Path], size: Size, reading: Reading) -> Path:
-        """The folder's name follows what is read and how. The file's name follows the files' state and the decoders."""
-        preparation = f"{size}px" if isinstance(size, int) else f"{size[0]}x{size[1]}px"
-        origin = (self.dataset.manifest or self.dataset.root).resolve()
-        folder_digest = files.digest([str(origin), name, *self.exclude, asdict(reading)])
-        stamps = []
-        for sample, path in zip(self.dataset.domains[name], paths):
-            stamp = files.stamp(path) if path.exists() else False
-            stamps.append((sample.path, stamp))
-        file_digest = files.digest([stamps, extras(), DECODER])
-        return self.folder / f"{preparation}-{folder_digest}" / f"{file_digest}.uint8"
+                for suffix, row in decoded.rows.items():
+                    opened[suffix].write(row)
+                entries.append([files.file_digest(path), digest_of(decoded.rows[".uint8"]), decoded.full_size])
+    index = {"entries": entries, "range": reading.found}
+    files.write_json(store.with_suffix(".json"), index)
+    return index
 
 
-def _check_enough_to_train(data: SourceData) -> None:
-    is_unlabelled = data.classes == [""]
-    has_enough_classes = len(data.classes) >= 2 or is_unlabelled
-    if has_enough_classes and len(data.train) >= 2 and data.val:
-        return
-    unit = "groups or distinct images" if data.split == "grouped" else "images"
-    raise UserError(
-        f"the source domains ({', '.join(data.domains)}) give {len(data.classes)} classes, {len(data.train)} training "
-        f"and {len(data.val)} validation images. Add images: at least two classes, and two {unit} in each."
-    )
+class PixelReader:
+    """Reads rows of the memory-mapped cache, so that a data set need not fit in memory."""
+
+    def __init__(self, images: Sequence[CachedImage], size: Size, suffix: str = ".uint8") -> None:
+        self.images = images
+        self.suffix = suffix
+        self.shape = sides(size) if suffix == ".grey" else (*sides(size), 3)
+
+    def __call__(self, indices: Sequence[int]) -> np.ndarray:
+        """Return the images at these indices as (B, H, W, 3) uint8, or the grey copies as (B, H, W)."""
+        images = [self.images[index] for index in indices]
+        # The stores are mapped for this call alone, or every page that was ever read would count as memory.
+        mapped = {}
+        for store in {image.store for image in images}:
+            mapped[store] = np.memmap(Path(store).with_suffix(self.suffix), np.uint8, "r").reshape(-1, *self.shape)
+        return np.stack([mapped[image.store][image.row] for image in images])
+
+
+def small_copies(images: Sequence[CachedImage]) -> PixelReader:
+    return PixelReader(images, SMALL, ".small")
+
+
+def grey_copies(images: Sequence[CachedImage]) -> PixelReader:
+    return PixelReader(images, GREY, ".grey")

@@ -11,10 +11,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from styledg.data import faults, images
-from styledg.data.deep_pixels import Deep, parse_range
-from styledg.data.images import Given, Reading, Size
-from styledg.data.stores import digest_of, in_threads
+from styledg.data.decoding import faults, images
+from styledg.data.decoding.deep_pixels import Deep, parse_range
+from styledg.data.decoding.images import Given
+from styledg.data.decoding.preprocessing import Preprocessing, Size
+from styledg.data.pixel_cache import digest_of, in_threads
 from styledg.runtime import files
 from styledg.runtime.errors import UserError, progress, some
 
@@ -51,7 +52,7 @@ def _pixel_id(image: Image.Image | Deep, picture: Image.Image) -> str:
     return f"px{digest_of(values)[:12]}{values.shape[1] % 256:02x}"
 
 
-def _span(image: Image.Image | Deep, reading: Reading) -> tuple[float, float]:
+def _span(image: Image.Image | Deep, reading: Preprocessing) -> tuple[float, float]:
     if not isinstance(image, Deep) or image.scale or not reading.found_range:
         return math.nan, math.nan
     black, white = parse_range(reading.found_range)
@@ -69,7 +70,9 @@ def _is_noise(picture: Image.Image) -> bool:
 class Stream:
     """Unlabelled images, shuffled, decoded batch by batch."""
 
-    def __init__(self, images: Sequence[Given], names: Sequence[str], size: Size, reading: Reading, seed: int) -> None:
+    def __init__(
+        self, images: Sequence[Given], names: Sequence[str], size: Size, reading: Preprocessing, seed: int
+    ) -> None:
         if len(images) == 0:
             raise UserError("there are no images. Pass a list of paths, PIL images, arrays or tensors.")
         self.images = [Path(image) if isinstance(image, str | os.PathLike) else image for image in images]

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 import pandas as pd
 
-from styledg.data import catalog
+from styledg.data.listing import catalog
 from styledg.runtime import runs
 from styledg.runtime.errors import some
 from styledg.runtime.runs import Run, TrainRecord

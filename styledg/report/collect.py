@@ -9,7 +9,7 @@ import pandas as pd
 
 from styledg import hooks
 from styledg.adapt import modes
-from styledg.data import catalog
+from styledg.data.listing import catalog
 from styledg.report.caveats import find_caveats
 from styledg.runtime import files, migrate, runs
 from styledg.runtime.errors import some

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from PIL import ImageDraw
 
-from styledg.data.images import Reading, UnreadableImage
-from styledg.data.layouts import Dataset
-from styledg.data.ties import Reason
+from styledg.data.audit.grouping import Reason
+from styledg.data.decoding.images import UnreadableImage
+from styledg.data.decoding.preprocessing import Preprocessing
+from styledg.data.listing.layouts import Dataset
 from styledg.report import render
 from styledg.report.render import Picture, Table
 from styledg.runtime import files
@@ -143,7 +144,7 @@ def _counts_table(checks: Record, classes: list[str]) -> Table:
 class _Pictures:
     def __init__(self, dataset: Dataset, record: TrainRecord) -> None:
         self.root = dataset.root
-        self.reading = Reading.of(record["settings"])
+        self.reading = Preprocessing.of(record["settings"])
         self.labels = {}
         self.paths: dict[tuple[str, str], list[str]] = defaultdict(list)  # by site and class, shuffled
         used = {*record["train_files"], *record["val_files"]}

@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from styledg.data.batches import in_turns
-from styledg.data.images import Reading
+from styledg.data.decoding.preprocessing import Preprocessing
 from styledg.report.collect import Results
 from styledg.report.render import Cell, Number, Picture, Table, picture
 from styledg.runtime import files
@@ -172,7 +172,7 @@ def _pictures(results: Results, answers: pd.DataFrame, caption: str) -> list[Pic
         record = results.trained[answer["run"]]
         data = Path(record["data_folder"])
         root = data.parent if data.is_file() else data  # The paths in a table start from its folder.
-        pictures.append(picture(root, answer["path"], caption.format_map(answer), Reading.of(record["settings"])))
+        pictures.append(picture(root, answer["path"], caption.format_map(answer), Preprocessing.of(record["settings"])))
     return pictures
 
 

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 import jinja2
 from PIL import Image
 
-from styledg.data.images import Reading, UnreadableImage
+from styledg.data.decoding.images import UnreadableImage
+from styledg.data.decoding.preprocessing import Preprocessing
 from styledg.runtime import files
 
 LATEX_SPECIALS = {
@@ -212,7 +213,7 @@ def _embedded_png(path: Path) -> str:
     return _data_url(path.read_bytes(), "png")
 
 
-def picture(root: Path, path: str, caption: str, reading: Reading) -> Picture:
+def picture(root: Path, path: str, caption: str, reading: Preprocessing) -> Picture:
     """Make a thumbnail that a page can hold within itself."""
     try:
         image = reading.picture(root / path)

@@ -17,7 +17,7 @@ from statsmodels.regression.mixed_linear_model import MixedLM, VCSpec
 from statsmodels.stats.multitest import multipletests
 
 from styledg.adapt.modes import ELEVEN
-from styledg.data import table_files
+from styledg.data.listing import table_files
 from styledg.runtime.errors import UserError
 from styledg.runtime.runs import Record
 

@@ -46,7 +46,7 @@ RUNNING_BANK = {"moving_average": {"momentum": 0.9, "warm_up": 100}}
 # A job's kind is told by a setting that only that kind has.
 LACKING_BY_TELLTALE: dict[str, Record] = {"image_size": CLASSIFIER, "output_stride": SEGMENTER, "estimator": BANK}
 
-WHOLE_RANGE = "whole"  # a value of Reading.found: releases read data of over 12 bits from 0 to 65,535
+WHOLE_RANGE = "whole"  # a value of Preprocessing.found: releases read data of over 12 bits from 0 to 65,535
 WITHOUT_STAGES = "stages=false"  # among a network's arguments
 UNCUT_KINDS = "Beit", "Eva", "SwinTransformerV2"  # timm's classes that had no stages in releases
 UNCUT_NAMES = "eva|beit|swinv2|dinov3|rope|vit_pe_"  # parts of the names that can build them

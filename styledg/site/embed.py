@@ -16,17 +16,19 @@ from styledg.adapt.engine import Engine
 from styledg.adapt.profiles import Profile
 from styledg.adapt.protocol import Method, Outputs
 from styledg.adapt.views import Batch, Restyling, Views
-from styledg.data import deep_pixels, faults, fingerprints
-from styledg.data.images import Given, Reading
+from styledg.data.audit import fingerprints
+from styledg.data.decoding import deep_pixels, faults
+from styledg.data.decoding.images import Given
+from styledg.data.decoding.preprocessing import Preprocessing
 from styledg.data.streams import Stream
 from styledg.runtime import devices, files, runs
 from styledg.runtime.errors import UserError, warn
 from styledg.site import embedding_cache
-from styledg.site.auto import AfterMode, SiteMode
 from styledg.site.embedding_cache import EmbeddingCache
 from styledg.site.evidence import Evidence
-from styledg.site.familiarity import likeness, likeness_of_batch
 from styledg.site.looking import BLENDED, DISTANCE_STAGE, LookAt, look
+from styledg.site.monitor.familiarity import likeness, likeness_of_batch
+from styledg.site.unlabelled.auto import AfterMode, SiteMode
 from styledg.training.stage_cache import EMBEDDING, Output, embedding_of
 
 FEW = 20  # images, which cannot show their site's range of deep pixels
@@ -39,7 +41,7 @@ class Model:
     run: Path
     engine: Engine
     mode: modes.Mode
-    reading: Reading
+    reading: Preprocessing
 
     @staticmethod
     def open(run: Path, mode: modes.Mode, device: str | None = None, precision: str = "auto") -> "Model":

@@ -21,7 +21,7 @@ from styledg.adapt.engine import Engine
 from styledg.adapt.views import Stored, Views
 from styledg.data import batches
 from styledg.data import views as image_views
-from styledg.data.stores import digest_of
+from styledg.data.pixel_cache import digest_of
 from styledg.hooks import STEM
 from styledg.runtime import code_versions, files
 from styledg.runtime.errors import UserError, first_line, warn

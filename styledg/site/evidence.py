@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from styledg.data.images import Reading
+from styledg.data.decoding.preprocessing import Preprocessing
 from styledg.runtime import files
 
 # By name, a row for each image. The values are tensors, or OnDisk for the embeddings of a whole site.
@@ -75,7 +75,7 @@ class Evidence:
     groups: Mapping[str, str] = field(default_factory=dict)  # by name; an image without one is a group of its own
     positions: list[int] = field(default_factory=list)  # each row's place among the images as they were given
     unreadable: Mapping[str, str] = field(default_factory=dict)  # by name, why an image has no row
-    reading: Reading = Reading()
+    reading: Preprocessing = Preprocessing()
     precision: str = "fp32"  # in which the network ran
 
     def __len__(self) -> int:

@@ -12,17 +12,19 @@ from torch import Tensor
 from styledg.adapt.profiles import Profile
 from styledg.runtime.errors import UserError, some
 from styledg.runtime.runs import Record
-from styledg.site import drift, error_bound, sensitivity, shares
-from styledg.site.auto import Auto, SiteMode
 from styledg.site.evidence import Evidence
-from styledg.site.familiarity import familiarity
 from styledg.site.fitted import DIM, NEVER, Site
-from styledg.site.labels import LACKING, Labels
-from styledg.site.measure import measure
-from styledg.site.second_reading import has_collapsed
-from styledg.site.sensitivity import OperatingPoint
+from styledg.site.labels import error_bound, sensitivity
+from styledg.site.labels.answers import LACKING, Labels
+from styledg.site.labels.corrector import Corrector
+from styledg.site.labels.measure import measure
+from styledg.site.labels.sensitivity import OperatingPoint
+from styledg.site.monitor import drift
+from styledg.site.monitor.familiarity import familiarity
 from styledg.site.steps import Rule
-from styledg.site.teaching import Teacher
+from styledg.site.unlabelled import shares
+from styledg.site.unlabelled.auto import Auto, SiteMode
+from styledg.site.unlabelled.second_reading import has_collapsed
 
 # A site's boundary is in doubt from these shares of its images on.
 UNLIKE_SHARE = 0.15  # are unlike the sources in content
@@ -68,7 +70,7 @@ class Fitter:
         self.policy = policy
         adaptation = policy.mode.adapt(evidence.start, evidence.arrays, profile)
         known_shares = shares.resolve(policy.mode.class_shares, evidence.classes, profile)
-        self.teacher = Teacher(evidence, profile, adaptation.rule, known_shares)
+        self.corrector = Corrector(evidence, profile, adaptation.rule, known_shares)
         familiar = familiarity(evidence.arrays, profile)
         self.unlike_share = familiar.unlike_share
         self.unlabelled = Site(
@@ -89,7 +91,7 @@ class Fitter:
         classes = labels.numbers(evidence.classes)
         site = replace(
             self.unlabelled,
-            rule=self.teacher.taught(classes)[0],
+            rule=self.corrector.taught(classes)[0],
             of_groups=bool(evidence.groups and (policy.max_error or policy.sensitivity)),
             taught_by=evidence.arrays["fingerprint"][list(classes), 0],
         )
@@ -98,7 +100,7 @@ class Fitter:
         judged = [row for row in labels.sample.rows if row in classes]
         if not judged and len(set(classes.values()) - {LACKING}) < 2:
             site = replace(site, second_reading=self._second_reading())
-        held_out = evidence.mean_by_group(self.teacher.cross_validated(classes, judged))
+        held_out = evidence.mean_by_group(self.corrector.cross_validated(classes, judged))
 
         judging_site = site
         if policy.sensitivity:
@@ -109,7 +111,7 @@ class Fitter:
         if policy.reject is not None:
             site = replace(site, review_above=_limit_for_share(site, evidence, policy.reject))
         if policy.max_error:
-            site = error_bound.certified(site, self.teacher, labels, policy.max_error, policy.confidence)
+            site = error_bound.certified(site, self.corrector, labels, policy.max_error, policy.confidence)
         if site.certificate and site.certificate["accepted"]:  # its rule has learnt from the first labels alone
             held_out = evidence.mean_by_group(site.rule(evidence.arrays))
             judged = [row for row in labels.sample.rows[site.certificate["fitted"] :] if row in classes]
@@ -128,12 +130,12 @@ class Fitter:
         policy = self.policy
         if policy.mode.class_shares is not None or policy.reject is not None or policy.max_error:
             return None
-        collapsed = has_collapsed(self.teacher.probs.argmax(1), len(self.evidence.classes), self.profile)
+        collapsed = has_collapsed(self.corrector.probs.argmax(1), len(self.evidence.classes), self.profile)
         arrays = self.evidence.arrays
         is_far = "far" in arrays and float(arrays["far"].float().mean()) > FAR_SHARE
-        if not (collapsed or is_far or self.unlike_share > UNLIKE_SHARE) or self.teacher.shifted is None:
+        if not (collapsed or is_far or self.unlike_share > UNLIKE_SHARE) or self.corrector.shifted is None:
             return None
-        return self.teacher.rule.then("shifted", self.teacher.shifted)
+        return self.corrector.rule.then("shifted", self.corrector.shifted)
 
     def _operating_point(
         self, site: Site, held_out: Tensor, judged: Sequence[int], classes: Mapping[int, int]

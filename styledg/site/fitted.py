@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from styledg.data.images import Reading
+from styledg.data.decoding.preprocessing import Preprocessing
 from styledg.runtime.errors import UserError
 from styledg.runtime.runs import Record
 from styledg.site.evidence import Arrays, Evidence
@@ -61,7 +61,7 @@ class Answers:
 class Site:
     rule: Rule
     mode: str = "plain"  # whose evidence the rule reads
-    reading: Reading = Reading()
+    reading: Preprocessing = Preprocessing()
 
     # What is predicted.
     favoured: tuple[int, float] | None = None  # a class, and the probability from which it is named

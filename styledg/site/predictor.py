@@ -10,23 +10,25 @@ import numpy as np
 from PIL import Image
 
 from styledg.adapt import modes
-from styledg.data import table_files
-from styledg.data.image_lists import new_images
-from styledg.data.images import Given
+from styledg.data.decoding.images import Given
+from styledg.data.listing import table_files
+from styledg.data.listing.image_lists import new_images
 from styledg.runtime.errors import UserError, warn
 from styledg.runtime.runs import Record
-from styledg.site import explain, label_files, rounds, site_files
+from styledg.site import site_files
 from styledg.site.embed import Model, embed
 from styledg.site.evidence import Evidence
-from styledg.site.explain import Explanation
 from styledg.site.fit import Fitter, Policy
 from styledg.site.fitted import Site
-from styledg.site.label_words import meaning
-from styledg.site.labels import OTHER, Labels, Sample, for_whole_groups
-from styledg.site.opening import open_run
-from styledg.site.prediction_files import rows_of
-from styledg.site.sample import SAMPLE_SIZE, Sampler
-from styledg.site.shares import Shares
+from styledg.site.labels import label_files, rounds
+from styledg.site.labels.answers import OTHER, Labels, Sample, for_whole_groups
+from styledg.site.labels.label_words import meaning
+from styledg.site.labels.sample import SAMPLE_SIZE, Sampler
+from styledg.site.monitor import explain
+from styledg.site.monitor.explain import Explanation
+from styledg.site.output.prediction_files import rows_of
+from styledg.site.site_files import open_run
+from styledg.site.unlabelled.shares import Shares
 from styledg.site.verdict import Verdict, assess, sampler_for
 
 Images: TypeAlias = Given | Iterable[Given]  # one, several, a folder, or a table of paths and groups

@@ -1,11 +1,14 @@
 """The file that keeps a fitted site, and the run that it belongs to."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
-from styledg.data.images import Reading
-from styledg.runtime import files, migrate_site, served_runs
+from styledg.adapt import modes
+from styledg.data.decoding.preprocessing import Intensity, Preprocessing
+from styledg.runtime import files, migrate_site, runs, served_runs
 from styledg.runtime.errors import UserError
+from styledg.runtime.settings import checked
+from styledg.site.embed import Model
 from styledg.site.fitted import Site
 from styledg.site.steps import STEPS, Rule
 
@@ -27,7 +30,7 @@ def load(path: Path, run: Path) -> tuple[Site, Path]:
     folder = served_runs.find(run, content["run"])
     if folder is None:
         raise UserError(f"{path} was fitted with another run, bank or profile than {run}. Pass that, or fit it again.")
-    fields = content["site"] | {"reading": Reading(**content["site"]["reading"])}
+    fields = content["site"] | {"reading": Preprocessing(**content["site"]["reading"])}
     for name in RULES:
         if fields.get(name):
             unknown = {step["kind"] for step in fields[name]["steps"].values()} - STEPS.keys()
@@ -37,3 +40,26 @@ def load(path: Path, run: Path) -> tuple[Site, Path]:
                 )
             fields[name] = Rule.from_saved(fields[name])
     return Site(**fields), folder
+
+
+def open_run(
+    run: Path,
+    mode: modes.Mode,
+    site_file: Path | None = None,
+    device: str | None = None,
+    intensity: str | None = None,
+    precision: str = "auto",
+) -> tuple[Model, Site | None]:
+    """A site file brings its own mode, and its own way to read deep pixels unless `intensity` says otherwise."""
+    runs.need_model(run)
+    site = None
+    if site_file:
+        site, run = load(site_file, run)
+        mode = modes.parse(site.mode)
+    model = Model.open(run, mode, device, precision)
+    reading = site.reading if site else model.reading
+    if intensity:
+        reading = replace(reading, intensity=checked("intensity", intensity, Intensity, "the images"))
+    if site:
+        site = replace(site, reading=reading, served_otherwise=model.engine.precision != site.precision)
+    return replace(model, reading=reading), site

@@ -8,18 +8,18 @@ from enum import Enum
 import torch
 
 from styledg.adapt.profiles import Profile
-from styledg.data import fingerprints
+from styledg.data.audit import fingerprints
 from styledg.runtime.runs import Record
-from styledg.site import drift
-from styledg.site.drift import Drift
 from styledg.site.evidence import Evidence
-from styledg.site.familiarity import familiarity, training_images
 from styledg.site.fit import measure_sample, positive_class
 from styledg.site.fitted import Answers, Site
-from styledg.site.labels import Labels
-from styledg.site.measure import beats_chance
-from styledg.site.sample import Sampler
-from styledg.site.second_reading import has_collapsed
+from styledg.site.labels.answers import Labels
+from styledg.site.labels.measure import beats_chance
+from styledg.site.labels.sample import Sampler
+from styledg.site.monitor import drift
+from styledg.site.monitor.drift import Drift
+from styledg.site.monitor.familiarity import familiarity, training_images
+from styledg.site.unlabelled.second_reading import has_collapsed
 
 
 class Status(str, Enum):

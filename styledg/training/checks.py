@@ -3,9 +3,9 @@
 import torch
 
 from styledg import hooks
-from styledg.data.images import Size, sides
-from styledg.data.layouts import Dataset
-from styledg.data.pixel_cache import SourceData
+from styledg.data.decoding.preprocessing import Size, sides
+from styledg.data.folds import SourceData
+from styledg.data.listing.layouts import Dataset
 from styledg.models import LAST_STAGE, Classifier
 from styledg.runtime.errors import UserError, first_line, warn
 

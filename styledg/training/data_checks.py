@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from styledg import datasets
-from styledg.data import shortcuts, ties
-from styledg.data.images import Reading, Size, sides
-from styledg.data.pixel_cache import SourceData
-from styledg.data.ties import Reason
+from styledg.data.audit import grouping, shortcuts
+from styledg.data.audit.grouping import Reason
+from styledg.data.decoding.preprocessing import Preprocessing, Size, sides
+from styledg.data.folds import SourceData
 from styledg.runtime import files
 from styledg.runtime.runs import Record
 from styledg.training import probe
@@ -38,7 +38,7 @@ def split_by_look(data: SourceData, embeddings: Embeddings) -> SourceData:
     if data.split != "grouped":
         return data
     paths = list(data.grouping.labels)
-    return data.split_again(ties.by_look(paths, torch.stack([embeddings[path] for path in paths])))
+    return data.split_again(grouping.by_look(paths, torch.stack([embeddings[path] for path in paths])))
 
 
 def crossing(data: SourceData, *reasons: Reason) -> list[str]:
@@ -47,7 +47,9 @@ def crossing(data: SourceData, *reasons: Reason) -> list[str]:
     return grouping.with_a_relative_among([image.path for image in data.val], [image.path for image in data.train])
 
 
-def record(data: SourceData, size: Size, reading: Reading, within_sites: bool, embeddings: Embeddings | None) -> Record:
+def record(
+    data: SourceData, size: Size, reading: Preprocessing, within_sites: bool, embeddings: Embeddings | None
+) -> Record:
     images = data.train + data.val
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     for image in images:

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from styledg.data import shortcuts
+from styledg.data.audit import shortcuts
 from styledg.data.batches import Batches, augment, epoch_order, to_device
-from styledg.data.images import Size
-from styledg.data.stores import CachedImage
+from styledg.data.decoding.preprocessing import Size
+from styledg.data.pixel_cache import CachedImage
 from styledg.models import Classifier
 from styledg.training import class_scores
 from styledg.training.learning import finite

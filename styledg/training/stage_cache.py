@@ -20,8 +20,8 @@ from torch import Tensor
 
 from styledg import hooks
 from styledg.data.batches import inference_batch_size, to_device
-from styledg.data.images import Size, sides
-from styledg.data.stores import CachedImage, PixelReader
+from styledg.data.decoding.preprocessing import Size, sides
+from styledg.data.pixel_cache import CachedImage, PixelReader
 from styledg.data.views import varied
 from styledg.hooks import STEM
 from styledg.models import LAST_STAGE, Backbone

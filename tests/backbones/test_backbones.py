@@ -222,13 +222,13 @@ def test_weights_as_other_trainers_wrap_them(tmp_path, capsys, name, prefix):
 
 
 def test_of_two_networks_in_a_file_one_has_to_be_named(tmp_path):
-    student, teacher, model = (models.Backbone("tiny") for _ in range(3))
-    both = under("student.", student.state_dict()) | under("teacher.", teacher.state_dict())
+    student, corrector, model = (models.Backbone("tiny") for _ in range(3))
+    both = under("student.", student.state_dict()) | under("corrector.", corrector.state_dict())
     save_file(both, path := tmp_path / "both.safetensors")
-    with pytest.raises(UserError, match="student., teacher.*#student"):
+    with pytest.raises(UserError, match="student., corrector.*#student"):
         model.initialise(str(path))
-    model.initialise(f"{path}#teacher")
-    assert same_weights(model.state_dict(), teacher.state_dict())
+    model.initialise(f"{path}#corrector")
+    assert same_weights(model.state_dict(), corrector.state_dict())
 
 
 def test_thinning_keeps_the_class_token_and_other_patches_of_each_image():

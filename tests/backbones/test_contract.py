@@ -18,9 +18,10 @@ from torch import nn
 from torch.testing import assert_close
 
 from styledg import Predictor, models, train
-from styledg.backbones import adoption, hub
-from styledg.data.images import Reading
+from styledg.backbones.weights import hub
+from styledg.data.decoding.preprocessing import Preprocessing
 from styledg.runtime.errors import UserError
+from styledg.site.sources import foreign_models
 
 RUN = "baseline/none/seed42"
 SMALL = {"embed_dim": 48, "depth": 4, "num_heads": 3}
@@ -54,7 +55,7 @@ def scrambled(stock):
 
 def adopted(stock, name, tmp_path, arguments=(), size=64):
     torch.save(stock.state_dict(), tmp_path / "own.pth")
-    return adoption.load(str(tmp_path / "own.pth"), name, arguments, size, list(CLASSES))
+    return foreign_models.load(str(tmp_path / "own.pth"), name, arguments, size, list(CLASSES))
 
 
 @pytest.mark.parametrize("name", TIMM)
@@ -84,7 +85,7 @@ def test_a_single_logit_is_the_second_class(tmp_path):
     stock = scrambled(timm.create_model("test_resnet", num_classes=1))
     torch.save({"model": stock.state_dict(), "best": np.float64(0.9), "epoch": np.int32(3)}, tmp_path / "own.pth")
     x = torch.randn(4, 3, 32, 32)
-    model = adoption.load(str(tmp_path / "own.pth"), "test_resnet", (), 32, ["benign", "malignant"])
+    model = foreign_models.load(str(tmp_path / "own.pth"), "test_resnet", (), 32, ["benign", "malignant"])
     assert_close(model(x).softmax(1)[:, 1], stock(x)[:, 0].sigmoid())
 
 
@@ -165,7 +166,7 @@ def test_a_foreign_file_is_named_with_lines_that_really_convert_it(kind, tmp_pat
     net = torchvision.models.get_model(name, num_classes=3).eval()
     save(net, "own.pth")
     with pytest.raises(UserError, match=kind) as refused:
-        adoption.load("own.pth", name, (), 32, list(CLASSES))
+        foreign_models.load("own.pth", name, (), 32, list(CLASSES))
     assert "--weights" not in str(refused.value)
     exec(str(refused.value).partition("in Python: ")[2], {"torch": torch})
     x = torch.randn(2, 3, 32, 32)
@@ -173,7 +174,7 @@ def test_a_foreign_file_is_named_with_lines_that_really_convert_it(kind, tmp_pat
         (body := models.Classifier(name, 3)).initialise("weights.pth")
         assert_close(body.layer4[1].conv2.weight, net.layer4[1].conv2.weight)
     else:
-        assert_close(adoption.load("weights.pth", name, (), 32, list(CLASSES))(x), net(x), atol=1e-4, rtol=1e-3)
+        assert_close(foreign_models.load("weights.pth", name, (), 32, list(CLASSES))(x), net(x), atol=1e-4, rtol=1e-3)
 
 
 def test_an_open_clip_file_gives_its_image_tower_and_normalisation(tmp_path):
@@ -228,7 +229,7 @@ def test_exports_name_no_path_and_large_weights_lie_beside_an_onnx_file(trained,
     assert f'"torch": "{torch.__version__}"'.encode() in content
     image = Image.open(next(trained.data.glob("snow/*/*")))
     session = onnxruntime.InferenceSession(out / "m.onnx")
-    pixels = Reading().square(image, session.get_inputs()[0].shape[1])[None]
+    pixels = Preprocessing().square(image, session.get_inputs()[0].shape[1])[None]
     np.testing.assert_allclose(
         session.run(None, {"pixels": pixels})[0], Predictor(trained.folder / TRAINED)(image), atol=1e-4
     )

@@ -7,17 +7,17 @@ import unicodedata
 
 import numpy as np
 import pytest
+import styledg.data.images
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from support import CLASSES, QUICK, Project, listing, make_dataset
 
-import styledg.data.images
 from styledg import datasets
-from styledg.data import catalog
-from styledg.data.images import Reading
-from styledg.data.pixel_cache import ImageCache, cache_folder
-from styledg.data.stores import PixelReader
+from styledg.data.decoding.preprocessing import Preprocessing
+from styledg.data.folds import ImageCache, cache_folder
+from styledg.data.listing import catalog
+from styledg.data.pixel_cache import PixelReader
 from styledg.datasets import Sample
 from styledg.runtime import files
 from styledg.runtime.errors import UserError
@@ -92,7 +92,7 @@ def test_official_lists_split_but_do_not_label(project, tmp_path):
     (tmp_path / "splits").mkdir()
     for domain in ("dusk", "fog", "noon"):
         (tmp_path / "splits" / f"{domain}_crossval_kfold.txt").write_bytes(f"{domain}/bar/0_3.png 3\r\n".encode())
-    data = ImageCache(datasets.scan(project.data), tmp_path / "cache").sources("snow", 8, "official", Reading())
+    data = ImageCache(datasets.scan(project.data), tmp_path / "cache").sources("snow", 8, "official", Preprocessing())
     assert [(image.path, image.label) for image in data.val] == [(f"{d}/bar/0_3.png", "bar") for d in data.domains]
 
 
@@ -109,7 +109,7 @@ def test_the_split_is_stratified_and_keeps_every_class_in_training(sizes, random
 
 def test_a_domains_split_is_the_same_in_every_fold(project, tmp_path):
     cache = ImageCache(datasets.scan(project.data), tmp_path / "cache")
-    folds = [cache.sources(held_out, 8, "stratified", Reading()).val for held_out in ("dusk", "snow", "none")]
+    folds = [cache.sources(held_out, 8, "stratified", Preprocessing()).val for held_out in ("dusk", "snow", "none")]
     assert len({tuple(image.path for image in val if image.domain == "fog") for val in folds}) == 1
 
 
@@ -178,7 +178,7 @@ def test_the_cache_decodes_once_and_follows_every_change(project, tmp_path, monk
     monkeypatch.setattr(styledg.data.images, "decode", lambda path, *how: decoded.append(path) or decode(path, *how))
 
     def check():
-        images, _ = ImageCache(datasets.scan(project.data), tmp_path / "cache").domain("fog", 24, Reading())
+        images, _ = ImageCache(datasets.scan(project.data), tmp_path / "cache").domain("fog", 24, Preprocessing())
         expected = [np.asarray(Image.open(path)) for path in sorted(project.data.glob("fog/*/*"))]
         assert np.array_equal(PixelReader(images, 24)(range(len(images))), expected)
 
@@ -208,7 +208,7 @@ def test_another_exclude_leaves_the_pixels_of_a_running_job_in_place(project):
 def test_a_data_set_need_not_fit_in_memory(tmp_path):
     dataset = datasets.scan(make_dataset(tmp_path / "data", ["fog"], count=400))
     tracemalloc.start()
-    images, _ = ImageCache(dataset, tmp_path / "cache").domain("fog", 128, Reading())
+    images, _ = ImageCache(dataset, tmp_path / "cache").domain("fog", 128, Preprocessing())
     read = PixelReader(images, 128)
     assert sum(len(read(range(start, start + 20))) for start in range(0, 1200, 20)) == 1200
     peak = tracemalloc.get_traced_memory()[1]
@@ -230,4 +230,4 @@ def test_the_demo_set_shares_no_digit_between_domains(tmp_path):
 def test_too_little_data_is_named(tmp_path):
     dataset = datasets.scan(make_dataset(tmp_path / "data", ["fog", "snow"], count=1))
     with pytest.raises(UserError, match="0 validation images"):
-        ImageCache(dataset, tmp_path / "cache").sources("snow", 8, "stratified", Reading())
+        ImageCache(dataset, tmp_path / "cache").sources("snow", 8, "stratified", Preprocessing())

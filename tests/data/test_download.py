@@ -16,8 +16,8 @@ import pytest
 from support import attempt, make_dataset, run
 
 from styledg import datasets
-from styledg.data import catalog
-from styledg.data.catalog import Source
+from styledg.data.listing import catalog
+from styledg.data.listing.catalog import Source
 
 DOMAINS = ["art_painting", "cartoon", "photo", "sketch"]
 

@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 from support import CLASSES, make_dataset
 
 from styledg import datasets
-from styledg.data.image_lists import new_images
+from styledg.data.listing.image_lists import new_images
 from styledg.runtime.errors import UserError
 
 

@@ -6,8 +6,8 @@ import tifffile
 from imagecodecs import cms_profile, png_encode
 from PIL import Image
 
-from styledg.data.finding import images_in
-from styledg.data.images import UnreadableImage, decode
+from styledg.data.decoding.images import UnreadableImage, decode
+from styledg.data.listing.finding import images_in
 
 SHOWN = np.kron([[0, 64, 128], [192, 255, 32]], np.ones((8, 8))).astype(np.uint8)
 DEEP = SHOWN.astype(np.uint16) * 257

@@ -14,9 +14,9 @@ from PIL import Image
 from support import CLASSES, DOMAINS, QUICK, RUN, Project, make_dataset, run
 
 from styledg import datasets
-from styledg.data.images import Reading
-from styledg.data.pixel_cache import ImageCache
-from styledg.data.ties import Grouping, Reason, by_value
+from styledg.data.audit.grouping import Grouping, Reason, by_value
+from styledg.data.decoding.preprocessing import Preprocessing
+from styledg.data.folds import ImageCache
 from styledg.datasets import Sample
 from styledg.runtime.errors import UserError
 from styledg.train import kept_epoch
@@ -171,7 +171,7 @@ def test_the_grouped_split_keeps_ties_together_and_every_class_in_training(image
 
 
 def test_class_weights_equal_repeating_the_rare_class(project, tmp_path):
-    images = ImageCache(datasets.scan(project.data), tmp_path / "cache").domain("fog", 8, Reading())[0][
+    images = ImageCache(datasets.scan(project.data), tmp_path / "cache").domain("fog", 8, Preprocessing())[0][
         :10
     ]  # 8 bars, 2 dots
     data, logits = Labelled(images, ["bar", "dot"], 8, torch.device("cpu"), True), torch.randn(10, 2)

@@ -14,10 +14,13 @@ from support import QUICK, RUN, Project, run
 from test_images import SHOWN
 
 from styledg import Predictor, datasets
-from styledg.data import finding, images, stores
-from styledg.data.images import Reading, UnreadableImage, decode
-from styledg.data.pixel_cache import ImageCache
-from styledg.data.stores import PixelReader
+from styledg.data import pixel_cache
+from styledg.data.decoding import images
+from styledg.data.decoding.images import UnreadableImage, decode
+from styledg.data.decoding.preprocessing import Preprocessing
+from styledg.data.folds import ImageCache
+from styledg.data.listing import finding
+from styledg.data.pixel_cache import PixelReader
 
 DEEP = {
     "twelve.png": (SHOWN.astype(np.uint16) * 16, "0,4080"),
@@ -170,15 +173,15 @@ def test_pad_and_crop_keep_the_aspect_ratio_and_have_their_own_cache(tmp_path):
         Image.fromarray(wide).save(tmp_path / "data/site" / label / "1.png")
     for resize, sides in {"stretch": (20, 10), "pad": (10, 10), "crop": (20, 20)}.items():
         cache = ImageCache(datasets.scan(tmp_path / "data"), tmp_path / "cache")
-        white = PixelReader(cache.domain("site", 40, Reading(resize=resize))[0], 40)([0])[0, ..., 0] > 135
+        white = PixelReader(cache.domain("site", 40, Preprocessing(resize=resize))[0], 40)([0])[0, ..., 0] > 135
         assert (white.any(1).sum(), white.any(0).sum()) == sides
 
 
 def test_large_images_are_decoded_one_at_a_time(project, monkeypatch):
     threads = set()
-    monkeypatch.setattr(stores, "LARGE_IMAGE", 500)
+    monkeypatch.setattr(pixel_cache, "LARGE_IMAGE", 500)
     monkeypatch.setattr(images, "decode", lambda *given: threads.add(threading.get_ident()) or decode(*given))
-    assert len(list(stores.decode_files(sorted(project.data.rglob("*.png")), 8, Reading()))) == 96
+    assert len(list(pixel_cache.decode_files(sorted(project.data.rglob("*.png")), 8, Preprocessing()))) == 96
     assert threads == {threading.get_ident()}
 
 
@@ -239,7 +242,7 @@ def ramp(path, low, high):
 
 
 def test_values_on_an_offset_keep_their_contrast(tmp_path):
-    reading = Reading().for_images([path := ramp(tmp_path / "warm.png", 29300, 30300)], "")
+    reading = Preprocessing().for_images([path := ramp(tmp_path / "warm.png", 29300, 30300)], "")
     assert np.ptp(np.asarray(reading.picture(path))) == 255
 
 
@@ -248,7 +251,7 @@ def test_the_parts_of_one_site_and_its_next_image_share_a_range(tmp_path):
         ramp(tmp_path / "data/train" / "ab"[number % 2] / f"{number}.png", 80 * number, 4000 - 150 * number)
     dim = [ramp(tmp_path / "data/test" / label / "0.png", 0, 2000) for label in "ab"][0]
     images = ImageCache(datasets.scan(tmp_path / "data"), tmp_path / "cache")
-    images.domain("test", 16, Reading())
+    images.domain("test", 16, Preprocessing())
     assert images.ranges == {"train": "0,4095", "test": "0,4095"}
     Project(tmp_path / "data", tmp_path / "runs").run("train", *QUICK)
     assert (

@@ -10,10 +10,10 @@ from PIL import Image, ImageOps
 from support import Project
 
 from styledg import datasets, train
-from styledg.data import neighbours, overlaps, related
-from styledg.data.images import Reading
-from styledg.data.pixel_cache import ImageCache
-from styledg.data.ties import Grouping, Reason, Tie
+from styledg.data.audit import look_alikes, neighbours, overlaps
+from styledg.data.audit.grouping import Grouping, Link, Reason
+from styledg.data.decoding.preprocessing import Preprocessing
+from styledg.data.folds import ImageCache
 
 PROBE = "--backbone", "test_vit", "--weights", "none", "--image-size", "32"
 RUN = "baseline/none/seed42"
@@ -55,7 +55,7 @@ def write(folder, relatives_of, name=None, count=20):
 
 
 def split(folder):
-    return ImageCache(datasets.scan(folder), folder.with_name("cache")).sources("none", 16, "grouped", Reading())
+    return ImageCache(datasets.scan(folder), folder.with_name("cache")).sources("none", 16, "grouped", Preprocessing())
 
 
 def origins(images, origin):
@@ -123,7 +123,7 @@ def test_no_group_swallows_a_class_and_the_page_says_that_validation_leaks(tmp_p
 
 def test_a_tie_that_would_swallow_a_class_is_passed_over():
     labels = dict.fromkeys("abcdefgh", "one")
-    ties = [Tie(Reason.OVERLAP, pair) for pair in ("ab", "cd", "bc", "de", "ef")]
+    ties = [Link(Reason.OVERLAP, pair) for pair in ("ab", "cd", "bc", "de", "ef")]
     group_of = Grouping(labels, ties).group_of
     assert len({group_of[path] for path in "abcd"}) == 1 and group_of["e"] == group_of["f"] != group_of["a"]
 
@@ -136,15 +136,15 @@ def test_a_target_that_mirrors_a_source_is_not_scored(tmp_path):
             tmp_path / f"data/south/heads/m{number}.jpg"
         )
     cache = ImageCache(datasets.scan(tmp_path / "data"), tmp_path / "cache")
-    fold = cache.target("south", cache.sources("south", 16, "grouped", Reading()), 16, Reading(), "grouped")
+    fold = cache.target("south", cache.sources("south", 16, "grouped", Preprocessing()), 16, Preprocessing(), "grouped")
     assert fold.left_out == sorted(f"south/heads/m{number}.jpg" for number in range(0, 12, 2))
 
 
 def test_frames_that_only_look_alike_are_linked_by_their_embeddings():
     clips = torch.randn(30, 256).repeat_interleave(6, 0)
-    links = related.embedding_links(clips + 0.5 * torch.randn(180, 256))
-    assert related.families(180, links) == torch.arange(180).view(30, 6).tolist()
-    assert not related.embedding_links(torch.randn(180, 256))
+    links = look_alikes.embedding_links(clips + 0.5 * torch.randn(180, 256))
+    assert look_alikes.families(180, links) == torch.arange(180).view(30, 6).tolist()
+    assert not look_alikes.embedding_links(torch.randn(180, 256))
 
 
 def noisy_frames(image):

@@ -3,8 +3,8 @@
 import openpyxl
 import pytest
 
-from styledg.data import table_files
-from styledg.data.image_lists import new_images
+from styledg.data.listing import table_files
+from styledg.data.listing.image_lists import new_images
 from styledg.runtime.errors import UserError
 
 ROLES = {"path": ["path"], "label": ["label"]}

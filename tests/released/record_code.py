@@ -8,7 +8,7 @@ from pathlib import Path
 
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
-    from styledg import adapt, flags, hooks  # noqa: F401 (flags brings the modes of a site)
+    from styledg import adapt, hooks
     from styledg.runtime import code_versions
 
     kinds = [*hooks.METHODS.values(), hooks.FeatureMethod, hooks.EmbeddingMethod, *adapt.MODES.values()]

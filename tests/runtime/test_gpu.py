@@ -15,8 +15,8 @@ from test_segment import Street
 from styledg import Predictor, datasets, hooks, train
 from styledg.adapt import banks, modes, restyling
 from styledg.data import batches
-from styledg.data.images import Reading
-from styledg.data.pixel_cache import ImageCache
+from styledg.data.decoding.preprocessing import Preprocessing
+from styledg.data.folds import ImageCache
 from styledg.runtime import devices
 from styledg.training import learning
 
@@ -43,7 +43,9 @@ def steps_without_waiting(name):
 
 
 def test_resident_images_equal_streamed_ones(project, gpu):
-    images = ImageCache(datasets.scan(project.data), project.out).sources("snow", 72, "stratified", Reading()).train
+    images = (
+        ImageCache(datasets.scan(project.data), project.out).sources("snow", 72, "stratified", Preprocessing()).train
+    )
     streamed, resident = (batches.Batches(images, 72, torch.device(name)) for name in ("cpu", gpu))
     resident.make_resident()
     order = torch.randperm(50)

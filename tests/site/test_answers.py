@@ -9,7 +9,8 @@ from scipy import stats
 from site_support import filled_sample
 
 from styledg import Predictor
-from styledg.site import sensitivity, shares
+from styledg.site.labels import sensitivity
+from styledg.site.unlabelled import shares
 
 
 @pytest.mark.parametrize("share", [0.001, 0.01, 0.03])

@@ -12,8 +12,8 @@ from support import RUN, make_dataset
 from styledg import Predictor
 from styledg.runtime.errors import UserError
 from styledg.site.evidence import Evidence
-from styledg.site.label_words import meaning
-from styledg.site.sample import Sampler
+from styledg.site.labels.label_words import meaning
+from styledg.site.labels.sample import Sampler
 
 LESIONS = ["benign", "malignant"]
 

@@ -21,17 +21,10 @@ from support import make_dataset, run
 from styledg import Predictor
 from styledg.adapt.profiles import Profile
 from styledg.runtime.errors import UserError
-from styledg.site import (
-    auto,
-    calibration,
-    error_bound,
-    evidence,
-    familiarity,
-    measure,
-    second_reading,
-    shares,
-    smoothing,
-)
+from styledg.site import evidence
+from styledg.site.labels import error_bound, measure
+from styledg.site.monitor import familiarity
+from styledg.site.unlabelled import auto, calibration, second_reading, shares, smoothing
 
 
 def clusters(sizes, noise=0.25):

@@ -9,13 +9,14 @@ from site_support import fill, read_rows, swapped
 from sklearn.linear_model import Ridge
 
 from styledg.adapt.profiles import Profile
-from styledg.site import correction, second_reading
-from styledg.site.auto import Auto
 from styledg.site.evidence import Evidence
 from styledg.site.fit import Policy, fit
-from styledg.site.labels import Labels
+from styledg.site.labels import correction
+from styledg.site.labels.answers import Labels
+from styledg.site.output.wording import text
+from styledg.site.unlabelled import second_reading
+from styledg.site.unlabelled.auto import Auto
 from styledg.site.verdict import assess
-from styledg.site.wording import text
 
 
 def images(counts, offset=0.0, head=1.0, look=0.0):

@@ -12,12 +12,12 @@ from PIL import Image, ImageFilter
 from support import QUICK, Project, attempt, draw, run, same_weights
 
 from styledg import datasets, train
-from styledg.data import copies
-from styledg.data.images import Reading
-from styledg.data.pixel_cache import ImageCache
+from styledg.data.audit import copies
+from styledg.data.decoding.preprocessing import Preprocessing
+from styledg.data.folds import ImageCache
 from styledg.data.views import varied
 from styledg.runtime import files
-from styledg.site import familiarity
+from styledg.site.monitor import familiarity
 from styledg.training import learning, probe
 
 
@@ -49,7 +49,7 @@ def scenes(folder, sites, save=TWINS["copy"], each=1):
 @pytest.mark.parametrize("split", ["grouped", "stratified"])
 def test_twins_stay_on_one_side_and_look_alikes_stay_apart(tmp_path, kind, split):
     cache = ImageCache(datasets.scan(scenes(tmp_path / "data", ["north"], TWINS[kind], 6)), tmp_path / "cache")
-    data = cache.sources("none", 16, split, Reading())
+    data = cache.sources("none", 16, split, Preprocessing())
     trained, held = ({image.path.rpartition("_")[0] for image in part} for part in (data.train, data.val))
     assert (len(trained), len(held), trained & held) == (16, 4, set())
 
@@ -75,7 +75,7 @@ def test_the_search_for_twins_compares_few_pairs_in_little_memory(monkeypatch):
 
 def test_the_papers_keep_their_split_on_their_data_sets(tmp_path):
     dataset = datasets.scan(scenes(tmp_path / "data", ["art_painting", "cartoon", "photo", "sketch"], each=2))
-    data = ImageCache(dataset, tmp_path / "cache").sources("sketch", 16, train.PRESETS["thesis"].split, Reading())
+    data = ImageCache(dataset, tmp_path / "cache").sources("sketch", 16, train.PRESETS["thesis"].split, Preprocessing())
     assert {one.path for one in data.val} == set().union(
         *(datasets.stratified_validation(dataset.domains[name]) for name in data.domains)
     )
@@ -90,7 +90,7 @@ def test_patients_stay_whole_beside_a_stray_image_and_under_their_usual_heading(
     with (table := tmp_path / "data/all.csv").open("w", newline="") as file:
         csv.writer(file).writerows([("Image", "Class", "Hospital", "Patient ID", "age"), *rows])
     dataset = datasets.scan(table if listing == "table" else table.parent)
-    data = ImageCache(dataset, tmp_path / "cache").sources("none", 16, train.PRESETS["cpu"].split, Reading())
+    data = ImageCache(dataset, tmp_path / "cache").sources("none", 16, train.PRESETS["cpu"].split, Preprocessing())
     trained, held = ({image.path.split("/")[2] for image in part} for part in (data.train, data.val))
     assert held and not trained & held and list(dataset.domains) == ["north"]
     assert listing == "folders" or "group: Patient ID; not used: age" in capsys.readouterr().out
@@ -109,7 +109,7 @@ def test_target_images_that_a_source_has_are_not_scored(tmp_path):
 def test_a_users_own_split_loses_the_validation_images_that_it_trains_on(tmp_path):
     data = scenes(tmp_path / "data", ["train", "val"])
     shutil.copy(data / "train/heads/0_0.png", data / "val/heads/again.png")
-    found = ImageCache(datasets.scan(data), tmp_path / "cache").sources("none", 16, "grouped", Reading())
+    found = ImageCache(datasets.scan(data), tmp_path / "cache").sources("none", 16, "grouped", Preprocessing())
     assert (found.split, len(found.train), len(found.val)) == ("given", 20, 20)
 
 

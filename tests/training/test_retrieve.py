@@ -13,8 +13,9 @@ from support import DOMAINS, Project, attempt, draw, make_dataset, run, same_wei
 
 from styledg import models
 from styledg.data.batches import by_class
-from styledg.training import retrieval, triplets
-from styledg.training.retrieval import Side
+from styledg.tasks.retrieval import identities, ranking
+from styledg.tasks.retrieval.ranking import Side
+from styledg.training import triplets
 
 QUICK = ("--epochs", "1", "--batch-size", "8", "--image-size", "32")
 
@@ -44,19 +45,19 @@ def test_scores_equal_a_full_sort_with_junk_distractors_ties_and_unmatched_queri
 
     query, gallery = side([1, 2, 2, 3, 9]), side([*rng.integers(-1, 4, 40), *[1] * 8])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(retrieval, "GALLERY_CHUNK", 7)
-        patch.setattr(retrieval, "SIMILARITIES", 100)
-        assert retrieval.score(query, gallery) == pytest.approx(naive(query, gallery))
+        patch.setattr(identities, "GALLERY_CHUNK", 7)
+        patch.setattr(identities, "SIMILARITIES", 100)
+        assert ranking.score(query, gallery) == pytest.approx(naive(query, gallery))
 
 
 def test_neither_gallery_nor_distances_are_held_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(retrieval, "GALLERY_CHUNK", 500)
-    monkeypatch.setattr(retrieval, "SIMILARITIES", 200_000)
+    monkeypatch.setattr(identities, "GALLERY_CHUNK", 500)
+    monkeypatch.setattr(identities, "SIMILARITIES", 200_000)
     rng, rows = np.random.default_rng(0), np.memmap(tmp_path / "rows", np.float32, "w+", shape=(20_000, 128))
     rows[:] = rng.normal(size=rows.shape)
     gallery = Side(rows, np.arange(20_000) % 200, np.zeros(20_000))
     tracemalloc.start()
-    assert retrieval.score(Side(rows[:200], np.arange(200), np.ones(200)), gallery)["rank1"] == 1
+    assert ranking.score(Side(rows[:200], np.arange(200), np.ones(200)), gallery)["rank1"] == 1
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 20_000 * 128
@@ -73,11 +74,11 @@ def test_batch_hard_triplets_equal_a_loop():
 
 
 def saved(folder):
-    arrays = np.load(folder / "retrieval.npz")
+    arrays = np.load(folder / "identities.npz")
     sides = [
         Side(*(arrays[f"{side}_{key}"] for key in ("features", "ids", "cameras"))) for side in ("query", "gallery")
     ]
-    return json.loads((folder / "retrieval.json").read_text()), *sides
+    return json.loads((folder / "identities.json").read_text()), *sides
 
 
 def test_class_folders_are_tested_on_classes_that_were_not_trained(tmp_path):
@@ -123,8 +124,8 @@ def people(tmp_path):
         draw(rng, domain, identity).resize((12, 24)).save(path)
 
     parts = {"bounding_box_train": (1, 2, 3), "query": (4, 5), "bounding_box_test": (-1, 0, 4, 5)}
-    for part, identities in parts.items():
-        for identity in identities:
+    for part, people in parts.items():
+        for identity in people:
             for camera in (1, 2, 3):
                 put(
                     tmp_path / "people/Market" / part / f"{identity:04d}_c{camera}s1_01_01.jpg".replace("-001", "-1"),

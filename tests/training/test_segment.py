@@ -14,10 +14,10 @@ from styledg import hooks, segment
 from styledg.data.batches import normalise
 from styledg.runtime.errors import UserError
 from styledg.runtime.settings import changed
-from styledg.training import segmentation
+from styledg.tasks.segmentation import deeplab, frames
 from styledg.training.learning import Learner
 
-CITYSCAPES = segmentation.read_classes("cityscapes")
+CITYSCAPES = frames.read_classes("cityscapes")
 TRAIN_IDS = {c.id: c.train_id for c in Cityscapes.classes}
 TINY = ["--preset", "cpu", "--backbone", "tiny", "--weights", "none", "--iterations", "20", "--device", "cpu"]
 TINY += ["--set", "train_size=48,32", "test_size=48,32", "output_stride=8", "precision=fp32"]
@@ -59,12 +59,12 @@ def street(tmp_path):
 
 
 def test_real_cityscapes_pairs_get_torchvisions_train_ids(real_data):
-    pairs = segmentation.find_pairs(real_data("Cityscapes"), "val")
+    pairs = frames.find_pairs(real_data("Cityscapes"), "val")
     assert pairs and CITYSCAPES.names == [c.name for c in Cityscapes.classes if 0 <= c.train_id < 19]
     for image, label in pairs:
         assert label.name == image.name.replace("leftImg8bit", "gtFine_labelIds")
         expected = np.array([TRAIN_IDS[raw] for raw in range(34)])[np.asarray(Image.open(label))]
-        assert np.array_equal(segmentation.read_label(label, CITYSCAPES), expected)
+        assert np.array_equal(frames.read_label(label, CITYSCAPES), expected)
 
 
 def test_gta5s_palette_labels_and_pairs_of_unequal_size(tmp_path):
@@ -72,8 +72,8 @@ def test_gta5s_palette_labels_and_pairs_of_unequal_size(tmp_path):
     label = Image.frombytes("P", (35, 1), bytes(range(35))).resize((70, 9), Image.Resampling.NEAREST)
     label.putpalette(np.random.default_rng(0).integers(0, 256, 768).tolist())
     label.save(tmp_path / "labels/0.png")
-    pairs = segmentation.check(segmentation.find_pairs(tmp_path, "train"), CITYSCAPES, tmp_path / "cache").pairs
-    image, ids = segmentation.Frames(pairs, CITYSCAPES, [105, 4], [105, 4])[0]
+    pairs = frames.check(frames.find_pairs(tmp_path, "train"), CITYSCAPES, tmp_path / "cache").pairs
+    image, ids = frames.Frames(pairs, CITYSCAPES, [105, 4], [105, 4])[0]
     assert image.shape == (4, 105, 3)
     assert ids.tolist() == [[TRAIN_IDS.get(raw, 255) for raw in range(35) for _ in range(3)]] * 4
 
@@ -81,14 +81,14 @@ def test_gta5s_palette_labels_and_pairs_of_unequal_size(tmp_path):
 @pytest.mark.parametrize("text", ["sky\nold road\nignore\n", "\ufeff0, sky\r\n\r\n2 ignore\r\n1\told road \r\n"])
 def test_a_classes_file(tmp_path, text):
     (tmp_path / "classes.txt").write_bytes(text.encode())
-    classes = segmentation.read_classes(str(tmp_path / "classes.txt"))
+    classes = frames.read_classes(str(tmp_path / "classes.txt"))
     assert (classes.names, classes.index_of) == (["sky", "old road"], {0: 0, 1: 1, 2: 255, 255: 255})
 
 
 def test_a_classes_file_with_a_doubled_id_is_refused(tmp_path):
     (tmp_path / "classes.txt").write_text("0 sky\n1 road\n1 car\n")
     with pytest.raises(UserError, match="each once"):
-        segmentation.read_classes(str(tmp_path / "classes.txt"))
+        frames.read_classes(str(tmp_path / "classes.txt"))
 
 
 def test_bad_pairs_are_named_before_training(street):
@@ -108,9 +108,7 @@ def test_the_inper_model_takes_a_training_step():
         if name.endswith("bn3.weight"):  # random weights under frozen batch-norm would overflow
             value.fill_(0.1)
     before = {name: value.clone() for name, value in model.state_dict().items()}
-    assert learner.step(
-        [(torch.randn(2, 3, 48, 64), torch.randint(19, (2, 48, 64)), 1)], segmentation.pixel_loss
-    ).isfinite()
+    assert learner.step([(torch.randn(2, 3, 48, 64), torch.randint(19, (2, 48, 64)), 1)], deeplab.pixel_loss).isfinite()
     moved = {name for name, value in model.state_dict().items() if not torch.equal(value, before[name])}
     assert {"conv1.weight", "layer3.22.conv2.weight", "fc.branches.3.weight"} <= moved
     assert not any("bn" in name or "downsample.1" in name for name in moved)
@@ -123,7 +121,7 @@ def test_the_inper_model_takes_a_training_step():
 
 def test_scores_equal_a_direct_computation(street):
     street.run("--mode", "single_0")
-    model = segmentation.DeepLab("tiny", 11, 8, segment.PRESETS["cpu"].aspp_rates).eval().requires_grad_(False)
+    model = deeplab.DeepLab("tiny", 11, 8, segment.PRESETS["cpu"].aspp_rates).eval().requires_grad_(False)
     model.load_state_dict(street.weights())
 
     def inputs(folder):
@@ -150,7 +148,7 @@ def test_methods_differ_and_end_in_a_table_and_a_picture(street, monkeypatch):
     methods = ["baseline", "padain@p=0.5", "mixstyle", "dsu", "enin"]
     street.run("--method", *methods, "--iterations", "4")
     assert len({float(street.weights(method)["conv1.weight"].sum()) for method in methods}) == 5
-    assert len((street.folder / "segmentation.csv").read_text().splitlines()) == 6
+    assert len((street.folder / "frames.csv").read_text().splitlines()) == 6
     assert (street.folder / "predictions.png").exists()
     assert "iterations: 4 -> 20" in attempt("segment", *street.flags()).error
     monkeypatch.setitem(segment.METHOD_CHANGES, "enin", {"p": 1.0})
@@ -176,13 +174,13 @@ def test_a_killed_run_ends_with_the_same_weights_whatever_the_target(street):
 def test_parts_of_a_batch_add_up_to_its_loss():
     logits, labels = torch.randn(4, 3, 5, 5), torch.randint(3, (4, 5, 5))
     labels[0], labels[3, :2] = 255, 255
-    parts = segmentation.in_parts(logits, labels, 2)
+    parts = deeplab.in_parts(logits, labels, 2)
     gradients = []
     for batch in ([(logits, labels, 1.0)], parts):
         torch.manual_seed(1)
         model = torch.nn.Conv2d(3, 3, 1)
         learner = Learner(model, hooks.Method(), torch.optim.SGD(model.parameters(), 0.1), None, "fp32")
-        learner.step(batch, segmentation.pixel_loss)
+        learner.step(batch, deeplab.pixel_loss)
         gradients.append(model.weight.grad)
     torch.testing.assert_close(*gradients)
 

@@ -7,10 +7,11 @@ from PIL import Image, ImageDraw
 from support import Project, draw
 
 from styledg import Predictor, datasets
-from styledg.data import catalog, shortcuts
-from styledg.data.images import Reading
-from styledg.data.pixel_cache import ImageCache
-from styledg.data.stores import CachedImage
+from styledg.data.audit import shortcuts
+from styledg.data.decoding.preprocessing import Preprocessing
+from styledg.data.folds import ImageCache
+from styledg.data.listing import catalog
+from styledg.data.pixel_cache import CachedImage
 
 PROBE = "--backbone", "test_vit", "--weights", "none", "--image-size", "32"
 RUN = "baseline/none/seed42"
@@ -134,5 +135,5 @@ def test_the_most_doubtful_labels_are_the_wrong_ones(tmp_path):
 def test_a_subject_that_always_lies_alike_is_no_mark(tmp_path):
     catalog.build_demo(tmp_path / "demo")
     cache = ImageCache(datasets.scan(tmp_path / "demo"), tmp_path / "cache")
-    digits = [image for name in cache.dataset.domains for image in cache.domain(name, 8, Reading())[0]]
+    digits = [image for name in cache.dataset.domains for image in cache.domain(name, 8, Preprocessing())[0]]
     assert shortcuts.trim_against(shortcuts.find(digits, {})) is None

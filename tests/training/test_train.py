@@ -9,7 +9,7 @@ from support import QUICK, RUN, Project, make_dataset, same_weights
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from styledg import hooks, models, train
-from styledg.data import catalog
+from styledg.data.listing import catalog
 from styledg.runtime.errors import UserError
 from styledg.runtime.settings import assignments, make_method
 from styledg.training.learning import Learner

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from styledg.runtime import files
 from styledg.site.embed import Model
-from styledg.site.explain import training_folder
+from styledg.site.monitor.explain import training_folder
 
 PER_CLASS = 4
 

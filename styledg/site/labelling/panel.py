@@ -1,11 +1,11 @@
 """What the labelling page shows of the figures so far."""
 
 from styledg.runtime.runs import Record
-from styledg.site import wording
 from styledg.site.fit import Fitter
-from styledg.site.labels import LACKING, Labels
-from styledg.site.page import key_figures
-from styledg.site.sample import FEWEST
+from styledg.site.labels.answers import LACKING, Labels
+from styledg.site.labels.sample import FEWEST
+from styledg.site.output import wording
+from styledg.site.output.page import key_figures
 from styledg.site.verdict import Verdict
 
 NOTICEABLE = 0.01  # in the mean probability of the true class
@@ -40,9 +40,9 @@ def still_helping(fitter: Fitter, labels: Labels) -> str:
     units = fitter.evidence.units.tolist()
     halved = set(sorted({units[row] for row in classes})[::2])
     half = {row: number for row, number in classes.items() if units[row] in halved}
-    with_none = float(fitter.teacher.probs[judged, truth].mean())
-    with_half = float(fitter.teacher.cross_validated(half, judged)[judged, truth].mean())
-    with_all = float(fitter.teacher.cross_validated(classes, judged)[judged, truth].mean())
+    with_none = float(fitter.corrector.probs[judged, truth].mean())
+    with_half = float(fitter.corrector.cross_validated(half, judged)[judged, truth].mean())
+    with_all = float(fitter.corrector.cross_validated(classes, judged)[judged, truth].mean())
     course = (
         f"On average, the true class gets a probability of {with_none:.0%} without labels, "
         f"{with_half:.0%} with half of yours, and {with_all:.0%} with all."

@@ -16,12 +16,13 @@ from typing import Any
 from flask import Blueprint, Flask, Response, abort, jsonify, request
 from werkzeug.serving import make_server
 
-from styledg.data.images import Reading, UnreadableImage
-from styledg.data.table_files import spelling, tidy
+from styledg.data.decoding.images import UnreadableImage
+from styledg.data.decoding.preprocessing import Preprocessing
+from styledg.data.listing.table_files import spelling, tidy
 from styledg.runtime.errors import UserError, explain
 from styledg.runtime.runs import Record
 from styledg.site.labelling.session import AlreadyAnswered, Session
-from styledg.site.labels import CANNOT_TELL, OTHER
+from styledg.site.labels.answers import CANNOT_TELL, OTHER
 
 HOST = "127.0.0.1"
 LARGEST_SIDE = 4096  # of a picture that is sent for zooming
@@ -48,7 +49,7 @@ class Task:
     finish: Callable[[], tuple[Path, list[str]]]  # writes the results; gives the page, and what to tell the person
 
 
-def _picture(path: Path, reading: Reading, side: int) -> Response:
+def _picture(path: Path, reading: Preprocessing, side: int) -> Response:
     try:
         image = reading.picture(path)
     except UnreadableImage:

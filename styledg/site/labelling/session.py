@@ -4,14 +4,14 @@ import threading
 from pathlib import Path
 from typing import NamedTuple
 
-from styledg.data import table_files
+from styledg.data.listing import table_files
 from styledg.runtime import files
 from styledg.runtime.errors import UserError
-from styledg.site import label_files, rounds
 from styledg.site.fit import Fitter
-from styledg.site.label_files import Entry
-from styledg.site.labels import Labels
-from styledg.site.sample import Draw, Sampler
+from styledg.site.labels import label_files, rounds
+from styledg.site.labels.answers import Labels
+from styledg.site.labels.label_files import Entry
+from styledg.site.labels.sample import Draw, Sampler
 
 
 class Progress(NamedTuple):

@@ -1,0 +1,1 @@
+"""Fetching pretrained weights, and reading other trainers' files."""

@@ -1,0 +1,1 @@
+"""Finding what would make a figure too good: copies, related images and shortcuts."""

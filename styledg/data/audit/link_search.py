@@ -1,0 +1,92 @@
+"""Looking for ties among a data set's decoded images: in their pixels, their DICOM tags and their names."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from styledg.data.audit import copies, grouping, overlaps
+from styledg.data.audit.grouping import Link, Reason
+from styledg.data.decoding import dicom
+from styledg.data.decoding.images import suffix_of
+from styledg.data.listing.finding import PICTURE_SUFFIXES
+from styledg.data.listing.layouts import Dataset
+from styledg.data.pixel_cache import CachedImage, grey_copies, small_copies
+from styledg.runtime import files
+from styledg.runtime.errors import UserError
+
+LOOK_SIDE = 4  # cells to a side of the colours by which namesakes are compared
+SMALLEST_SIDE = 32  # pixels; smaller images have too little detail to prove an overlap
+VERSION = 1  # of the search for overlaps, whose results are cached
+
+
+def among_sources(dataset: Dataset, images: Sequence[CachedImage]) -> list[Link]:
+    """Overlaps and names are sought within each domain, so that all folds share the work."""
+    by_domain = defaultdict(list)
+    for image in images:
+        by_domain["" if dataset.domains_are_parts else image.domain].append(image)
+    found = groups_and_copies(dataset, images) + _by_tags(dataset.root, images, same_site=True)
+    for members in by_domain.values():
+        found += _overlaps(members, between_domains=False)
+    for members in by_domain.values():
+        found += grouping.by_name({image.path: image.label for image in members}, _looks(members))
+    return found
+
+
+def across_domains(dataset: Dataset, images: Sequence[CachedImage]) -> list[Link]:
+    """The certain ties, by which an image of one domain repeats an image or a patient of another."""
+    found = groups_and_copies(dataset, images) + _by_tags(dataset.root, images, dataset.domains_are_parts)
+    found += _overlaps(images, between_domains=True)
+    return [tie for tie in found if tie.is_certain]
+
+
+def groups_and_copies(dataset: Dataset, images: Sequence[CachedImage]) -> list[Link]:
+    groups = {image.path: dataset.groups[image.path] for image in images if image.path in dataset.groups}
+    families = copies.families(small_copies(images), len(images))
+    pictures = {image.path: str(family) for image, family in zip(images, families)}
+    return grouping.by_value(Reason.GIVEN, groups) + grouping.by_value(Reason.COPY, pictures)
+
+
+def _by_tags(root: Path, images: Sequence[CachedImage], same_site: bool) -> list[Link]:
+    """Two sites may number their patients alike, so between sites only a study's id counts. No tag is ever stored."""
+    patients = {}
+    studies = {}
+    for image in images:
+        if suffix_of(image.path) not in PICTURE_SUFFIXES:
+            patient, study = dicom.patient_and_study(root / image.path)
+            if patient and same_site:
+                patients[image.path] = patient
+            if study:
+                studies[image.path] = study
+    return grouping.by_value(Reason.TAG, patients) + grouping.by_value(Reason.TAG, studies)
+
+
+def _overlaps(images: Sequence[CachedImage], between_domains: bool) -> list[Link]:
+    """The order is that of the files' digests, so no label has a say, and every fold finds the result cached."""
+    large = (image for image in images if min(image.full_size) >= SMALLEST_SIDE)
+    images = sorted(large, key=lambda image: (image.content, image.path))
+    if len(images) < 2:
+        return []
+    domains = sorted({image.domain for image in images})
+    families = [domains.index(image.domain) if between_domains else row for row, image in enumerate(images)]
+    key = files.digest([[(image.store, image.row) for image in images], families, VERSION])
+    cached = images[0].cache / "overlaps" / f"{key}.json"
+    links = None
+    with suppress(UserError, FileNotFoundError):
+        links = files.read_json(cached)["links"]
+    if links is None:
+        links = overlaps.links(grey_copies(images), families)
+        files.write_json(cached, {"links": links})
+    return [Link(Reason.OVERLAP, [images[first].path, images[second].path], sure) for first, second, sure in links]
+
+
+def _looks(images: Sequence[CachedImage]) -> np.ndarray:
+    read = small_copies(images)
+    chunks = []
+    for start in range(0, len(images), copies.CHUNK):
+        small = read(range(start, min(start + copies.CHUNK, len(images))))
+        cell = small.shape[1] // LOOK_SIDE
+        chunks.append(small.reshape(-1, LOOK_SIDE, cell, LOOK_SIDE, cell, 3).mean((2, 4), dtype=np.float32))
+    return np.concatenate(chunks).reshape(len(images), -1)

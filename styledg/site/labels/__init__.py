@@ -1,0 +1,1 @@
+"""Labels: their files, which images are asked for, what they correct and what they measure."""

@@ -1,0 +1,117 @@
+"""Drawing a random sample of a site, and knowing it again in a file of labels."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from styledg.runtime import files
+from styledg.site.evidence import Evidence
+from styledg.site.labels.answers import Sample
+
+SAMPLE_SIZE = 40
+FEWEST = 10  # labels, from which a figure is given
+# A table that does not record its draw is taken for a sample if this share of the order's start is labelled,
+FILLED = 0.75
+CHANCE = 1e-4  # and if labels as dense as the others would fill that start no more often than this
+
+Learnt = Callable[[Sequence[int]], set[int]]  # which of these rows the model or the site file has learnt from
+
+
+class Draw(NamedTuple):
+    """What a sample's column `draw` says of one row."""
+
+    place: int  # in the random order, from 1
+    drawn_from: int
+    seed: int
+    folder_id: str
+
+    def __str__(self) -> str:
+        return f"random {self.place} of {self.drawn_from} (seed {self.seed} folder {self.folder_id})"
+
+    @staticmethod
+    def parse(text: str) -> "Draw | None":
+        match = re.fullmatch(r"random (\d{1,9}) of (\d{1,9}) \(seed (\d{1,20}) folder (\w+)\)", text.lower())
+        return Draw(int(match[1]), int(match[2]), int(match[3]), match[4]) if match else None
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """The random order of a folder's units. It leaves out images that were learnt from, which can measure nothing."""
+
+    evidence: Evidence
+    learnt: Learnt
+    seed: int = 0
+
+    @property
+    def unit_count(self) -> int:
+        return len(self.evidence.units.unique())
+
+    def learnt_units(self, units: Collection[int]) -> set[int]:
+        """A group is learnt from if any of its images is."""
+        unit_of = self.evidence.units.tolist()
+        wanted = set(units)
+        return {unit_of[row] for row in self.learnt([row for row, unit in enumerate(unit_of) if unit in wanted])}
+
+    def draw(self, size: int, earlier: Sample = Sample()) -> list[int]:  # noqa: B008 (it is frozen)
+        """The first `size` units of the order. An earlier sample of the same folder stays their start."""
+        drawn = list(earlier.rows) if earlier.of_this_folder else []
+        taken = set(drawn)
+        waiting = [unit for unit in self.evidence.units.unique().tolist() if unit not in taken]
+        waiting.sort(key=lambda unit: files.digest([self.seed, "sample", self.evidence.group_of(unit)]))
+        while waiting and len(drawn) < size:
+            candidates = waiting[: size - len(drawn)]
+            del waiting[: len(candidates)]
+            learnt = self.learnt_units(candidates)
+            drawn += [unit for unit in candidates if unit not in learnt]
+        return drawn[:size]
+
+    def cells(self, drawn: Sequence[int]) -> dict[int, Draw]:
+        count = self.unit_count
+        return {unit: Draw(place, count, self.seed, self.evidence.folder_id) for place, unit in enumerate(drawn, 1)}
+
+    def recorded(self, draws: Iterable[tuple[int, Draw]], answered: Collection[int]) -> Sample:
+        """The sample that rows with a recorded draw make up.
+
+        Draws from one folder add up. Draws from different folders together are no random sample of either, so the
+        one with most answers measures, and the others only teach.
+        """
+        by_folder = defaultdict(list)
+        for row, draw in draws:
+            by_folder[draw.folder_id].append((draw, int(self.evidence.units[row])))
+        samples = [self._of_one_folder(rows, answered) for rows in by_folder.values()]
+        best = max(samples, key=lambda sample: (sum(row in answered for row in sample.rows), sample.of_this_folder))
+        return best if sum(row in answered for row in best.rows) >= min(FEWEST, best.drawn_from) else Sample()
+
+    def _of_one_folder(self, rows: list[tuple[Draw, int]], answered: Collection[int]) -> Sample:
+        units: list[int] = []
+        lost = 0
+        for seed in sorted({draw.seed for draw, _ in rows}):
+            by_place = {draw.place: unit for draw, unit in rows if draw.seed == seed}
+            last = max((place for place, unit in by_place.items() if unit in answered), default=0)
+            begun = [by_place[place] for place in sorted(by_place) if place <= last]  # the rest is not yet reached
+            units += begun
+            lost += last - len(begun)
+        learnt = self.learnt_units(units)
+        kept = [unit for unit in dict.fromkeys(units) if unit not in learnt]
+        draw = rows[0][0]
+        return Sample(kept, lost, draw.drawn_from, of_this_folder=draw.folder_id == self.evidence.folder_id)
+
+    def recognised(self, answered: Collection[int]) -> Sample:
+        """For a table of only paths and labels: the longest start of the order that is mostly labelled."""
+        from scipy.stats import binom
+
+        labelled = {row for row in answered if self.evidence.units[row] == row}
+        order = self.draw(int(len(labelled) / FILLED))
+        filled = np.array([unit in labelled for unit in order], bool)
+        ends = np.flatnonzero(filled & (filled.cumsum() >= FILLED * np.arange(1, len(order) + 1))) + 1
+        if not len(ends) or ends[-1] < min(FEWEST, self.unit_count):
+            return Sample()
+        end = int(ends[-1])
+        inside = int(filled[:end].sum())
+        outside = len(labelled - self.learnt_units(labelled)) - inside
+        by_chance = binom.sf(inside - 1, end, outside / max(1, self.unit_count - end))
+        return Sample(order[:end], drawn_from=self.unit_count) if by_chance < CHANCE else Sample()

@@ -1,0 +1,1 @@
+"""A site in service: drift, unfamiliar images, explanations, and records over time."""

@@ -1,0 +1,1 @@
+"""The table of predictions, and the page with its wording."""

@@ -1,0 +1,99 @@
+"""The page of a site's predictions: the verdict and the next step, then the figures, then the pictures."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from styledg.data.listing.image_lists import NewImages
+from styledg.report import render
+from styledg.report.render import Cell, Picture, Table
+from styledg.runtime.runs import Record
+from styledg.site import fitted
+from styledg.site.evidence import Evidence
+from styledg.site.fitted import Site
+from styledg.site.monitor import explain
+from styledg.site.monitor.explain import Explanation
+from styledg.site.output import curves, wording
+from styledg.site.output.curves import Cases
+from styledg.site.output.prediction_files import PAGE_TITLE, Row
+from styledg.site.verdict import Verdict
+
+SHOWN = 24  # images in a gallery
+
+
+def key_figures(measured: Record | None) -> dict[str, Record]:
+    if not measured:
+        return {}
+    figures = {"Accuracy": wording.accuracy_of(measured), "Balanced accuracy": measured["balanced_accuracy"]}
+    if "positive" in measured:
+        figures[f"Sensitivity for {measured['positive']}"] = measured["sensitivity"]
+        figures["Specificity"] = measured["specificity"]
+    return {name: figure for name, figure in figures.items() if figure}
+
+
+def class_table(verdict: Verdict) -> Table:
+    counts = verdict.class_counts
+    columns: dict[str, Mapping[str, Cell]] = {"images here": counts}
+    if verdict.source_class_counts:
+        columns["in training"] = verdict.source_class_counts
+    if verdict.in_force:
+        by_class = verdict.in_force["by_class"]
+        for key, heading in {"recall": "found (recall)", "precision": "right when named (precision)"}.items():
+            columns[heading] = {name: wording.percent(scores[key]) for name, scores in by_class.items()}
+    names = sorted(counts, key=lambda name: -counts[name])
+    rows = [[name, *(column.get(name) for column in columns.values())] for name in names]
+    return Table("classes", "Classes", ["class", *columns], rows, needs="More labels")
+
+
+def least_certain(rows: Sequence[Row]) -> list[int]:
+    unlabelled = [row for row, cells in enumerate(rows) if not cells.get("labelled")]
+    return sorted(unlabelled, key=lambda row: -rows[row]["uncertainty"])
+
+
+def galleries(root: Path, evidence: Evidence, rows: Sequence[Row]) -> dict[str, list[Picture]]:
+    def picture(row: int) -> Picture:
+        caption = f"{rows[row]['prediction']} {rows[row]['confidence']:.0%}"
+        return render.picture(root, evidence.names[row], caption, evidence.reading)
+
+    by_likeness = evidence.arrays["likeness"].argsort(stable=True).tolist()
+    chosen = {"Least certain": least_certain(rows)}
+    for reason in (fitted.EMPTY, fitted.CLIPPED, fitted.TOO_DIM, fitted.UNFAMILIAR, fitted.DISPUTED):
+        chosen[f"Marked: {reason}"] = [row for row in by_likeness if reason in rows[row]["reason"]]
+    return {title: [picture(row) for row in shown[:SHOWN]] for title, shown in chosen.items()}
+
+
+def write(
+    path: Path,
+    listed: NewImages,
+    site: Site,
+    evidence: Evidence,
+    verdict: Verdict,
+    rows: Sequence[Row],
+    explanations: Sequence[Explanation],
+) -> None:
+    charts = []
+    tables = [class_table(verdict)]
+    measured = verdict.in_force
+    if measured and "cases" in measured:  # a site file of format 1 kept only the figures
+        cases = Cases.of(measured)
+        tables.append(curves.confusion(cases))
+        if cases.has_both:
+            charts.append(curves.roc(cases))
+            tables.append(curves.thresholds(cases, site))
+        charts.append(curves.errors_against_review(cases, site))
+    render.page(
+        "site.html",
+        path,
+        title=PAGE_TITLE + listed.title,
+        status=verdict.status.value,
+        headline=wording.headline(verdict),
+        next_step=wording.next_step(verdict),
+        key_figures=key_figures(measured),
+        details=list(wording.details(verdict)),
+        charts=charts,
+        tables=tables,
+        explained=[
+            explain.pictures(explanation, replace(evidence.reading, found=None)) for explanation in explanations
+        ],
+        galleries=galleries(listed.root, evidence, rows),
+    )

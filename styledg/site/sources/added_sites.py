@@ -1,0 +1,90 @@
+"""A site's labelled images as a further source. They join the data set in a new table, which gets runs of its own."""
+
+from collections.abc import Sequence
+from itertools import count
+from pathlib import Path
+from typing import NamedTuple
+
+from styledg import datasets
+from styledg.data.decoding.preprocessing import Preprocessing
+from styledg.data.listing import table_files
+from styledg.data.listing.catalog import plain_name
+from styledg.data.listing.image_lists import NewImages, new_images
+from styledg.data.listing.layouts import Dataset, absolute_with_links
+from styledg.data.streams import Stream
+from styledg.runtime import files
+from styledg.runtime.errors import UserError
+from styledg.site.evidence import Evidence
+from styledg.site.labels import label_files
+from styledg.site.labels.sample import Sampler
+
+
+class AddedSite(NamedTuple):
+    name: str
+    images: Path  # a folder, or a table of paths and groups
+    label_files: Sequence[Path]
+
+
+def write_joined_table(dataset: Dataset, name: str, sites: Sequence[AddedSite], out: Path) -> Path:
+    """A table with other rows gets another name, so that no run of an earlier table is touched."""
+    keeps_split = dataset.honours_parts("grouped")
+    rows = [["path", "label", "domain", "group", "split"]]
+    for domain, samples in dataset.domains.items():
+        for path, label in samples:
+            place = str(absolute_with_links(dataset.root / path))
+            site = name if dataset.domains_are_parts else domain
+            rows.append([place, label, site, dataset.groups.get(path, ""), dataset.parts.get(path, "train")])
+    classes = datasets.class_list(row[1] for row in rows[1:])
+    for added in sites:
+        if plain_name(added.name) in {plain_name(row[2]) for row in rows[1:]}:
+            raise UserError(f"the data set has a site called {added.name} already. Give --add-site another name.")
+        rows += _labelled_rows(added, classes)
+    if not keeps_split:
+        rows = [row[:-1] for row in rows]
+
+    stem = "+".join([name, *(added.name for added in sites)])
+    for number in count(1):
+        table = out / (f"{stem}.csv" if number == 1 else f"{stem}-{number}.csv")
+        if not table.exists():
+            files.write_csv(table, rows)
+            break
+        if _rows_in(table) == rows[1:]:
+            break
+    return table
+
+
+def _rows_in(table: Path) -> list[list[str]]:
+    sheet = table_files.read(table, {"path": ["path"]}, ["path"])
+    return [[cell.removeprefix("'") for cell in cells.values()] for _, cells in sheet.rows]
+
+
+def _labelled_rows(added: AddedSite, classes: list[str]) -> list[list[str]]:
+    listed = new_images(added.images, ())
+    evidence = _identified(listed, classes)
+    labels = label_files.read(added.label_files, listed.root, Sampler(evidence, learnt=lambda rows: set()))
+    rows = []
+    for row, answer in labels.answers.items():
+        if answer in classes:
+            name = evidence.names[row]
+            group = f"{added.name}/{listed.groups[name]}" if name in listed.groups else ""
+            rows.append([str(absolute_with_links(listed.root / name)), answer, added.name, group, "train"])
+    left_out = len(labels.answers) - len(rows)
+    print(f"{added.name} adds {len(rows)} labelled images. {left_out} answers name no class of the data set.")
+    return sorted(rows)
+
+
+def _identified(listed: NewImages, classes: list[str]) -> Evidence:
+    """The images' names and pixel ids, which is all that reading labels takes. No network runs."""
+    stream = Stream(listed.paths, listed.names, 8, Preprocessing(), seed=0)
+    for _ in stream.batches(64):
+        pass
+    return Evidence(
+        arrays={},
+        classes=classes,
+        mode="",
+        start="",
+        names=[listed.names[index] for index in stream.readable],
+        pixel_ids=[stream.facts[index].pixel_id for index in stream.readable],
+        groups=listed.groups,
+        unreadable={listed.names[index]: reason for index, reason in stream.problems.items()},
+    )

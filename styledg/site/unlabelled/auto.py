@@ -1,0 +1,242 @@
+"""The modes that are fitted to a whole site without labels: blend, prototypes, smooth, and auto, which chooses."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from styledg.adapt import MODES
+from styledg.adapt.engine import Engine
+from styledg.adapt.profiles import Profile
+from styledg.adapt.protocol import Outputs, prediction
+from styledg.adapt.views import Views
+from styledg.runtime.errors import UserError, warn
+from styledg.runtime.runs import Record
+from styledg.runtime.settings import BelowOne, Count
+from styledg.site.evidence import Arrays, select
+from styledg.site.looking import Look, look, richest_start
+from styledg.site.monitor.familiarity import familiarity, likeness
+from styledg.site.steps import Affine, Rule, log
+from styledg.site.unlabelled import second_reading, shares, smoothing
+from styledg.site.unlabelled.calibration import as_sure_as, calibrated
+from styledg.site.unlabelled.shares import Shares
+from styledg.training.class_scores import balanced_accuracy
+
+ANCHORS = 4096
+
+# When auto restyles.
+LIKENESS_GAIN = 0.01  # that restyling has to add, beyond two standard errors
+RESTYLING_COST = 0.05  # of accuracy on source validation; beyond it, the classes themselves differ in style
+FAR_SHARE = 0.25  # of the images are far in style; this decides for a run without a profile
+
+# When auto smooths.
+IMAGES_PER_NEIGHBOUR = 3  # of a typical predicted class
+FEWEST_NEIGHBOURS = 3
+AGREEMENT = 0.7  # of an image's predicted class with its neighbours', from 0 by chance to 1
+
+# With fewer classes, a cluster may as well be a slide as a class, and the class that restyling drains may be the only
+# one at the site. So auto then does not smooth, and keeps the counts.
+FEWEST_CLASSES = 5
+KEPT = 0.8  # the least share of its images that a small class keeps through a step
+
+
+@dataclass(frozen=True)
+class Adaptation:
+    """What a mode made of a site's unlabelled images."""
+
+    rule: Rule
+    notes: Record = field(default_factory=dict)  # for the result's JSON file
+
+
+@dataclass
+class SiteMode(Look):
+    """Looks at every image, then fits a rule. Subclasses say which steps the rule has."""
+
+    anchors: Count = ANCHORS  # the familiar images, from the start of the stream, on which the rule is fitted
+    class_shares: Shares = None
+
+    needs_profile = True
+    adapts = True
+
+    def fit_steps(self, rule: Rule, anchors: Arrays, profile: Profile | None) -> Adaptation:
+        return Adaptation(rule)
+
+    def adapt(self, start: str, arrays: Arrays, profile: Profile | None) -> Adaptation:
+        """The rule for these images, before any labels and class shares. It changes nothing in this mode."""
+        unfamiliar = familiarity(arrays, profile).unfamiliar
+        usable = ~unfamiliar | unfamiliar.all()
+        anchors = select(arrays, usable.nonzero()[: self.anchors, 0])
+        adaptation = self.fit_steps(calibrated(start, profile), anchors, profile)
+        rule = adaptation.rule
+        if rule.name != rule.start:
+            rule = rule.then("recalibration", as_sure_as(calibrated(rule.start, profile)(anchors), rule(anchors)))
+        return Adaptation(self.for_mixed_folder(rule, arrays, profile), adaptation.notes)
+
+    def for_mixed_folder(self, rule: Rule, arrays: Arrays, profile: Profile | None) -> Rule:
+        """On the user's word that the folder holds several classes, the second reading is the one to trust."""
+        if self.class_shares != "mixed":
+            return rule
+        if second_reading.are_spread(rule(arrays), profile):
+            warn("--class-shares mixed changes nothing here, since the predictions already spread over many classes")
+            return rule
+        step = second_reading.shifted(rule, arrays, profile)
+        if step is None:
+            raise UserError(
+                f"--class-shares mixed needs {second_reading.FEWEST} images, and a run with a profile of labelled "
+                "sources. Drop it, or label a few images."
+            )
+        return rule.then("shifted", step)
+
+    def unadapted(self, start: str, profile: Profile | None) -> Rule:
+        """The rule for an export that has seen no site."""
+        return calibrated(start, profile)
+
+    def start(self, engine: Engine) -> None:
+        super().start(engine)
+        self.known_shares = shares.resolve(self.class_shares, engine.classes, engine.profile)
+
+    def finish(self, outputs: Outputs) -> Outputs:
+        """For tta.py, which runs it as any other mode."""
+        super().finish(outputs)
+        adaptation = self.adapt(self.start_name(self.engine), self.arrays, self.engine.profile)
+        self.notes = adaptation.notes
+        self.rule = adaptation.rule
+        if self.known_shares is not None:
+            self.rule = self.rule.then("shares", shares.to_shares(self.rule(self.arrays), self.known_shares))
+        return prediction(self.rule(self.arrays).numpy())
+
+    def frozen(self, views: Views) -> Tensor:
+        return self.rule.on_batch(look(self.engine, views, self.rule.start))
+
+
+@dataclass
+class Blend(SiteMode):
+    """The mean of the plain prediction and those restyled at stage 0 and at stage 1."""
+
+    needs_bank = True
+    needs_maps = True
+
+    @property
+    def adapts(self) -> bool:  # type: ignore[override]
+        return self.class_shares is not None
+
+    def start_name(self, engine: Engine) -> str:
+        return "blend"
+
+
+@dataclass
+class SoftPrototypes(SiteMode):
+    def fit_steps(self, rule: Rule, anchors: Arrays, profile: Profile | None) -> Adaptation:
+        return Adaptation(rule.then("prototypes", smoothing.prototypes(rule(anchors), rule.directions(anchors))))
+
+
+@dataclass
+class Smooth(SiteMode):
+    neighbours: Count = 10
+    smoothing: BelowOne = 0.8  # the weight of the neighbours against an image's own prediction
+
+    def fit_steps(self, rule: Rule, anchors: Arrays, profile: Profile | None) -> Adaptation:
+        if len(anchors["plain"]) < 3:  # no image has a neighbour that is nearer than another
+            return Adaptation(rule)
+        return Adaptation(self.smoothed(rule, anchors, self.neighbours))
+
+    def smoothed(self, rule: Rule, anchors: Arrays, neighbours: int) -> Rule:
+        step = smoothing.spreading(rule(anchors), rule.directions(anchors), neighbours, self.smoothing)
+        return rule.then("smooth", step)
+
+
+@dataclass
+class Auto(Smooth):
+    """Takes each step only where the unlabelled images and source validation speak for it."""
+
+    needs_bank = True
+    reads_views = True
+    revision = 2
+
+    def start_name(self, engine: Engine) -> str:
+        return richest_start(engine)
+
+    def fit_steps(self, rule: Rule, anchors: Arrays, profile: Profile | None) -> Adaptation:
+        start, reason = choose_start(rule.start, anchors, profile)
+        reasons = [reason]
+        rule = calibrated(start, profile)
+        if start == "views" or (start == "blend" and anchors["plain"].shape[1] < FEWEST_CLASSES):
+            rule = Rule(start, {"same counts": with_plain_counts(anchors[start], anchors["plain"]), **rule.steps})
+
+        predicted = rule(anchors).argmax(1)
+        counts = predicted.bincount(minlength=anchors["plain"].shape[1])
+        # More neighbours than a class has images would hand those images to other classes.
+        neighbours = min(self.neighbours, int(counts[predicted].median()) // IMAGES_PER_NEIGHBOUR)
+        if len(counts) >= FEWEST_CLASSES and neighbours >= min(FEWEST_NEIGHBOURS, self.neighbours):
+            agreement = smoothing.agreement(predicted, rule.directions(anchors), min(neighbours, FEWEST_NEIGHBOURS))
+            reasons.append(f"neighbours agree on their class by {agreement:.2f} (smoothing needs {AGREEMENT})")
+            if agreement >= AGREEMENT:
+                rule = keep_small_classes(self.smoothed(rule, anchors, neighbours), anchors, counts)
+        notes = {"choice": rule.name, "reason": "; ".join(reasons), "probed": len(predicted)}
+        return Adaptation(rule, {"auto": notes})
+
+
+def with_plain_counts(probs: Tensor, plain: Tensor) -> Affine:
+    """The bias with which each class is predicted as often as it plainly is. The start can then only reorder images."""
+    centring = (log(plain) - log(probs)).mean(0)
+    counts = plain.argmax(1).bincount(minlength=plain.shape[1])
+    to_counts = shares.to_at_least(Affine(bias=centring)(probs), counts).bias
+    assert to_counts is not None
+    return Affine(bias=centring + to_counts)
+
+
+def keep_small_classes(rule: Rule, anchors: Arrays, counts_before: Tensor) -> Rule:
+    """Smoothing lets a large class swallow a small one that lies inside it. This gives most of those images back."""
+    small = counts_before < counts_before.sum() / len(counts_before)
+    least = torch.where(small, (KEPT * counts_before).ceil().long(), 0)
+    probs = rule(anchors)
+    if (probs.argmax(1).bincount(minlength=len(least)) >= least).all():
+        return rule
+    return rule.then("small classes kept", shares.to_at_least(probs, least))
+
+
+def choose_start(offered: str, anchors: Arrays, profile: Profile | None) -> tuple[str, str]:
+    """The offered start or the plain one, and the reason."""
+    if offered == "plain":
+        return "plain", "there are no views to average"
+    if offered == "views":
+        return "views", "the head has learnt the views that are averaged"
+    if profile is None or "blend" not in profile.validation:
+        far = float(anchors["far"].float().mean())
+        return "blend" if far > FAR_SHARE else "plain", f"{far:.0%} of the images are far from every source's style"
+
+    truth = profile.labels.numpy()
+    validated = {start: balanced_accuracy(profile.validation[start].numpy(), truth) for start in ("plain", "blend")}
+    cost = validated["plain"] - validated["blend"]
+    if cost > RESTYLING_COST:
+        return "plain", f"restyling costs {100 * cost:.0f} points on source validation"
+
+    gain = likeness(anchors["varied"], profile) - likeness(anchors["embedding"], profile)
+    effect = f"the images nearer to the training images ({gain.mean():+.3f} in cosine)"
+    if len(gain) > 1 and gain.mean() - 2 * gain.std() / len(gain) ** 0.5 > LIKENESS_GAIN:
+        return "blend", f"restyling brings {effect}"
+    return "plain", f"restyling does not clearly bring {effect}"
+
+
+class AfterMode(SiteMode):
+    """Calibrates what a mode of the papers gave, so that a site can be fitted on any mode."""
+
+    def __init__(self, name: str, changes_with_images: bool) -> None:
+        super().__init__()
+        self.name = name
+        self.changes_with_images = changes_with_images
+
+    def start_name(self, engine: Engine) -> str:
+        return self.name
+
+    def unadapted(self, start: str, profile: Profile | None) -> Rule:
+        return Rule(start, {"calibration": Affine(profile.power if profile else 1.0)})
+
+    def adapt(self, start: str, arrays: Arrays, profile: Profile | None) -> Adaptation:
+        rule = self.unadapted(start, profile)
+        if self.changes_with_images:  # source validation cannot show what its probabilities are worth here
+            rule = rule.then("calibration", as_sure_as(self.unadapted("plain", profile)(arrays), arrays[start]))
+        return Adaptation(self.for_mixed_folder(rule, arrays, profile))
+
+
+MODES.update(blend=Blend, prototypes=SoftPrototypes, smooth=Smooth, auto=Auto)

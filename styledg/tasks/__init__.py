@@ -1,0 +1,1 @@
+"""InPer's two further tasks."""

@@ -1,0 +1,1 @@
+"""Instance retrieval, for retrieve.py."""

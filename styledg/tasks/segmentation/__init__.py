@@ -1,0 +1,1 @@
+"""Semantic segmentation, for segment.py."""
