@@ -35,6 +35,8 @@ from styledg.site.fit import Policy, fit
 from styledg.site.fitted import Site
 from styledg.site.labels.answers import Labels
 from styledg.site.site_files import open_run
+from styledg.site.unlabelled.auto import after_mode
+from styledg.site.unlabelled.calibration import calibrated
 
 TOLERANCE = 1e-4  # on any probability
 CHECKED_IMAGES = 3
@@ -207,7 +209,8 @@ def main(args: Namespace) -> None:
         adapted_to = str(len(evidence))
         samples.append(next(model.stream(listed.paths).batches(CHECKED_IMAGES)))
     if site is None:
-        site = Site(site_mode.unadapted(site_mode.start_name(model.engine), model.profile), reading=model.reading)
+        rule = after_mode(model.start, {}, model.profile) if method else calibrated(model.start, model.profile)
+        site = Site(rule, reading=model.reading)
     site.need_single_images()
     samples.append(samples[-1][:1])
 

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from styledg import hooks
-from styledg.backbones import FAMILIES, timm_families, winograd
+from styledg.backbones import FAMILIES, timm_families
 from styledg.backbones.family import Family
 from styledg.backbones.weights import hub
 from styledg.data.batches import normalise
 from styledg.data.decoding.preprocessing import Preprocessing, Size, sides, size_of
 from styledg.hooks import STEM
-from styledg.runtime import devices, files, migrate
+from styledg.runtime import devices, files, migrate, tracing
 from styledg.runtime.errors import UserError, warn
 
 LAST_STAGE = 3
@@ -41,6 +41,7 @@ class Backbone(nn.Module):
         start, colon, _ = name.partition(":")
         build = FAMILIES.get(start + colon, timm_families.build)
         self.family: Family = build(self, name, image_size)
+        tracing.include_class(type(self.family))
         self.channels = self.family.width  # The length of the embedding.
         self.frozen: list[str] = []  # These modules stay in eval mode.
         # Each stage's output passes through its tap, where the training methods hook on.
@@ -116,7 +117,6 @@ class Backbone(nn.Module):
 
     def use_batch_statistics(self) -> None:
         """Forget the running statistics, so that each batch is normalised by its own even in eval mode."""
-        winograd.allow(self)  # Such a copy cannot be folded and fused, so it gets its quicker convolutions here.
         for module in self.modules():
             if isinstance(module, BATCH_NORMS):
                 module.running_mean = None

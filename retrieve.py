@@ -17,10 +17,11 @@ from typing import Annotated
 import numpy as np
 import torch
 
-from styledg import extract_stats, models, train
-from styledg.adapt import banks, modes, protocol, restyling
+from styledg import models, train
+from styledg.adapt import banks, modes
 from styledg.adapt.engine import Engine
 from styledg.adapt.modes import Mode
+from styledg.adapt.views import Restyling
 from styledg.data.decoding.images import decode
 from styledg.data.decoding.preprocessing import Preprocessing
 from styledg.data.folds import ImageCache, SourceData, cache_folder
@@ -28,15 +29,15 @@ from styledg.data.listing import catalog
 from styledg.data.listing.image_lists import new_images
 from styledg.datasets import NO_DOMAIN
 from styledg.experiment import flags, selection
-from styledg.runtime import devices, files, jobs, runs
+from styledg.runtime import devices, files, jobs, runs, tracing
 from styledg.runtime.errors import UserError, some
 from styledg.runtime.runs import Record
-from styledg.runtime.settings import Settings, positive
-from styledg.site.site_files import open_run
+from styledg.runtime.settings import Settings, positive, split_variant
+from styledg.tasks import scored_jobs
 from styledg.tasks.retrieval import identities, ranking, search
 from styledg.tasks.retrieval.identities import Collection, Parts
 from styledg.train import Recipe
-from styledg.training import checkpoints
+from styledg.training import assembly, checkpoints, checks
 
 LearntShare = Annotated[float | None, lambda share: share is None or 0 < share <= 1, "none, or above 0 up to 1"]
 
@@ -63,7 +64,7 @@ PRESETS = {
 EVERY_PRESET = {"checkpoint": "last", "balance": "off", "split": "stratified"}
 UNTRAINED = "untrained"  # the --method that scores the pretrained backbone as it is
 TOP = 10  # how many matches a search lists
-# The headings of the summary table, and their keys in identities.json.
+# The headings of the summary table, and their keys in retrieval.json.
 SCORES = {"mAP": "mAP", "rank 1": "rank1", "rank 5": "rank5", "rank 10": "rank10"}
 
 
@@ -84,7 +85,7 @@ def get_parser() -> ArgumentParser:
 
 
 @dataclass(frozen=True)
-class Job(jobs.TrainAndScore):
+class Job(scored_jobs.TrainAndScore):
     """Train one method with one seed, and rank the gallery of one target domain."""
 
     recipe: RetrievalRecipe
@@ -92,19 +93,19 @@ class Job(jobs.TrainAndScore):
     root: Path
     target: Parts
 
-    outputs = ("identities.json", "identities.npz")
+    outputs = ("retrieval.json", "retrieval.npz")
 
-    def train(self, args: Namespace) -> None:
+    def train(self, options: jobs.Options) -> None:
         untrained = self.settings["method"] == UNTRAINED
         share = self.recipe.learnt_share or 1
         if not untrained and share == 1:
-            train.fit(self.recipe, self.settings, self.data, self.folder, args)
+            train.fit(self.recipe, self.settings, self.data, self.folder, options)
             return
 
         # The same seed gives the weights that training starts from.
         torch.manual_seed(self.settings["seed"])
         cpu = torch.device("cpu")
-        model = train.make_model(self.recipe, len(self.data.classes), cpu)
+        model = assembly.make_model(self.recipe, len(self.data.classes), cpu)
         start = checkpoints.weights_on_host(model)
         if untrained:
             content = {"model": start, "classes": self.data.classes, "network": model.described()}
@@ -116,17 +117,18 @@ class Job(jobs.TrainAndScore):
             moved = {key: start[key].lerp(trained[key], share) for key, _ in model.named_parameters()}
             return start | moved
 
-        train.fit(self.recipe, self.settings, self.data, self.folder, args, final=part_way)
+        train.fit(self.recipe, self.settings, self.data, self.folder, options, final=part_way)
 
-    def score(self, names: list[str], args: Namespace) -> None:
-        device = devices.pick(args.device)
+    def score(self, names: list[str], options: jobs.Options) -> None:
+        device = devices.pick(options.device)
+        tracing.include(self.data.code.items())
         wanted = [modes.parse(name) for name in names]
         checkpoint = models.load_checkpoint(self.folder / "model.pth", device)
         engine = Engine(checkpoint, None, self.recipe.precision)
         provenance = {"precision": engine.precision, **devices.provenance(device)}
         if any(mode.style for mode in wanted):
-            extract = partial(extract_stats.exact_bank, engine, self.data, [])
-            engine.bank = banks.kept(self.folder, extract, args.overwrite, device, provenance)
+            extract = partial(engine.exact_bank, self.data.by_domain, [])
+            engine.bank = banks.kept(self.folder, extract, options.overwrite, device, provenance)
 
         embed = partial(search.embed, engine, self.recipe.reading, self.root, wanted=wanted, scratch=self.folder)
         queries = embed(self.target.query)  # one entry for each mode
@@ -191,16 +193,10 @@ def seeds_for(method: str, recipe: RetrievalRecipe, args: Namespace) -> list[int
     return seeds
 
 
-def job_settings(
-    recipe: RetrievalRecipe, method: str, seed: int, data: SourceData, folder: Path, args: Namespace
-) -> Settings:
+def job_settings(recipe: RetrievalRecipe, name: str, seed: int, data: SourceData) -> Settings:
     """Everything that can change the weights in a job's folder."""
-    training_method = "baseline" if method == UNTRAINED else method
-    settings = train.job_settings(recipe, training_method, seed, data)
-    settings["method"] = method
-    if args.overwrite:
-        return settings
-    return runs.as_released(folder / "train.json", settings, list(flags.recipe_changes(args)))
+    method = assembly.method_for(recipe, "baseline" if name == UNTRAINED else name, train.METHOD_CHANGES)
+    return assembly.job_settings(recipe, name, method, seed, data)
 
 
 def plan(args: Namespace, experiment: runs.Experiment, recipe: RetrievalRecipe, wanted: list[Mode]) -> list[Job]:
@@ -212,6 +208,7 @@ def plan(args: Namespace, experiment: runs.Experiment, recipe: RetrievalRecipe, 
     domains = list(collection.domains)
     sources = selection.source_domains(args, domains, collection.known)
 
+    asked = list(flags.recipe_changes(args))
     planned = []
     for target in selection.test_domains(args, domains, collection.known):
         if target == NO_DOMAIN:
@@ -225,8 +222,8 @@ def plan(args: Namespace, experiment: runs.Experiment, recipe: RetrievalRecipe, 
         for method in selection.method_names(args):
             for seed in seeds_for(method, recipe, args):
                 name = f"{method}/{runs.fold_name(target, sources)}/seed{seed}"
-                settings = job_settings(recipe, method, seed, data, experiment.folder / name, args)
-                job = Job(experiment.folder, name, settings, mode_settings, recipe, data, collection.root, parts)
+                settings = job_settings(recipe, method, seed, data)
+                job = Job(experiment.folder, name, settings, mode_settings, asked, recipe, data, collection.root, parts)
                 planned.append(job)
     return planned
 
@@ -274,6 +271,8 @@ def search_folder(args: Namespace, wanted: list[Mode]) -> None:
     """Print the images of a folder that are most like the query. `wanted` holds plain, and then the --mode if any."""
     if not (args.run and args.query and args.images) or len(wanted) > 2:
         raise UserError("a search needs all of --run, --query and --images, and takes one --mode. Correct the flags.")
+    from styledg.site.site_files import open_run
+
     mode = wanted[-1]
     model, _ = open_run(args.run, mode, device=args.device, intensity=args.intensity)
     gallery = new_images(args.images, args.exclude or ())
@@ -297,10 +296,12 @@ def chosen_preset(args: Namespace) -> str:
 
 
 def main(args: Namespace) -> None:
-    wanted = flags.chosen_modes(["plain", *args.mode], Namespace())
-    classifying = [mode.name for mode in wanted if mode.kind not in (protocol.Method, restyling.StyleTTA)]
+    names = [name for text in args.mode for name in modes.expand_all(text)]
+    bases = [split_variant(name)[0] for name in names]
+    classifying = [base for base in bases if base != "plain" and not Restyling.named(base).stages]
     if classifying:
         raise UserError(f"{some(classifying)}: these classify. Retrieval takes the style modes, such as single_1.")
+    wanted = flags.chosen_modes(["plain", *names], Namespace())
     if args.run or args.query or args.images or args.top:
         search_folder(args, wanted)
         return
@@ -310,12 +311,12 @@ def main(args: Namespace) -> None:
     preset = RetrievalRecipe(**vars(PRESETS[args.preset]))
     recipe = preset.changed(EVERY_PRESET | flags.recipe_changes(args))
     training_methods = [name for name in selection.method_names(args) if name != UNTRAINED]
-    model = train.check_model(recipe, training_methods, jobs.elsewhere(args))
+    model = checks.check_model(recipe, training_methods, train.METHOD_CHANGES, jobs.elsewhere(args))
     for mode in wanted:
         mode.method(model)  # refuses a mode that does not suit the model
 
     planned = plan(args, experiment, recipe, wanted)
-    jobs.run([job.job(args, "retrieve.log") for job in planned], args)
+    jobs.run([job.job(jobs.options(args), "retrieve.log") for job in planned], args)
     with files.locked(experiment.folder):
         write_summary(planned)
 

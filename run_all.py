@@ -19,6 +19,7 @@ from styledg.datasets import NO_DOMAIN
 from styledg.experiment import flags, selection
 from styledg.runtime import jobs, runs
 from styledg.runtime.errors import UserError, some
+from styledg.training import checks
 
 METHODS = ["baseline", "mixstyle", "enin"]  # their rivals are dsu, padain and mixup
 MODES = ["plain", "single_0", "single_1", "selective_0_1", "hoper", "hoper_unfiltered", "t3a", "single_1+hoper", "auto"]
@@ -55,15 +56,8 @@ def get_parser() -> ArgumentParser:
 
 
 def run_stage(script: ModuleType, args: Namespace, withheld: Sequence[str] = (), **overrides: Any) -> None:
-    """Run a stage with those of our flags that it has. The `withheld` ones keep the stage's defaults."""
-    stage_name = script.__name__.rpartition(".")[2]
-    print(f"\n== {stage_name}")
-    values = vars(script.get_parser().parse_args([]))
-    for name, value in vars(args).items():
-        if name in values and name not in withheld:
-            values[name] = value
-    values.update(overrides)
-    script.main(Namespace(**values))
+    print(f"\n== {script.__name__.rpartition('.')[2]}")
+    flags.run_stage(script, args, withheld, **overrides)
 
 
 def fill_in_selection(args: Namespace, known: catalog.Known | None, recipe: train.Recipe) -> None:
@@ -104,6 +98,7 @@ def check_modes(
     mode_args = Namespace(**vars(args))
     mode_args.batch_size = None  # here --batch-size is training's
     for method, names in modes_by_method.items():
+        tta.load_modes(names)
         for mode in flags.chosen_modes(["plain", *names], mode_args, for_tta=True):
             mode.method(model)
             pipelines.append(f"{method}/{mode.name}")
@@ -146,12 +141,12 @@ def plan(args: Namespace) -> tuple[dict[str, list[str]], list[str]]:
     """Each method's modes, and the held-out domains. Refuses now what would stop the chain after hours of training."""
     experiment = selection.open_experiment(args)
     known = catalog.lookup(args.dataset)
-    recipe = train.resolve_recipe(args, experiment.preset, known, flags.recipe_changes(args))
+    recipe = train.resolve_recipe(experiment.preset, known, selection.has_gpu(args), flags.recipe_changes(args))
     args.preset = experiment.preset
     fill_in_selection(args, known, recipe)
 
     methods = selection.method_names(args)
-    model = train.check_model(recipe, methods, weights=False)
+    model = checks.check_model(recipe, methods, train.METHOD_CHANGES, weights=False)
     modes_by_method = {method: modes_for(method, args, recipe) for method in methods}
     check_modes(args, experiment, model, modes_by_method)
     check_flags(args, recipe)

@@ -27,7 +27,18 @@ from styledg.hooks import NotNegative, Positive
 from styledg.runtime import devices, files, jobs, runs
 from styledg.runtime.errors import UserError, progress, some
 from styledg.runtime.runs import Record
-from styledg.runtime.settings import BelowOne, Count, Precision, Settings, changed, make_method, natural, of_method
+from styledg.runtime.settings import (
+    BelowOne,
+    Count,
+    Precision,
+    Settings,
+    changed,
+    make_method,
+    method_of,
+    natural,
+    of_method,
+)
+from styledg.tasks import scored_jobs
 from styledg.tasks.segmentation import deeplab, frames, scoring
 from styledg.tasks.segmentation.deeplab import DeepLab
 from styledg.tasks.segmentation.frames import Classes, Frames, read_image, read_label
@@ -146,7 +157,7 @@ def make_learner(recipe: Recipe, method: hooks.Method, classes: Classes, device:
 
 
 @dataclass(frozen=True)
-class Job(jobs.TrainAndScore):
+class Job(scored_jobs.TrainAndScore):
     """Train one method with one seed on the source, and score it on the target."""
 
     recipe: Recipe
@@ -159,10 +170,10 @@ class Job(jobs.TrainAndScore):
     def scoring_settings(self, mode: str) -> Settings:
         return self.settings | super().scoring_settings(mode)
 
-    def train(self, args: Namespace) -> None:
-        device = devices.pick(args.device)
+    def train(self, options: jobs.Options) -> None:
+        device = devices.pick(options.device)
         torch.manual_seed(self.settings["seed"])
-        method = make_method(self.settings["method"], METHOD_CHANGES)
+        method = method_of(self.settings)
         learner = make_learner(self.recipe, method, self.classes, device)
         history = self.run_iterations(learner, device)
 
@@ -200,7 +211,7 @@ class Job(jobs.TrainAndScore):
         learner.model.train()
         bar = progress(batches, "training", recipe.iterations, initial=last_saved)
         for iteration, (x, labels) in enumerate(bar, last_saved + 1):
-            torch.manual_seed(runs.derived_seed(self.settings["seed"], "iteration", iteration))
+            torch.manual_seed(devices.derived_seed(self.settings["seed"], "iteration", iteration))
             loss_sum += learner.step(deeplab.in_parts(x, labels, recipe.accumulate), deeplab.pixel_loss)
             learner.schedule.step()
             steps = iteration - last_saved
@@ -216,8 +227,8 @@ class Job(jobs.TrainAndScore):
                 last_saved = iteration
         return history
 
-    def score(self, modes: list[str], args: Namespace) -> None:
-        device = devices.pick(args.device)
+    def score(self, modes: list[str], options: jobs.Options) -> None:
+        device = devices.pick(options.device)
         precision = devices.precision(self.recipe.precision, device, cpu_may_round=False)
         provenance = {"precision": precision, **devices.provenance(device)}
         model = deeplab.load(self.folder, device)
@@ -244,8 +255,9 @@ def is_current(result: Record, run: Path, shared: Settings) -> bool:
     expected = result["settings"] | shared | of_method(method)
     if not (run / "train.json").exists():
         return False
-    expected["checkpoint"] = files.read_json(run / "train.json")["checkpoint"]
-    return not runs.differences(result["settings"], expected)
+    trained = files.read_json(run / "train.json")
+    expected["checkpoint"] = trained["checkpoint"]
+    return not (runs.changes(result, expected) or runs.edits(result) or runs.edits(trained))
 
 
 def read_results(folder: Path, shared: Settings) -> tuple[list[Record], list[str]]:
@@ -312,7 +324,7 @@ def write_summary(folder: Path, shared: Settings, target: Frames, caveats: list[
     results, stale = read_results(folder, shared)
     notes = list(caveats)
     if stale:
-        notes.append(f"Left out, as made with other settings or data: {some(stale)}.")
+        notes.append(f"Left out, as made with other settings, data or code: {some(stale)}.")
     frame = pd.DataFrame(results)
     save_tables(frame, folder, target, notes)
     draw_predictions(frame, folder, target)
@@ -406,9 +418,13 @@ def experiment(args: Namespace) -> list[Job]:
     for name, method in methods.items():
         for seed in dict.fromkeys(args.seed):
             settings = shared | of_method(method) | {"method": name, "seed": seed}
-            planned.append(Job(folder, f"{name}/seed{seed}", settings, modes, recipe, classes, trained_on, scored_on))
+            planned.append(
+                Job(
+                    folder, f"{name}/seed{seed}", settings, modes, list(changes), recipe, classes, trained_on, scored_on
+                )
+            )
 
-    jobs.run([job.job(args, "segment.log") for job in planned], args)
+    jobs.run([job.job(jobs.options(args), "segment.log") for job in planned], args)
     if pairs:
         with files.locked(folder):
             write_summary(folder, shared | modes["plain"], scored_on, notes)

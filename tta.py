@@ -5,51 +5,36 @@
     python tta.py --method enin --mode {hoper,tent}@batch_size={1,8,64}
 
 A mode's settings are the fields of its class in styledg/adapt/. MODE@NAME=VALUE is a variant with files of its own.
+
+The thesis's modes are `StyleTTA` in adapt/restyling.py. It asks `Views.restyled_features` in adapt/views.py (Eq. 16
+and 17), which calls `hooks.Restyler` (Eq. 12). InPer's is `HoPer` in adapt/hoper.py. adapt/metrics.py scores them.
 """
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping
 from functools import partial
-from itertools import groupby, islice, product
-from pathlib import Path
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
-from styledg import extract_stats, hooks, models
-from styledg.adapt import banks, cost, hoper, metrics, modes, profiles, protocol, restyling
+from styledg import models
+from styledg.adapt import banks, cost, figure_arrays, metrics, modes, profiles, protocol
 from styledg.adapt.banks import MIXED
 from styledg.adapt.engine import Engine
 from styledg.adapt.modes import Mode
 from styledg.adapt.orders import Order
-from styledg.adapt.protocol import Outputs
-from styledg.adapt.views import Views
-from styledg.data.decoding.preprocessing import Preprocessing, sides, size_of
-from styledg.data.folds import Fold, ImageCache, fingerprint
-from styledg.data.pixel_cache import CachedImage, PixelReader
-from styledg.datasets import NO_DOMAIN
-from styledg.experiment import flags, selection
-from styledg.runtime import devices, files, jobs, migrate, migrate_code, runs
-from styledg.runtime.errors import UserError, warn
+from styledg.adapt.protocol import Outputs, Traced
+from styledg.data.folds import Fold
+from styledg.data.pixel_cache import PixelReader
+from styledg.experiment import flags, printing, scoring, selection
+from styledg.runtime import devices, files, jobs, runs, tracing
 from styledg.runtime.runs import Record, Run
-from styledg.runtime.settings import Settings, natural, variant_name
+from styledg.runtime.settings import natural
 from styledg.training import class_scores
 
-# What --figures keeps.
-PER_DOMAIN = 100  # images of each domain whose features are saved
-TARGET_IMAGES = 300  # for the embeddings before and after HoPer's perturbation
-MASKS_PER_DOMAIN = 4
-PIXEL_SIDE = 16  # images are shrunk to this side, so that their pixels can serve as features
-EXAMPLE_CLASSES = 12  # this many classes get one example from each domain
-PERTURBATION = {name: getattr(hoper.HoPer, name) for name in ("stage", "lam", "patch_ratio")}
-
-# What a result depends on, beside its mode's settings.
-INPUTS = ("checkpoint", "bank", "profile", "target images", "precision")
-
-INDENT = " " * 26  # of the further lines that are printed under a mode's accuracy
+DEFAULT_MODES = ["plain", "all"]  # all: the thesis's eleven
 
 
 def get_parser() -> ArgumentParser:
@@ -59,8 +44,8 @@ def get_parser() -> ArgumentParser:
     parser.add_argument(
         "--mode",
         nargs="+",
-        default=["plain", "all"],
-        help=f"the modes to evaluate: {modes.choices()} (default: plain all)",
+        default=DEFAULT_MODES,
+        help=f"the modes to evaluate: {modes.choices()} (default: {' '.join(DEFAULT_MODES)})",
     )
     parser.add_argument(
         "--stream",
@@ -82,85 +67,6 @@ def get_parser() -> ArgumentParser:
     return parser
 
 
-def wanted_modes(args: Namespace) -> list[Mode]:
-    """Each mode under each stream. A stream other than the usual one becomes a part of the mode's name."""
-    if args.concentration is not None and "skewed" not in args.stream:
-        raise UserError("--concentration is that of a skewed stream. Pass --stream skewed, or drop it.")
-    names = []
-    for stream, seed, name in product(args.stream, args.stream_seed or [None], args.mode):
-        order = {"stream": stream, "stream_seed": seed}
-        if stream == "skewed" and args.concentration is not None:
-            order["concentration"] = args.concentration
-        names.append(variant_name(name, {key: value for key, value in order.items() if value != getattr(Order, key)}))
-    return flags.chosen_modes(names, args, for_tta=True)
-
-
-def open_fold(run: Run, cache: ImageCache) -> Fold:
-    """A run's source data and its held-out images."""
-    if run.test_domain not in cache.dataset.domains or run.record()["unlabelled"]:
-        predict = runs.command("predict", "--run", str(run.folder), "--images", "FOLDER", "--csv", "FILE")
-        raise UserError(f"{run.name} has no labelled held-out domain here to score. For new images run: {predict}")
-    sources = selection.sources_of(run, cache)
-    record = run.record()
-    trained = record["settings"]
-    relatives = record["data_checks"] is not None  # an earlier release's run keeps its target, as it keeps its split
-    return cache.target(
-        run.test_domain, sources, size_of(trained), Preprocessing.of(trained), trained["split"], relatives
-    )
-
-
-def review_fold(name: str, fold: Fold) -> None:
-    """Warn of the target's images that cannot be classified correctly, or that are not scored."""
-    if fold.unseen_classes:
-        warn(f"only {name} has the classes {', '.join(fold.unseen_classes)}: their images count as errors")
-    if fold.left_out:
-        message = f"{len(fold.left_out)} images of {name} have a copy or their group in the sources: not scored"
-        if not fold.target:
-            message += ", which leaves none; if its patients are others, give them ids of their own"
-        warn(message)
-
-
-def result_file(run: Run, mode: Mode, suffix: str) -> Path:
-    return run.folder / "tta" / f"{mode.name}{suffix}"
-
-
-def as_released(marker: Path, mode: Mode, settings: Settings) -> Settings:
-    """The settings to compare a finished result with. One that an earlier release made keeps that release's rule."""
-    saved = runs.saved_settings(marker, "Pass --overwrite.")
-    reported_as = migrate.mode_name(mode.name, saved)
-    if reported_as != mode.name:
-        warn(f"{marker} is of an earlier rule, and is reported as {reported_as}. --overwrite takes today's rule.")
-        current_inputs = {name: settings[name] for name in INPUTS if name in saved and name in settings}
-        return saved | current_inputs
-    if "code" in saved and migrate_code.code_version(saved["code"], mode.kind) == settings["code"]:
-        return settings | {"code": saved["code"]}
-    return settings
-
-
-def outstanding(run: Run, fold: Fold, wanted: list[Mode], args: Namespace) -> list[tuple[Mode, Settings]]:
-    """The modes still to evaluate, each with everything that can change its result."""
-    inputs = {"checkpoint": run.checkpoint_digest(), "target images": fingerprint(fold.target)}
-    bank_digest = None
-    if any(mode.kind.needs_bank for mode in wanted):
-        bank_digest = run.bank_digest()
-    profile = run.folder / runs.PROFILE
-
-    pending = []
-    for mode in (mode.in_fold(run.experiment.folder, run.fold) for mode in wanted):
-        settings = {**mode.recorded, "precision": args.precision, **inputs}
-        if mode.kind.needs_bank:
-            settings["bank"] = bank_digest
-        if mode.kind.needs_profile and profile.exists():
-            settings["profile"] = files.file_digest(profile)
-        marker = result_file(run, mode, ".json")
-        expected = settings
-        if marker.exists() and not args.overwrite:
-            expected = as_released(marker, mode, settings)
-        if runs.needs_work(marker, expected, args.overwrite, result_file(run, mode, ".npz")):
-            pending.append((mode, settings))
-    return pending
-
-
 class Feed(NamedTuple):
     """How a mode gets the target's images. Modes with the same feed share a pass."""
 
@@ -173,14 +79,14 @@ def stream_rows(fold: Fold, order: Order, seed: int) -> list[int]:
 
 
 def predict_all(
-    engine: Engine, fold: Fold, methods: Mapping[str, protocol.Method], feeds: Mapping[str, Feed], seed: int
+    engine: Engine, fold: Fold, methods: Mapping[str, Traced], feeds: Mapping[str, Feed], seed: int
 ) -> dict[str, Outputs]:
     """Each mode's outputs in the target's file order."""
     outputs = {}
     for feed in dict.fromkeys(feeds.values()):
         rows = stream_rows(fold, feed.order, seed)
         sharing = {name: method for name, method in methods.items() if feeds[name] == feed}
-        reads_views = any(method.reads_views for method in sharing.values())
+        reads_views = any(traced.method.reads_views for traced in sharing.values())
         batches = engine.stream([fold.target[row] for row in rows], feed.batch_size, reads_views)
         file_order = np.argsort(rows)
         for name, arrays in protocol.drive(engine, sharing, batches).items():
@@ -215,9 +121,8 @@ def save(run: Run, fold: Fold, mode: Mode, outputs: dict[str, Outputs], notes: M
             source_names.append(MIXED)
 
     source_contents = {image.content for image in fold.sources.train + fold.sources.val}
-    by_variance = mode.kind is restyling.StyleTTA and len(fold.sources.domains) > 1
+    by_variance = mode.kind.ranks_by_variance and len(fold.sources.domains) > 1
     summary = {
-        "format": files.FORMAT,
         "mode": mode.name,
         "uncertainty_score": "summed_variance" if by_variance else "one_minus_top",
         **metrics.summarise(arrays, source_names),
@@ -228,94 +133,10 @@ def save(run: Run, fold: Fold, mode: Mode, outputs: dict[str, Outputs], notes: M
         "copies_of_source_files": [image.path for image in fold.target if image.content in source_contents],
         **notes,
     }
-    marker = result_file(run, mode, ".json")
+    marker = run.result(mode.name, ".json")
     marker.unlink(missing_ok=True)  # an old summary must never stand beside new arrays
-    files.write_npz(result_file(run, mode, ".npz"), arrays)
-    files.write_json(marker, summary)
-
-
-def figure_inputs(run: Run, fold: Fold) -> str:
-    """A digest of everything that figures.npz is made from."""
-    sizes = migrate.figure_sizes([PER_DOMAIN, TARGET_IMAGES, MASKS_PER_DOMAIN, PIXEL_SIDE])
-    return files.digest([run.checkpoint_digest(), fingerprint(fold.target), PERTURBATION, EXAMPLE_CLASSES, *sizes])
-
-
-def needs_figures(run: Run, fold: Fold, overwrite: bool) -> bool:
-    path = run.folder / "figures.npz"
-    if overwrite or not path.exists():
-        return True
-    return bool(files.read_npz(path)["inputs"] != figure_inputs(run, fold))
-
-
-def has_damaged_figures(run: Run) -> bool:
-    path = run.folder / "figures.npz"
-    return path.exists() and not files.is_whole(path)
-
-
-def figure_features(views: Views) -> dict[str, Tensor]:
-    """A batch's shrunk pixels, its pooled features at each stage, its perturbed features and its entropy masks."""
-    pooled = {f"stage{stage}": views.plain(stage).float().mean((2, 3)) for stage in range(4)}
-    return {
-        "pixels": F.adaptive_avg_pool2d(views.x.cpu(), PIXEL_SIDE).flatten(1),
-        **pooled,
-        "perturbed": views.perturbed_features(**PERTURBATION),
-        "mask": views.mask(),
-    }
-
-
-def figure_sample(images: list[CachedImage], target_domain: str) -> tuple[list[CachedImage], np.ndarray]:
-    """The first images of each domain, and the rank of each within its domain. `images` is sorted by domain."""
-    sample = []
-    ranks = []
-    for domain, domain_images in groupby(images, lambda image: image.domain):
-        count = TARGET_IMAGES if domain == target_domain else PER_DOMAIN
-        for rank, image in enumerate(islice(domain_images, count)):
-            sample.append(image)
-            ranks.append(rank)
-    return sample, np.array(ranks)
-
-
-def class_examples(engine: Engine, images: list[CachedImage], classes: list[str]) -> Outputs:
-    """One image for each pair of a domain and one of these classes."""
-    examples = {(image.domain, image.label): image for image in images if image.label in classes}
-    names = sorted(examples)
-    read_pixels = PixelReader([examples[name] for name in names], engine.image_size)
-    return {"example_names": np.array(names), "examples": read_pixels(range(len(names)))}
-
-
-def figure_arrays(engine: Engine, fold: Fold) -> Outputs:
-    """What the figures that need a model are drawn from: features of a sample of every domain, and entropy masks."""
-    # Sorting by the digest of their content shuffles each domain's images, in the same way every time.
-    shuffled = sorted(fold.sources.val + fold.target, key=lambda image: (image.domain, image.content))
-    sample, ranks = figure_sample(shuffled, fold.target[0].domain)
-    batches = [engine.apply([figure_features], *batch)[0] for batch in engine.stream(sample)]
-    features = {}
-    for name in batches[0]:
-        features[name] = torch.cat([batch[name].cpu() for batch in batches])
-
-    shown = np.flatnonzero(ranks < MASKS_PER_DOMAIN)
-    masks = features.pop("mask")[shown]
-    like_an_image = torch.empty(0, 0, *sides(engine.image_size))  # only its height and width are read
-    features["masks"] = hooks.resize_mask(masks, like_an_image)[:, 0]
-
-    read_pixels = PixelReader(sample, engine.image_size)
-    return {
-        **{name: protocol.host(values) for name, values in features.items()},
-        **class_examples(engine, shuffled, fold.sources.classes[:EXAMPLE_CLASSES]),
-        "domains": np.array([image.domain for image in sample]),
-        "labels": np.array([image.label for image in sample]),
-        "balanced": ranks < PER_DOMAIN,
-        "shown": shown,
-        "images": read_pixels(shown.tolist()),
-    }
-
-
-def save_figure_arrays(run: Run, fold: Fold, engine: Engine) -> None:
-    if engine.trained.family.uncut:
-        warn(f"no features and masks are saved for the figures: {engine.trained.family.uncut}")
-        return
-    origin = {"inputs": figure_inputs(run, fold), "checkpoint": run.checkpoint_digest()}
-    files.write_npz(run.folder / "figures.npz", figure_arrays(engine, fold) | origin)
+    files.write_npz(run.result(mode.name, ".npz"), arrays)
+    files.write_json(marker, runs.provenance() | summary)
 
 
 def make_engine(
@@ -337,130 +158,63 @@ def make_engine(
     engine = Engine(checkpoint, bank, precision, profile)
     if bank and max(method.deepest for method in methods) >= len(bank.mean):
         print("  The bank ends with the frozen stages, so the sources pass through the others first")
-        engine.bank = extract_stats.exact_bank(engine, fold.sources, fold.sources.val).to(device)
+        engine.bank = engine.exact_bank(fold.sources.by_domain, fold.sources.val).to(device)
     return engine
 
 
-def tta_job(run: Run, fold: Fold, wanted: list[Mode], figures: bool, args: Namespace) -> None:
+def tta_job(
+    run: Run,
+    fold: Fold,
+    wanted: list[Mode],
+    figures: bool,
+    precision: str,
+    batch_size: int | None,
+    options: jobs.Options,
+) -> None:
     """Evaluate one run in the wanted modes that it still lacks."""
-    with files.locked(run.folder):
-        pending = outstanding(run, fold, wanted, args)
-        device = devices.pick(args.device)
+    with files.locked(run.folder), tracing.recording() as shared:
+        tracing.include([*fold.sources.code.items(), *fold.code.items()])
+        pending = scoring.outstanding(run, fold, wanted, precision, options.overwrite)
+        device = devices.pick(options.device)
         checkpoint = models.load_checkpoint(run.folder / "model.pth", device)
         # Every result holds the plain model's probabilities too.
         evaluated = [modes.parse("plain")] + [mode for mode, _ in pending]
-        methods = {mode.name: mode.method(checkpoint.model) for mode in evaluated}
-        engine = make_engine(run, fold, checkpoint, list(methods.values()), args.precision, device)
+        methods = {mode.name: Traced(partial(mode.method, checkpoint.model)) for mode in evaluated}
+        engine = make_engine(run, fold, checkpoint, [traced.method for traced in methods.values()], precision, device)
 
-        if pending:
-            default_size = args.batch_size or engine.batch_size
-            feeds = {mode.name: Feed(mode.order, mode.settings.get("batch_size", default_size)) for mode in evaluated}
-            outputs = predict_all(engine, fold, methods, feeds, run.seed)
-            provenance = {"precision": engine.precision, **devices.provenance(device)}
-            for mode, settings in pending:
+        default_size = batch_size or engine.batch_size
+        feeds = {mode.name: Feed(mode.order, mode.settings.get("batch_size", default_size)) for mode in evaluated}
+        outputs = predict_all(engine, fold, methods, feeds, run.seed) if pending else {}
+        for mode, settings in pending:
+            with tracing.recording(shared | methods["plain"].trace | methods[mode.name].trace):
                 notes = {
                     "settings": settings,
                     "constant": mode.is_constant(engine.trained),
                     "batch_size": feeds[mode.name].batch_size,
                     **stream_notes(engine, fold, mode, outputs[mode.name], run.seed),
-                    **methods[mode.name].notes,
-                    **provenance,
+                    **methods[mode.name].method.notes,
+                    "precision": engine.precision,
+                    **devices.provenance(device),
                 }
                 save(run, fold, mode, outputs, notes)
         if figures:
-            save_figure_arrays(run, fold, engine)
+            figure_arrays.save(run, fold, engine)
 
 
-def plan(selected: list[Run], cache: ImageCache, wanted: list[Mode], args: Namespace) -> dict[Run, jobs.Job]:
-    """The job of each run that has images to score."""
-    planned = {}
-    planned_domains = set()
-    planned_methods = set()
-    for run in selected:
-        run.checkpoint_digest()  # if there is no checkpoint, this names the command that trains one
-        fold = open_fold(run, cache)
-        if run.test_domain not in planned_domains:
-            review_fold(run.test_domain, fold)
-        if not fold.target:
-            continue
-
-        first_of_method = run.method not in planned_methods
-        figures = args.figures and first_of_method and needs_figures(run, fold, args.overwrite)
-        if args.overwrite and has_damaged_figures(run):
-            figures = True
-        pending = outstanding(run, fold, wanted, args)
-        work = partial(tta_job, run, fold, wanted, figures, args)
-        planned[run] = jobs.Job(run.name, work, run.folder / "tta.log", needed=bool(pending or figures))
-        planned_domains.add(run.test_domain)
-        planned_methods.add(run.method)
-    return planned
-
-
-def accuracy_line(result: Record) -> str:
-    line = f"  {result['mode']:<22} {result['accuracy']:6.1%} (plain {result['plain_accuracy']:.1%})"
-    if "source_accuracy" in result:
-        sources = ", ".join(f"{name} {value:.1%}" for name, value in result["source_accuracy"].items())
-        line += f"  restyled only {result['restyled_accuracy']:.1%}"
-        line += f"  per source {result['mean_source_accuracy']:.1%} ({sources})"
-    if "admitted_share" in result:
-        line += f"  admitted {result['admitted_share']:.1%}"
-        if result["admitted_accuracy"] is not None:
-            line += f", {result['admitted_accuracy']:.1%} of them right"
-    if "auto" in result:
-        line += f"  chose {result['auto']['choice']}: {result['auto']['reason']}"
-    if result["constant"]:
-        line += "  constant*"
-    return line
-
-
-def auroc_line(result: Record) -> str:
-    """How well each uncertainty score tells the errors from the right answers."""
-    parts = []
-    for name, score in result["uncertainty"].items():
-        if name == metrics.THESIS_SCORE:
-            continue
-        auroc = "undefined" if score["auroc"] is None else f"{score['auroc']:.2f}"
-        parts.append(f"{name} {auroc}")
-    return f"AUROC for errors: {', '.join(parts)}"
-
-
-def print_results(scored: list[Run], wanted: list[Mode]) -> None:
-    any_constant = False
-    for run in scored:
-        heading = str(run.folder / "tta")
-        if run.record()["tuning"] == "pooled":
-            heading += " (tuned on pooled folds: the target had a say)"
-        print(heading)
-        for mode in wanted:
-            result = runs.read_summary(result_file(run, mode, ".json"))
-            print(accuracy_line(result))
-            if result["constant"]:
-                any_constant = True
-                continue
-            print(INDENT + auroc_line(result))
-            if result["by_class"]:
-                print(INDENT + class_scores.recall_line(result["by_class"]))
-                for problem in class_scores.problems(result["by_class"]):
-                    warn(f"{run.name} with {mode.name} {problem}")
-    if any_constant:
-        print(f"* {modes.CONSTANT_NOTE}")
+def load_modes(names: list[str]) -> None:
+    """The modes that are fitted to a whole site lie in site/, which the papers' modes do without."""
+    if any(name.lower().partition("@")[0] in modes.OF_A_SITE for name in names):
+        import_module("styledg.site.unlabelled.auto")
 
 
 def main(args: Namespace) -> None:
+    load_modes(args.mode)
     experiment = selection.open_experiment(args, trained=True)
-    wanted = wanted_modes(args)
+    wanted = scoring.wanted_modes(args)
     cache = selection.open_trained_data(args, experiment)
-    selected = selection.trained_runs(args, experiment, cache.dataset)
-    # A run without a held-out domain is passed over. If there is no other, open_fold says what to do with it.
-    with_target = [run for run in selected if run.test_domain != NO_DOMAIN]
-    if with_target and not args.test_domain:
-        selected = with_target
-
-    planned = plan(selected, cache, wanted, args)
-    if not planned:
-        raise UserError("no image is left to score. Hold out a domain that shares nothing with the sources.")
+    planned = scoring.plan(selection.trained_runs(args, experiment, cache.dataset), cache, wanted, tta_job, args)
     jobs.run(list(planned.values()), args)
-    print_results(list(planned), wanted)
+    printing.print_results(list(planned), wanted)
 
 
 if __name__ == "__main__":

@@ -18,15 +18,16 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from styledg import train
+from styledg import extract_stats, train, tta
 from styledg.data.folds import SourceData
-from styledg.experiment import flags, mode_tuning, selection
-from styledg.runtime import files, jobs, runs
+from styledg.experiment import flags, mode_tuning, planning, printing, selection
+from styledg.runtime import devices, files, jobs, runs, tracing
 from styledg.runtime.errors import UserError, first_line
 from styledg.runtime.runs import RESUME, Record
 from styledg.runtime.settings import Settings
 from styledg.train import Recipe
-from styledg.training.learning import Diverged
+from styledg.training import assembly, checks
+from styledg.training.learning import AfterEpoch, Diverged
 
 # Each setting has a list of choices, or (low, high), or (low, high, "log"). Whole bounds give whole numbers.
 SPACE: Settings = {
@@ -98,7 +99,8 @@ class Search:
     budget: Budget
 
     def settings(self, recipe: Recipe) -> Settings:
-        return train.job_settings(recipe, self.method, self.seed, self.data)
+        method = assembly.method_for(recipe, self.method, train.METHOD_CHANGES)
+        return assembly.job_settings(recipe, self.method, method, self.seed, self.data)
 
     @property
     def space(self) -> Settings:
@@ -115,26 +117,22 @@ class Search:
         searched = {"space": self.space, "space_of": SPACE_OF, "fixed": self.fixed}
         return self.settings(self.recipe) | budget | searched
 
-    def is_from_a_release(self) -> bool:
-        """Whether it finished before relatives and marks were looked for. It then keeps its split."""
-        if not self.summary_file.exists():
-            return False
-        return "trim" not in files.read_json(self.summary_file, runs.OVERWRITE_FIX).get("settings", {})
+    def checked_split(self, options: jobs.Options) -> tuple[SourceData, Record]:
+        """The split that train.py makes. A leakier one would flatter a recipe that learns images by heart."""
+        return assembly.checked_split(self.recipe, self.settings(self.recipe), self.data, devices.pick(options.device))
 
     def fit(
-        self, recipe: Recipe, folder: Path, args: Namespace, after_epoch: train.AfterEpoch = lambda history: False
+        self,
+        recipe: Recipe,
+        data: SourceData,
+        folder: Path,
+        options: jobs.Options,
+        after_epoch: AfterEpoch = lambda history: False,
     ) -> Record:
-        """Train on the split that train.py makes. A leakier one would flatter a recipe that learns images by heart."""
-        data = self.data
-        if not self.is_from_a_release():
-            data, _ = train.split_by_look(self.recipe, self.settings(self.recipe), data, args)
-        return train.fit(recipe, self.settings(recipe) | data.fingerprint(), data, folder, args, after_epoch)
+        return train.fit(recipe, self.settings(recipe) | data.fingerprint(), data, folder, options, after_epoch)
 
     def unfinished(self, overwrite: bool) -> bool:
-        if overwrite:
-            return True
-        expected = runs.as_released(self.summary_file, self.identity(), self.fixed)
-        return runs.needs_work(self.summary_file, expected, False)
+        return runs.needs_work(self.summary_file, self.identity(), overwrite, asked=self.fixed)
 
 
 def get_parser() -> ArgumentParser:
@@ -225,7 +223,7 @@ def describe(values: Settings) -> str:
     return ", ".join(parts)
 
 
-def run_trial(study: Any, search: Search, number: int, args: Namespace) -> None:
+def run_trial(study: Any, search: Search, number: int, data: SourceData, options: jobs.Options) -> None:
     """Train one recipe for the budget's few epochs, and tell the study how it did. Trial 0 is the preset."""
     from optuna.trial import TrialState
 
@@ -252,7 +250,7 @@ def run_trial(study: Any, search: Search, number: int, args: Namespace) -> None:
     print(f" trial {number + 1}/{search.budget.trials}: {describe(values)}")
     shutil.rmtree(folder, ignore_errors=True)  # a killed trial may have left it
     try:
-        result = search.fit(recipe, folder, args, after_epoch)
+        result = search.fit(recipe, data, folder, options, after_epoch)
     except Diverged:
         print("  diverged")
         trial.set_user_attr("diverged", True)
@@ -271,7 +269,7 @@ def discard_study(search: Search) -> None:
         path.unlink(missing_ok=True)
     for folder in search.folder.glob("trial*"):
         shutil.rmtree(folder)
-    files.write_json(search.folder / "started.json", search.identity())
+    files.write_json(search.folder / "started.json", files.header() | search.identity())
 
 
 def load_study(search: Search) -> Any:
@@ -305,7 +303,11 @@ def open_study(search: Search, overwrite: bool) -> Any:
     redo_finished = overwrite and search.summary_file.exists()
     if started.exists() and not redo_finished:
         try:
-            runs.refuse_changes(started, files.read_json(started, "Pass --overwrite."), search.identity())
+            record = files.read_json(started, "Pass --overwrite.")
+            settings = {name: value for name, value in record.items() if name not in files.header()}
+            runs.refuse_changes(started, record | {"settings": settings, "code": {}}, search.identity(), search.fixed)
+            for path in search.folder.glob("trial*/train.json"):
+                runs.refuse_edits(path, files.read_json(path), runs.OVERWRITE_FIX)
             return load_study(search)
         except UserError:
             if not overwrite:
@@ -327,15 +329,18 @@ def keep_best_weights(search: Search, ended: list[Any]) -> list[int]:
     return kept
 
 
-def search_job(search: Search, args: Namespace) -> None:
+@tracing.recording()
+def search_job(search: Search, options: jobs.Options) -> None:
     """Run a fold's trials until the budget is spent, then write search.json."""
     from optuna.samplers import TPESampler
     from optuna.trial import TrialState
 
     with files.locked(search.folder):
-        if not search.unfinished(args.overwrite):
+        if not search.unfinished(options.overwrite):
             return
-        study = open_study(search, args.overwrite)
+        study = open_study(search, options.overwrite)
+        data, checked = tracing.run_in(set(), search.checked_split, options)
+        printing.print_findings(checked)
         for killed in study.get_trials(states=[TrialState.RUNNING]):
             study.tell(killed.number, state=TrialState.FAIL)
         while True:
@@ -346,14 +351,16 @@ def search_job(search: Search, args: Namespace) -> None:
                 break
             # Each trial has its own seed, so that a resumed search draws what an unbroken one would.
             number = len(ended)
-            seed = runs.derived_seed(search.seed, search.folder.name, number)
+            seed = devices.derived_seed(search.seed, search.folder.name, number)
             study.sampler = TPESampler(seed=seed, n_startup_trials=search.budget.random_trials)
-            run_trial(study, search, number, args)
+            run_trial(study, search, number, data, options)
 
         trials = []
         for trial in ended:
             trials.append({**trial.user_attrs, "state": trial.state.name.lower(), "val_accuracy": trial.value})
-        summary = {"format": files.FORMAT, "settings": search.identity(), "kept": kept, "trials": trials}
+        for path in search.folder.glob("trial*/train.json"):
+            tracing.include(runs.current_code(files.read_json(path)).items())
+        summary = {**runs.provenance(), "settings": search.identity(), "kept": kept, "trials": trials}
         files.write_json(search.summary_file, summary)
 
 
@@ -383,16 +390,16 @@ def final_file(search: Search, values: Settings) -> Path:
     return search.folder / "finals" / files.digest(training_settings | values) / "final.json"
 
 
-def final_job(search: Search, values: Settings, args: Namespace) -> None:
+def final_job(search: Search, values: Settings, options: jobs.Options) -> None:
     """Train a candidate at full length, and keep only its scores."""
     recipe = search.recipe.changed(values)
     result_file = final_file(search, values)
     folder = result_file.parent
     with files.locked(folder):
-        if result_file.exists() and not args.overwrite:
+        if result_file.exists() and not options.overwrite:
             return
         try:
-            result = search.fit(recipe, folder, args)
+            result = search.fit(recipe, search.checked_split(options)[0], folder, options)
         except Diverged:
             result = {"val_accuracy": None}
         files.write_json(result_file, result)
@@ -441,24 +448,21 @@ def plan_searches(args: Namespace, experiment: runs.Experiment) -> list[Search]:
     changes = flags.recipe_changes(args)
 
     # A bad recipe is refused before any image is read.
-    recipe = train.resolve_recipe(args, experiment.preset, None, changes)
-    train.check_model(recipe, methods, weights=jobs.elsewhere(args))
+    recipe = train.resolve_recipe(experiment.preset, None, selection.has_gpu(args), changes)
+    checks.check_model(recipe, methods, train.METHOD_CHANGES, weights=jobs.elsewhere(args))
 
     cache = selection.open_data(args, experiment)
     dataset = cache.dataset
-    recipe = train.resolve_recipe(args, experiment.preset, dataset.known, changes)
+    recipe = train.resolve_recipe(experiment.preset, dataset.known, selection.has_gpu(args), changes)
     budget = budget_for(args, experiment.preset, recipe)
     sources = selection.source_domains(args, list(dataset.domains), dataset.known)
     searches = []
     for test_domain in selection.held_out(args, dataset):
         folder = experiment.folder / "tune" / runs.fold_name(test_domain, sources)
-        fold_recipe, data = train.read_sources(cache, test_domain, recipe, sources)
+        fold_recipe, data = planning.read_sources(cache, test_domain, recipe, sources)
         if recipe.epochs:  # Without them there is nothing to search.
-            train.review_fold(test_domain, fold_recipe, methods, data, dataset)
+            checks.review_fold(test_domain, fold_recipe, methods, data, dataset)
         search = Search(folder, fold_recipe, sorted(changes), data, methods[0], seeds[0], budget)
-        if search.is_from_a_release() and not args.overwrite:
-            data = cache.sources(test_domain, recipe.size, recipe.split, recipe.reading, sources, relatives=False)
-            search = replace(search, recipe=recipe, data=data)
         searches.append(search)
     return searches
 
@@ -466,9 +470,11 @@ def plan_searches(args: Namespace, experiment: runs.Experiment) -> list[Search]:
 def run_searches(searches: list[Search], args: Namespace) -> None:
     planned = []
     for search in searches:
-        work = partial(search_job, search, args)
+        work = partial(search_job, search, jobs.options(args))
         needed = search.unfinished(args.overwrite)
-        planned.append(jobs.Job(f"search/{search.folder.name}", work, search.folder / "search.log", needed))
+        planned.append(
+            jobs.Job(f"search/{search.folder.name}", work, search.folder / "search.log", needed, [search.summary_file])
+        )
     jobs.run(planned, args)
 
 
@@ -482,7 +488,7 @@ def run_finals(groups: list[list[Search]], args: Namespace) -> None:
         for number, values in enumerate(recipes):
             for search in group:
                 name = f"final/{search.folder.name}/candidate{number}"
-                work = partial(final_job, search, values, args)
+                work = partial(final_job, search, values, jobs.options(args))
                 result_file = final_file(search, values)
                 needed = args.overwrite or not result_file.exists()
                 planned.append(jobs.Job(name, work, result_file.with_suffix(".log"), needed, trains=True))
@@ -491,7 +497,7 @@ def run_finals(groups: list[list[Search]], args: Namespace) -> None:
 
 def save_choices(path: Path, searches: list[Search], choices: dict[str, Record], per_fold: bool) -> None:
     """Write the file that train.py's --config reads."""
-    tuned_on = {search.folder.name: train.tuned_on(search.recipe, search.data) for search in searches}
+    tuned_on = {search.folder.name: planning.tuned_on(search.recipe, search.data) for search in searches}
     with files.locked(path.parent):
         if per_fold:
             # Folds may be searched by separate commands, so the choices for other folds stay.
@@ -501,20 +507,21 @@ def save_choices(path: Path, searches: list[Search], choices: dict[str, Record],
         else:
             (choice,) = choices.values()
             config = {"selection": "pooled", "folds": [search.folder.name for search in searches], **choice}
-        files.write_json(path, {"format": files.FORMAT, **config, "tuned_on": tuned_on})
+        files.write_json(path, {**files.header(), **config, "tuned_on": tuned_on})
 
 
 def main(args: Namespace) -> None:
     experiment = selection.open_experiment(args)
     if args.mode:
-        mode_tuning.tune(args, experiment, MODE_SPACE)
+        tta.load_modes(args.mode)
+        mode_tuning.tune(args, experiment, MODE_SPACE, (train, extract_stats, tta), (args.seed or [train.SEED])[0])
         return
     searches = plan_searches(args, experiment)
     config_name = "tuned-per-fold" if args.per_fold else "tuned-pooled"
     path = experiment.folder / "tune" / runs.TUNED[config_name]
     if not searches[0].recipe.epochs:
         print("Nothing to search: with 0 epochs there is only the head, which chooses its own penalty in each fold.")
-        files.write_json(path, {"format": files.FORMAT, "selection": None})
+        files.write_json(path, {**files.header(), "selection": None})
         return
 
     run_searches(searches, args)

@@ -1,15 +1,14 @@
-"""What bfloat16 and int8 change against float32, at the nine medical sites.
+"""What bfloat16 changes against float32, at the nine medical sites.
 
     python benchmarks/arithmetic.py --out runs/sites --csv results/speed/arithmetic.csv
 
 `refitted` compares heads that were each fitted in their own arithmetic. `served` fits a site with auto in float32, with
 or without labels, and serves it in the other arithmetic. `drift` gives such a site 50 more of its images, which should
-raise no more alarms than they do in float32. styledg itself has no int8, because of what this shows.
+raise no more alarms than they do in float32.
 """
 
 import argparse
 import contextlib
-import copy
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -20,19 +19,17 @@ import torch
 from common import precisions
 from new_sites import MEDICAL, Direction, balanced_examples, directions
 from sites import BUDGETS, Labeller, scores
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from styledg.adapt.profiles import log
 from styledg.site.embed import Model
 from styledg.site.evidence import Evidence
 from styledg.site.fit import Fitter, Policy
 from styledg.site.labels.answers import Labels
 from styledg.site.monitor import drift
-from styledg.site.steps import log
-from styledg.training import probe
+from styledg.training import logistic, probe
 
-CALIBRATION_IMAGES = 32
-LARGEST = 127  # in int8
 DRIFT_DRAWS = 10
 NEW_IMAGES = 50
 
@@ -53,58 +50,13 @@ class EmulatedBfloat16(TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
 
-class Int8Linear(nn.Module):
-    """Each token and each output channel has its own scale. The inputs' channels are centred, and smoothed as in
-    SmoothQuant (Xiao et al., 2023), by the statistics of the first batch."""
-
-    def __init__(self, linear: nn.Linear) -> None:
-        super().__init__()
-        self.linear = linear
-        self.is_calibrated = False
-
-    def calibrate(self, tokens: Tensor) -> None:
-        self.centre = tokens.mean(0)
-        self.smoothing = (tokens.std(0) / self.linear.weight.std(0)).sqrt().clamp_min(1e-5)
-        self.offset = self.linear(self.centre)
-        weight = self.linear.weight * self.smoothing
-        self.weight_scale = weight.abs().amax(1) / LARGEST
-        self.rounded_weight = (weight / self.weight_scale[:, None]).round().to(torch.int8)
-        self.is_calibrated = True
-
-    def forward(self, x: Tensor) -> Tensor:
-        tokens = x.flatten(0, 1)
-        if not self.is_calibrated:
-            self.calibrate(tokens)
-            return self.linear(x)
-        smoothed = (tokens - self.centre).div_(self.smoothing)
-        token_scale = smoothed.abs().amax(1, keepdim=True) / LARGEST
-        products = torch._int_mm(smoothed.div_(token_scale).round_().to(torch.int8), self.rounded_weight.T)
-        return torch.addcmul(self.offset, products * token_scale, self.weight_scale).unflatten(0, x.shape[:2])
-
-
-def int8_blocks(direction: Direction) -> nn.Module:
-    """Calibrated on images of the data set itself, which favours int8."""
-    network = Model.open(direction.model.run, direction.model.mode, precision="fp32").engine.folded
-    for parent in list(network.body.blocks.modules()):
-        for name, child in list(parent.named_children()):
-            if isinstance(child, nn.Linear):
-                setattr(parent, name, Int8Linear(child))
-    pixels = next(direction.model.stream(direction.paths).batches(CALIBRATION_IMAGES))
-    with torch.no_grad():
-        network(network.normalise(pixels))
-    return network.body.blocks
-
-
-def embedded_in(arithmetic: str, direction: Direction, blocks: nn.Module) -> Embedded:
-    is_int8 = arithmetic == "int8"
-    model = Model.open(direction.model.run, direction.model.mode, precision="fp32" if is_int8 else arithmetic)
-    if is_int8:
-        model.engine.folded.body.blocks = copy.deepcopy(blocks)
+def embedded_in(arithmetic: str, direction: Direction) -> Embedded:
+    model = Model.open(direction.model.run, direction.model.mode, precision=arithmetic)
     with contextlib.ExitStack() as stack:
         if arithmetic == "bf16" and "bf16" not in precisions():
             stack.enter_context(torch.backends.mkldnn.flags(enabled=False, allow_tf32=None))
             stack.enter_context(EmulatedBfloat16())
-        return replace(direction, model=model).embedded(cached=not is_int8)
+        return replace(direction, model=model).embedded()
 
 
 def refitted_predictions(sites: dict[str, Embedded], target: str) -> Tensor:
@@ -112,7 +64,7 @@ def refitted_predictions(sites: dict[str, Embedded], target: str) -> Tensor:
     sources = [site for name, site in sites.items() if name != target]
     embeddings = torch.cat([evidence.arrays["embedding"][:] for evidence, _ in sources])
     labels = torch.cat([torch.tensor(truth) for _, truth in sources])
-    (head,) = probe.fit_path(balanced_examples(embeddings, labels), int(labels.max()) + 1, (probe.USUAL_PENALTY,))
+    (head,) = logistic.fit_path(balanced_examples(embeddings, labels), int(labels.max()) + 1, (probe.USUAL_PENALTY,))
     return (sites[target][0].arrays["embedding"][:] @ head.weight.T + head.bias).argmax(1)
 
 
@@ -152,19 +104,17 @@ def false_alarms(direction: Direction, exact: Evidence, rounded: Evidence) -> di
 
 def judge(name: str, out: Path) -> Iterator[dict]:
     by_target = {direction.target: direction for direction in directions(name, "probe", out)}
-    blocks = int8_blocks(next(iter(by_target.values())))
-    exact = {target: embedded_in("fp32", direction, blocks) for target, direction in by_target.items()}
-    for arithmetic in ("bf16", "int8"):
-        rounded = {target: embedded_in(arithmetic, direction, blocks) for target, direction in by_target.items()}
-        for target, direction in by_target.items():
-            truth = exact[target][1]
-            known = {"data": name, "target": target, "arithmetic": arithmetic, "images": len(truth)}
-            before = refitted_predictions(exact, target)
-            after = refitted_predictions(rounded, target)
-            gain = scores(after, truth)["balanced"] - scores(before, truth)["balanced"]
-            yield known | {"case": "refitted", "changed": int((before != after).sum()), "balanced_gain": gain}
-            yield from (known | row for row in served(direction, exact[target], rounded[target]))
-            yield known | false_alarms(direction, exact[target][0], rounded[target][0])
+    exact = {target: embedded_in("fp32", direction) for target, direction in by_target.items()}
+    rounded = {target: embedded_in("bf16", direction) for target, direction in by_target.items()}
+    for target, direction in by_target.items():
+        truth = exact[target][1]
+        known = {"data": name, "target": target, "images": len(truth)}
+        before = refitted_predictions(exact, target)
+        after = refitted_predictions(rounded, target)
+        gain = scores(after, truth)["balanced"] - scores(before, truth)["balanced"]
+        yield known | {"case": "refitted", "changed": int((before != after).sum()), "balanced_gain": gain}
+        yield from (known | row for row in served(direction, exact[target], rounded[target]))
+        yield known | false_alarms(direction, exact[target][0], rounded[target][0])
 
 
 def main() -> None:
@@ -179,7 +129,7 @@ def main() -> None:
         pd.DataFrame(rows).round(4).to_csv(args.csv, index=False)
     counts = dict.fromkeys(["images", "changed", "changed_unmarked", "borderline", "alarms_in_fp32", "alarms"], "sum")
     summary = counts | {"balanced_gain": "mean", "log_odds_99": "max", "log_odds_most": "max"}
-    print(pd.DataFrame(rows).groupby(["arithmetic", "case"]).agg(summary).round(4).to_string())
+    print(pd.DataFrame(rows).groupby("case").agg(summary).round(4).to_string())
 
 
 if __name__ == "__main__":

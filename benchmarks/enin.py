@@ -28,7 +28,7 @@ import train
 from styledg import Predictor, hooks
 from styledg.data.batches import IMAGENET_MEAN, IMAGENET_STD
 from styledg.runtime import files
-from styledg.runtime.runs import kept_epoch
+from styledg.training.checkpoints import kept_epoch
 
 SEEDS = (1, 2, 3)
 # Each pair of targets has the other pair as its sources.

@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from styledg import extract_stats, train, tta
+from styledg import extract_stats, train
 from styledg.adapt import modes
-from styledg.data.pixel_cache import CachedImage
-from styledg.experiment import selection
+from styledg.data.pixel_cache import CachedImage, digest_of
+from styledg.experiment import scoring, selection
+from styledg.runtime import tracing
 from styledg.site.embed import Model, embed, open_cache
 from styledg.site.evidence import Evidence
 from styledg.training import probe
@@ -57,12 +58,16 @@ def balanced_examples(embeddings: Tensor, labels: Tensor) -> probe.Examples:
 def take_over_embeddings(model: Model, images: list[CachedImage]) -> None:
     """A target is a source of the other directions, so training has embedded it. This spares a second pass."""
     engine = model.engine
-    site_mode, _ = model.methods()
-    start = site_mode.start_name(engine)
-    cache = open_cache(model, start)
-    for pixels, stored in engine.stream(images, varied=start == "views"):
-        cache.stored(pixels)
-        engine.apply([cache.remember], pixels, stored)
+    cache = open_cache(model, model.start)
+    for pixels, stored in engine.stream(images, varied=model.start == "views"):
+        with tracing.recording(cache.trace):
+            computed = engine.apply(list(cache.wanted.values()), pixels, stored)
+        for key, rows in zip(cache.wanted, computed):
+            pictures = map(digest_of, pixels.numpy())
+            cache.unsaved[key] |= {
+                picture: row for picture, row in zip(pictures, rows) if picture not in cache.stores[key]
+            }
+    cache.close()
 
 
 def directions(name: str, preset: str, out: Path, mode: str = "auto") -> Iterator[Direction]:
@@ -84,7 +89,7 @@ def directions(name: str, preset: str, out: Path, mode: str = "auto") -> Iterato
     experiment = selection.open_experiment(args)
     cache = selection.open_trained_data(args, experiment)
     for run in selection.trained_runs(args, experiment, cache.dataset):
-        images = tta.open_fold(run, cache).target
+        images = scoring.open_fold(run, cache).target
         paths = [cache.dataset.root / image.path for image in images]
         model = Model.open(run.folder, modes.parse(mode))
         take_over_embeddings(model, images)

@@ -24,7 +24,7 @@ from torch import Tensor
 
 from styledg.backbones.dinov2 import PATCH_SIZE, Dinov2
 from styledg.data.views import BLUR, VARIATIONS, varied
-from styledg.training import probe
+from styledg.training import logistic, probe
 from styledg.training.stage_cache import EMBEDDING, StageCache, embedding_of
 
 FULL_SIZE = "zoomed grey blurred"
@@ -72,11 +72,11 @@ def embedded(direction: Direction) -> Site:
     cache = StageCache(engine.trained, direction.images[0], SIDE, engine.precision)
     outputs = {"": EMBEDDING} | {view: embedding_of(view) for view in VARIATIONS}
     cache.fill(list(outputs.values()), direction.images)
-    embeddings = {view: cache.shelf(output).read(direction.images) for view, output in outputs.items()}
+    embeddings = {view: cache.on_host(output, direction.images) for view, output in outputs.items()}
     return embeddings, torch.tensor([engine.classes.index(image.label) for image in direction.images])
 
 
-def head_of(sources: list[Site], learnt: str) -> probe.Head:
+def head_of(sources: list[Site], learnt: str) -> logistic.Head:
     views = (FULL_SIZE if learnt == IN_TURN else learnt).split()
     plain, *others = [torch.cat([embeddings[view] for embeddings, _ in sources]) for view in ["", *views]]
     labels = torch.cat([labels for _, labels in sources])
@@ -84,10 +84,10 @@ def head_of(sources: list[Site], learnt: str) -> probe.Head:
         rows = torch.arange(len(labels))
         others = [torch.stack(others)[rows % len(views), rows]] * len(views)
     examples = balanced_examples(plain, labels).with_views(torch.arange(len(labels)), others)
-    return probe.rough_head(examples, int(labels.max()) + 1, probe.USUAL_PENALTY)
+    return logistic.rough_head(examples, int(labels.max()) + 1, probe.USUAL_PENALTY)
 
 
-def scored(head: probe.Head, site: Site, views: list[str]) -> dict[str, float]:
+def scored(head: logistic.Head, site: Site, views: list[str]) -> dict[str, float]:
     embeddings, truth = site
     averaged = torch.stack([embeddings[view] for view in ["", *views]]).mean(0)
     log_probs = (averaged @ head.weight.T + head.bias).log_softmax(1)

@@ -7,7 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from styledg.runtime.errors import UserError as UserError
     from styledg.site.predictor import Predictor as Predictor
+
+__version__ = "0.2.0"
+
+ON_DEMAND = {"Predictor": "styledg.site.predictor", "UserError": "styledg.runtime.errors"}
 
 
 def _join_the_clone(clone: Path) -> None:
@@ -27,7 +32,7 @@ if not Path(__file__).with_name("hooks.py").exists():
 
 
 def __getattr__(name: str) -> Any:
-    """Import Predictor on demand, since most stages do not need it."""
-    if name == "Predictor":
-        return import_module("styledg.site.predictor").Predictor
+    """Most stages need no Predictor, and importing it takes a while."""
+    if name in ON_DEMAND:
+        return getattr(import_module(ON_DEMAND[name]), name)
     raise AttributeError(f"module 'styledg' has no attribute '{name}'")

@@ -15,6 +15,7 @@ from styledg import (
 )
 from styledg.adapt import modes
 from styledg.site import embedding_cache
+from styledg.site.unlabelled import auto  # noqa: F401 (it brings the modes of a site)
 
 pytest_plugins = ["pretend_gpu"]
 

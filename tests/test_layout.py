@@ -24,9 +24,11 @@ CPU = torch.device("cpu")
 
 # From the top down. A module may import from its own level and from those below.
 LEVELS = [
-    {*SCRIPTS, "mode_tuning", "cli", "flags", "selection", "__init__"},
+    {*SCRIPTS, "cli", "__init__"},
     {"site"},
+    {"experiment"},
     {"report"},
+    {"tasks"},
     {"adapt"},
     {"training"},
     {"backbones", "models"},
@@ -44,7 +46,9 @@ def imports():
         paths[name.removesuffix(".__init__")] = path
     found = {name: set() for name in paths}
     for name, path in paths.items():
-        for node in ast.walk(ast.parse(path.read_text())):
+        tree = ast.parse(path.read_text())
+        tree.body = [node for node in tree.body if not ast.unparse(node).startswith("if TYPE_CHECKING")]
+        for node in ast.walk(tree):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("styledg"):
                 for alias in node.names:
                     whole = f"{node.module}.{alias.name}".removeprefix("styledg.")

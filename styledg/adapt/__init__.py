@@ -19,7 +19,7 @@ __all__ = ["MODES", "HoPer", "Method", "Prototypes", "Views", "drive", "homeosco
 __all__ += ["Share", "Tensor", "dataclass", "torch"]  # for a mode of your own, at the end of this file
 
 # By the name that --mode takes, in the order of the report. "style" stands for any style, such as single_1.
-# The modes that are fitted to a whole site add themselves, in site/auto.py.
+# The modes that are fitted to a whole site add themselves, in site/unlabelled/auto.py.
 MODES: dict[str, type[Method]] = {
     "plain": Method,
     "style": StyleTTA,

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from styledg.runtime import files, runs
+from styledg.runtime import files, runs, tracing
 from styledg.runtime.errors import UserError
 from styledg.runtime.runs import Record
 from styledg.training.style_statistics import STAGES, MovingAverage
@@ -108,7 +108,7 @@ def assemble(by_domain: Mapping[str, Sequence[Tensor]], validation: Iterable[lis
 
 def save(bank: Bank, folder: Path, settings: Mapping[str, Any], provenance: Mapping[str, Any]) -> None:
     """Write bank.pth, and the same numbers as bank.json. The JSON comes last, since it marks the job done."""
-    header = {"format": files.FORMAT, "settings": dict(settings), "domains": bank.domains}
+    header = {**files.header(), "settings": dict(settings), "domains": bank.domains}
     as_lists = {
         "mean": [stage.tolist() for stage in bank.mean],
         "std": [stage.tolist() for stage in bank.std],
@@ -116,7 +116,7 @@ def save(bank: Bank, folder: Path, settings: Mapping[str, Any], provenance: Mapp
     }
     (folder / "bank.json").unlink(missing_ok=True)
     files.write_pth(folder / "bank.pth", header | vars(bank))
-    files.write_json(folder / "bank.json", header | dict(provenance) | as_lists)
+    files.write_json(folder / "bank.json", header | runs.provenance() | dict(provenance) | as_lists)
 
 
 def load(folder: Path, device: torch.device, extract: str) -> Bank | None:
@@ -135,5 +135,7 @@ def kept(folder: Path, make: Callable[[], Bank], overwrite: bool, device: torch.
     """Load the bank of a job that extracts its own. If need be, `make` it first. `made` is its provenance."""
     settings = {"checkpoint": files.file_digest(folder / "model.pth")}
     if runs.needs_work(folder / "bank.json", settings, overwrite, folder / "bank.pth"):
-        save(make(), folder, settings, made)
+        with tracing.recording():
+            save(make(), folder, settings, made)
+    tracing.include(runs.current_code(files.read_json(folder / "bank.json")).items())
     return load(folder, device, "the same command")

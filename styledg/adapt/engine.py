@@ -1,6 +1,6 @@
 """A trained model with its bank, ready for test time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,10 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from styledg import models
-from styledg.adapt.banks import Bank
+from styledg.adapt.banks import Bank, assemble, exact_mean
 from styledg.adapt.profiles import Profile
 from styledg.adapt.views import Batch, Stored, Views
-from styledg.backbones import resnet
 from styledg.data.batches import Batches, inference_batch_size
 from styledg.data.pixel_cache import CachedImage
 from styledg.runtime import devices
@@ -34,17 +33,11 @@ class Engine:
         self.folded = models.for_inference(checkpoint.model)  # This quicker copy is the one that runs.
         self.device = checkpoint.model.fc.weight.device
         self.precision = devices.precision(precision, self.device, checkpoint.cpu_may_round)
-        self._speed_up_convolutions()
-        self.batch_size = inference_batch_size(self.image_size, self.device, self.precision)
-
-    def _speed_up_convolutions(self) -> None:
-        if self.precision != "fp32":
-            # The weights are cast once, or autocast would cast them again for every pass.
+        if self.precision != "fp32":  # The weights are cast once, or autocast would cast them again for every pass.
             for module in self.folded.modules():
                 if isinstance(module, nn.Conv2d):
                     module.to(devices.DTYPES[self.precision])
-        elif self.device.type == "cpu" and self.folded.family.foldable:
-            resnet.fuse(self.folded)
+        self.batch_size = inference_batch_size(self.image_size, self.device, self.precision)
 
     def apply(self, looks: Sequence[Callable[[Views], Any]], pixels: Tensor, stored: Stored | None = None) -> list[Any]:
         """Call each function in `looks` on the same views of one batch, and return their results."""
@@ -65,6 +58,15 @@ class Engine:
             batch_images = images[start : start + batch_size]
             stored = {output: partial(read, batch_images) for output, read in readers.items()}
             yield pixels, stored
+
+    def exact_bank(self, sources: Mapping[str, list[CachedImage]], validation: list[CachedImage]) -> Bank:
+        """Of all four stages, for a job that needs a bank which its run folder does not hold."""
+
+        def styles(images: list[CachedImage]) -> Iterator[list[Tensor]]:
+            for batch in self.stream(images) if images else ():
+                yield self.apply([lambda views: [views.style(stage).cpu() for stage in range(4)]], *batch)[0]
+
+        return assemble({name: exact_mean(styles(images)) for name, images in sources.items()}, styles(validation))
 
     def _cache_readers(self, images: list[CachedImage], varied: bool) -> dict[Output, Callable[..., Tensor]]:
         """Fill the cache of the frozen stages. For each output that it holds, return a function that reads it."""

@@ -10,7 +10,7 @@ from styledg import models
 from styledg.adapt import MODES, protocol, restyling
 from styledg.adapt.orders import Order
 from styledg.adapt.views import Restyling
-from styledg.runtime import code_versions, files
+from styledg.runtime import files, tracing
 from styledg.runtime.errors import UserError
 from styledg.runtime.settings import Count, Settings, checked, resolve, split_variant, variant_name
 
@@ -28,6 +28,8 @@ ELEVEN = [
     "selective_2_3",
     "average",
 ]
+# These are fitted to a whole site, and join MODES when styledg.site.unlabelled.auto is imported.
+OF_A_SITE = ["blend", "prototypes", "smooth", "auto"]
 OF_THE_ORDER = [field.name for field in fields(Order)]
 CONSTANT_NOTE = (
     "Restyling stage 3 and pooling returns the source's mean for every image, "
@@ -35,9 +37,13 @@ CONSTANT_NOTE = (
 )
 
 
+def registered() -> list[str]:
+    return list(dict.fromkeys([*MODES, *OF_A_SITE]))
+
+
 def choices() -> str:
     """What --mode takes, in words."""
-    without_style = [name for name in MODES if "style" not in name]
+    without_style = [name for name in registered() if "style" not in name]
     return (
         "all (the thesis's eleven), single_K, selective_I_J[_K...] (rising stages from 0 to 3), average, "
         f"any of these +hoper or +t3a, {', '.join(without_style)}"
@@ -67,12 +73,13 @@ class Mode:
 
     @property
     def recorded(self) -> Settings:
-        """The settings that a job saves, with the version of the method's code."""
-        return self.settings | {"code": code_versions.version(self.kind)}
+        """The settings that a job saves, with the name of the method's class."""
+        return self.settings | {"code": tracing.name_of(self.kind)}
 
     def method(self, model: models.Backbone) -> protocol.Method:
         """Make a fresh method, and check that it suits the model."""
         # A pinned batch size is among the settings even where the class has no such field.
+        tracing.include_class(self.kind)
         own = {name: value for name, value in self.settings.items() if hasattr(self.kind, name)}
         method = self.kind(**own)
         if isinstance(method, restyling.Restyles):
@@ -129,13 +136,18 @@ def _kind_and_style(base: str) -> tuple[type[protocol.Method], str | None]:
     return MODES[key], style
 
 
+def _is_ours(kind: type) -> bool:
+    """The manual has users add their modes to adapt/__init__.py, where none of ours is defined."""
+    return kind.__module__.startswith("styledg.") and kind.__module__ != "styledg.adapt"
+
+
 def _changes_by_flags(kind: type[protocol.Method], flags: Mapping[str, Any]) -> dict[str, Any]:
     """The flags that name one of this class's settings, and differ from its default."""
     changes = {}
     for name, value in flags.items():
         default = getattr(kind, name, value)
         # Nobody has said that a user's own mode is the same in batches of any size.
-        may_depend = name == "batch_size" and not hasattr(kind, name) and not code_versions.is_as_shipped(kind)
+        may_depend = name == "batch_size" and not hasattr(kind, name) and not _is_ours(kind)
         if value != default or may_depend:
             changes[name] = value
     return changes

@@ -1,5 +1,7 @@
 """What a run keeps of its source images, to compare a new site with them."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
@@ -49,3 +51,20 @@ def load_profile(folder: Path, extract: str) -> Profile | None:
     content = runs.read_bound(path, ["class_counts", "references", "validation", "labels"], extract)
     saved_fields = {field.name: content[field.name] for field in fields(Profile) if field.name in content}
     return Profile(**migrate.profile(saved_fields))
+
+
+def best_temperature(loss: Callable[[float], Tensor]) -> float:
+    from scipy.optimize import minimize_scalar
+
+    best = minimize_scalar(lambda exponent: float(loss(math.exp(exponent))), bounds=(-3, 6), options={"xatol": 0.01})
+    return math.exp(best.x)
+
+
+def calibrating_temperature(probs: Tensor, labels: Tensor) -> float:
+    """One made-up error keeps a faultless sample from asking for certainty (Platt, 1999)."""
+    smoothing = 1 / (len(labels) + 2)
+    return best_temperature(lambda power: F.cross_entropy(power * log(probs), labels, label_smoothing=smoothing))
+
+
+def log(probs: Tensor) -> Tensor:
+    return probs.clamp_min(1e-12).log()

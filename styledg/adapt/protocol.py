@@ -1,7 +1,7 @@
 """The one protocol of the test-time modes, and the driver that runs them over a stream."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, ClassVar, Literal
 
 import numpy as np
@@ -11,6 +11,7 @@ from styledg import models
 from styledg.adapt import metrics
 from styledg.adapt.engine import Engine
 from styledg.adapt.views import Batch, Views
+from styledg.runtime import tracing
 from styledg.runtime.errors import UserError
 from styledg.runtime.runs import Record
 
@@ -46,6 +47,7 @@ class Method:
     needs_profile: ClassVar[bool] = False
     reads_views: ClassVar[bool] = False  # It reads the views that the checkpoint averages.
     adapts: ClassVar[bool] = False  # An image's answer depends on the other images of its site.
+    ranks_by_variance: ClassVar[bool] = False  # With several sources, its uncertainty is the variance over them.
 
     @property
     def deepest(self) -> int:
@@ -79,6 +81,23 @@ class Method:
     def variance(self, views: Views) -> Tensor | None:
         """(B,): how far its several predictions for an image differ, if it ranks uncertainty by that."""
         return None
+
+
+class Traced(Method):
+    """Keeps the code that one method runs apart from that of the others with which it shares a pass."""
+
+    def __init__(self, make: Callable[[], Method]) -> None:
+        self.trace: tracing.Trace = set()
+        self.method: Method = tracing.run_in(self.trace, make)
+
+    def start(self, engine: Engine) -> None:
+        tracing.run_in(self.trace, self.method.start, engine)
+
+    def __call__(self, views: Views) -> Outputs:
+        return tracing.run_in(self.trace, self.method, views)
+
+    def finish(self, outputs: Outputs) -> Outputs:
+        return tracing.run_in(self.trace, self.method.finish, outputs)
 
 
 def drive(engine: Engine, methods: Mapping[str, Method], batches: Iterable[Batch]) -> dict[str, Outputs]:

@@ -35,6 +35,8 @@ class Restyles(Method):
 class StyleTTA(Restyles):
     """Thesis section 3.6: the mean of the plain prediction and one restyled toward each source."""
 
+    ranks_by_variance = True
+
     def __call__(self, views: Views) -> Outputs:
         source_probs = host(self._source_probs(views))
         plain_probs = host(views.probs())

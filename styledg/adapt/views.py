@@ -13,6 +13,7 @@ from styledg import hooks
 from styledg.adapt.banks import Bank
 from styledg.data.views import varied
 from styledg.models import LAST_STAGE, Classifier
+from styledg.runtime import tracing
 from styledg.training.stage_cache import EMBEDDING, Output, embedding_of
 from styledg.training.style_statistics import style_vector
 
@@ -65,7 +66,7 @@ class Views:
         self.pixels = pixels
         self._bank = bank
         self._stored = stored or {}
-        self._computed: dict[Hashable, Any] = {}
+        self._computed = tracing.Memo()
 
     @property
     def x(self) -> Tensor:
@@ -79,12 +80,7 @@ class Views:
 
     def _once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
         """Return the value of `key`. The first time, read it from the cache of frozen stages, or else compute it."""
-        if key not in self._computed:
-            if key in self._stored:
-                self._computed[key] = self._stored[key]()
-            else:
-                self._computed[key] = compute()
-        return self._computed[key]
+        return self._computed.once(key, self._stored.get(key, compute))
 
     def output(self, stage: int) -> Tensor:
         """What a stage gives, in the shape of its family."""

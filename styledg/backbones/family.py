@@ -35,6 +35,8 @@ class Family:
 
     def to_map(self, x: Tensor) -> Tensor:
         """Show a stage's output as (B, C, H, W)."""
+        if self.uncut:
+            raise UserError(f"{self.name} has no feature maps: {self.uncut}. Pass another --backbone, method or mode.")
         return x
 
     def from_map(self, changed: Tensor, x: Tensor) -> Tensor:
@@ -69,6 +71,16 @@ class Family:
     def dilate(self, net: nn.Module, stage: int, dilation: int) -> None:
         """Trade a stage's stride for dilation, so that its map does not shrink."""
         raise UserError(f"{self.name} cannot be dilated, which DeepLab needs. Pass a ResNet as --backbone.")
+
+
+class Uncut(Family):
+    """A network whose stages we do not know. All of it is the last stage, which gives the embedding."""
+
+    pools_first = False
+    uncut = "styledg does not know where the stages of this network end"
+
+    def embed(self, net: nn.Module, x: Tensor) -> Tensor:
+        return x.float()
 
 
 class ResNetShape(NamedTuple):

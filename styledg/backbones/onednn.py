@@ -1,4 +1,4 @@
-"""Quicker linear layers and convolutions on a CPU, through direct calls to oneDNN."""
+"""Quicker linear layers on a CPU, through direct calls to oneDNN."""
 
 import platform
 from typing import Any
@@ -9,35 +9,21 @@ from torch import Tensor, nn
 from styledg.runtime import devices
 
 # The calls are to private operators, which PyTorch itself avoids on ARM.
-FUSED_CONVS = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
-ONEDNN_LINEAR = FUSED_CONVS and torch.backends.cpu.get_cpu_capability() == "AVX512"
+HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
+ONEDNN_LINEAR = HAS_ONEDNN and torch.backends.cpu.get_cpu_capability() == "AVX512"
 # MKL, which runs nn.Linear in float32, leaves the AVX-512 units of AMD's processors idle. On Intel's it is quicker.
 MKL_IS_SLOW = devices.cpu_is_amd()
 USUAL_ROWS = 2048  # of a linear layer's input, for which its weight is laid out; any other number of rows works too
 
 
-def may_stand_in(x: Tensor) -> bool:
-    """The quicker ways are for a CPU, and have no export. `torch.backends.mkldnn.enabled` turns them off."""
-    return not torch.compiler.is_compiling() and bool(torch.backends.mkldnn.enabled) and x.is_cpu
-
-
-def is_float32(x: Tensor) -> bool:
-    return x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-
-
 def _only_infers(module: nn.Module, x: Tensor) -> bool:
-    """oneDNN's own calls have no gradient."""
-    if not may_stand_in(x):
+    """oneDNN's own calls have no gradient and no export. `torch.backends.mkldnn.enabled` turns them off."""
+    if torch.compiler.is_compiling() or not torch.backends.mkldnn.enabled or not x.is_cpu:
         return False
     if not torch.is_grad_enabled():
         return True
     needs_gradient = x.requires_grad or any(parameter.requires_grad for parameter in module.parameters())
     return not needs_gradient
-
-
-def suits_onednn(module: nn.Module, x: Tensor) -> bool:
-    """Whether a call in float32 can stand in for the module."""
-    return _only_infers(module, x) and is_float32(x)
 
 
 def version_of(weight: Tensor) -> tuple[int, int | None]:
@@ -60,7 +46,8 @@ class OneDnnLinear(nn.Linear):
         return {**super().__getstate__(), "packed": None}
 
     def forward(self, x: Tensor) -> Tensor:
-        if MKL_IS_SLOW and suits_onednn(self, x):
+        in_float32 = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        if MKL_IS_SLOW and in_float32 and _only_infers(self, x):
             return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
         in_bfloat16 = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
         if in_bfloat16 and _only_infers(self, x):
@@ -86,34 +73,3 @@ def use_onednn(net: nn.Module) -> None:
     for module in net.modules():
         if type(module) in (nn.Linear, UninitialisedLinear):
             module.__class__ = OneDnnLinear
-
-
-class FusedConv:
-    """A convolution with its bias, and optionally a shortcut and a ReLU, in one call to oneDNN."""
-
-    def __init__(self, conv: Any) -> None:
-        self.conv = conv
-        self.geometry = (conv.padding, conv.stride, conv.dilation, conv.groups)
-        self.packed: Tensor | None = None  # The weights in oneDNN's order, which it would else make for every call.
-        self.version: Any = None  # The version of the weights that were packed.
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy packs its weights again, since oneDNN's tensors cannot be copied."""
-        return {**vars(self), "packed": None}
-
-    def _packed_weight(self, input_shape: torch.Size) -> Tensor:
-        weight = self.conv.weight
-        version = version_of(weight)  # A mode may have changed the weights in place.
-        if self.packed is None or version != self.version:  # In this order, another thread never finds it empty.
-            self.packed = torch.ops.mkldnn._reorder_convolution_weight(weight, *self.geometry, input_shape)
-            self.version = version
-        return self.packed
-
-    def __call__(self, x: Tensor, relu: bool = True, shortcut: Tensor | None = None) -> Tensor:
-        weight = self._packed_weight(x.shape)
-        activation = "relu" if relu else "none"
-        convolve = torch.ops.mkldnn._convolution_pointwise
-        # The last two arguments are the activation's parameters and algorithm. A ReLU has neither.
-        if shortcut is None:
-            return convolve(x, weight, self.conv.bias, *self.geometry, activation, [], "")
-        return convolve.binary(x, shortcut, weight, self.conv.bias, *self.geometry, "add", 1.0, activation, [], "")

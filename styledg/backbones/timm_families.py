@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from styledg.backbones import dinov2, onednn
-from styledg.backbones.family import RESNETS, Family
+from styledg.backbones.family import RESNETS, Family, Uncut
 from styledg.backbones.weights import hub, weight_files
 from styledg.backbones.weights.weight_files import OWN_POOLING, OWN_WEIGHTS, refuse_transformers, why_unavailable
 from styledg.data.decoding.preprocessing import Size, sides
@@ -178,15 +178,7 @@ class Timm(Family):
         return weight_files.load_strictly(net.body, state, _head_prefixes(net.body), self.name, weights)
 
 
-class Uncut(Timm):
-    """Any other network. All of it is the last stage, which gives the embedding."""
-
-    pools_first = False
-
-    def __init__(self, net: nn.Module, name: str, size: Size | None, body: Any) -> None:
-        super().__init__(net, name, size, body)
-        self.uncut = f"styledg does not know where the stages of a {type(body).__name__} end"
-
+class UncutTimm(Uncut, Timm):
     def cut(self, body: Any) -> dict[int, list[str]]:
         return {STEM: [], 0: [], 1: [], 2: [], 3: _top_level(body.state_dict())}
 
@@ -195,12 +187,6 @@ class Uncut(Timm):
             return x
         features = net.body.forward_features(x)
         return net.body.forward_head(features, pre_logits=True)
-
-    def to_map(self, x: Tensor) -> Tensor:
-        raise UserError(f"{self.name} has no feature maps: {self.uncut}. Pass another --backbone, method or mode.")
-
-    def embed(self, net: Any, x: Tensor) -> Tensor:
-        return x.float()
 
 
 class Patched(Timm):
@@ -406,15 +392,15 @@ FAMILIES: dict[str, type[Timm]] = {
 
 def _family_of(body: Any, arguments: Sequence[str]) -> type[Timm]:
     if migrate.WITHOUT_STAGES in arguments and _kind(body) in migrate.UNCUT_KINDS:
-        return Uncut
+        return UncutTimm
     patch_embedding = getattr(body, "patch_embed", None)
     if hasattr(patch_embedding, "backbone"):  # This is a hybrid, whose patches are no grid of pixels.
-        return Uncut
+        return UncutTimm
     for container in ("blocks", "layers", "stages"):
         blocks = getattr(body, container, None)
         if isinstance(blocks, nn.Sequential) and len(blocks) < 4:  # They are too few for four stages.
-            return Uncut
-    return FAMILIES.get(_kind(body), Uncut)
+            return UncutTimm
+    return FAMILIES.get(_kind(body), UncutTimm)
 
 
 def build(net: Any, name: str, size: Size | None) -> Family:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from styledg.backbones.family import Family
+from styledg.backbones.family import Family, Uncut
 from styledg.backbones.weights.weight_files import OWN_WEIGHTS, fetch_weights, load_strictly
 from styledg.data.decoding.preprocessing import Size, sides
 from styledg.hooks import STEM
@@ -29,7 +29,7 @@ def build(net: Any, name: str, size: Size | None) -> Family:
     architecture = name.partition(":")[2]
     if architecture not in torchvision_names():
         raise UserError(f"torchvision has no classifier '{architecture}'. Check --backbone.")
-    family = Sequentials if architecture.startswith(Sequentials.KINDS) else Whole
+    family = Sequentials if architecture.startswith(Sequentials.KINDS) else UncutTorchvision
     return family(net, name, size)
 
 
@@ -71,21 +71,8 @@ class Torchvision(Family):
         return load_strictly(net.body, state, (f"{self.head}.",), self.name, weights)
 
 
-class Whole(Torchvision):
-    """Any network whose stages we do not know. All of it is the last stage, which gives the embedding."""
-
-    pools_first = False
-    uncut = "styledg does not know where the stages of this torchvision network end, but knows many of timm's"
-
-    def __init__(self, net: Any, name: str, size: Size | None) -> None:
-        super().__init__(net, name, size)
-        self.parts = {STEM: [], 0: [], 1: [], 2: [], 3: ["body"]}
-
-    def to_map(self, x: Tensor) -> Tensor:
-        raise UserError(f"{self.name} has no feature maps: {self.uncut}. Pass another --backbone, method or mode.")
-
-    def embed(self, net: Any, x: Tensor) -> Tensor:
-        return x.float()
+class UncutTorchvision(Uncut, Torchvision):
+    parts = {STEM: [], 0: [], 1: [], 2: [], 3: ["body"]}
 
 
 class Sequentials(Torchvision):

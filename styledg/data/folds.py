@@ -12,8 +12,8 @@ from styledg.data.audit.grouping import Grouping, Link
 from styledg.data.decoding.images import extras
 from styledg.data.decoding.preprocessing import Preprocessing, Size
 from styledg.data.listing.layouts import PARTS, Dataset
-from styledg.data.pixel_cache import DECODER, CachedImage
-from styledg.runtime import files
+from styledg.data.pixel_cache import CachedImage
+from styledg.runtime import files, tracing
 from styledg.runtime.errors import UserError, some, warn
 
 Parts = Mapping[str, str] | None  # by path: train or val
@@ -35,6 +35,7 @@ class SourceData:
     notes: list[str]  # on the split
     readable: list[CachedImage]  # every image of the sources in its order, also those that are in neither part
     grouping: Grouping  # without any ties, where the split is a stored one or the papers'
+    code: tracing.Code  # that has decoded and split them
 
     def as_stored(self, train_files: Sequence[str], val_files: Sequence[str]) -> "SourceData":
         """These images in a finished run's split. One that the run does not list stays where it is now."""
@@ -58,6 +59,9 @@ class SourceData:
     def fingerprint(self) -> dict[str, str]:
         return {"training images": fingerprint(self.train), "validation images": fingerprint(self.val)}
 
+    def listed(self) -> dict[str, list[str]]:
+        return {"train_files": [image.path for image in self.train], "val_files": [image.path for image in self.val]}
+
     @property
     def by_domain(self) -> dict[str, list[CachedImage]]:
         """The training images of each domain."""
@@ -72,6 +76,7 @@ class Fold:
     target: list[CachedImage]  # the images that are scored
     skipped: dict[str, str]  # by path, why a target image cannot be read
     left_out: list[str]  # the target's paths of which the sources have a copy, a near copy or the group
+    code: tracing.Code  # that has decoded and chosen the target's images
 
     @property
     def unseen_classes(self) -> list[str]:
@@ -98,17 +103,16 @@ class ImageCache:
         self.folder = folder
         self.exclude = sorted(set(exclude))
         self.ranges: dict[str, str] = {}  # by domain, the range that its deep pixels show
-        self._loaded: dict[tuple[str, Size, Preprocessing], LoadedDomain] = {}
+        self._loaded = tracing.Memo()
 
     def domain(self, name: str, size: Size, reading: Preprocessing) -> LoadedDomain:
         """Return the readable images of a domain, and why each of the others was skipped."""
-        key = (name, size, reading)
-        if key not in self._loaded:
-            readable, skipped = self._load(name, size, reading)
-            self._report_skipped(name, readable, skipped)
-            self._loaded[key] = (readable, skipped)
-        return self._loaded[key]
+        with tracing.recording() as trace:  # Even where nobody records now, a later caller may.
+            loaded = self._loaded.once((name, size, reading), lambda: self._load(name, size, reading))
+        tracing.include(trace)
+        return loaded
 
+    @tracing.recording()
     def sources(
         self,
         test_domain: str,
@@ -143,26 +147,33 @@ class ImageCache:
         val = [image for image in images if parts[image.path] == "val"]
         domains = list(dict.fromkeys(image.domain for image in train))
         classes = datasets.class_list(image.label for image in train + val)
-        data = SourceData(domains, classes, train, val, split, skipped, notes, images, grouping)
+        data = SourceData(domains, classes, train, val, split, skipped, notes, images, grouping, tracing.record())
         _check_enough_to_train(data)
         return data
 
+    @tracing.recording()
     def target(
-        self, name: str, sources: SourceData, size: Size, reading: Preprocessing, split: str, relatives: bool = True
+        self,
+        name: str,
+        sources: SourceData,
+        size: Size,
+        reading: Preprocessing,
+        split: str,
+        left_out: list[str] | None = None,
     ) -> Fold:
-        """Load the held-out domain. Outside the papers' protocol, images that are tied to a source's are left out."""
+        """Load the held-out domain. Outside the papers' protocol, images that repeat a source's are left out.
+
+        A finished run may say which were `left_out`.
+        """
         images, skipped = self.domain(name, size, reading)
-        left_out = []
-        if not datasets.is_published(self.dataset, split):
+        if left_out is None and not datasets.is_published(self.dataset, split):
             source_images = sources.train + sources.val
-            search = link_search.across_domains if relatives else link_search.groups_and_copies
-            ties = search(self.dataset, source_images + images)
+            links = link_search.across_domains(self.dataset, source_images + images)
             source_paths = [image.path for image in source_images]
-            target_paths = [image.path for image in images]
-            left_out = datasets.tied_to(source_paths, target_paths, ties)
-        unscored = set(left_out)
+            left_out = datasets.tied_to(source_paths, [image.path for image in images], links)
+        unscored = set(left_out or ())
         scored = [image for image in images if image.path not in unscored]
-        return Fold(sources, scored, skipped, left_out)
+        return Fold(sources, scored, skipped, left_out or [], tracing.record())
 
     def _restore_parts(self, images: Sequence[CachedImage], stored: Mapping[str, str]) -> dict[str, str]:
         """A path that the run did not store is for training, unless the user's own split holds it back."""
@@ -196,12 +207,13 @@ class ImageCache:
         store = self._store_path(name, paths, size, reading)
         with files.locked(store.parent):
             index = pixel_cache.read_index(store, len(paths), size)
-            if "entries" not in index:
+            if index is None:
                 for outdated in store.parent.glob("[!.]*"):  # all but the lock
                     outdated.unlink()
                 needed_bytes = len(paths) * sum(pixel_cache.row_bytes(size).values())
                 files.need_room(self.folder, needed_bytes, f"the images of {name}")
-                index = pixel_cache.fill(store, paths, size, reading.for_images(paths, name), name)
+                index = pixel_cache.fill(store, paths, size, reading, name)
+        tracing.include(index["code"].items())
         if index["range"]:
             self.ranges[name] = index["range"]
             print(f"The deep pixels of {name} are read as with --intensity {index['range']}")
@@ -215,6 +227,7 @@ class ImageCache:
                 readable.append(
                     CachedImage(sample.path, sample.label, name, content, str(store), row, picture, (width, height))
                 )
+        self._report_skipped(name, readable, skipped)
         return readable, skipped
 
     def _with_training_range(self, name: str, size: Size, reading: Preprocessing) -> Preprocessing:
@@ -234,7 +247,7 @@ class ImageCache:
         for sample, path in zip(self.dataset.domains[name], paths):
             stamp = files.stamp(path) if path.exists() else False
             stamps.append((sample.path, stamp))
-        file_digest = files.digest([stamps, extras(), DECODER])
+        file_digest = files.digest([stamps, extras()])
         return self.folder / f"{preparation}-{folder_digest}" / f"{file_digest}.uint8"
 
 

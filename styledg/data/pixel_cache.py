@@ -1,6 +1,6 @@
 """A store: one domain's images, decoded at one size, on disk.
 
-It has four files: the pixels (.uint8), small copies for finding twins (.small), grey copies for finding overlaps and
+It has four files: the pixels (.uint8), small copies for finding copies (.small), grey copies for finding overlaps and
 marks (.grey), and an index (.json). Each has a row for every file of the domain, readable or not.
 """
 
@@ -18,14 +18,14 @@ import numpy as np
 from styledg.data.audit.overlaps import SIDE as GREY
 from styledg.data.decoding.images import Given, UnreadableImage, pixel_count
 from styledg.data.decoding.preprocessing import Preprocessing, Size, sides
-from styledg.runtime import files
-from styledg.runtime.errors import UserError, progress
+from styledg.runtime import files, tracing
+from styledg.runtime.errors import progress
+from styledg.runtime.store import read_entry, write_entry
 
 Result = TypeVar("Result")
 
 DECODE_CHUNK = 64  # images in memory at once
 SMALL = 64  # the side of the small copies
-DECODER = 3  # This goes up when a file would give other pixels than it did.
 LARGE_IMAGE = 8_000_000  # pixels
 
 
@@ -100,25 +100,27 @@ def in_threads(read: Callable[[Given], Result], images: Sequence[Given], size: S
     with ThreadPoolExecutor(threads) as pool:
         for start in range(0, len(images), chunk_size):
             chunk = images[start : start + chunk_size]
-            for source, decoded in zip(chunk, pool.map(decode_unless_large, chunk)):
+            for source, decoded in zip(chunk, pool.map(tracing.for_threads(decode_unless_large), chunk)):
                 # Large images wait for this thread, so that memory does not grow with the threads.
                 yield decode(source) if decoded is None else decoded
 
 
-def read_index(store: Path, count: int, size: Size) -> dict[str, Any]:
-    """Return a store's index. It is empty if any of the store's files is missing or damaged."""
-    with suppress(UserError, FileNotFoundError):
+def read_index(store: Path, count: int, size: Size) -> dict[str, Any] | None:
+    """Return a store's index, unless one of the store's files is missing or damaged, or other code has decoded it."""
+    with suppress(FileNotFoundError):
         if all(store.with_suffix(suffix).stat().st_size == count * each for suffix, each in row_bytes(size).items()):
-            return files.read_json(store.with_suffix(".json"))
-    return {}
+            return read_entry(store.with_suffix(".json"))
+    return None
 
 
+@tracing.recording()
 def fill(store: Path, paths: Sequence[Path], size: Size, reading: Preprocessing, name: str) -> dict[str, Any]:
     """Write a store, and return its index.
 
     The index has an entry for each file: the digests of its bytes and of its pixels and its full size, or else why it
     cannot be read.
     """
+    reading = reading.for_images(paths, name)
     entries: list[list[Any] | str] = []
     decoded_images = progress(decode_files(paths, size, reading), f"decoding {name}", len(paths))
     with ExitStack() as stack:
@@ -132,9 +134,8 @@ def fill(store: Path, paths: Sequence[Path], size: Size, reading: Preprocessing,
                 for suffix, row in decoded.rows.items():
                     opened[suffix].write(row)
                 entries.append([files.file_digest(path), digest_of(decoded.rows[".uint8"]), decoded.full_size])
-    index = {"entries": entries, "range": reading.found}
-    files.write_json(store.with_suffix(".json"), index)
-    return index
+    write_entry(store.with_suffix(".json"), {"entries": entries, "range": reading.found})
+    return files.read_json(store.with_suffix(".json"))
 
 
 class PixelReader:

@@ -34,10 +34,6 @@ AVERAGED = "zoomed"  # A head learns from all three, but only this one earns its
 
 
 def varied(pixels: Tensor, view: str) -> Tensor:
-    """Return pixels (B, H, W, 3) in one of VARIATIONS, flipped, or as they are."""
-    if not view:
-        return pixels
-    if view == "flipped":
-        return pixels.flip(2)
+    """Return pixels (B, H, W, 3) in one of VARIATIONS."""
     x = pixels.permute(0, 3, 1, 2).float()
     return VARIATIONS[view](x).permute(0, 2, 3, 1).contiguous()

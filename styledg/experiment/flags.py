@@ -5,6 +5,7 @@ import re
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any, get_args
 
 from styledg import datasets
@@ -320,3 +321,10 @@ def chosen_mode(name: str, args: Namespace) -> Mode:
     if len(modes) > 1:
         raise UserError("this takes one mode, and `all` is eleven. Name one, such as single_1.")
     return modes[0]
+
+
+def run_stage(script: ModuleType, args: Namespace, withheld: Sequence[str] = (), **overrides: Any) -> None:
+    """Run a stage with those of our flags that it has. The `withheld` ones keep the stage's defaults."""
+    defaults = vars(script.get_parser().parse_args([]))
+    shared = {name: value for name, value in vars(args).items() if name in defaults and name not in withheld}
+    script.main(Namespace(**defaults | shared | overrides))

@@ -5,11 +5,9 @@ from collections.abc import Mapping, Sequence
 from itertools import product
 from statistics import mean
 from types import ModuleType
-from typing import Any
 
-from styledg import extract_stats, train, tta
 from styledg.adapt import modes
-from styledg.experiment import selection
+from styledg.experiment import flags, selection
 from styledg.runtime import files, runs
 from styledg.runtime.errors import UserError
 from styledg.runtime.runs import Experiment, Run
@@ -30,26 +28,37 @@ def candidates(texts: Sequence[str], space: Mapping[str, Settings]) -> tuple[str
     return base, [modes.parse(text).name for text in texts]
 
 
-def _run_stage(script: ModuleType, args: Namespace, **overrides: Any) -> None:
-    defaults = vars(script.get_parser().parse_args([]))
-    shared = {name: value for name, value in vars(args).items() if name in defaults}
-    script.main(Namespace(**defaults | shared | overrides))
-
-
-def _scores(held_out: str, others: list[str], variants: list[str], experiment: Experiment, args: Namespace) -> Settings:
+def _scores(
+    held_out: str,
+    others: list[str],
+    variants: list[str],
+    experiment: Experiment,
+    stages: Sequence[ModuleType],
+    seed: int,
+    args: Namespace,
+) -> Settings:
     """Each variant's balanced accuracy on one source, with a model that was trained on the others."""
     out = experiment.folder / "tune" / "held_out_sources"
-    seed = (args.seed or [train.SEED])[0]
-    fold = {"out": out, "preset": experiment.preset, "test_domain": [held_out], "source_domain": others, "seed": [seed]}
-    _run_stage(train, args, **fold)
-    _run_stage(extract_stats, args, **fold, batch_size=None)
-    _run_stage(tta, args, **fold, batch_size=None, mode=variants)
+    train, extract_stats, tta = stages
+    fold: Settings = {
+        "out": out,
+        "preset": experiment.preset,
+        "test_domain": [held_out],
+        "source_domain": others,
+        "seed": [seed],
+    }
+    flags.run_stage(train, args, **fold)
+    flags.run_stage(extract_stats, args, ["batch_size"], **fold)
+    flags.run_stage(tta, args, ["batch_size"], **fold, mode=variants)
     inner = Experiment(out, experiment.name, experiment.preset, ())
     run = Run(inner, selection.method_names(args)[0], held_out, seed, tuple(others))
     return {name: runs.read_summary(run.folder / "tta" / f"{name}.json")["balanced_accuracy"] for name in variants}
 
 
-def tune(args: Namespace, experiment: Experiment, space: Mapping[str, Settings]) -> None:
+def tune(
+    args: Namespace, experiment: Experiment, space: Mapping[str, Settings], stages: Sequence[ModuleType], seed: int
+) -> None:
+    """`stages` are the scripts train, extract_stats and tta."""
     base, variants = candidates(args.mode, space)
     if len(selection.method_names(args)) > 1 or len(args.seed or []) > 1:
         raise UserError("tune.py searches with one method and one seed. Name one of each; all methods use the result.")
@@ -67,10 +76,10 @@ def tune(args: Namespace, experiment: Experiment, space: Mapping[str, Settings])
         by_source = {}
         for held_out in sources:
             others = [name for name in sources if name != held_out]
-            by_source[held_out] = _scores(held_out, others, variants, experiment, args)
+            by_source[held_out] = _scores(held_out, others, variants, experiment, stages, seed, args)
         best = max(variants, key=lambda name: mean(scores[name] for scores in by_source.values()))
         folds = files.read_json(path)["folds"] if path.exists() else {}
         folds[runs.fold_name(target, chosen_sources)] = {"choice": best, "balanced_accuracy": by_source}
-        files.write_json(path, {"format": files.FORMAT, "folds": folds})
+        files.write_json(path, {**files.header(), "folds": folds})
         print(f"{target}: its held-out sources choose {best}")
     print(f"Wrote {path}. To use it, pass tta.py --mode {base}@tuned=true")

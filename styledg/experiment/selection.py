@@ -306,7 +306,7 @@ def sources_of(run: Run, cache: ImageCache) -> SourceData:
 
     current = data.fingerprint()
     recorded = {name: trained[name] for name in current}
-    changed = runs.differences(recorded, current)
+    changed = list(runs.differences(recorded, current).values())
     if changed:
         fix = f"Restore them, or run: {run.command('train', '--overwrite')}"
         raise UserError(f"the source images have changed since {run.folder} was trained ({some(changed)}).\n{fix}")

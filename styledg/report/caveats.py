@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 import pandas as pd
 
 from styledg.data.listing import catalog
-from styledg.runtime import runs
+from styledg.runtime import migrate, runs
 from styledg.runtime.errors import some
 from styledg.runtime.runs import Run, TrainRecord
 from styledg.runtime.settings import Settings
@@ -18,9 +18,9 @@ DEVELOPMENT_SETS = ({"amazon", "dslr", "webcam"}, {"barcelona", "bccd"}, {"cairo
 # Patterns for the names of the training settings that comparable runs have in common.
 SHARED_IN_A_FOLD = "(?!method|seed|precision|code)"
 SHARED_BY_ALL_FOLDS = SHARED_IN_A_FOLD + "(?!.*images$)"
-SHARED_IN_A_PIPELINE = r"method\.|code"
+SHARED_IN_A_PIPELINE = r"method\."
 # The settings of a test-time mode that may differ between its runs.
-SCORING_INPUTS = ("checkpoint", "bank", "profile", "target images", "precision")
+SCORING_INPUTS = ("checkpoint", "bank", "profile", "target images", "precision", "code")
 
 POOLED_NOTE = (
     "Hyperparameters were tuned on source validation and pooled over folds, so each target domain had a say "
@@ -58,6 +58,12 @@ def find_caveats(frame: pd.DataFrame, trained: dict[Run, TrainRecord]) -> list[s
     unequal = list(dict.fromkeys(_unequal_settings(frame, trained, banks)))
     if unequal:
         notes.append(f"These runs are not comparable, because they differ in: {some(unequal)}.")
+    releases = {
+        migrate.other_release(dict(record)) for record in [*trained.values(), *frame["summary"]] if "settings" in record
+    }
+    if releases - {None}:
+        listed = ", ".join(sorted(filter(None, releases)))
+        notes.append(f"Some results are of the release {listed}, and show no later change of the code.")
     notes.extend(_target_notes(frame))
     for run, record in trained.items():
         notes.extend(f"{run.fold} held out: {leak}." for leak in record["leaks"])
@@ -71,7 +77,7 @@ def _bank_settings(trained: Iterable[Run]) -> list[Settings]:
         path = run.folder / "bank.json"
         if path.exists():
             fix = f"Run: {run.command('extract_stats', '--overwrite')}"
-            banks.append(runs.saved_settings(path, fix))
+            banks.append(runs.read_marker(path, fix)["settings"])
     return banks
 
 

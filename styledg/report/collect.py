@@ -1,5 +1,6 @@
 """Gather an experiment's saved summaries into one data frame."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -140,8 +141,7 @@ def load(selected: Sequence[Run]) -> Results:
     for run in selected:
         record = run.record()
         summaries, stale = _read_summaries(run, record)
-        if stale:
-            caveats.append(f"Left out, as made with another checkpoint or bank: {some(stale)} of {run.name}.")
+        caveats += [f"Left out, as made {cause}: {some(names)} of {run.name}." for cause, names in stale.items()]
         if not summaries:
             continue
         trained[run] = record
@@ -176,7 +176,7 @@ def _row(run: Run, mode: str, summary: Record) -> Row:
 
 def _registered_modes() -> list[str]:
     names: list[str] = []
-    for kind in modes.MODES:
+    for kind in modes.registered():
         names.extend(modes.ELEVEN if kind == "style" else [kind])
     return names
 
@@ -205,20 +205,27 @@ def _input_digests(run: Run, record: TrainRecord) -> dict[str, str]:
     return digests
 
 
-def _read_summaries(run: Run, record: TrainRecord) -> tuple[dict[str, Record], list[str]]:
-    """Return a run's current summaries by mode, and the modes that were made with another checkpoint or bank."""
+def _read_summaries(run: Run, record: TrainRecord) -> tuple[dict[str, Record], dict[str, list[str]]]:
+    """Return a run's current summaries by mode, and the stale modes by what has made them so."""
     digests = _input_digests(run, record)
-    summaries = {}
+    bank = run.folder / "bank.json"
+    training_edits = runs.edits(record)
+    bank_edits = (
+        runs.edits(runs.read_marker(bank, f"Run: {run.command('extract_stats', '--overwrite')}"))
+        if bank.exists()
+        else []
+    )
+    current = {}
+    stale = defaultdict(list)
     for path in sorted(run.folder.glob("tta/*.json")):
         summary = runs.read_summary(path)
-        summaries[migrate.mode_name(summary["mode"], summary["settings"])] = summary
-
-    current = {}
-    stale = []
-    for mode, summary in summaries.items():
         settings = summary["settings"]
+        mode = migrate.mode_name(summary["mode"], settings)
+        edited = training_edits or (bank_edits if "bank" in settings else []) or runs.edits(summary)
         if any(name in settings and settings[name] != digest for name, digest in digests.items()):
-            stale.append(mode)
+            stale["with another checkpoint or bank"].append(mode)
+        elif edited:
+            stale[f"before an edit of {some(edited)}"].append(mode)
         else:
             current[mode] = summary
     return current, stale

@@ -48,7 +48,7 @@ def publish(folder: Path, summary: Record, contents: Contents) -> None:
             advice=contents.advice,
             folder=folder,
         )
-    files.write_json(folder / "summary.json", {"format": files.FORMAT, **summary, "caveats": caveats})
+    files.write_json(folder / "summary.json", {**files.header(), **summary, "caveats": caveats})
 
     for caveat in caveats:
         print(f"Note: {caveat}")

@@ -14,7 +14,7 @@ from styledg.report.collect import Results, measure
 from styledg.report.render import Cell, Number, Table
 from styledg.report.significance import Effect
 from styledg.runtime import files
-from styledg.runtime.runs import kept_epoch
+from styledg.training.checkpoints import kept_epoch
 
 SPREAD_NOTE = "Percent; ± is the standard deviation over seeds, where there are several."
 MEANS_NOTE = "Means over the held-out domains; percent, except AUROC."

@@ -9,10 +9,11 @@ import sys
 from functools import cache
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from styledg.runtime import runs
+from styledg.runtime import files, runs
 from styledg.runtime.errors import UserError, first_line
 from styledg.runtime.runs import Record
 
@@ -158,3 +159,8 @@ def _cpu_info() -> dict[str, str]:
             key, _, value = line.partition(":")
             info[key.strip()] = value.strip()
     return info
+
+
+def derived_seed(*parts: Any) -> int:
+    """An independent seed for one use, such as (seed, "epoch", 3)."""
+    return int(files.digest(parts)[:8], 16)

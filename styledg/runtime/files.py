@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from filelock import FileLock, Timeout
 
+import styledg
 from styledg.runtime.errors import UserError
 
 FORMAT = 1  # the version in every file that has a "format" key, except these two:
@@ -27,6 +28,11 @@ CHECKPOINT_FORMAT = 2  # It adds keys to format 1, which a reader of that would 
 ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError)
 ZIP_SIGNATURE = b"PK\x03\x04"
 SPARE_BYTES = 50_000_000  # a cache leaves at least this much free on its disk
+
+
+def header(format_version: int = FORMAT) -> dict[str, Any]:
+    """What every file of ours starts with."""
+    return {"format": format_version, "release": styledg.__version__}
 
 
 @contextmanager

@@ -9,82 +9,24 @@ import sys
 import traceback
 from argparse import ArgumentParser, Namespace
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import ClassVar
+from typing import NamedTuple
 
 import torch
 
-from styledg.runtime import devices, files, runs, slurm, workers
-from styledg.runtime.errors import UserError, explain, first_line, some
-from styledg.runtime.settings import Settings, natural, positive
+from styledg.runtime import devices, files, migrate, runs, slurm, workers
+from styledg.runtime.errors import UserError, explain, first_line, some, warn
+from styledg.runtime.settings import natural, positive
 from styledg.runtime.workers import Failures, Job
 
 
-@dataclass(frozen=True)
-class TrainAndScore:
-    """A job that trains one model and scores it in several modes, as those of segment.py and retrieve.py do."""
+class Options(NamedTuple):
+    """How a job runs. None of this is a setting of its result."""
 
-    experiment: Path
-    name: str  # the job's folder below the experiment's
-    settings: Settings  # everything that can change the weights
-    modes: Mapping[str, Settings]  # for each mode, everything else that can change its score
-
-    outputs: ClassVar[tuple[str, str]]  # the names of a mode's JSON file and of its file of arrays
-
-    def train(self, args: Namespace) -> None:
-        raise NotImplementedError
-
-    def score(self, modes: list[str], args: Namespace) -> None:
-        raise NotImplementedError
-
-    @property
-    def folder(self) -> Path:
-        return self.experiment / self.name
-
-    def results(self, mode: str) -> list[Path]:
-        """The paths of a mode's JSON file and of its file of arrays."""
-        folder = self.folder if mode == "plain" else self.folder / mode
-        return [folder / name for name in self.outputs]
-
-    def scoring_settings(self, mode: str) -> Settings:
-        return self.modes[mode] | {"checkpoint": files.file_digest(self.folder / "model.pth")}
-
-    def save_result(self, mode: str, scores: runs.Record) -> None:
-        """Write the JSON file, which marks the mode as scored."""
-        marker, _ = self.results(mode)
-        result = {
-            "format": files.FORMAT,
-            "method": self.settings["method"],
-            "mode": mode,
-            "seed": self.settings["seed"],
-            "settings": self.scoring_settings(mode),
-            **scores,
-        }
-        files.write_json(marker, result)
-
-    def job(self, args: Namespace, log: str) -> Job:
-        needed = runs.untrained(self.folder, self.settings, args.overwrite) or bool(self.unscored(args.overwrite))
-        return Job(self.name, partial(self, args), self.folder / log, needed, trains=True)
-
-    def unscored(self, overwrite: bool) -> list[str]:
-        """The modes that still have to be scored."""
-        pending = []
-        for mode in self.modes:
-            marker, arrays = self.results(mode)
-            if runs.needs_work(marker, self.scoring_settings(mode), overwrite, arrays):
-                pending.append(mode)
-        return pending
-
-    def __call__(self, args: Namespace) -> None:
-        with files.locked(self.folder):
-            if runs.untrained(self.folder, self.settings, args.overwrite):
-                self.train(args)
-            pending = self.unscored(args.overwrite)
-            if pending:
-                self.score(pending, args)
+    device: str | None = None
+    overwrite: bool = False
+    compile: bool = False
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -153,13 +95,12 @@ def run(planned: Sequence[Job], args: Namespace) -> None:
     check(args)
     jobs = [job for job in planned if job.needed]
     print(f"Jobs: {len(jobs)} to run, {len(planned) - len(jobs)} already finished")
-    if not jobs:
-        return
     if args.overwrite:
         _discard_saved_states(jobs)
-    if args.device is None and _asks_for_gpus(args):
-        # The jobs hold these same flags. One whose GPU is unusable then fails, and does not fall back to the CPU.
-        args.device = "cuda"
+    else:
+        _name_other_releases(planned)
+    if not jobs:
+        return
 
     if args.slurm:
         failures = slurm.run(jobs, args)
@@ -192,10 +133,21 @@ def check(args: Namespace) -> None:
         devices.pick(args.device)  # refuses a device that does not work
 
 
-def _asks_for_gpus(args: Namespace) -> bool:
-    if args.gpus is not None:
-        return True
-    return args.slurm and slurm.wants_gpu(args)
+def options(args: Namespace) -> Options:
+    """A job whose GPU is unusable has to fail, and may not fall back to the CPU."""
+    asks_for_gpus = args.gpus is not None or (args.slurm and slurm.wants_gpu(args))
+    device = args.device or ("cuda" if asks_for_gpus else None)
+    return Options(device, args.overwrite, getattr(args, "compile", False))
+
+
+def _name_other_releases(planned: Sequence[Job]) -> None:
+    by_release = defaultdict(list)
+    for job in planned:
+        releases = {migrate.other_release(files.read_json(marker)) for marker in job.markers if marker.exists()}
+        for release in filter(None, releases):
+            by_release[release].append(job.name)
+    for release, names in by_release.items():
+        warn(f"results of the release {release} stay finished until --overwrite, whatever is edited: {some(names)}")
 
 
 def _discard_saved_states(jobs: Sequence[Job]) -> None:

@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 
-from styledg import hooks
-from styledg.runtime.migrate_code import code_version
+import styledg
 
 Record = dict[str, Any]
 
@@ -40,7 +39,13 @@ CLASSIFIER: Record = {
     "channels": "rgb",
 }
 SEGMENTER = {"accumulate": 1, "saves": 20, "save_every": 500}
-BANK = {"mixed_source": False, "references": 4000, "costly_references": 1000, "validation_images": 1000}
+BANK = {
+    "mixed_source": False,
+    "last_stage": False,
+    "references": 4000,
+    "costly_references": 1000,
+    "validation_images": 1000,
+}
 RUNNING_BANK = {"moving_average": {"momentum": 0.9, "warm_up": 100}}
 
 # A job's kind is told by a setting that only that kind has.
@@ -50,49 +55,37 @@ WHOLE_RANGE = "whole"  # a value of Preprocessing.found: releases read data of o
 WITHOUT_STAGES = "stages=false"  # among a network's arguments
 UNCUT_KINDS = "Beit", "Eva", "SwinTransformerV2"  # timm's classes that had no stages in releases
 UNCUT_NAMES = "eva|beit|swinv2|dinov3|rope|vit_pe_"  # parts of the names that can build them
-FIGURE_SIZES = [100, 300, 4, 16]
 
-# The defaults that have changed since a release, as pairs of (old value, new value).
-MOVED: dict[str, set[tuple[Any, Any]]] = {
-    "balance": {("off", "on"), ("auto", "on")},
-    "checkpoint": {("best", "balanced")},
-    "views": {(False, True)},
-    "split": {("stratified", "grouped")},
-    "learnt_share": {(None, 0.2)},
+# The settings whose defaults have changed between releases, by a setting that only their kind of job has.
+MOVED_BY_TELLTALE = {
+    "image_size": {"balance", "checkpoint", "views", "split", "learnt_share", "trim"},
+    "adopted": {"image_size", "width", "resize", "crop_share", "interpolation"},
+    "budget.trials": {"training images", "validation images"},  # A search does not list its split.
 }
+
+
+def other_release(record: Record) -> str | None:
+    """The release that wrote a record, unless it is this one. Those up to bfd4fb6 had one number, and left it out."""
+    if "release" in record:
+        return None if record["release"] == styledg.__version__ else record["release"]
+    revision = record.get("git_revision")
+    return f"0.1.0 ({revision[:7]})" if revision else "0.1.0"
+
+
+def comparable(saved: Record, wanted: Record, asked: Collection[str]) -> set[str]:
+    """The settings in which a job of another release may not differ from the wanted one. The user `asked` for some."""
+    moved = {name for telltale, names in MOVED_BY_TELLTALE.items() if telltale in saved for name in names}
+    return (saved.keys() & wanted.keys()) - moved - {"code"} | set(asked)
 
 
 def settings(saved: Record) -> Record:
     """The saved settings of any kind of job, with those that its release lacked."""
-    if "code" in saved:
-        method_name = saved.get("method", "").partition("@")[0]
-        method = hooks.METHODS.get(method_name)
-        saved = saved | {"code": code_version(saved["code"], method)}
     if saved.get("running_bank"):
         saved = RUNNING_BANK | saved
     for telltale, lacking in LACKING_BY_TELLTALE.items():
         if telltale in saved:
             return lacking | saved
     return saved
-
-
-def moved_defaults(saved: Record, wanted: Record, asked: Collection[str]) -> Record:
-    """The saved values that differ from the wanted ones only because a default has changed.
-
-    `asked` names the settings that the user gave. Those are not defaults.
-    """
-    moved = {}
-    for name, moves in MOVED.items():
-        old = saved.get(name)
-        new = wanted.get(name)
-        if name not in asked and (old, new) in moves:
-            moved[name] = old
-    return moved
-
-
-def figure_sizes(sizes: list[int]) -> list[int]:
-    """The sizes that the digest in figures.npz covers. Releases used FIGURE_SIZES, and left them out of it."""
-    return [] if sizes == FIGURE_SIZES else sizes
 
 
 def found_range(saved: Record) -> str | None:
@@ -121,13 +114,14 @@ def train_record(record: Record) -> Record:
         "data_folder": "",
         "train_files": [],
         "val_files": [],
+        "marks_site_files": "release" in record,
     }
     return lacking | record | {"settings": settings(record.get("settings", {}))}
 
 
 def summary(record: Record) -> Record:
     """A mode's summary, with the keys that a release lacked."""
-    return {"by_class": {}} | record
+    return {"by_class": {}, "left_out": []} | record
 
 
 def profile(content: Record) -> Record:
@@ -157,8 +151,23 @@ def mode_name(name: str, saved: Record) -> str:
         return name
     if "code" not in saved:
         rule = "auto_v1" if "probe" in saved else "auto_v2"
-    elif code_version(saved["code"]) == "revision 1":
+    elif re.fullmatch("[0-9a-f]{16}", saved["code"]):
         rule = "auto_v3"
     else:
         return name
     return f"{rule}{separator}{changes}"
+
+
+def site_file(content: Record) -> Record:
+    """Format 1 kept the mode and the reading beside the site, and told its two kinds of step by their fields."""
+    if content["format"] > 1:
+        return content
+    start, old_steps = content["site"]["rule"]
+    steps = {}
+    for name, values in old_steps.items():
+        steps[name] = {"kind": "spread" if "anchors" in values else "affine", "values": values}
+    site = content["site"] | {"rule": {"start": start, "steps": steps}}
+    site |= {"mode": content["mode"], "reading": content["reading"]}
+    if "labels" not in steps:
+        site["taught_by"] = torch.zeros(0, 0, dtype=torch.uint8)
+    return content | {"site": site}

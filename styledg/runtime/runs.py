@@ -3,7 +3,7 @@
 import json
 import re
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -14,8 +14,8 @@ from pydantic import Field, TypeAdapter, ValidationError
 from typing_extensions import TypedDict
 
 from styledg import hooks
-from styledg.runtime import files, migrate
-from styledg.runtime.errors import UserError, some, warn
+from styledg.runtime import files, migrate, tracing
+from styledg.runtime.errors import UserError, some
 from styledg.runtime.settings import Settings
 
 HERE = Path(hooks.__file__).resolve().parent  # the folder that holds the scripts
@@ -51,7 +51,7 @@ class TrainRecord(TypedDict):
     train_files: list[str]
     val_files: list[str]
     leaks: list[str]  # warnings about the split
-    data_checks: Record | None  # None in a run of a release that did not look for relatives and shortcuts
+    data_checks: Record | None  # None if nothing looked for related images and shortcuts
     tuning: str | None  # pooled or per_fold
     tuned: list[str]  # the settings that tuning chose
     changed: list[str]  # the settings that differ from the preset
@@ -125,6 +125,9 @@ class Run:
     def folder(self) -> Path:
         return self.experiment.folder / self.name
 
+    def result(self, mode: str, suffix: str) -> Path:
+        return self.folder / "tta" / f"{mode}{suffix}"
+
     def command(self, stage: str, *extra_flags: str) -> str:
         """The command that runs a stage on this run alone."""
         selection = ["--method", self.method, "--test-domain", self.test_domain, "--seed", str(self.seed)]
@@ -142,11 +145,12 @@ class Run:
         return _validated(path, content, TrainRecord, fix)
 
     def checkpoint_digest(self) -> str:
-        """The digest of model.pth. A missing or damaged checkpoint is refused."""
+        """The digest of model.pth. A missing, damaged or stale checkpoint is refused."""
         checkpoint = self.folder / "model.pth"
         if not checkpoint.exists() or not (self.folder / "train.json").exists():
             raise UserError(f"there is no checkpoint in {self.folder}. Run: {self.command('train')}")
         files.need_whole(checkpoint, self._retrain_fix())
+        refuse_edits(checkpoint, self.record(), f"Undo the edit, or run: {self.command('train', '--overwrite')}")
         return files.file_digest(checkpoint)
 
     def bank_digest(self) -> str:
@@ -158,8 +162,10 @@ class Run:
             raise UserError(f"there is no style bank in {self.folder}. Run: {extract}")
         fix = f"Run: {extract} --overwrite"
         files.need_whole(bank, fix)
-        if saved_settings(marker, fix).get("checkpoint") != self.checkpoint_digest():
+        record = read_marker(marker, fix)
+        if record["settings"].get("checkpoint") != self.checkpoint_digest():
             raise UserError(f"the bank in {self.folder} comes from another checkpoint. {fix}")
+        refuse_edits(bank, record, fix)
         return files.file_digest(bank)
 
 
@@ -191,10 +197,10 @@ def _validated(path: Path, content: Record, kind: Any, fix: str) -> Any:
     return content
 
 
-def saved_settings(marker: Path, fix: str) -> Settings:
-    """The settings in the JSON file that marks a job done."""
+def read_marker(marker: Path, fix: str = OVERWRITE_FIX) -> Record:
+    """The JSON file that marks a job done."""
     content = _validated(marker, files.read_json(marker, fix), Marker, fix)
-    return migrate.settings(content["settings"])
+    return content | {"settings": migrate.settings(content["settings"])}
 
 
 def read_summary(path: Path) -> Record:
@@ -222,72 +228,60 @@ def _as_json(value: Any) -> Any:
     return json.loads(json.dumps(value))
 
 
-def differences(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
-    """A line such as "lr: 0.01 -> 0.001" for each setting that differs."""
-    old = _as_json(migrate.settings(dict(saved)))
+def differences(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, str]:
+    """For each setting that differs, a line such as "lr: 0.01 -> 0.001"."""
+    old = _as_json(saved)
     new = _as_json(wanted)
-    lines = []
-    for name in new | old:
-        if name == "code" and name not in old:  # early releases did not record their code
-            continue
-        if old.get(name) != new.get(name):
-            lines.append(f"{name}: {old.get(name)} -> {new.get(name)}")
-    return lines
+    return {name: f"{name}: {old.get(name)} -> {new.get(name)}" for name in new | old if old.get(name) != new.get(name)}
 
 
-def refuse_changes(path: Path, saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
-    changed = differences(saved, wanted)
-    if changed:
-        fix = "Pass --overwrite to replace it, or another --out to keep both."
+def current_code(record: Mapping[str, Any]) -> tracing.Code:
+    """The code that made a record. That of another release counts as unknown, so no edit makes its jobs stale."""
+    return {} if migrate.other_release(dict(record)) else record.get("code", {})
+
+
+def edits(record: Mapping[str, Any]) -> list[str]:
+    return tracing.edits(current_code(record))
+
+
+def refuse_edits(path: Path, record: Mapping[str, Any], fix: str) -> None:
+    if edited := edits(record):
+        raise UserError(f"{path} was made before an edit of {some(edited, 8)}.\n{fix}")
+
+
+def changes(record: Record, wanted: Settings, asked: Collection[str] = ()) -> list[str]:
+    """The settings and inputs in which a job's record differs from the wanted job. The user `asked` for some."""
+    saved = migrate.settings(record["settings"])
+    compared = migrate.comparable(saved, wanted, asked) if migrate.other_release(record) else saved | wanted
+    return [line for name, line in differences(saved, wanted).items() if name in compared]
+
+
+def refuse_changes(path: Path, record: Record, wanted: Settings, asked: Collection[str] = ()) -> None:
+    """Refuse to take what a job left for the wanted result, if its settings, its inputs or its code were others."""
+    fix = "Pass --overwrite to replace it, or another --out to keep both."
+    if changed := changes(record, wanted, asked):
         raise UserError(f"{path} was made with other settings or inputs ({some(changed, 8)}).\n{fix}")
+    refuse_edits(path, record, fix)
 
 
-def needs_work(marker: Path, settings: Mapping[str, Any], overwrite: bool, *outputs: Path) -> bool:
-    """Whether a job still has to run. One that finished with other settings, or has a damaged output, is refused."""
+def provenance() -> Record:
+    """How a job's record starts. Call it inside the job's recording."""
+    return {**files.header(), "code": tracing.record()}
+
+
+def needs_work(marker: Path, settings: Settings, overwrite: bool, *outputs: Path, asked: Collection[str] = ()) -> bool:
+    """Whether a job still has to run. One that is stale, or has a damaged output, is refused."""
     if overwrite or not marker.exists():
         return True
-    refuse_changes(marker, saved_settings(marker, OVERWRITE_FIX), settings)
+    refuse_changes(marker, read_marker(marker), settings, asked)
     for output in outputs:
         if output.suffix in (".pth", ".npz") and output.exists():
             files.need_whole(output, OVERWRITE_FIX)
     return not all(output.exists() for output in outputs)
 
 
-def untrained(folder: Path, settings: Settings, overwrite: bool) -> bool:
-    return needs_work(folder / "train.json", settings, overwrite, folder / "model.pth")
-
-
-def kept_epoch(history: list[Record], rule: str) -> Record:
-    """The entry of the epoch that a checkpoint rule keeps. Of equal scores, the lower validation loss wins."""
-    if rule == "last":
-        return history[-1]
-    score = "val_balanced_accuracy" if rule == "balanced" else "val_accuracy"
-    return max(history, key=lambda entry: (entry[score], -entry["val_loss"]))
-
-
-def as_released(
-    marker: Path, settings: Settings, asked: Sequence[str], stored: Callable[[], Settings] = dict
-) -> Settings:
-    """The settings to compare a finished job with.
-
-    A job of an earlier release keeps that release's defaults, except for the settings that the user `asked` for.
-    It also keeps its images, whose settings `stored` gives.
-    """
-    if not marker.exists():
-        return settings
-    saved = saved_settings(marker, OVERWRITE_FIX)
-    if "code" in saved:  # those releases did not record their code
-        return settings
-    released = settings | migrate.moved_defaults(saved, settings, asked) | stored()
-    moved = differences(released, settings)
-    if moved:
-        warn(f"{marker.parent} stays as an earlier release made it; --overwrite takes today's defaults ({some(moved)})")
-    return released
-
-
-def derived_seed(*parts: Any) -> int:
-    """An independent seed for one use, such as (seed, "epoch", 3)."""
-    return int(files.digest(parts)[:8], 16)
+def untrained(folder: Path, settings: Settings, overwrite: bool, asked: Collection[str] = ()) -> bool:
+    return needs_work(folder / "train.json", settings, overwrite, folder / "model.pth", asked=asked)
 
 
 def need_model(run: Path) -> None:

@@ -4,8 +4,8 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from styledg.runtime import files
-from styledg.runtime.errors import warn
+from styledg.runtime import files, migrate
+from styledg.runtime.errors import UserError, warn
 
 BOUND_FILES = "model.pth", "bank.pth", "profile.pth"  # what a site's answers rest on
 RECORDS = "train.json", "bank.json"
@@ -34,11 +34,15 @@ def mark_as_served(run: Path) -> None:
 
 
 def may_be_served(run: Path) -> bool:
-    """Site files of a6e2373 left no marker, so any run that a release before the marker trained may have one."""
+    """Any run that a release before the marker trained may have a site file, and so may one of unknown age."""
     if (run / MARKER).exists():
         return True
-    record = run / "train.json"
-    return record.exists() and b'"marks_site_files"' not in record.read_bytes()
+    try:
+        return not migrate.train_record(files.read_json(run / "train.json"))["marks_site_files"]
+    except FileNotFoundError:
+        return False
+    except UserError:
+        return True
 
 
 def keep_before_overwriting(run: Path) -> None:

@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin, get_t
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from styledg import hooks
-from styledg.runtime import code_versions, files
+from styledg.runtime import files, tracing
 from styledg.runtime.errors import UserError
 
 Settings = dict[str, Any]
@@ -172,5 +172,13 @@ def make_method(name: str, changes: Mapping[str, Settings]) -> hooks.Method:
 def of_method(method: hooks.Method) -> Settings:
     """What a run records of a method, which must not be attached yet. The prefix avoids the names of a recipe."""
     recorded = {f"method.{name}": value for name, value in vars(method).items()}
-    recorded["code"] = code_versions.version(type(method))
+    recorded["code"] = tracing.name_of(type(method))
     return recorded
+
+
+def method_of(settings: Settings) -> hooks.Method:
+    """The method that a job's settings describe."""
+    kind: Any = hooks.METHODS[split_variant(settings["method"])[0]]
+    tracing.include_class(kind)
+    names = [field.name for field in fields(kind)] if is_dataclass(kind) else []
+    return kind(**{name: settings[f"method.{name}"] for name in names})

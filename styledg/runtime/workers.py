@@ -24,6 +24,7 @@ class Job:
     work: Callable[..., None]  # a `partial` of a top-level function, so that it pickles
     log: Path
     needed: bool = True  # False if it has finished before
+    markers: Sequence[Path] = ()  # the JSON files that mark its parts done
     trains: bool = False  # whether it trains a model, which it does in the folder of its log
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from styledg import models
 from styledg.adapt import banks, modes, profiles, protocol
 from styledg.adapt.engine import Engine
+from styledg.adapt.looking import BLENDED, DISTANCE_STAGE, Look, look
 from styledg.adapt.profiles import Profile
 from styledg.adapt.protocol import Method, Outputs
 from styledg.adapt.views import Batch, Restyling, Views
@@ -26,9 +27,8 @@ from styledg.runtime.errors import UserError, warn
 from styledg.site import embedding_cache
 from styledg.site.embedding_cache import EmbeddingCache
 from styledg.site.evidence import Evidence
-from styledg.site.looking import BLENDED, DISTANCE_STAGE, LookAt, look
 from styledg.site.monitor.familiarity import likeness, likeness_of_batch
-from styledg.site.unlabelled.auto import AfterMode, SiteMode
+from styledg.site.unlabelled.auto import SiteMode
 from styledg.training.stage_cache import EMBEDDING, Output, embedding_of
 
 FEW = 20  # images, which cannot show their site's range of deep pixels
@@ -79,7 +79,15 @@ class Model:
         method = self.mode.method(self.engine.trained)
         if isinstance(method, SiteMode):
             return method, None
-        return AfterMode(self.mode.name, method.adapts), method
+        calibrating = SiteMode()
+        calibrating.follows_a_mode = True
+        return calibrating, method
+
+    @property
+    def start(self) -> str:
+        """The name of the probabilities that the mode gives."""
+        site_mode, method = self.methods()
+        return self.mode.name if method else site_mode.start_name(self.engine)
 
     def need_fixed_form(self) -> None:
         _, method = self.methods()
@@ -125,13 +133,13 @@ def embed(
     a mode of the papers as it is after the last image passes its own `method`.
     """
     engine = model.engine
-    site_mode, fresh_method = model.methods()
-    method = method or fresh_method
-    start = start or site_mode.start_name(engine)
+    method = method or model.methods()[1]
+    start = start or model.start
     stream = model.stream(images, names, seed)
-    cache = open_cache(model, start) if cached else None
-    recorder = _Recorder(start, cache, method)
-    running: dict[str, Method] = {"the network": recorder}
+    runs_the_network_anyway = method and method.needs_maps and not model.mode.style
+    cache = open_cache(model, start) if cached and not runs_the_network_anyway else None
+    looking = Look(start, partial(_beside_the_network, method))
+    running: dict[str, Method] = {"the network": looking}
     if method:
         running[start] = method
     size = model.mode.settings.get("batch_size") or batch_size or engine.batch_size
@@ -141,7 +149,9 @@ def embed(
             yield pixels, cache.stored(pixels) if cache else {}
 
     outputs = protocol.drive(engine, running, batches())
-    arrays = recorder.arrays
+    if cache:
+        cache.close()
+    arrays = looking.arrays
     if method:
         arrays[start] = torch.from_numpy(outputs[start]["probs"])
     facts = [stream.facts[index] for index in stream.readable]
@@ -176,26 +186,16 @@ def arrays_of_batch(model: Model, start: str, method: Method | None, views: View
     return arrays
 
 
-class _Recorder(LookAt):
-    """Also notes what the pixels themselves show, and fills the cache."""
-
-    def __init__(self, start: str, cache: EmbeddingCache | None, method: Method | None) -> None:
-        super().__init__(start)
-        self.cache = cache
-        self.method = method
-
-    def __call__(self, views: Views) -> Outputs:
-        outputs = super().__call__(views)
-        if self.cache:
-            self.cache.remember(views)
-        variance = self.method.variance(views) if self.method else None
-        if variance is not None:
-            outputs["variance"] = protocol.host(variance)
-        pixels = views.pixels.cpu()
-        with devices.autocast(pixels.device, "fp32"):
-            outputs["fingerprint"] = fingerprints.in_every_position(pixels).numpy()
-        outputs["empty"] = faults.is_blank(pixels).numpy()
-        return outputs
+def _beside_the_network(method: Method | None, views: Views) -> Outputs:
+    """What the pixels themselves show, and how far the predictions of a restyling mode differ."""
+    pixels = views.pixels.cpu()
+    with devices.autocast(pixels.device, "fp32"):
+        outputs = {"fingerprint": fingerprints.in_every_position(pixels).numpy()}
+    outputs["empty"] = faults.is_blank(pixels).numpy()
+    variance = method.variance(views) if method else None
+    if variance is not None:
+        outputs["variance"] = protocol.host(variance)
+    return outputs
 
 
 def open_cache(model: Model, start: str) -> EmbeddingCache:

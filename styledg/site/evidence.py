@@ -3,10 +3,8 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from tempfile import TemporaryFile
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,31 +25,6 @@ from styledg.runtime import files
 Arrays = Mapping[str, Any]
 
 CHUNK = 1024  # images that are worked on at once
-
-
-class OnDisk:
-    """Rows in a temporary file, so that memory does not grow with a site."""
-
-    def __init__(self) -> None:
-        self.file = TemporaryFile()  # noqa: SIM115 (it lives as long as the rows)
-        self.shape = (0, 0)
-
-    def append(self, rows: np.ndarray) -> None:
-        self.file.write(rows.tobytes())
-        self.file.flush()
-        self.shape = (len(self) + len(rows), rows.shape[1])
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy is a tensor, since an open file cannot be pickled."""
-        return torch.as_tensor, (self[:],)
-
-    def __getitem__(self, rows: Tensor | slice) -> Tensor:
-        # Mapped for this call alone, or every page that was ever read would count as memory.
-        mapped = np.memmap(self.file, np.float32, "r", shape=self.shape)
-        return torch.tensor(mapped[rows.numpy() if isinstance(rows, Tensor) else rows])
 
 
 def select(arrays: Arrays, rows: Tensor | slice) -> dict[str, Tensor]:

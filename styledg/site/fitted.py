@@ -98,15 +98,22 @@ class Site:
         first_or_last = torch.where(probs >= threshold, NEVER, -1.0)
         return torch.where(is_favoured, first_or_last, probs).argmax(1)
 
+    def _evened(self, probs: Tensor) -> Tensor:
+        """With the favoured class's odds scaled so that its threshold becomes an even chance."""
+        assert self.favoured
+        favoured, threshold = self.favoured
+        threshold = min(max(threshold, 1e-6), 1 - 1e-6)
+        scaled = torch.where(torch.arange(probs.shape[1]) == favoured, probs * (1 - threshold) / threshold, probs)
+        return scaled / scaled.sum(1, keepdim=True)
+
     def is_borderline(self, probs: Tensor) -> Tensor:
         """Whether a change of TOLERANCE in the log odds could change the decision."""
         if self.favoured is None:
             return _is_near_tie(probs)
-        favoured, threshold = self.favoured
-        threshold = min(max(threshold, 1e-12), 1 - 1e-7)
+        favoured, _ = self.favoured
         others = torch.where(torch.arange(probs.shape[1]) == favoured, 0.0, probs)
-        odds = probs[:, favoured] / others.sum(1)
-        margin = (odds * (1 - threshold) / threshold).log()
+        evened = self._evened(probs)[:, favoured]
+        margin = (evened / (1 - evened)).log()
         return (margin.abs() < TOLERANCE) | ((margin < 0) & _is_near_tie(others))
 
     def is_uncertain(self, uncertainty: Tensor) -> Tensor:
@@ -117,13 +124,7 @@ class Site:
         return uncertainty > threshold
 
     def uncertainty_of(self, probs: Tensor) -> Tensor:
-        if self.uncertainty == "threshold" and self.favoured:
-            # Scale the class's odds so that its threshold becomes an even chance.
-            favoured, threshold = self.favoured
-            threshold = min(max(threshold, 1e-6), 1 - 1e-6)
-            scaled = torch.where(torch.arange(probs.shape[1]) == favoured, probs * (1 - threshold) / threshold, probs)
-            probs = scaled / scaled.sum(1, keepdim=True)
-        return one_minus_top(probs)
+        return one_minus_top(self._evened(probs) if self.uncertainty == "threshold" else probs)
 
     def answers_from(self, arrays: Arrays, probs: Tensor, second_probs: Tensor | None = None) -> Answers:
         """By torch alone, so that exports can trace it."""

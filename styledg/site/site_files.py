@@ -5,7 +5,7 @@ from pathlib import Path
 
 from styledg.adapt import modes
 from styledg.data.decoding.preprocessing import Intensity, Preprocessing
-from styledg.runtime import files, migrate_site, runs, served_runs
+from styledg.runtime import files, migrate, runs, served_runs
 from styledg.runtime.errors import UserError
 from styledg.runtime.settings import checked
 from styledg.site.embed import Model
@@ -19,14 +19,14 @@ def save(site: Site, path: Path, run: Path) -> None:
     fields = vars(site) | {"reading": asdict(site.reading)}
     del fields["served_otherwise"]  # That depends on the machine which opens the file.
     fields |= {name: rule.as_saved() for name in RULES if (rule := getattr(site, name))}
-    content = {"format": files.SITE_FORMAT, "run": served_runs.digests(run), "site": fields}
+    content = {**files.header(files.SITE_FORMAT), "run": served_runs.digests(run), "site": fields}
     served_runs.mark_as_served(run)
     files.write_pth(path, content)
 
 
 def load(path: Path, run: Path) -> tuple[Site, Path]:
     """The site, and the folder that has its model: `run`, or where that was kept when the run was trained again."""
-    content = migrate_site.current(files.read_pth(path, ["site", "run"], "Pass a file that --save-site wrote."))
+    content = migrate.site_file(files.read_pth(path, ["site", "run"], "Pass a file that --save-site wrote."))
     folder = served_runs.find(run, content["run"])
     if folder is None:
         raise UserError(f"{path} was fitted with another run, bank or profile than {run}. Pass that, or fit it again.")

@@ -10,11 +10,8 @@ from typing import Any, Protocol
 import torch.nn.functional as F
 from torch import Tensor
 
+from styledg.adapt.profiles import log
 from styledg.site.evidence import Arrays, in_chunks, select
-
-
-def log(probs: Tensor) -> Tensor:
-    return probs.clamp_min(1e-12).log()
 
 
 class Step(Protocol):

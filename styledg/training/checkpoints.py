@@ -21,16 +21,23 @@ def save_run(
 ) -> Record:
     """Write model.pth, then train.json with the `notes`, which marks the training done."""
     (folder / "train.json").unlink(missing_ok=True)  # it must never describe other weights than those beside it
-    files.write_pth(folder / "model.pth", {"format": files.CHECKPOINT_FORMAT, **content, "config": settings})
+    files.write_pth(folder / "model.pth", {**files.header(files.CHECKPOINT_FORMAT), **content, "config": settings})
     record = {
-        "format": files.FORMAT,
+        **runs.provenance(),
         "settings": settings,
         "checkpoint": files.file_digest(folder / "model.pth"),
         "precision": precision,
-        "marks_site_files": True,  # as runtime/served_runs.py reads it
         **devices.provenance(device),
         **notes,
     }
     files.write_json(folder / "train.json", record)
     (folder / runs.RESUME).unlink(missing_ok=True)
     return record
+
+
+def kept_epoch(history: list[Record], rule: str) -> Record:
+    """The entry of the epoch that a checkpoint rule keeps. Of equal scores, the lower validation loss wins."""
+    if rule == "last":
+        return history[-1]
+    score = "val_balanced_accuracy" if rule == "balanced" else "val_accuracy"
+    return max(history, key=lambda entry: (entry[score], -entry["val_loss"]))

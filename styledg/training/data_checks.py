@@ -14,7 +14,7 @@ from styledg.data.decoding.preprocessing import Preprocessing, Size, sides
 from styledg.data.folds import SourceData
 from styledg.runtime import files
 from styledg.runtime.runs import Record
-from styledg.training import probe
+from styledg.training import logistic, probe
 from styledg.training.labelled import Labelled
 
 EXAMPLES = 4  # groups for each reason
@@ -92,12 +92,12 @@ def _doubtful_labels(data: SourceData, embeddings: Embeddings) -> list[Record]:
     labels = torch.tensor([numbers[image.label] for image in images])
     folds = torch.tensor([int(files.digest(data.grouping.group_of[image.path]), 16) % FOLDS for image in images])
     weights = len(labels) / (len(numbers) * labels.bincount()[labels])
-    examples = probe.Examples(torch.stack([embeddings[image.path] for image in images]), labels, weights, folds)
+    examples = logistic.Examples(torch.stack([embeddings[image.path] for image in images]), labels, weights, folds)
 
     doubtful = []
     for fold in folds.unique() if len(folds.unique()) > 1 else ():
         learnt = examples[folds != fold]
-        head = probe.rough_head(learnt, len(numbers), probe.USUAL_PENALTY)
+        head = logistic.rough_head(learnt, len(numbers), probe.USUAL_PENALTY)
         rows = ((folds == fold) & torch.isin(labels, learnt.labels)).nonzero()[:, 0]
         probs = (examples.embeddings[rows] @ head.weight.T + head.bias).softmax(1)
         for row, own in zip(rows.tolist(), probs):

@@ -9,10 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from styledg.data.audit import shortcuts
-from styledg.data.batches import Batches, augment, epoch_order, to_device
+from styledg.data.batches import Batches, augment, epoch_order
 from styledg.data.decoding.preprocessing import Size
+from styledg.data.folds import Fold
 from styledg.data.pixel_cache import CachedImage
-from styledg.models import Classifier
+from styledg.models import Classifier, for_inference
+from styledg.runtime import devices
 from styledg.training import class_scores
 from styledg.training.learning import finite
 from styledg.training.stage_cache import Output, StageCache
@@ -75,8 +77,12 @@ class Labelled:
 
     @torch.no_grad()
     def logits(self, model: Classifier) -> Tensor:
-        batches = self.inputs(model, torch.arange(len(self.images)), VALIDATION_BATCH)
-        return torch.cat([model(x) for x, _ in batches])
+        """Of all the images, as they are."""
+        order = torch.arange(len(self.images))
+        if self.cache is None or model.given is None:
+            return torch.cat([model(model.normalise(pixels)) for pixels, _ in self.batches(order, VALIDATION_BATCH)])
+        batches = [[self.images[row] for row in rows.tolist()] for rows in order.split(VALIDATION_BATCH)]
+        return torch.cat([model(self.cache.read(Output("map", model.given), images)) for images in batches])
 
     def scores(self, logits: Tensor) -> dict[str, Any]:
         """Score the logits of all the images, under the names that train.json gives to validation."""
@@ -102,17 +108,42 @@ class Labelled:
     def inputs(
         self, model: Classifier, order: Tensor, batch_size: int, flip: float = 0, crop: float = 0
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield batches of augmented inputs and their labels. Pixels and cached maps draw the same random numbers."""
-        if self.cache is None or model.given is None:
-            for pixels, indices in self.batches(order, batch_size):
-                yield augment(model.normalise(pixels), flip, crop), self.labels[indices]
-            return
-        for indices in order.split(batch_size):
-            images = [self.images[index] for index in indices.tolist()]
-            x = self.cache.read(Output("map", model.given), images)
-            if flip:
-                flipped = self.cache.read(Output("map", model.given, "flipped"), images)
-                one_per_image = (len(x),) + (1,) * (x.ndim - 1)  # (B, 1, ..., 1)
-                is_flipped = torch.rand(one_per_image, device=x.device) < flip
-                x = torch.where(is_flipped, flipped, x)
-            yield x, self.labels[to_device(indices, x.device)]
+        """Yield batches of augmented inputs and their labels."""
+        for (pixels, indices), rows in zip(self.batches(order, batch_size), order.split(batch_size)):
+            plain = model.normalise(pixels)
+            x = augment(plain.clone(), flip, crop)
+            if model.given is not None:
+                x = self._after_frozen_stages(model, x, plain, [self.images[row] for row in rows.tolist()])
+            yield x, self.labels[indices]
+
+    @torch.no_grad()
+    def _after_frozen_stages(self, model: Classifier, x: Tensor, plain: Tensor, images: list[CachedImage]) -> Tensor:
+        """The cache has the maps of plain and of flipped images. Any other that `augment` makes runs the stages."""
+        assert self.cache and model.given is not None
+        is_plain = (x == plain).flatten(1).all(1)
+        is_flipped = (x == plain.flip(3)).flatten(1).all(1)
+        maps = self.cache.read(Output("map", model.given), images)
+        if is_plain.all():
+            return maps
+        flipped = Output("map", model.given, "flipped")
+        if (is_plain | is_flipped).all() and self.cache.holds(flipped, images):
+            one_per_image = (len(x),) + (1,) * (maps.ndim - 1)  # (B, 1, ..., 1)
+            return torch.where(is_plain.view(one_per_image), maps, self.cache.read(flipped, images))
+        with devices.autocast(x.device, self.cache.precision):
+            return model.stages(x, last=model.given)
+
+    def is_augmented(self, model: Classifier, flip: float, crop: float) -> bool:
+        """An edit of `augment` may change images even without flips and crops."""
+        pixels, _ = next(self.batches(torch.arange(len(self.images)), VALIDATION_BATCH))
+        plain = model.normalise(pixels)
+        return bool(flip or crop) or not torch.equal(augment(plain.clone(), flip, crop), plain)
+
+
+def target_accuracy(trained: Classifier, fold: Fold, size: Size) -> float:
+    """Score the held-out domain from its pixels and in float32, as tta.py does on a CPU."""
+    model = for_inference(trained)
+    model.given = None
+    classes = fold.sources.classes + fold.unseen_classes
+    target = Labelled(fold.target, classes, size, model.fc.weight.device, balanced=False)
+    correct = target.logits(model).argmax(1) == target.labels
+    return int(correct.sum()) / len(fold.target)

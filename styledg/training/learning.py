@@ -10,10 +10,13 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from styledg import hooks
 from styledg.models import Backbone
-from styledg.runtime import devices, files, migrate, runs
+from styledg.runtime import devices, files, migrate, runs, tracing
 from styledg.runtime.errors import UserError
 
 CHECK_EVERY = 20  # steps between looks at the loss, each of which waits for the GPU
+
+History = list[dict[str, Any]]  # an entry for each epoch
+AfterEpoch = Callable[[History], bool | None]  # returns True to stop the training
 
 
 def compile_stages(model: Backbone, device: torch.device) -> None:
@@ -83,13 +86,18 @@ class Learner:
             self.average.update_parameters(self.model)
         return total
 
+    def scores(self, data: Any) -> dict[str, Any]:
+        """Of the weights that are kept, on `Labelled` images."""
+        with devices.autocast(self.device, self.precision):
+            return data.scores(data.logits(self.kept.eval()))
+
     def save(self, folder: Path, settings: Mapping[str, Any], progress: Mapping[str, Any]) -> None:
         """Save what a killed run needs to go on.
 
         The random state needs no entry, because each stretch between two saves seeds itself from its number.
         """
         states = {name: part.state_dict() for name, part in self.parts.items()}
-        content = {"format": files.FORMAT, "settings": dict(settings), "states": states, "progress": dict(progress)}
+        content = {**runs.provenance(), "settings": dict(settings), "states": states, "progress": dict(progress)}
         files.write_pth(folder / runs.RESUME, content)
 
     def resume(self, folder: Path, settings: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -98,7 +106,8 @@ class Learner:
         if not path.exists():
             return None
         saved = files.read_pth(path, ["settings", "states", "progress"], "Pass --overwrite to start afresh.")
-        runs.refuse_changes(path, saved["settings"], settings)
+        runs.refuse_changes(path, saved, dict(settings), asked=settings.keys() - {"code"})
+        tracing.include(runs.current_code(saved).items())
         for name, state in migrate.saved_states(saved["states"]).items():
             if state and name in self.parts:  # a scaler has no state where the run began without fp16
                 self.parts[name].load_state_dict(state)

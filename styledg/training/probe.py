@@ -1,11 +1,9 @@
-"""A linear head on fixed embeddings: logistic regression that chooses its own penalty, and the views it learns from."""
+"""The probe: a linear head on fixed embeddings, which chooses its own penalty and the views that it learns from."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 
 from styledg import hooks
@@ -13,67 +11,21 @@ from styledg.data.batches import in_turns
 from styledg.data.views import AVERAGED, VARIATIONS
 from styledg.models import Classifier
 from styledg.runtime import devices
-from styledg.runtime.errors import warn
 from styledg.runtime.runs import Record
+from styledg.runtime.settings import Settings
+from styledg.training import checkpoints
 from styledg.training.labelled import Labelled
+from styledg.training.logistic import ROUGH_TOLERANCE, Examples, fit_path, rough_head
 from styledg.training.stage_cache import EMBEDDING, embedding_of
 
 # The weight of |W|^2 / 2 against the summed loss, for embeddings of unit length. From strong to weak.
 PENALTIES = (1.0, 0.3, 0.1, 0.03, 0.01, 0.003, 0.001)
 MOST_FOLDS = 4  # more sources than this are left out in groups
-MOST_STEPS = 2000  # of L-BFGS
-TOLERANCE = 1e-5  # on the gradient of the mean loss
-ROUGH_TOLERANCE = 1e-4  # for the fits that only compare penalties or views
 USUAL_PENALTY = 0.1  # for the fits that compare views, and where nothing speaks for another
 VIEWED = 800  # images of a fold that are also embedded in each view, which costs one more pass per view
 FEW_IMAGES = 2000  # with more training images, from several sources, views are not worth their passes at test time
 VIEW_COST = 0.2  # a view that costs more than this share of the accuracy above chance hides the class
 VIEW_GAIN = 0.01  # views are averaged at test time if that gains this much accuracy on held-out sources
-
-
-@dataclass(frozen=True)
-class Examples:
-    """Weighted, labelled embeddings. Indexing picks rows, and `+` joins two sets."""
-
-    embeddings: Tensor  # (N, C)
-    labels: Tensor  # (N,)
-    weights: Tensor  # (N,)
-    sources: Tensor  # (N,)
-
-    def __getitem__(self, rows: Tensor) -> "Examples":
-        return Examples(self.embeddings[rows], self.labels[rows], self.weights[rows], self.sources[rows])
-
-    def __add__(self, other: "Examples") -> "Examples":
-        return Examples(
-            torch.cat([self.embeddings, other.embeddings]),
-            torch.cat([self.labels, other.labels]),
-            torch.cat([self.weights, other.weights]),
-            torch.cat([self.sources, other.sources]),
-        )
-
-    def with_views(self, rows: Tensor, views: Sequence[Tensor]) -> "Examples":
-        """Add other embeddings of the images in `rows`. An image shares its weight evenly with its views."""
-        shared_weights = self.weights[rows] / (1 + len(views))
-        examples = replace(self, weights=self.weights.index_copy(0, rows, shared_weights))
-        viewed = examples[rows]
-        for view in views:
-            examples += replace(viewed, embeddings=view)
-        return examples
-
-
-@dataclass(frozen=True)
-class Head:
-    weight: Tensor  # (K, C)
-    bias: Tensor  # (K,)
-
-    def hits(self, examples: Examples) -> Tensor:
-        """Return what each example adds to the weighted accuracy."""
-        logits = examples.embeddings @ self.weight.T + self.bias
-        correct = logits.argmax(1) == examples.labels
-        return correct * examples.weights / examples.weights.sum()
-
-    def accuracy(self, examples: Examples) -> float:
-        return float(self.hits(examples).sum())
 
 
 @dataclass(frozen=True)
@@ -84,57 +36,6 @@ class FittedHead:
     record: Record  # for train.json
     train_examples: Examples
     val_examples: Examples
-
-
-def fit_path(
-    examples: Examples, classes: int, penalties: tuple[float, ...], tolerance: float = TOLERANCE
-) -> list[Head]:
-    """Return the optimum for each penalty in turn, found by L-BFGS from the one before. The bias has no penalty."""
-    from scipy.optimize import minimize
-
-    # The fit sees centred embeddings, divided by their root mean square length.
-    centre = examples.embeddings.mean(0)
-    length = (examples.embeddings.norm() / len(examples.labels) ** 0.5).clamp_min(1e-12)
-    x = (examples.embeddings - centre).div_(length)
-    total_weight = float(examples.weights.sum())
-    shares = examples.weights / total_weight
-    rows = torch.arange(len(x))
-
-    def unflatten(flat: np.ndarray) -> tuple[Tensor, Tensor]:
-        """SciPy's vector holds a (K, C + 1) matrix: the weight, then the bias as the last column."""
-        matrix = torch.from_numpy(flat).view(classes, -1)
-        return matrix[:, :-1], matrix[:, -1]
-
-    def loss_and_gradient(flat: np.ndarray, penalty: float) -> tuple[float, np.ndarray]:
-        weight, bias = unflatten(flat)
-        strength = penalty / total_weight
-        log_probs = torch.addmm(bias.float(), x, weight.float().T).double().log_softmax(1)
-        cross_entropy = -(shares * log_probs[rows, examples.labels]).sum()
-        loss = cross_entropy + strength * weight.square().sum() / 2
-
-        # The gradient by the logits is each example's share times (probabilities - one-hot label).
-        residual = log_probs.exp_()
-        residual[rows, examples.labels] -= 1
-        residual *= shares[:, None]
-        weight_gradient = residual.float().T @ x + strength * weight
-        bias_gradient = residual.sum(0)
-        gradient = torch.cat([weight_gradient, bias_gradient[:, None]], 1)
-        return float(loss), gradient.numpy().ravel()
-
-    flat = np.zeros(classes * (x.shape[1] + 1))
-    heads = []
-    for penalty in penalties:
-        options = {"maxiter": MOST_STEPS, "gtol": tolerance, "ftol": 0}
-        with threadpool_limits(1, "blas"):  # SciPy's idle threads would spin against PyTorch's
-            result = minimize(loss_and_gradient, flat, args=(penalty,), method="L-BFGS-B", jac=True, options=options)
-        if result.nit >= MOST_STEPS:
-            warn(f"the head did not converge in {MOST_STEPS} steps at penalty {penalty:g}; try a larger probe_penalty")
-        flat = result.x
-        # The head takes embeddings as they come, so the centring and scaling move into it.
-        weight, bias = unflatten(flat)
-        weight = weight.float() / length
-        heads.append(Head(weight, bias.float() - weight @ centre))
-    return heads
 
 
 def _held_out_masks(examples: Examples) -> list[Tensor]:
@@ -170,7 +71,7 @@ def choose_penalty(examples: Examples, validation: Examples, classes: int) -> tu
 
 def plain_examples(data: Labelled) -> Examples:
     assert data.cache
-    embeddings = data.cache.shelf(EMBEDDING).read(data.images)
+    embeddings = data.cache.on_host(EMBEDDING, data.images)
     return Examples(embeddings, data.labels.cpu(), data.weights(data.labels) * data.site_weights, data.domains)
 
 
@@ -182,12 +83,8 @@ def _embed_views(data: Labelled, count: int) -> tuple[Tensor, dict[str, Tensor]]
     rows = in_turns(shuffled, lambda row: (data.images[row].domain, data.images[row].label))[:count]
     images = [data.images[row] for row in rows]
     data.cache.fill([embedding_of(view) for view in VARIATIONS], images)
-    views = {view: data.cache.shelf(embedding_of(view)).read(images) for view in VARIATIONS}
+    views = {view: data.cache.on_host(embedding_of(view), images) for view in VARIATIONS}
     return torch.tensor(rows), views
-
-
-def rough_head(examples: Examples, classes: int, penalty: float) -> Head:
-    return fit_path(examples, classes, (penalty,), ROUGH_TOLERANCE)[0]
 
 
 def hides_the_class(train: Examples, train_view: Tensor, val: Examples, val_view: Tensor, classes: int) -> bool:
@@ -215,6 +112,34 @@ def averaging_pays(examples: Examples, plain: Examples, view: Tensor, classes: i
     if not gains:
         return True
     return sum(gains) / len(gains) >= VIEW_GAIN
+
+
+def complete(
+    method: hooks.Method,
+    model: Classifier,
+    train: Labelled,
+    val: Labelled,
+    head: FittedHead,
+    settings: Settings,
+    split: str,
+) -> tuple[Record, Record]:
+    """Complete a probe that no epochs follow. Return its scores as those of epoch 0, and its entries for model.pth."""
+    assert train.cache
+    examples = head.train_examples
+    flip, crop = settings["flip"], settings["crop"]
+    if type(method) is not hooks.Method or train.is_augmented(model, flip, crop):
+        # Without epochs, the method and the augmentation act through one more draw of each image.
+        torch.manual_seed(devices.derived_seed(settings["seed"], "probe"))
+        examples = refit_under(method, model, train, examples, head.penalty, settings["batch_size"], flip, crop)
+
+    train_scores = train.scores(model.fc(train.cache.read(EMBEDDING, train.images)))
+    val_scores = val.scores(model.fc(train.cache.read(EMBEDDING, val.images)))
+    entry = {"epoch": 0, "lr": 0.0, "train_loss": train_scores["val_loss"], **val_scores}
+    extras = {"averaged_views": head.record["averaged_views"], "validated_head": checkpoints.weights_on_host(model.fc)}
+    if split == "grouped":
+        # Every choice is made and measured by now, so the head can learn from the validation images too.
+        set_head(model, examples + head.val_examples, head.penalty)
+    return entry, extras
 
 
 def fit_head(model: Classifier, train: Labelled, val: Labelled, penalty: float | None, use_views: bool) -> FittedHead:

@@ -1,20 +1,15 @@
 """What frozen stages give for each image, computed once and kept on disk for every fold, seed, method and stage.
 
-An output is known by the weights below it, the input's preparation, the precision and the image's pixels. Each has a
-folder of shards: a file of raw rows, then a JSON file that lists their images and marks the shard whole.
+An output is known by the weights below it, the input's preparation, the precision and the image's pixels.
 """
 
 import hashlib
 import os
 import re
-import uuid
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, suppress
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,11 +20,11 @@ from styledg.data.pixel_cache import CachedImage, PixelReader
 from styledg.data.views import varied
 from styledg.hooks import STEM
 from styledg.models import LAST_STAGE, Backbone
-from styledg.runtime import devices, files
+from styledg.runtime import devices, files, tracing
 from styledg.runtime.errors import UserError, progress
+from styledg.runtime.store import SHARD, Store
 from styledg.training import style_statistics
 
-SHARD = 256  # images; a kill loses at most so many
 MAP_SHARE = 0.5  # of the free disk space that maps may take, unless $STYLEDG_MAP_CACHE_GB says otherwise
 
 
@@ -38,7 +33,7 @@ class Output(NamedTuple):
 
     kind: str  # map: the stage's whole output; style: its mu and sigma; embedding
     stage: int
-    view: str = ""  # of the image, as views.varied takes it
+    view: str = ""  # of the image: flipped, or one of views.VARIATIONS
 
 
 EMBEDDING = Output("embedding", LAST_STAGE)
@@ -79,62 +74,14 @@ def starting_maps(model: Backbone, last: int | None, method: hooks.Method, flip:
     return maps
 
 
-class Shelf:
-    """One output's rows, by the digest of the pixels."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.places: dict[str, tuple[Path, int]] = {}  # each image's file of rows, and its row there
-        self.refresh()
-
-    def refresh(self) -> None:
-        """List the shards on disk. One that is damaged or cut short counts as absent, and is computed again."""
-        for index_file in sorted(self.folder.glob("*.json")):
-            with suppress(UserError, KeyError, FileNotFoundError):
-                self._add_shard(index_file)
-
-    def _add_shard(self, index_file: Path) -> None:
-        index = files.read_json(index_file)
-        rows_file = index_file.with_suffix(".rows")
-        if rows_file.stat().st_size != len(index["contents"]) * index["row_bytes"]:
-            return
-        self.dtype = getattr(torch, index["dtype"])
-        self.shape = index["shape"]
-        self.row_bytes = index["row_bytes"]
-        for row, digest in enumerate(index["contents"]):
-            self.places[digest] = (rows_file, row)
-
-    def lacks(self, image: CachedImage) -> bool:
-        return image.picture not in self.places
-
-    def holds(self, images: Iterable[CachedImage]) -> bool:
-        return not any(self.lacks(image) for image in images)
-
-    def read(self, images: Sequence[CachedImage]) -> Tensor:
-        positions_by_file = defaultdict(list)
-        rows_by_file = defaultdict(list)
-        for position, image in enumerate(images):
-            rows_file, row = self.places[image.picture]
-            positions_by_file[rows_file].append(position)
-            rows_by_file[rows_file].append(row)
-
-        raw = np.empty((len(images), self.row_bytes), np.uint8)
-        for rows_file, rows in rows_by_file.items():
-            # The file is mapped for this call alone, or every page that was ever read would count as memory.
-            raw[positions_by_file[rows_file]] = np.memmap(rows_file, np.uint8, "r").reshape(-1, self.row_bytes)[rows]
-        return torch.from_numpy(raw).view(self.dtype).view(len(images), *self.shape)
-
-
-def _stage_keys(model: Backbone, preparation: Any, precision: str) -> dict[int, str]:
-    """Return for each stage a digest of the input's preparation and of all the weights up to that stage."""
-    inputs = (model.name, *model.arguments, preparation, precision, model.family.mean, model.family.std)
-    digest = hashlib.sha256(repr(inputs).encode())
-    if model.family.bgr:
-        digest.update(b"bgr")
+def stage_keys(model: Backbone, preparation: Any, precision: str) -> dict[int, str]:
+    """Return for each stage a digest of the input's preparation and of all the layers and weights up to that stage."""
+    digest = hashlib.sha256(repr([model.described(), preparation, precision]).encode())
     keys = {}
     for stage in range(STEM, LAST_STAGE + 1):
+        digest.update(repr(model.stage_modules(stage)).encode())
         for value in model.stage_state(stage).values():
-            digest.update(value.detach().cpu().contiguous().numpy().data)
+            digest.update(value.detach().cpu().flatten().view(torch.uint8).numpy().data)
         keys[stage] = digest.hexdigest()[:16]
     return keys
 
@@ -148,33 +95,43 @@ class StageCache:
         self.precision = precision
         self.device = next(model.parameters()).device
         self.folder = like.cache / "stages"
-        self.keys = _stage_keys(model, like.preparation, precision)
-        self._shelves: dict[Output, Shelf] = {}
+        self.keys = stage_keys(model, like.preparation, precision)
+        self._stores: dict[Output, Store] = {}
+        self._deriving: dict[str, tracing.Trace] = defaultdict(set)  # by kind, the code that only that kind needs
 
-    def shelf(self, output: Output) -> Shelf:
-        if output not in self._shelves:
+    def store(self, output: Output) -> Store:
+        if output not in self._stores:
             name = f"{output.kind}{output.stage}"
             if output.view:
                 name += f"-{output.view}"
-            self._shelves[output] = Shelf(self.folder / f"{name}-{self.keys[output.stage]}")
-        return self._shelves[output]
+            self._stores[output] = Store(self.folder / f"{name}-{self.keys[output.stage]}")
+        return self._stores[output]
+
+    def lacks(self, output: Output, image: CachedImage) -> bool:
+        return image.picture not in self.store(output)
+
+    def holds(self, output: Output, images: Sequence[CachedImage]) -> bool:
+        return not any(self.lacks(output, image) for image in images)
+
+    def on_host(self, output: Output, images: Sequence[CachedImage]) -> Tensor:
+        return self.store(output).read([image.picture for image in images])
 
     def read(self, output: Output, images: Sequence[CachedImage]) -> Tensor:
         """Return the images' cached output, on the model's device."""
-        x = to_device(self.shelf(output).read(images), self.device)
+        x = to_device(self.on_host(output, images), self.device)
         if output.kind == "map":
             return self.model.family.laid_out(x)
         return x
 
     def fill(self, outputs: Sequence[Output], images: Sequence[CachedImage]) -> list[Output]:
         """Compute what is missing, and return the outputs that can now be read. Maps need room to spare."""
-        if all(self.shelf(output).holds(images) for output in outputs):
+        if all(self.holds(output, images) for output in outputs):
             return list(outputs)
         network_lock = files.locked(self.folder / f"lock-{self.keys[STEM]}")  # other networks need not wait
-        with network_lock, torch.no_grad(), devices.autocast(self.device, self.precision):
-            for shelf in self._shelves.values():  # another process may have been here meanwhile
-                shelf.refresh()
-                files.remove_partial(shelf.folder)
+        with network_lock, tracing.recording(), torch.no_grad(), devices.autocast(self.device, self.precision):
+            for store in self._stores.values():  # another process may have been here meanwhile
+                store.refresh()
+                files.remove_partial(store.folder)
             was_training = self.model.training
             self.model.eval()
             try:
@@ -188,7 +145,7 @@ class StageCache:
 
     def _outputs_with_room(self, outputs: Sequence[Output], images: Sequence[CachedImage]) -> list[Output]:
         """Drop the maps if they would take too much disk space, and say what is about to be computed."""
-        missing = {output: sum(self.shelf(output).lacks(image) for image in images) for output in outputs}
+        missing = {output: sum(self.lacks(output, image) for image in images) for output in outputs}
         if not any(missing.values()):
             return list(outputs)
 
@@ -226,7 +183,7 @@ class StageCache:
         """Compute the missing outputs of one view. Images that lack the same outputs share their passes."""
         groups = defaultdict(list)
         for image in images:
-            missing = tuple(output for output in outputs if self.shelf(output).lacks(image))
+            missing = tuple(output for output in outputs if self.lacks(output, image))
             if missing:
                 groups[missing].append(image)
         total = sum(len(group) for group in groups.values())
@@ -235,39 +192,29 @@ class StageCache:
                 for start in range(0, len(group), SHARD):
                     self._write_shard(missing, group[start : start + SHARD], bar)
         for output in outputs:
-            self.shelf(output).refresh()
+            self.store(output).refresh()
 
+    @tracing.recording()
     def _write_shard(self, outputs: Sequence[Output], images: Sequence[CachedImage], bar: Any) -> None:
         """Write one shard for each of the outputs, which share a view."""
-        name = uuid.uuid4().hex
         cached_map = self._highest_cached_map(outputs, images)
         batch_size = inference_batch_size(self.size, self.device, self.precision)
-        with ExitStack() as stack:
-            rows_files = {}
-            for output in outputs:
-                rows_files[output] = stack.enter_context(files.atomic(self.shelf(output).folder / f"{name}.rows"))
-            for start in range(0, len(images), batch_size):
-                batch = images[start : start + batch_size]
-                computed = self._compute_batch(outputs, batch, cached_map)
-                for output, rows in computed.items():
-                    rows_files[output].write(rows.cpu().contiguous().view(torch.uint8).numpy().data)
-                bar.update(len(batch))
-
-        for output, rows in computed.items():  # the last batch shows the layout of a row
-            index = {
-                "dtype": str(rows.dtype).removeprefix("torch."),
-                "shape": rows.shape[1:],
-                "row_bytes": rows[0].nbytes,
-                "contents": [image.picture for image in images],
-            }
-            files.write_json(self.shelf(output).folder / f"{name}.json", index)
+        rows = defaultdict(list)
+        for start in range(0, len(images), batch_size):
+            batch = images[start : start + batch_size]
+            for output, batch_rows in self._compute_batch(outputs, batch, cached_map).items():
+                rows[output].append(batch_rows.cpu())
+            bar.update(len(batch))
+        pictures = [image.picture for image in images]
+        for output in outputs:
+            self.store(output).write(pictures, torch.cat(rows.pop(output)), self._deriving[output.kind])
 
     def _highest_cached_map(self, outputs: Sequence[Output], images: Sequence[CachedImage]) -> Output | None:
         """Return the latest map that is cached for all the images, and from which all the outputs follow."""
         lowest_stage = min(output.stage for output in outputs)
         for stage in reversed(range(STEM, lowest_stage + 1)):
             candidate = Output("map", stage, outputs[0].view)
-            if self.shelf(candidate).holds(images):
+            if self.holds(candidate, images):
                 return candidate
         return None
 
@@ -285,8 +232,10 @@ class StageCache:
 
     def _inputs(self, images: Sequence[CachedImage], view: str) -> Tensor:
         read_pixels = PixelReader(images, self.size)
-        pixels = torch.from_numpy(read_pixels(range(len(images))))
-        return self.model.normalise(varied(to_device(pixels, self.device), view))
+        pixels = to_device(torch.from_numpy(read_pixels(range(len(images)))), self.device)
+        if view:
+            pixels = pixels.flip(2) if view == "flipped" else varied(pixels, view)
+        return self.model.normalise(pixels)
 
     def _compute(self, outputs: Sequence[Output], x: Tensor, first: int) -> dict[Output, Tensor]:
         """Run the stages from `first` on. `x` is the output of the stage before, so outputs of that one can be had."""
@@ -297,7 +246,7 @@ class StageCache:
                 x = self.model.stages(x, stage, stage)
             for output in outputs:
                 if output.stage == stage:
-                    computed[output] = self._derive(output.kind, x)
+                    computed[output] = tracing.run_in(self._deriving[output.kind], self._derive, output.kind, x)
         return computed
 
     def _derive(self, kind: str, x: Tensor) -> Tensor:

@@ -34,8 +34,8 @@ def stage_styles(model: Backbone, batches: Iterable[Tensor]) -> Iterator[list[Te
 class MovingAverage:
     """Thesis Eq. 15. The momentum rises linearly from 0 over `warm_up` updates, so the first batch sets the start."""
 
-    momentum: float
-    warm_up: int
+    momentum: float = 0.9
+    warm_up: int = 100
 
     def update(self, stored: Tensor | float, batch_mean: Tensor, earlier_updates: int) -> Tensor:
         momentum = self.momentum * min(1.0, earlier_updates / max(self.warm_up, 1))

@@ -16,6 +16,7 @@ from test_tta import hooked_pass, toward
 
 from styledg import Predictor, hooks, models, train
 from styledg.runtime.errors import UserError
+from styledg.training import assembly
 
 ADOPTED = "baseline/snow/seed42"
 
@@ -148,4 +149,4 @@ def test_a_gated_repository_and_transformers_weights_get_the_fix(project, hub, t
         {"backbone": "test_vit", "weights": str(tmp_path / "theirs.pth")},
     ):
         with pytest.raises(UserError, match="--backbone vit_base_patch14_dinov2.lvd142m"):
-            train.make_model(train.PROBE.changed(changes), 2, torch.device("cpu"))
+            assembly.make_model(train.PROBE.changed(changes), 2, torch.device("cpu"))

@@ -244,14 +244,15 @@ def test_thinning_keeps_the_class_token_and_other_patches_of_each_image():
 @pytest.mark.parametrize("shape", [(1, 6), (3, 5, 6), (2, 3, 4, 6)])
 def test_the_quicker_linear_layer_keeps_values_gradients_and_autocast(shape, bias, monkeypatch):
     layer, x = torch.nn.Linear(6, 4, bias), torch.randn(shape[::-1]).permute(*reversed(range(len(shape))))
-    monkeypatch.setattr(onednn, "ONEDNN_LINEAR", onednn.FUSED_CONVS)
+    monkeypatch.setattr(onednn, "ONEDNN_LINEAR", onednn.HAS_ONEDNN)
     monkeypatch.setattr(onednn, "MKL_IS_SLOW", True)
     onednn.use_onednn(layer)
     expected = x.double() @ layer.weight.double().T + (layer.bias if bias else 0)
     with torch.no_grad():
         assert_close(layer(x), expected.float())
-        with torch.autocast("cpu", torch.bfloat16):
-            assert layer(x).dtype == torch.bfloat16
+        if torch.backends.cpu.get_cpu_capability() == "AVX512":  # oneDNN has no bfloat16 without it
+            with torch.autocast("cpu", torch.bfloat16):
+                assert layer(x).dtype == torch.bfloat16
     layer(x).sum().backward()
     assert_close(layer.weight.grad, x.reshape(-1, 6).sum(0).expand(4, 6))
     layer.requires_grad_(False)(x.requires_grad_()).sum().backward()

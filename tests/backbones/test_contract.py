@@ -22,6 +22,7 @@ from styledg.backbones.weights import hub
 from styledg.data.decoding.preprocessing import Preprocessing
 from styledg.runtime.errors import UserError
 from styledg.site.sources import foreign_models
+from styledg.training import assembly
 
 RUN = "baseline/none/seed42"
 SMALL = {"embed_dim": 48, "depth": 4, "num_heads": 3}
@@ -185,7 +186,7 @@ def test_an_open_clip_file_gives_its_image_tower_and_normalisation(tmp_path):
     config["preprocess_cfg"] = {"mean": [0.1, 0.2, 0.3], "std": [0.4, 0.5, 0.6]}
     (tmp_path / hub.OPEN_CLIP_CONFIG).write_text(json.dumps(config))
     recipe = train.PROBE.changed({"weights": str(tmp_path / "clip.safetensors"), "image_size": 32})
-    model = train.make_model(recipe, 2, torch.device("cpu")).eval()
+    model = assembly.make_model(recipe, 2, torch.device("cpu")).eval()
     x = torch.randn(2, 3, 32, 32)
     assert_close(model.body.norm(model.stages(x)), tower.forward_features(x), atol=1e-4, rtol=1e-3)
     assert model.family.mean == (0.1, 0.2, 0.3) and model.family.std == (0.4, 0.5, 0.6)

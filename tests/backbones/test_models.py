@@ -1,5 +1,3 @@
-import copy
-
 import pytest
 import torch
 import torchvision
@@ -7,7 +5,6 @@ from safetensors.torch import save_file
 from torch.testing import assert_close
 
 from styledg import models
-from styledg.backbones import resnet
 from styledg.data.batches import augment
 from styledg.runtime.errors import UserError
 
@@ -36,7 +33,7 @@ def test_folding_batch_norm_keeps_the_output():
 
 @pytest.mark.parametrize("name", ["resnet18", "resnet50"])
 @pytest.mark.parametrize("size", [(224, 224), (144, 112), (40, 40)])
-def test_fused_blocks_give_what_torchvision_does_in_float64(name, size):
+def test_folded_blocks_give_what_torchvision_does_in_float64(name, size):
     stock, ours, x = (
         torchvision.models.get_model(name, num_classes=5),
         models.Classifier(name, 5),
@@ -44,25 +41,10 @@ def test_fused_blocks_give_what_torchvision_does_in_float64(name, size):
     )
     stock(x + 1)  # gives the batch-norms something to fold
     ours.load_state_dict(stock.eval().state_dict())
-    resnet.fuse(folded := models.for_inference(ours))
+    folded = models.for_inference(ours)
     expected = stock.double()(x.double()).float()
     assert_close(folded(x), expected, rtol=0, atol=1e-5 * float(expected.detach().abs().max()))
     assert_close(folded(x.requires_grad_()).sum(), expected.sum(), rtol=1e-4, atol=1e-3)  # a mode may want gradients
-
-
-def test_a_fused_model_can_be_copied_and_trained_like_any_other():
-    model, x = models.Classifier("resnet18", 5), torch.randn(2, 3, 112, 112)
-    plain, quick = models.for_inference(model), models.for_inference(model)
-    resnet.fuse(quick)
-    quick(x)
-    assert_close(copy.deepcopy(quick)(x), plain(x), atol=1e-4, rtol=1e-4)
-    for net in (plain, quick):
-        net.layer3.requires_grad_()
-        net(x).sum().backward()
-        torch.optim.SGD(net.layer3.parameters(), 0.01).step()
-    with torch.no_grad():
-        assert_close(quick(x), plain(x), atol=1e-4, rtol=1e-4)
-        assert not torch.allclose(plain(x), model.eval()(x), atol=1e-2)
 
 
 @pytest.mark.parametrize("suffix", [".pth", ".safetensors"])

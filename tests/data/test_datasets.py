@@ -7,13 +7,13 @@ import unicodedata
 
 import numpy as np
 import pytest
-import styledg.data.images
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from support import CLASSES, QUICK, Project, listing, make_dataset
 
 from styledg import datasets
+from styledg.data.decoding import preprocessing
 from styledg.data.decoding.preprocessing import Preprocessing
 from styledg.data.folds import ImageCache, cache_folder
 from styledg.data.listing import catalog
@@ -174,8 +174,8 @@ def test_outputs_never_go_into_the_data_folder(project):
 
 
 def test_the_cache_decodes_once_and_follows_every_change(project, tmp_path, monkeypatch):
-    decoded, decode = [], styledg.data.images.decode
-    monkeypatch.setattr(styledg.data.images, "decode", lambda path, *how: decoded.append(path) or decode(path, *how))
+    decoded, decode = [], preprocessing.decode
+    monkeypatch.setattr(preprocessing, "decode", lambda path, *how: decoded.append(path) or decode(path, *how))
 
     def check():
         images, _ = ImageCache(datasets.scan(project.data), tmp_path / "cache").domain("fog", 24, Preprocessing())

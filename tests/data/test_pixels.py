@@ -15,7 +15,7 @@ from test_images import SHOWN
 
 from styledg import Predictor, datasets
 from styledg.data import pixel_cache
-from styledg.data.decoding import images
+from styledg.data.decoding import images, preprocessing
 from styledg.data.decoding.images import UnreadableImage, decode
 from styledg.data.decoding.preprocessing import Preprocessing
 from styledg.data.folds import ImageCache
@@ -180,7 +180,7 @@ def test_pad_and_crop_keep_the_aspect_ratio_and_have_their_own_cache(tmp_path):
 def test_large_images_are_decoded_one_at_a_time(project, monkeypatch):
     threads = set()
     monkeypatch.setattr(pixel_cache, "LARGE_IMAGE", 500)
-    monkeypatch.setattr(images, "decode", lambda *given: threads.add(threading.get_ident()) or decode(*given))
+    monkeypatch.setattr(preprocessing, "decode", lambda *given: threads.add(threading.get_ident()) or decode(*given))
     assert len(list(pixel_cache.decode_files(sorted(project.data.rglob("*.png")), 8, Preprocessing()))) == 96
     assert threads == {threading.get_ident()}
 

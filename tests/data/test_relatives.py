@@ -185,14 +185,14 @@ def test_a_finished_run_keeps_its_split_and_a_leak_in_it_is_named(tmp_path, monk
     project = Project(tmp_path / "data", tmp_path / "runs")
     flags = "--epochs", "1", "--image-size", "32"
     with monkeypatch.context() as earlier:
-        earlier.setattr("styledg.data.tie_search._overlaps", lambda images, between_domains: [])
+        earlier.setattr("styledg.data.audit.link_search._overlaps", lambda images, between_domains: [])
         project.run("train", *flags)
     marker = project.folder / RUN / "train.json"
     record = json.loads(marker.read_text())
-    del record["data_checks"], record["settings"]["trim"]
+    del record["release"], record["data_checks"], record["settings"]["trim"]
     marker.write_text(json.dumps(record))
     again = project.run("train", *flags)
-    assert "0 to run" in again.out and "validation images have a relative in training" in again.err
+    assert "0 to run" in again.out and "have a relative in training" in again.err
 
 
 def test_the_search_compares_a_bounded_number_of_pairs_for_each_image(monkeypatch):

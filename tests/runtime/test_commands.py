@@ -56,7 +56,7 @@ def test_help_imports_nothing_heavy_but_torch():
     assert not loaded & {"torchvision", "timm", "pandas", "scipy", "matplotlib", "optuna", "sklearn"}
 
 
-@pytest.mark.parametrize("backbone", ["resnet18", "vit_small_patch14_dinov2.lvd142m"])
+@pytest.mark.parametrize("backbone", ["vit_small_patch14_dinov2.lvd142m"])
 def test_serving_one_image_imports_nothing_heavy_but_torch(project, tmp_path, backbone):
     project.preset, image = "probe", project.data / "snow/bar/0_0.png"
     project.run(

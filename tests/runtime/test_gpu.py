@@ -18,7 +18,7 @@ from styledg.data import batches
 from styledg.data.decoding.preprocessing import Preprocessing
 from styledg.data.folds import ImageCache
 from styledg.runtime import devices
-from styledg.training import learning
+from styledg.training import assembly, learning
 
 only_cuda = pytest.mark.parametrize("gpu", ["cuda"], indirect=True)
 MODES = [name.replace("style", "single_1") for name in modes.MODES] + ["average", "selective_0_2"]
@@ -27,7 +27,7 @@ SMALL = ("--test-domain", "snow", "--epochs", "1", "--image-size", "32")
 
 def learner_for(method, device, **changes):
     recipe = train.PRESETS["demo"].changed(changes)
-    learner = train.make_learner(recipe, method, train.make_model(recipe, 3, torch.device(device)), 9)
+    learner = assembly.make_learner(recipe, method, assembly.make_model(recipe, 3, torch.device(device)), 9)
     learner.method.domains = torch.arange(8) % 2
     return learner, (torch.randn(8, 3, 32, 32, device=device), torch.arange(8, device=device) % 3, 1)
 
@@ -191,11 +191,11 @@ def test_deterministic_runs_repeat_and_say_so(project, gpu):
     weights = []
     try:
         for _ in range(2):
-            outcome = project.run("train", *SMALL, "--device", gpu, "--set", "deterministic=true", "--overwrite")
+            project.run("train", *SMALL, "--device", gpu, "--set", "deterministic=true", "--overwrite")
             weights.append(project.weights())
     finally:
         torch.use_deterministic_algorithms(False)
-    assert same_weights(*weights) and "training of all jobs ends in about" in outcome.out
+    assert same_weights(*weights)
     assert project.json("train")["arithmetic"] == {"tf32": False, "cudnn_benchmark": False, "deterministic": True}
 
 

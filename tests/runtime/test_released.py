@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import tarfile
+from itertools import product
 
 import numpy as np
 import pytest
@@ -26,7 +27,7 @@ def unpacked(revision, folder):
     return Project(folder / "shapes", folder / "runs")
 
 
-@pytest.fixture(params=["392bacb", "ce92033", "a6e2373"])
+@pytest.fixture(params=["392bacb", "ce92033", "a6e2373", "bfd4fb6"])
 def released(request, tmp_path):
     return unpacked(request.param, tmp_path)
 
@@ -47,7 +48,7 @@ def test_every_stage_skips_it_as_finished(released):
     )
 
 
-@pytest.mark.parametrize("revision", ["ce92033", "a6e2373"])
+@pytest.mark.parametrize("revision", ["ce92033", "a6e2373", "bfd4fb6"])
 def test_its_probe_retrieval_and_segmentation_are_finished_too(revision, tmp_path):
     shapes = unpacked(revision, tmp_path)
     loose, weights = Project(tmp_path / "loose", shapes.out, "probe"), shapes.folder / RUN / "model.pth"
@@ -92,7 +93,10 @@ def test_todays_auto_runs_on_it(released, tmp_path):
     run("predict", *flags)
     assert len(rows(tmp_path / "now.csv")) == 24
     again = released.run("tta", *FOLD, "--mode", "auto")
-    assert "0 to run" in again.out and "earlier rule" in again.err
+    assert "0 to run" in again.out
+    assert "results of the release 0.1.0 (" in again.err
+    is_todays_rule = released.json("tta/auto", RUN)["settings"].get("code") == "revision 2"
+    assert ("earlier rule" in again.err) != is_todays_rule
 
 
 def test_an_unfinished_moving_average_goes_on():
@@ -122,15 +126,33 @@ SITES = {
 }
 
 
-@pytest.mark.parametrize("name", SITES)
-def test_its_site_files_answer_as_before(name, tmp_path):
-    run_folder = unpacked("a6e2373", tmp_path).folder / SITES[name]
-    flags = ("--run", run_folder, "--images", tmp_path / "new_site", "--site", tmp_path / f"{name}.pth")
-    assert "must be fitted again to check for drift" in run("predict", *flags, "--csv", tmp_path / "now.csv").out
+@pytest.mark.parametrize(("revision", "name"), [*product(["a6e2373", "bfd4fb6"], SITES), ("bfd4fb6", "rounds")])
+def test_its_site_files_answer_as_before(revision, name, tmp_path):
+    run_folder = unpacked(revision, tmp_path).folder / SITES.get(name, SITES["views"])
+    images = tmp_path / ("new_letters" if name == "rounds" else "new_site")
+    printed = run(
+        "predict",
+        "--run",
+        run_folder,
+        "--images",
+        images,
+        "--site",
+        tmp_path / f"{name}.pth",
+        "--csv",
+        tmp_path / "now.csv",
+    ).out
+    assert ("must be fitted again to check for drift" in printed) == (revision == "a6e2373")
     for then, now in zip(rows(tmp_path / f"{name}_served.csv"), rows(tmp_path / "now.csv"), strict=True):
         for column, value in then.items():
             is_number = column.startswith(("p_", "confidence", "uncertainty"))
             assert float(now[column]) == pytest.approx(float(value), abs=1e-4) if is_number else now[column] == value
+
+
+def test_its_label_file_in_rounds_opens_whole(tmp_path):
+    flags = ("--run", unpacked("bfd4fb6", tmp_path).folder / SITES["views"], "--images", tmp_path / "new_letters")
+    run("predict", *flags, "--csv", tmp_path / "now.csv", "--labels", tmp_path / "round2.csv")
+    then, now = (json.loads((tmp_path / f"{name}.csv.json").read_text()) for name in ("rounds", "now"))
+    assert (now["labels"], now["measured"]["labels"]) == (then["labels"], then["measured"]["labels"]) == (50, 40)
 
 
 def test_its_sample_still_measures_and_is_drawn_again(tmp_path):

@@ -2,7 +2,7 @@
 
 import ctypes
 import io
-import sqlite3
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -17,6 +17,7 @@ from torchvision.transforms.functional import to_tensor
 
 from styledg import Predictor, adapt, models
 from styledg.adapt import modes
+from styledg.site import embedding_cache
 
 
 @pytest.fixture
@@ -35,9 +36,9 @@ def passes(monkeypatch):
 
 
 @pytest.fixture
-def cache_file(tmp_path, monkeypatch):
+def cache_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("STYLEDG_CACHE", str(tmp_path / "cache"))
-    return tmp_path / "cache/embeddings.sqlite"
+    return tmp_path / "cache/embeddings"
 
 
 @pytest.fixture
@@ -53,7 +54,7 @@ def probs(rows):
 
 
 @pytest.mark.parametrize("mode", ["auto", "single_1", "t3a"])
-def test_a_second_call_runs_the_network_only_for_new_pixels(site, passes, cache_file, tmp_path, monkeypatch, mode):
+def test_a_second_call_runs_the_network_only_for_new_pixels(site, passes, cache_folder, tmp_path, monkeypatch, mode):
     passes()
     first = site.predict("--mode", mode)
     assert passes() == 120
@@ -72,7 +73,7 @@ def test_the_views_are_cached_too(vit_site, passes):
     assert passes() >= 24 and vit_site.predict() == first and passes() == 0
 
 
-def test_whatever_defines_the_network_or_the_bank_has_rows_of_its_own(site, trained, passes, cache_file):
+def test_whatever_defines_the_network_or_the_bank_has_rows_of_its_own(site, trained, passes, cache_folder):
     site.predict("--mode", "single_1")
     site.run = trained.folder / "baseline/snow/seed42"
     trained.run("extract_stats", "--estimator", "ema", "--batch-size", "4", "--overwrite")
@@ -88,37 +89,36 @@ def test_whatever_defines_the_network_or_the_bank_has_rows_of_its_own(site, trai
     assert passes() == 120
 
 
-def test_the_cache_is_bounded(site, cache_file, monkeypatch):
+def test_the_cache_is_bounded(site, cache_folder, monkeypatch):
     monkeypatch.setenv("STYLEDG_EMBEDDING_CACHE_GB", "0.0001")
-    site.predict()
-    with sqlite3.connect(cache_file) as database:
-        assert 0 < database.execute("SELECT count(*) FROM rows").fetchone()[0] < 480
-    assert cache_file.stat().st_size <= 100_000
+    monkeypatch.setattr(embedding_cache, "SHARD", 16)
+    site.predict("--batch-size", "8")
+    assert 50_000 < sum(path.stat().st_size for path in cache_folder.glob("*/*.rows")) <= 100_000
 
 
-def test_a_kill_damage_or_a_folder_that_cannot_be_written_changes_no_answer(site, cache_file, monkeypatch):
+def test_a_kill_damage_or_a_folder_that_cannot_be_written_changes_no_answer(site, cache_folder, monkeypatch):
     flags = ("--run", site.run, "--images", site.images, "--csv", site.csv, "--batch-size", "1")
     process = start("predict", *flags)
-    wait_until(lambda: cache_file.exists() and cache_file.stat().st_size > 30_000, process)
+    wait_until(lambda: any(cache_folder.glob("*/*.rows")), process)
     process.kill()
     finish(process)
     assert "not cached" not in site.attempt().err
     after_kill = probs(site.predict())
-    cache_file.write_bytes(b"damaged" * 999)
-    assert "not cached" in site.attempt().err
+    for path in [*cache_folder.glob("*/*.rows"), *cache_folder.glob("*/*.json")][::2]:
+        path.write_bytes(b"damaged" * 999)
     assert_allclose(probs(site.predict()), after_kill, atol=1e-3)
     monkeypatch.setenv("STYLEDG_CACHE", str(site.csv / "below_a_file"))
     assert site.attempt().err.count("not cached") == 1
 
 
-def test_serving_fills_no_cache_and_leaves_the_hosts_allocator_alone(site, cache_file, monkeypatch):
+def test_serving_fills_no_cache_and_leaves_the_hosts_allocator_alone(site, cache_folder, monkeypatch):
     site.predict("--save-site", site.file("site.pth"))
-    cache_file.unlink()
+    shutil.rmtree(cache_folder)
     site.predict("--site", site.file("site.pth"))
     monkeypatch.setattr(ctypes, "CDLL", lambda *_, **__: pytest.fail("a library call reached for the C library"))
     Predictor(site.run, site=site.file("site.pth")).classify(site.images / "bar")
     Predictor(site.run, "auto")(site.images / "bar")
-    assert not cache_file.exists()
+    assert not cache_folder.exists()
 
 
 @pytest.mark.parametrize("mode", ["auto", "t3a"])

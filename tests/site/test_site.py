@@ -19,12 +19,13 @@ from sklearn.metrics import precision_score, recall_score, roc_auc_score
 from support import make_dataset, run
 
 from styledg import Predictor
+from styledg.adapt import profiles
 from styledg.adapt.profiles import Profile
 from styledg.runtime.errors import UserError
 from styledg.site import evidence
 from styledg.site.labels import error_bound, measure
 from styledg.site.monitor import familiarity
-from styledg.site.unlabelled import auto, calibration, second_reading, shares, smoothing
+from styledg.site.unlabelled import auto, second_reading, shares, smoothing
 
 
 def clusters(sizes, noise=0.25):
@@ -57,7 +58,7 @@ def test_given_shares_are_the_ones_that_come_out(sizes, bias):
 def test_the_temperature_is_found_again():
     logits = 2 * torch.randn(5000, 4)
     truth = torch.distributions.Categorical(logits=logits).sample()
-    assert calibration.calibrating_power((3 * logits).softmax(1), truth) == pytest.approx(1 / 3, rel=0.1)
+    assert profiles.calibrating_temperature((3 * logits).softmax(1), truth) == pytest.approx(1 / 3, rel=0.1)
 
 
 def test_a_new_style_is_not_unfamiliar_but_new_content_is():

@@ -228,12 +228,12 @@ def test_an_edit_of_the_code_is_noticed_and_overwrite_starts_afresh(project, tmp
     assert "0 to run" in project.run("train", *flags).out
     edit("/ 3", "/ 4")
     assert "0 to run" in project.run("train", *flags).out
-    assert "code: " in project.attempt("tta", "--method", "scaled", "--mode", "flat").error
+    assert "an edit of yours.script.Flat.frozen" in project.attempt("tta", "--method", "scaled", "--mode", "flat").error
     with monkeypatch.context() as patch:
         patch.setattr(learning.Learner, "save", interrupt)
         assert again.attempt("train", *flags).code == 130
     edit("x * 2", "x * 5")
     for one in (project, again):
-        assert "code: " in one.attempt("train", *flags).error
+        assert "an edit of yours.script." in one.attempt("train", *flags).error
         assert "going on" not in one.run("train", *flags, "--overwrite").out
     assert same_weights(*(one.weights("scaled/snow/seed42") for one in (project, again)))

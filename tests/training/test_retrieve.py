@@ -13,7 +13,7 @@ from support import DOMAINS, Project, attempt, draw, make_dataset, run, same_wei
 
 from styledg import models
 from styledg.data.batches import by_class
-from styledg.tasks.retrieval import identities, ranking
+from styledg.tasks.retrieval import ranking
 from styledg.tasks.retrieval.ranking import Side
 from styledg.training import triplets
 
@@ -45,14 +45,14 @@ def test_scores_equal_a_full_sort_with_junk_distractors_ties_and_unmatched_queri
 
     query, gallery = side([1, 2, 2, 3, 9]), side([*rng.integers(-1, 4, 40), *[1] * 8])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(identities, "GALLERY_CHUNK", 7)
-        patch.setattr(identities, "SIMILARITIES", 100)
+        patch.setattr(ranking, "GALLERY_CHUNK", 7)
+        patch.setattr(ranking, "SIMILARITIES", 100)
         assert ranking.score(query, gallery) == pytest.approx(naive(query, gallery))
 
 
 def test_neither_gallery_nor_distances_are_held_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(identities, "GALLERY_CHUNK", 500)
-    monkeypatch.setattr(identities, "SIMILARITIES", 200_000)
+    monkeypatch.setattr(ranking, "GALLERY_CHUNK", 500)
+    monkeypatch.setattr(ranking, "SIMILARITIES", 200_000)
     rng, rows = np.random.default_rng(0), np.memmap(tmp_path / "rows", np.float32, "w+", shape=(20_000, 128))
     rows[:] = rng.normal(size=rows.shape)
     gallery = Side(rows, np.arange(20_000) % 200, np.zeros(20_000))
@@ -74,11 +74,11 @@ def test_batch_hard_triplets_equal_a_loop():
 
 
 def saved(folder):
-    arrays = np.load(folder / "identities.npz")
+    arrays = np.load(folder / "retrieval.npz")
     sides = [
         Side(*(arrays[f"{side}_{key}"] for key in ("features", "ids", "cameras"))) for side in ("query", "gallery")
     ]
-    return json.loads((folder / "identities.json").read_text()), *sides
+    return json.loads((folder / "retrieval.json").read_text()), *sides
 
 
 def test_class_folders_are_tested_on_classes_that_were_not_trained(tmp_path):

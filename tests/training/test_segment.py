@@ -148,12 +148,12 @@ def test_methods_differ_and_end_in_a_table_and_a_picture(street, monkeypatch):
     methods = ["baseline", "padain@p=0.5", "mixstyle", "dsu", "enin"]
     street.run("--method", *methods, "--iterations", "4")
     assert len({float(street.weights(method)["conv1.weight"].sum()) for method in methods}) == 5
-    assert len((street.folder / "frames.csv").read_text().splitlines()) == 6
+    assert len((street.folder / "segmentation.csv").read_text().splitlines()) == 6
     assert (street.folder / "predictions.png").exists()
     assert "iterations: 4 -> 20" in attempt("segment", *street.flags()).error
     monkeypatch.setitem(segment.METHOD_CHANGES, "enin", {"p": 1.0})
     assert (
-        "other settings or data: enin/seed42" in street.run("--method", "enin", "--seed", "1", "--iterations", "4").out
+        "other settings, data or code: enin/seed42" in street.run("--method", "enin", "--seed", "1", "--iterations", "4").out
     )
 
 

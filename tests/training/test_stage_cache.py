@@ -18,7 +18,8 @@ from styledg.runtime import files
 from styledg.runtime.errors import UserError
 from styledg.training import optimisers, stage_cache
 from styledg.training.learning import Learner
-from styledg.training.probe import Examples, choose_penalty, fit_path
+from styledg.training.logistic import Examples, fit_path
+from styledg.training.probe import choose_penalty
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 import math
 import shutil
-from argparse import Namespace
 from dataclasses import dataclass, replace
 
 import pytest
@@ -12,6 +11,7 @@ from styledg import hooks, models, train
 from styledg.data.listing import catalog
 from styledg.runtime.errors import UserError
 from styledg.runtime.settings import assignments, make_method
+from styledg.training import learning
 from styledg.training.learning import Learner
 
 
@@ -146,7 +146,7 @@ def scripted_validation(monkeypatch, accuracies, losses):
         epoch = len(biases) - 1
         return {"val_loss": losses[epoch], "val_accuracy": accuracies[epoch], "val_accuracy_by_domain": {}}
 
-    monkeypatch.setattr(train, "evaluate", evaluate)
+    monkeypatch.setattr(learning.Learner, "scores", evaluate)
     return biases
 
 
@@ -196,7 +196,7 @@ def test_a_loss_that_is_not_finite_stops_the_run(project):
 
 def test_the_papers_presets():
 
-    thesis, vlcs = (train.resolve_recipe(Namespace(), "thesis", catalog.lookup(name), {}) for name in ("PACS", "vlcs"))
+    thesis, vlcs = (train.resolve_recipe("thesis", catalog.lookup(name), False, {}) for name in ("PACS", "vlcs"))
     assert (thesis.backbone, thesis.optimizer, thesis.batch_size, thesis.epochs) == ("resnet50", "sgd", 8, 50)
     assert (vlcs.optimizer, vlcs.batch_size) == ("adam", 64)
 

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -14,12 +13,10 @@ from styledg.data.decoding.images import suffix_of
 from styledg.data.listing.finding import PICTURE_SUFFIXES
 from styledg.data.listing.layouts import Dataset
 from styledg.data.pixel_cache import CachedImage, grey_copies, small_copies
-from styledg.runtime import files
-from styledg.runtime.errors import UserError
+from styledg.runtime import files, store
 
 LOOK_SIDE = 4  # cells to a side of the colours by which namesakes are compared
 SMALLEST_SIDE = 32  # pixels; smaller images have too little detail to prove an overlap
-VERSION = 1  # of the search for overlaps, whose results are cached
 
 
 def among_sources(dataset: Dataset, images: Sequence[CachedImage]) -> list[Link]:
@@ -71,14 +68,9 @@ def _overlaps(images: Sequence[CachedImage], between_domains: bool) -> list[Link
         return []
     domains = sorted({image.domain for image in images})
     families = [domains.index(image.domain) if between_domains else row for row, image in enumerate(images)]
-    key = files.digest([[(image.store, image.row) for image in images], families, VERSION])
-    cached = images[0].cache / "overlaps" / f"{key}.json"
-    links = None
-    with suppress(UserError, FileNotFoundError):
-        links = files.read_json(cached)["links"]
-    if links is None:
-        links = overlaps.links(grey_copies(images), families)
-        files.write_json(cached, {"links": links})
+    key = files.digest([[(image.store, image.row, image.picture) for image in images], families])
+    path = images[0].cache / "overlaps" / f"{key}.json"
+    links = store.cached(path, lambda: overlaps.links(grey_copies(images), families))
     return [Link(Reason.OVERLAP, [images[first].path, images[second].path], sure) for first, second, sure in links]
 
 

@@ -14,11 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from styledg.adapt.profiles import log
 from styledg.data.audit import look_alikes
 from styledg.runtime.runs import Record
 from styledg.site.evidence import Evidence
 from styledg.site.fitted import Site
-from styledg.site.steps import log
 
 MOST_IMAGES = 500  # of each set
 FEWEST = 10  # unrelated images in each set

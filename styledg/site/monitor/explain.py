@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from styledg.adapt.profiles import log
 from styledg.data.decoding.images import Given
 from styledg.data.decoding.preprocessing import Preprocessing
 from styledg.report import render
@@ -18,7 +19,6 @@ from styledg.runtime import files
 from styledg.runtime.errors import warn
 from styledg.site.embed import Model, arrays_of_batch
 from styledg.site.fitted import Site
-from styledg.site.steps import log
 
 CELLS = 6  # to a side of the heat map
 WINDOW = 2  # cells to a side of what is hidden at once

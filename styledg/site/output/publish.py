@@ -46,7 +46,7 @@ def publish(
     inputs["site"] = files.file_digest(outcome.site_file) if outcome.site_file else None
     marked = sum(row["review"] for row in rows)
     record = {
-        "format": files.FORMAT,
+        **files.header(),
         "verdict": said,
         **outcome.verdict.record(),
         "review": marked,

@@ -1,5 +1,7 @@
 """A site's labelled images as a further source. They join the data set in a new table, which gets runs of its own."""
 
+import re
+from argparse import Namespace
 from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
@@ -12,6 +14,7 @@ from styledg.data.listing.catalog import plain_name
 from styledg.data.listing.image_lists import NewImages, new_images
 from styledg.data.listing.layouts import Dataset, absolute_with_links
 from styledg.data.streams import Stream
+from styledg.experiment import selection
 from styledg.runtime import files
 from styledg.runtime.errors import UserError
 from styledg.site.evidence import Evidence
@@ -88,3 +91,22 @@ def _identified(listed: NewImages, classes: list[str]) -> Evidence:
         groups=listed.groups,
         unreadable={listed.names[index]: reason for index, reason in stream.problems.items()},
     )
+
+
+def join(args: Namespace) -> None:
+    """Point --dataset at a new table of the data set and the sites' labelled images. Its runs are new ones."""
+    if len(args.add_site or []) != len(args.add_labels or []):
+        raise UserError("each --add-site takes its --add-labels. Correct the flags.")
+    sites = []
+    for text, tables in zip(args.add_site, args.add_labels):
+        name, _, folder = text.partition("=")
+        if not folder or not re.fullmatch(r"\w[\w .-]*", name):
+            raise UserError(f"--add-site cannot use '{text}'. Write a plain name and the images, as in west=new_site.")
+        sites.append(AddedSite(name, Path(folder), tables))
+    experiment = selection.open_experiment(args)
+    table = write_joined_table(selection.scan(args, experiment), experiment.name, sites, args.out)
+    print(f"The new data set is {table}. Pass that as --dataset to any later stage.")
+    args.dataset = str(table)
+    args.preset = experiment.preset
+    args.exclude = args.columns = None  # the table lists just what they have left
+    args.test_domain = args.test_domain or [datasets.NO_DOMAIN]

@@ -1,5 +1,6 @@
 """Taking over a classifier that was trained elsewhere: its weights as they are, and checks that we feed it rightly."""
 
+from argparse import Namespace
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -15,6 +16,10 @@ from styledg.data import batches
 from styledg.data.folds import SourceData
 from styledg.data.listing import manifest
 from styledg.data.listing.finding import images_below
+from styledg.data.listing.layouts import NO_DOMAIN
+from styledg.experiment import flags, planning, selection
+from styledg.experiment.planning import Planned
+from styledg.runtime import devices, jobs, tracing
 from styledg.runtime.errors import UserError, some
 from styledg.runtime.runs import Record
 from styledg.runtime.settings import Settings
@@ -33,7 +38,6 @@ NORMALISATIONS = [  # the usual means and standard deviations
 ]
 
 
-FROM_CONFIG = "image_size", "width", "resize", "crop_share", "interpolation"
 RESIZE_BY_CROP_MODE = {"center": "crop", "squash": "stretch", "border": "pad"}  # by timm's names
 
 
@@ -157,26 +161,54 @@ def checked_logits(model: models.Classifier, images: Labelled) -> Tensor:
 
 
 @torch.no_grad()
-def take_over(
-    weights_file: str,
-    recipe: Any,
-    settings: Record,
-    data: SourceData,
-    folder: Path,
-    device: torch.device,
-    unlabelled: bool,
-    notes: Record,
-) -> None:
-    """Check the classifier in `weights_file`, and save it in `folder` as a run that train.py's `recipe` describes."""
-    model = load(weights_file, recipe.backbone, recipe.backbone_args, recipe.size, data.classes)
+@tracing.recording()
+def take_over(job: Planned, options: jobs.Options) -> None:
+    """Check the classifier, and save it as a run."""
+    recipe = job.recipe
+    data = job.data
+    device = devices.pick(options.device)
+    model = load(recipe.weights, recipe.backbone, recipe.backbone_args, recipe.size, data.classes)
     models.place(model, device).normalise_by(recipe.mean, recipe.std)
     model.family.bgr = recipe.channels == "bgr"
     scores: Record = {"val_accuracy": None}
-    if not unlabelled:
+    if not job.notes["unlabelled"]:
         shuffled = sorted(data.train + data.val, key=lambda image: image.content)  # by digest
         sample = Labelled(shuffled[:CHECKED_IMAGES], data.classes, recipe.size, device, balanced=False)
         scores = sample.scores(checked_logits(model, sample))
     fold = {"classes": data.classes, "sources": data.domains}
     checkpoint = {"model": checkpoints.weights_on_host(model), "network": model.described(), **fold}
-    record = {"history": [], **scores, **fold, **notes}
-    checkpoints.save_run(folder, checkpoint, settings, "fp32", device, record)
+    record = {"history": [], **scores, **fold, **job.notes}
+    checkpoints.save_run(job.run.folder, checkpoint, job.settings, "fp32", device, record)
+
+
+def main(args: Namespace, preset: Any, seed: int) -> None:
+    """What train.py does for --adopt. `preset` is a recipe."""
+    class_names = read_class_names(args.classes or [])
+    training_flags = [
+        args.weights,
+        args.method,
+        args.epochs,
+        args.config,
+        args.watch_target,
+        args.add_site,
+        args.add_labels,
+    ]
+    if not args.adopt or not args.backbone or any(training_flags):
+        raise UserError("adopting takes --adopt FILE and --backbone NAME, and trains nothing. Correct the flags.")
+    args.preset = "adopted"
+    args.weights = args.adopt
+    args.test_domain = args.test_domain or [NO_DOMAIN]
+    args.unlabelled = is_unlabelled(Path(args.dataset), class_names)
+    experiment = selection.open_experiment(args)
+    own = own_preprocessing(args.adopt)
+
+    def recipe_with(changes: Settings) -> Any:
+        return preset.changed(own | changes)
+
+    recipe_with(flags.recipe_changes(args))  # A bad recipe is refused before any image is read.
+    cache = selection.open_data(args, experiment)
+    planned = []
+    for job in planning.plan(args, experiment, cache, recipe_with, {}, args.seed or [seed]):
+        data = with_classes(job.data, class_names, args.unlabelled)
+        planned.append(replace(job, data=data, settings=job.settings | {"adopted": data.classes}))
+    planning.run(planned, take_over, cache.dataset, args)

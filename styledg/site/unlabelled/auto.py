@@ -5,18 +5,18 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from styledg.adapt import MODES
+from styledg.adapt import MODES, modes
 from styledg.adapt.engine import Engine
-from styledg.adapt.profiles import Profile
-from styledg.adapt.protocol import Outputs, prediction
+from styledg.adapt.looking import Look, look, richest_start
+from styledg.adapt.profiles import Profile, log
+from styledg.adapt.protocol import Method, Outputs, prediction
 from styledg.adapt.views import Views
 from styledg.runtime.errors import UserError, warn
 from styledg.runtime.runs import Record
 from styledg.runtime.settings import BelowOne, Count
 from styledg.site.evidence import Arrays, select
-from styledg.site.looking import Look, look, richest_start
 from styledg.site.monitor.familiarity import familiarity, likeness
-from styledg.site.steps import Affine, Rule, log
+from styledg.site.steps import Affine, Rule
 from styledg.site.unlabelled import second_reading, shares, smoothing
 from styledg.site.unlabelled.calibration import as_sure_as, calibrated
 from styledg.site.unlabelled.shares import Shares
@@ -49,7 +49,7 @@ class Adaptation:
 
 
 @dataclass
-class SiteMode(Look):
+class SiteMode(Method):
     """Looks at every image, then fits a rule. Subclasses say which steps the rule has."""
 
     anchors: Count = ANCHORS  # the familiar images, from the start of the stream, on which the rule is fitted
@@ -57,12 +57,19 @@ class SiteMode(Look):
 
     needs_profile = True
     adapts = True
+    follows_a_mode = False  # of the papers, whose probabilities it only calibrates
+
+    def start_name(self, engine: Engine) -> str:
+        """The probabilities that its rule starts from."""
+        return "plain"
 
     def fit_steps(self, rule: Rule, anchors: Arrays, profile: Profile | None) -> Adaptation:
         return Adaptation(rule)
 
     def adapt(self, start: str, arrays: Arrays, profile: Profile | None) -> Adaptation:
         """The rule for these images, before any labels and class shares. It changes nothing in this mode."""
+        if self.follows_a_mode:
+            return Adaptation(self.for_mixed_folder(after_mode(start, arrays, profile), arrays, profile))
         unfamiliar = familiarity(arrays, profile).unfamiliar
         usable = ~unfamiliar | unfamiliar.all()
         anchors = select(arrays, usable.nonzero()[: self.anchors, 0])
@@ -87,23 +94,25 @@ class SiteMode(Look):
             )
         return rule.then("shifted", step)
 
-    def unadapted(self, start: str, profile: Profile | None) -> Rule:
-        """The rule for an export that has seen no site."""
-        return calibrated(start, profile)
-
     def start(self, engine: Engine) -> None:
         super().start(engine)
         self.known_shares = shares.resolve(self.class_shares, engine.classes, engine.profile)
+        self.look = Look(self.start_name(engine))
+        self.look.start(engine)
+
+    def __call__(self, views: Views) -> Outputs:
+        return self.look(views)
 
     def finish(self, outputs: Outputs) -> Outputs:
         """For tta.py, which runs it as any other mode."""
-        super().finish(outputs)
-        adaptation = self.adapt(self.start_name(self.engine), self.arrays, self.engine.profile)
+        self.look.finish(outputs)
+        arrays = self.look.arrays
+        adaptation = self.adapt(self.start_name(self.engine), arrays, self.engine.profile)
         self.notes = adaptation.notes
         self.rule = adaptation.rule
         if self.known_shares is not None:
-            self.rule = self.rule.then("shares", shares.to_shares(self.rule(self.arrays), self.known_shares))
-        return prediction(self.rule(self.arrays).numpy())
+            self.rule = self.rule.then("shares", shares.to_shares(self.rule(arrays), self.known_shares))
+        return prediction(self.rule(arrays).numpy())
 
     def frozen(self, views: Views) -> Tensor:
         return self.rule.on_batch(look(self.engine, views, self.rule.start))
@@ -151,7 +160,6 @@ class Auto(Smooth):
 
     needs_bank = True
     reads_views = True
-    revision = 2
 
     def start_name(self, engine: Engine) -> str:
         return richest_start(engine)
@@ -218,25 +226,12 @@ def choose_start(offered: str, anchors: Arrays, profile: Profile | None) -> tupl
     return "plain", f"restyling does not clearly bring {effect}"
 
 
-class AfterMode(SiteMode):
+def after_mode(name: str, arrays: Arrays, profile: Profile | None) -> Rule:
     """Calibrates what a mode of the papers gave, so that a site can be fitted on any mode."""
-
-    def __init__(self, name: str, changes_with_images: bool) -> None:
-        super().__init__()
-        self.name = name
-        self.changes_with_images = changes_with_images
-
-    def start_name(self, engine: Engine) -> str:
-        return self.name
-
-    def unadapted(self, start: str, profile: Profile | None) -> Rule:
-        return Rule(start, {"calibration": Affine(profile.power if profile else 1.0)})
-
-    def adapt(self, start: str, arrays: Arrays, profile: Profile | None) -> Adaptation:
-        rule = self.unadapted(start, profile)
-        if self.changes_with_images:  # source validation cannot show what its probabilities are worth here
-            rule = rule.then("calibration", as_sure_as(self.unadapted("plain", profile)(arrays), arrays[start]))
-        return Adaptation(self.for_mixed_folder(rule, arrays, profile))
+    as_validated = Affine(profile.power if profile else 1.0)
+    if arrays and modes.parse(name).kind.adapts:  # Source validation cannot show what its probabilities are worth here.
+        return Rule(name, {"calibration": as_sure_as(as_validated(arrays["plain"]), arrays[name])})
+    return Rule(name, {"calibration": as_validated})
 
 
 MODES.update(blend=Blend, prototypes=SoftPrototypes, smooth=Smooth, auto=Auto)

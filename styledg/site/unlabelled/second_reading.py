@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from styledg.adapt.profiles import Profile
+from styledg.adapt.profiles import Profile, log
 from styledg.site.evidence import Arrays, select
-from styledg.site.steps import Linear, Rule, log
+from styledg.site.steps import Linear, Rule
 from styledg.site.unlabelled.calibration import calibrated
 
 FEWEST = 10  # images

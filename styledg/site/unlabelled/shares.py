@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from styledg.adapt.profiles import Profile
+from styledg.adapt.profiles import Profile, log
 from styledg.runtime.errors import UserError, some
-from styledg.site.steps import Affine, log
+from styledg.site.steps import Affine
 
 Shares = Literal["balanced", "source", "mixed", None] | dict[str, float]
 

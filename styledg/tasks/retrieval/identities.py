@@ -1,4 +1,4 @@
-"""Instance retrieval: who trains and who is searched for, features kept on disk, and ranking them in chunks."""
+"""The data of retrieval: which identities train, and which are searched for."""
 
 import re
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Segmentation: class tables, pairs of image and label map, and DeepLabv2 (Chen et al., 2018)."""
+"""The data of segmentation: class tables, and pairs of image and label map."""
 
 import os
 import re
@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 from styledg.data.batches import normalise
 from styledg.data.decoding.images import UnreadableImage, decode, open_image
 from styledg.data.listing.finding import images_below
-from styledg.runtime import files
+from styledg.runtime import files, store, tracing
 from styledg.runtime.errors import UserError, progress, some, warn
 
 IGNORE = 255  # the label of a pixel that is neither learnt nor scored
@@ -194,12 +194,12 @@ def _inspect(pair: Pair) -> list:
 def _inspect_all(pairs: list[Pair], cache: Path) -> list[list]:
     """Inspect every pair, or take the results from the cache if no file has changed."""
     stamps = [(str(path.absolute()), files.stamp(path)) for pair in pairs for path in pair]
-    index_file = cache / f"pairs-{files.digest(stamps)}.json"
-    if not index_file.exists():
+
+    def inspect() -> list[list]:
         with ThreadPoolExecutor(8) as pool:
-            inspected = list(progress(pool.map(_inspect, pairs), "checking pairs", len(pairs)))
-        files.write_json(index_file, {"pairs": inspected})
-    return files.read_json(index_file)["pairs"]
+            return list(progress(pool.map(tracing.for_threads(_inspect), pairs), "checking pairs", len(pairs)))
+
+    return store.cached(cache / f"pairs-{files.digest(stamps)}.json", inspect)
 
 
 def _classes_as_numbered(classes: Classes, used_ids: set[int], folder: Path) -> Classes:

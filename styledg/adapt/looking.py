@@ -1,16 +1,17 @@
-"""What the network is asked about each batch of a site's images."""
+"""What the network is asked about a site's images, and about the sources' for a profile."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Callable
+from tempfile import TemporaryFile
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from styledg.adapt.engine import Engine
 from styledg.adapt.protocol import Method, Outputs, check_finite, host
 from styledg.adapt.views import Restyling, Views
-from styledg.site.evidence import OnDisk
 
 BLENDED = (Restyling((0,)), Restyling((1,)))
 DISTANCE_STAGE = 1
@@ -42,21 +43,44 @@ def look(engine: Engine, views: Views, start: str) -> dict[str, Tensor]:
     return arrays
 
 
-@dataclass
+class OnDisk:
+    """Rows in a temporary file, so that memory does not grow with a site."""
+
+    def __init__(self) -> None:
+        self.file = TemporaryFile()  # noqa: SIM115 (it lives as long as the rows)
+        self.shape = (0, 0)
+
+    def append(self, rows: np.ndarray) -> None:
+        self.file.write(rows.tobytes())
+        self.file.flush()
+        self.shape = (len(self) + len(rows), rows.shape[1])
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is a tensor, since an open file cannot be pickled."""
+        return torch.as_tensor, (self[:],)
+
+    def __getitem__(self, rows: Tensor | slice) -> Tensor:
+        # Mapped for this call alone, or every page that was ever read would count as memory.
+        mapped = np.memmap(self.file, np.float32, "r", shape=self.shape)
+        return torch.tensor(mapped[rows.numpy() if isinstance(rows, Tensor) else rows])
+
+
 class Look(Method):
     """Runs over a stream as a mode does, but gives no predictions. It leaves the evidence in `arrays`."""
+
+    def __init__(self, start_name: str, more: Callable[[Views], Outputs] = lambda views: {}) -> None:
+        self.start_name = start_name
+        self.more = more
 
     def start(self, engine: Engine) -> None:
         super().start(engine)
         self.embeddings: dict[str, OnDisk] = defaultdict(OnDisk)
 
-    def start_name(self, engine: Engine) -> str:
-        return "plain"
-
     def __call__(self, views: Views) -> Outputs:
-        outputs = {
-            name: host(values) for name, values in look(self.engine, views, self.start_name(self.engine)).items()
-        }
+        outputs = {name: host(values) for name, values in look(self.engine, views, self.start_name).items()}
         for name in ("embedding", "varied"):
             if name in outputs:
                 check_finite(outputs[name], "the network")
@@ -64,19 +88,9 @@ class Look(Method):
         if self.engine.bank:
             distance = views.bank.distances(DISTANCE_STAGE, views.style(DISTANCE_STAGE)).amin(1)
             outputs["far"] = host(distance) > views.bank.far_beyond(DISTANCE_STAGE, FAR_QUANTILE)
-        return outputs
+        return outputs | self.more(views)
 
     def finish(self, outputs: Outputs) -> Outputs:
         self.arrays: dict[str, Any] = {name: torch.from_numpy(values) for name, values in outputs.items()}
         self.arrays |= self.embeddings
         return {}
-
-
-class LookAt(Look):
-    """For a start that is already known."""
-
-    def __init__(self, start: str) -> None:
-        self.known_start = start
-
-    def start_name(self, engine: Engine) -> str:
-        return self.known_start
