@@ -107,17 +107,17 @@ def _units(paths: Iterable[str], group_of: Mapping[str, str]) -> list[list[str]]
     return sorted(members.values(), key=lambda unit: min(_shuffle_key(path) for path in unit))
 
 
-def tied_to(first: Sequence[str], second: Sequence[str], ties: Iterable[Link]) -> list[str]:
-    """Return the paths of `second` that are tied to one of `first`, directly or through others."""
+def linked_to(first: Sequence[str], second: Sequence[str], links: Iterable[Link]) -> list[str]:
+    """Return the paths of `second` that are linked to one of `first`, directly or through others."""
     from scipy.cluster.hierarchy import DisjointSet
 
-    tied = DisjointSet([*first, *second])
-    for tie in ties:
-        paths = [path for path in tie.paths if path in tied]
+    linked = DisjointSet([*first, *second])
+    for link in links:
+        paths = [path for path in link.paths if path in linked]
         for path in paths[1:]:
-            tied.merge(paths[0], path)
-    reached = {tied[path] for path in first}
-    return sorted(path for path in second if tied[path] in reached)
+            linked.merge(paths[0], path)
+    reached = {linked[path] for path in first}
+    return sorted(path for path in second if linked[path] in reached)
 
 
 def grouped_validation(

@@ -23,7 +23,7 @@ from styledg.runtime import jobs
 from styledg.runtime.errors import UserError
 from styledg.runtime.runs import Record
 from styledg.runtime.settings import natural
-from styledg.site import site_files
+from styledg.site import site_files, site_flags
 from styledg.site.embed import Model, embed
 from styledg.site.fit import Fitter, Policy
 from styledg.site.fitted import Site
@@ -46,6 +46,7 @@ def get_parser() -> ArgumentParser:
     add("--csv", type=Path, help="for the predictions (default: NAME.predictions.csv beside --labels)")
     add("--save-site", type=Path, metavar="FILE", help="for the site file (default: NAME.site.pth beside --labels)")
     add("--port", type=natural, default=0, help="on this machine (default: any free one)")
+    site_flags.add_requirements(parser)
     flags.add_mode_settings(parser, batch_size=False)
     flags.add_precision(parser)
     flags.add_device(parser)
@@ -53,9 +54,7 @@ def get_parser() -> ArgumentParser:
 
 
 def check_flags(args: Namespace, outputs: PredictionFiles) -> None:
-    for name in ("mode", "class_shares", "strength", "save_site") if args.site else ():
-        if vars(args)[name] is not None:
-            raise UserError(f"--site has fixed what --{name.replace('_', '-')} would change. Drop one of the two.")
+    site_flags.refuse_what_a_site_has_fixed(args, ["mode", "class_shares", "strength", "threshold", "save_site"])
     if args.labels.suffix.lower() != ".csv" or args.labels.is_dir():
         raise UserError(f"label.py keeps its answers in a CSV file, and {args.labels} is none. Pass a name in .csv.")
     named = [*outputs.paths, *filter(None, [args.labels, args.images, args.save_site, args.site])]
@@ -113,6 +112,10 @@ def label(args: Namespace, outputs: PredictionFiles) -> None:
     with server.listen(args.port) as listening:
         model, served = open_run(args.run, mode, args.site, args.device, args.intensity, args.precision)
         model.need_fixed_form()
+        policy = Policy(model.methods()[0], threshold=args.threshold, require=site_flags.requirement(args))
+        policy.check(model.classes)
+        if served and policy.require:
+            served = replace(served, requirement=policy.require)
         listed = new_images(args.images, args.exclude or ())
         if served and not listed.groups:
             served.need_single_images()
@@ -121,7 +124,7 @@ def label(args: Namespace, outputs: PredictionFiles) -> None:
         evidence = embed(
             model, listed.paths, listed.names, listed.groups, seed=args.seed, start=start, cached=not served
         )
-        fitter = None if served else Fitter(evidence, model.profile, Policy(model.methods()[0]))
+        fitter = None if served else Fitter(evidence, model.profile, policy)
         session = Session(args.labels, listed.root, sampler_for(evidence, model.profile, served, args.seed), fitter)
         task = server.Task(
             session,

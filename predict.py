@@ -2,6 +2,7 @@
 
     python predict.py --run runs/my_data/probe/baseline/none/seed42 --images new_site --csv predictions.csv
     python predict.py --run RUN_DIR --images FOLDER --csv FILE --sample to_label.csv
+    python predict.py --run RUN_DIR --images FOLDER --csv FILE --labels to_label.csv --require accuracy=0.9
     python predict.py --run RUN_DIR --images FOLDER --csv FILE --labels to_label.csv --save-site site.pth
     python predict.py --run RUN_DIR --images one_more.png --csv FILE --site site.pth
     python predict.py --run RUN_DIR --images next_month --csv FILE --site site.pth --labels more_labels.csv
@@ -9,10 +10,8 @@
 The run folder is all that it needs. Images are streamed, at any depth below the folder. From Python: styledg.Predictor.
 """
 
-import contextlib
-import re
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from fractions import Fraction
+from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 from pathlib import Path
 
 from styledg.data.listing.image_lists import NewImages, new_images
@@ -20,7 +19,7 @@ from styledg.experiment import flags, selection
 from styledg.runtime import files, jobs
 from styledg.runtime.errors import UserError, progress
 from styledg.runtime.settings import positive
-from styledg.site import site_files
+from styledg.site import site_files, site_flags
 from styledg.site.embed import Model, embed
 from styledg.site.fit import Fitter, Policy
 from styledg.site.fitted import Site
@@ -32,32 +31,13 @@ from styledg.site.output import wording
 from styledg.site.output.prediction_files import PredictionFiles
 from styledg.site.output.publish import Outcome, publish
 from styledg.site.site_files import open_run
+from styledg.site.site_flags import class_and_share, open_share, share
 from styledg.site.verdict import assess, sampler_for
 
 EXPLAINED = 6  # images at most, each of which takes 26 passes in every view
 
 # The flags that a site file has settled.
-FITTING = "mode", "reject", "max_error", "sensitivity", "class_shares", "strength", "save_site", "suggest"
-
-
-def share(text: str) -> Fraction:
-    """Exact, so that 0.29 of 100 images is 29."""
-    huge_exponent = re.search(r"e[-+]?\d{3}", text, re.IGNORECASE)  # Fraction would take minutes over 1e999999999
-    with contextlib.suppress(ValueError, ZeroDivisionError):
-        if not huge_exponent and 0 <= Fraction(text) <= 1:
-            return Fraction(text)
-    raise ArgumentTypeError(f"{text} is not a share from 0 to 1, such as 0.2")
-
-
-def open_share(text: str) -> float:
-    if not 1e-6 <= share(text) <= 1 - 1e-6:
-        raise ArgumentTypeError(f"{text} is not a share between 0 and 1")
-    return float(share(text))
-
-
-def class_and_share(text: str) -> tuple[str, float]:
-    name, _, wanted = text.rpartition("=")
-    return name, open_share(wanted)
+FITTING = "mode", "reject", "max_error", "sensitivity", "threshold", "class_shares", "strength", "save_site", "suggest"
 
 
 def get_parser() -> ArgumentParser:
@@ -84,8 +64,14 @@ def get_parser() -> ArgumentParser:
     sizes = f"{SAMPLE_SIZE} more than are labelled for --sample, and {rounds.ROUND} new ones for --suggest"
     add("--sample-size", type=positive, metavar="N", help=f"how many to list (default: {sizes})")
     add("--labels", type=Path, nargs="+", action="extend", metavar="FILE", help="tables of path and label")
+    add(
+        "--representative",
+        action="store_true",
+        help="your word that the labelled images are a fair sample, such as a series",
+    )
 
     group = parser.add_argument_group("thresholds")
+    site_flags.add_requirements(group)
     add = group.add_argument
     add("--sensitivity", type=class_and_share, metavar="CLASS=SHARE", help="find this share of a class, such as 0.9")
     add("--confidence", type=open_share, default=0.95, help="of the bounds and the intervals (default: 0.95)")
@@ -100,9 +86,11 @@ def get_parser() -> ArgumentParser:
 
 
 def check_flags(args: Namespace) -> None:
-    for name in FITTING if args.site else ():
-        if vars(args)[name] is not None:
-            raise UserError(f"--site has fixed what --{name.replace('_', '-')} would change. Drop one of the two.")
+    site_flags.refuse_what_a_site_has_fixed(args, FITTING)
+    if args.representative and (not args.labels or args.sample or args.suggest):
+        raise UserError(
+            "--representative is about the images of --labels, and draws none. Pass those, and no --sample."
+        )
     if args.max_error and not args.labels:
         raise UserError("--max-error needs --labels. Pass --sample FILE, label that file, and pass it as --labels.")
     if args.sample and args.suggest:
@@ -138,7 +126,7 @@ def write_sample(path: Path, size: int | None, site: Site, sampler: Sampler, lab
     if not drawn:
         raise UserError("every image here has been learnt from, so none can measure anything. Pass other --images.")
     label_files.write(path, sampler.evidence, labels.answers, sampler.cells(drawn))
-    unit = "groups, for each of which one label is enough," if sampler.evidence.groups else "images"
+    unit = "groups, with a row for each of their images," if sampler.evidence.groups else "images"
     print(f"Wrote a random sample of {len(drawn)} {unit} to {path}")
 
 
@@ -166,7 +154,18 @@ def main(args: Namespace) -> None:
     model, served = open_run(args.run, mode, args.site, args.device, args.intensity, args.precision)
     if args.save_site or args.explain:
         model.need_fixed_form()
-    policy = Policy(model.methods()[0], args.reject, args.max_error, args.sensitivity, args.confidence)
+    policy = Policy(
+        model.methods()[0],
+        args.reject,
+        args.max_error,
+        args.sensitivity,
+        args.confidence,
+        args.threshold,
+        site_flags.requirement(args),
+    )
+    policy.check(model.classes)
+    if served and policy.require:
+        served = replace(served, requirement=policy.require)
     listed = new_images(args.images, args.exclude or ())
     if served and not listed.groups:
         served.need_single_images()
@@ -184,7 +183,7 @@ def main(args: Namespace) -> None:
     if evidence.reading.found:
         print(f"Deep pixels are read as with --intensity {evidence.reading.found}")
     sampler = sampler_for(evidence, model.profile, served, args.seed)
-    labels = label_files.read(args.labels, listed.root, sampler) if args.labels else Labels()
+    labels = label_files.read(args.labels, listed.root, sampler, args.representative) if args.labels else Labels()
 
     if served:
         site = served

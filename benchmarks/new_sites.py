@@ -1,6 +1,7 @@
 """What the benchmarks of new sites share: the development sets, and each direction's model and embedded target."""
 
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,10 +18,17 @@ from styledg.experiment import scoring, selection
 from styledg.runtime import tracing
 from styledg.site.embed import Model, embed, open_cache
 from styledg.site.evidence import Evidence
+from styledg.site.fit import Fitter
+from styledg.site.labels import label_files, rounds
+from styledg.site.labels.answers import CANNOT_TELL, LACKING, OTHER, UNKNOWN, Labels
+from styledg.site.labels.label_files import Entry
+from styledg.site.labels.sample import Draw, Sampler
 from styledg.training import probe
 
 ROOT = Path(os.environ.get("DATA_ROOT", "data"))
 MEDICAL = ["BloodCells", "BreastUltrasound", "Colon", "Cervix"]
+PATIENT = r"(?:glas|ebhi|cric)/\w+/([^_-]+)"
+WORDS = {UNKNOWN: CANNOT_TELL, LACKING: f"{OTHER}new"}
 # By name: the folder, and what training leaves out.
 DATA = {
     **{name: (name, []) for name in MEDICAL},
@@ -41,11 +49,53 @@ class Direction:
 
     def embedded(self, cached: bool = True) -> tuple[Evidence, np.ndarray]:
         """The evidence, and each of its rows' class."""
-        names = [str(number) for number in range(len(self.paths))]
-        evidence = embed(self.model, self.paths, names, cached=cached)
+        evidence = embed(self.model, self.paths, [image.path for image in self.images], cached=cached)
         numbers = {name: number for number, name in enumerate(evidence.classes)}
         labels = [self.images[position].label for position in evidence.positions]
         return evidence, np.array([numbers.get(label, -1) for label in labels])
+
+
+def patients_of(evidence: Evidence) -> np.ndarray:
+    """By the data sets' own accounts of their names, and not by what styledg finds. Elsewhere each image is its own."""
+    found = [re.search(PATIENT, name) for name in evidence.names]
+    return np.array([match[1] if match else name for match, name in zip(found, evidence.names)])
+
+
+def by_patient(patients: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """The rows, one patient after another."""
+    numbers = np.unique(patients, return_inverse=True)[1]
+    return np.argsort(rng.permutation(numbers.max() + 1)[numbers], kind="stable")
+
+
+def held_back(patients: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of a third of the images, and those of the other patients."""
+    order = by_patient(patients, rng)
+    is_held = np.isin(patients, patients[order[: len(order) // 3]])
+    return np.flatnonzero(is_held), np.flatnonzero(~is_held)
+
+
+class Labeller:
+    """Answers whatever is asked, as label.py's user would. `truth` has UNKNOWN where nobody can tell."""
+
+    def __init__(self, evidence: Evidence, truth: np.ndarray, seed: int) -> None:
+        self.sampler = Sampler(evidence, seed=seed)
+        self.words = [evidence.classes[number] if number >= 0 else WORDS[number] for number in truth]
+        self.asked: dict[int, Draw | str] = {}
+
+    def answer(self, asked: dict[int, Draw | str]) -> Labels:
+        self.asked |= asked
+        rows_of = self.sampler.evidence.rows_of
+        entries = [Entry(row, self.words[row], draw) for unit, draw in self.asked.items() for row in rows_of(unit)]
+        return label_files.as_labels(entries, self.sampler)
+
+    def at_random(self, count: int) -> Labels:
+        return self.answer(self.sampler.cells(self.sampler.draw(count)))
+
+    def in_rounds(self, fitter: Fitter, most: int) -> Iterator[Labels]:
+        labels = Labels()
+        while len(self.asked) < min(most, self.sampler.unit_count):
+            labels = self.answer(rounds.next_round(fitter, self.sampler, labels))
+            yield labels
 
 
 def balanced_examples(embeddings: Tensor, labels: Tensor) -> probe.Examples:

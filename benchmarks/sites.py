@@ -15,16 +15,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
-from new_sites import DATA, MEDICAL, directions
+from new_sites import DATA, MEDICAL, Labeller, directions, held_back, patients_of
 
 from styledg.adapt.profiles import Profile
 from styledg.runtime import files
 from styledg.site.evidence import Evidence
 from styledg.site.fit import Fitter, Policy
-from styledg.site.labels import label_files, rounds
 from styledg.site.labels.answers import Labels
-from styledg.site.labels.label_files import Entry
-from styledg.site.labels.sample import Draw, Sampler
 from styledg.site.steps import Rule
 from styledg.site.unlabelled import shares
 
@@ -82,60 +79,27 @@ def without_labels(evidence: Evidence, profile: Profile, truth: np.ndarray) -> I
         yield {"mode": name, **scores(rule(evidence.arrays).argmax(1), truth)}
 
 
-class Labeller:
-    """Answers whatever is asked, as label.py's user would."""
-
-    def __init__(self, evidence: Evidence, truth: np.ndarray, seed: int) -> None:
-        self.sampler = Sampler(evidence, learnt=lambda rows: set(), seed=seed)  # the target has no training image
-        self.truth = truth
-        self.asked: dict[int, Draw | str] = {}
-
-    def answer(self, asked: dict[int, Draw | str]) -> Labels:
-        self.asked |= asked
-        classes = self.sampler.evidence.classes
-        entries = []
-        for row, cell in self.asked.items():
-            entries.append(Entry(row, classes[self.truth[row]], cell if isinstance(cell, Draw) else None))
-        return label_files.as_labels(entries, self.sampler)
-
-    def at_random(self, count: int) -> Labels:
-        return self.answer(self.sampler.cells(self.sampler.draw(count)))
-
-
 def with_labels(
     evidence: Evidence, profile: Profile, truth: np.ndarray, seed: int, budgets: tuple[int, ...]
 ) -> Iterator[Row]:
-    """A site is fitted on two thirds of the images, and scored on the third that it has never seen."""
-    held_back, offered = np.split(np.random.default_rng(seed).permutation(len(truth)), [len(truth) // 3])
+    """A site is fitted on two thirds of the images, and scored on the third that shares no patient with those."""
+    unseen, offered = held_back(patients_of(evidence), np.random.default_rng(seed))
     pool = evidence.subset(torch.tensor(offered))
-    later = evidence.subset(torch.tensor(held_back))
+    later = evidence.subset(torch.tensor(unseen))
     fitter = Fitter(pool, profile, Policy())
 
     def judged(mode: str, labels: Labels) -> Row:
         site = fitter.site(labels)
         answers = site.answer(later)
-        row = {
-            "mode": mode,
-            **scores(answers.prediction, truth[held_back]),
-            "marked": float(answers.review.float().mean()),
-        }
-        if site.measured:
-            balanced = site.measured["balanced_accuracy"]
-            row["covered"] = site.measured["low"] <= row["accuracy"] <= site.measured["high"]
-            row["balanced_covered"] = balanced["low"] <= row["balanced"] <= balanced["high"]
-            row["width"] = site.measured["high"] - site.measured["low"]
-            row["overestimate"] = site.measured["accuracy"] - row["accuracy"]
-        return row
+        marked = float(answers.review.float().mean())
+        return {"mode": mode, **scores(answers.prediction, truth[unseen]), "marked": marked}
 
-    yield {"mode": "plain, held back", **scores(later.arrays["plain"].argmax(1), truth[held_back])}
+    yield {"mode": "plain, held back", **scores(later.arrays["plain"].argmax(1), truth[unseen])}
     yield judged("auto, held back", Labels())
     yield judged(f"{budgets[0]} random labels", Labeller(pool, truth[offered], seed).at_random(budgets[0]))
-    labeller = Labeller(pool, truth[offered], seed)
-    labels = Labels()
-    for budget in budgets:
-        while len(labels.answers) < budget:
-            labels = labeller.answer(rounds.next_round(fitter, labeller.sampler, labels))
-        yield judged(f"{budget} labels", labels)
+    for labels in Labeller(pool, truth[offered], seed).in_rounds(fitter, budgets[-1]):
+        if len(labels.answers) in budgets:
+            yield judged(f"{len(labels.answers)} labels", labels)
 
 
 def error_bound(fitter: Fitter, truth: np.ndarray, seed: int) -> Row:

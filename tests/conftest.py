@@ -99,5 +99,5 @@ def registries():
 @pytest.fixture
 def site(trained, tmp_path):
     """120 new images of the held-out domain."""
-    make_dataset(trained.data, ["snow"], count=40, seed=3)
+    make_dataset(trained.data, ["snow"], count=40, seed=3, distinct=True)
     return Site(trained, tmp_path / "site")

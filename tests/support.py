@@ -35,13 +35,20 @@ def draw(rng, domain, label):
     return Image.fromarray((ground + 120 * shape + rng.normal(0, 8, (24, 24, 3))).clip(0, 255).astype(np.uint8))
 
 
-def make_dataset(folder, domains=DOMAINS, classes=CLASSES, count=8, seed=0):
+def unrelated(rng, image):
+    """Ten places of a shape make few different pictures. With blotches of its own, none is another's relative."""
+    blotches = Image.fromarray(rng.integers(0, 256, (4, 4, 3), np.uint8)).resize(image.size)
+    return Image.blend(image, blotches, 0.2)
+
+
+def make_dataset(folder, domains=DOMAINS, classes=CLASSES, count=8, seed=0, distinct=False):
     rng = np.random.default_rng(seed)
     for d, domain in enumerate(domains):
         for k, label in enumerate(classes):
             (folder / domain / label).mkdir(parents=True, exist_ok=True)
             for index in range(count):
-                draw(rng, d + seed, k).save(folder / domain / label / f"{k}_{index}.png")
+                image = draw(rng, d + seed, k)
+                (unrelated(rng, image) if distinct else image).save(folder / domain / label / f"{k}_{index}.png")
     return folder
 
 

@@ -14,6 +14,7 @@ from styledg.adapt.protocol import Method, Outputs, check_finite, host
 from styledg.adapt.views import Restyling, Views
 
 BLENDED = (Restyling((0,)), Restyling((1,)))
+STYLES = "style_0", "style_1", "style_2", "style_3"  # the evidence of each stage
 DISTANCE_STAGE = 1
 FAR_QUANTILE = 0.95  # an image is far in style if it is farther from the sources than this share of source validation
 
@@ -41,6 +42,13 @@ def look(engine: Engine, views: Views, start: str) -> dict[str, Tensor]:
         arrays["varied"] = torch.stack([arrays["embedding"], *embeddings]).mean(0)
         arrays["blend"] = torch.stack([arrays["plain"], *probs]).mean(0)
     return arrays
+
+
+def styles(views: Views) -> dict[str, Tensor]:
+    """Each stage's mu and sigma side by side, (B, 2 C). A network without stages has none."""
+    if views.model.family.uncut:
+        return {}
+    return {name: views.style(stage).flatten(1) for stage, name in enumerate(STYLES)}
 
 
 class OnDisk:
@@ -81,14 +89,15 @@ class Look(Method):
 
     def __call__(self, views: Views) -> Outputs:
         outputs = {name: host(values) for name, values in look(self.engine, views, self.start_name).items()}
-        for name in ("embedding", "varied"):
+        outputs |= self.more(views)
+        for name in ("embedding", "varied", *STYLES):
             if name in outputs:
                 check_finite(outputs[name], "the network")
                 self.embeddings[name].append(outputs.pop(name))
         if self.engine.bank:
             distance = views.bank.distances(DISTANCE_STAGE, views.style(DISTANCE_STAGE)).amin(1)
             outputs["far"] = host(distance) > views.bank.far_beyond(DISTANCE_STAGE, FAR_QUANTILE)
-        return outputs | self.more(views)
+        return outputs
 
     def finish(self, outputs: Outputs) -> Outputs:
         self.arrays: dict[str, Any] = {name: torch.from_numpy(values) for name, values in outputs.items()}

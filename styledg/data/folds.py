@@ -34,7 +34,7 @@ class SourceData:
     skipped: dict[str, str]  # by path, why an image cannot be read
     notes: list[str]  # on the split
     readable: list[CachedImage]  # every image of the sources in its order, also those that are in neither part
-    grouping: Grouping  # without any ties, where the split is a stored one or the papers'
+    grouping: Grouping  # without any links, where the split is a stored one or the papers'
     code: tracing.Code  # that has decoded and split them
 
     def as_stored(self, train_files: Sequence[str], val_files: Sequence[str]) -> "SourceData":
@@ -45,9 +45,9 @@ class SourceData:
         val = [image for image in self.readable if parts.get(image.path) == "val"]
         return replace(self, train=train, val=val)
 
-    def split_again(self, more_ties: Iterable[Link]) -> "SourceData":
-        """The grouped split, with further ties."""
-        grouping = self.grouping.with_ties(more_ties)
+    def split_again(self, more_links: Iterable[Link]) -> "SourceData":
+        """The grouped split, with further links."""
+        grouping = self.grouping.with_links(more_links)
         strata = {image.path: (image.domain, image.label) for image in self.readable}
         validation = datasets.grouped_validation(strata, grouping.group_of, small_first=True)
         train = [image for image in self.readable if image.path not in validation]
@@ -138,7 +138,7 @@ class ImageCache:
         if stored is None:
             if not datasets.is_published(self.dataset, split) or self.dataset.honours_parts(split):
                 search = link_search.among_sources if relatives else link_search.groups_and_copies
-                grouping = grouping.with_ties(search(self.dataset, images))
+                grouping = grouping.with_links(search(self.dataset, images))
             split, parts, notes = datasets.divide(self.dataset, images, split, grouping)
         else:
             parts = self._restore_parts(images, stored)
@@ -170,7 +170,7 @@ class ImageCache:
             source_images = sources.train + sources.val
             links = link_search.across_domains(self.dataset, source_images + images)
             source_paths = [image.path for image in source_images]
-            left_out = datasets.tied_to(source_paths, [image.path for image in images], links)
+            left_out = datasets.linked_to(source_paths, [image.path for image in images], links)
         unscored = set(left_out or ())
         scored = [image for image in images if image.path not in unscored]
         return Fold(sources, scored, skipped, left_out or [], tracing.record())

@@ -44,6 +44,7 @@ class Facts(NamedTuple):
     pixel_id: str  # the same under any name, container, image size and range of deep pixels
     is_noise: bool
     span: tuple[float, float]  # of deep pixels, where 0 is black and 1 is white; NaN for other images
+    tags: tuple[str, str]  # a DICOM file's patient and study, which are never stored
 
 
 def _pixel_id(image: Image.Image | Deep, picture: Image.Image) -> str:
@@ -100,6 +101,7 @@ class Stream:
             _pixel_id(loaded, images.shown(loaded, None, None) if reading.intensity else picture),
             _is_noise(picture),
             _span(loaded, reading),
+            images.patient_and_study(source),
         )
         return reading.square(picture, self.size), facts
 

@@ -1,6 +1,6 @@
 """The page about a fold's sources. It opens with whether the validation figure can be believed."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +21,8 @@ SHOWN = 7  # images in a row
 MOST_CLASSES = 12  # of which examples are shown
 MUCH_SHRINKING = 6
 LEAKING_SHARE = 0.05  # of the validation images
+FEWEST_OF_A_CLASS = 10  # images
+FEWEST_OF_A_RARE_CLASS = 25  # which has under a quarter of the usual number
 WIDE = 0.3  # an interval of the accuracy that says little
 SIDES = "left", "top", "right", "bottom"
 
@@ -81,9 +83,16 @@ def findings(record: TrainRecord) -> list[Finding]:
     if checks["crossing"] > LEAKING_SHARE * len(record["val_files"]):
         text = (
             f"{checks['crossing']} of the {len(record['val_files'])} validation images have a relative in training. "
-            "Either the split is your own, or one slide or clip makes up most of a class. Add unrelated images."
+            "Either the split is your own, or one slide or clip makes up much of a class, or nothing names the clips. "
+            "Give each clip or patient a folder, or add unrelated images."
         )
         found.append(Finding(text, "validation images have relatives in training"))
+    sizes = sum(map(Counter, checks["counts"].values()), Counter[str]())
+    fewest = max(FEWEST_OF_A_CLASS, min(FEWEST_OF_A_RARE_CLASS, sizes.total() / len(sizes) / 4))
+    rare = [f"{label} ({size})" for label, size in sizes.items() if size < fewest]
+    if rare:
+        text = f"These classes have too few images to be learnt or measured: {some(rare)}. Add images of them."
+        found.append(Finding(text, "a class has too few images to be learnt or measured"))
     for shortcut in checks["shortcuts"]:
         if shortcut["kind"] == "margin":
             found.append(_margin_finding(shortcut, checks["trim"]))
@@ -125,6 +134,8 @@ def verdict(record: TrainRecord) -> str:
         return f"{figure} cannot be believed: {', and '.join(_doubts(record))}."
     if not checks["searched"]:
         return f"{figure} follows the papers' protocol, which does not keep related images together."
+    if "FRAME" in checks["groups"] and 2 * checks["groups"]["FRAME"]["images"] > len(record["train_files"]):
+        return f"{figure} may be too high: most images are frames of unnamed clips, and looks do not find them all."
     low, high = _interval(record)
     within = f"The truth for new images of these sites is likely between {low:.0%} and {high:.0%}."
     if high - low > WIDE:

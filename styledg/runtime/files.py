@@ -23,7 +23,7 @@ import styledg
 from styledg.runtime.errors import UserError
 
 FORMAT = 1  # the version in every file that has a "format" key, except these two:
-SITE_FORMAT = 2
+SITE_FORMAT = 3
 CHECKPOINT_FORMAT = 2  # It adds keys to format 1, which a reader of that would pass over, and then answer wrongly.
 ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError)
 ZIP_SIGNATURE = b"PK\x03\x04"
@@ -242,6 +242,6 @@ def _known_format(path: Path, content: Any, fix: str) -> dict[str, Any]:
         newest = SITE_FORMAT
     elif "model" in content:
         newest = CHECKPOINT_FORMAT
-    if content.get("format", FORMAT) not in (FORMAT, newest):
+    if content.get("format", FORMAT) not in range(FORMAT, newest + 1):
         raise UserError(f"{path} has format {content['format']}, which this styledg cannot read. Update styledg.")
     return content

@@ -124,6 +124,12 @@ def summary(record: Record) -> Record:
     return {"by_class": {}, "left_out": []} | record
 
 
+def prediction_record(record: Record) -> Record:
+    """One of predict.py's, with the keys that a release lacked. Its count of marks left out the labelled images."""
+    review_share = record["review"] / (record["n"] - record.get("labels", 0) or 1) if "review" in record else None
+    return {"review_share": review_share and min(1.0, review_share), "folder_id": None} | record
+
+
 def profile(content: Record) -> Record:
     """A profile.pth in today's form. Releases kept the two restylings of `blend` apart."""
     validation = content["validation"]
@@ -159,9 +165,16 @@ def mode_name(name: str, saved: Record) -> str:
 
 
 def site_file(content: Record) -> Record:
-    """Format 1 kept the mode and the reading beside the site, and told its two kinds of step by their fields."""
-    if content["format"] > 1:
-        return content
+    """A site file in today's form."""
+    site = content["site"] if content["format"] > 1 else _site_of_format_1(content)
+    if content["format"] < 3 and site.get("measured"):  # Its sample did not say which images belong together.
+        lacking = {"groups": site["measured"]["labels"], "folder_changed": False, "on_users_word": False}
+        site = site | {"measured": lacking | site["measured"] | {"cases": None}}
+    return content | {"site": site}
+
+
+def _site_of_format_1(content: Record) -> Record:
+    """It kept the mode and the reading beside the site, and told its two kinds of step by their fields."""
     start, old_steps = content["site"]["rule"]
     steps = {}
     for name, values in old_steps.items():
@@ -170,4 +183,4 @@ def site_file(content: Record) -> Record:
     site |= {"mode": content["mode"], "reading": content["reading"]}
     if "labels" not in steps:
         site["taught_by"] = torch.zeros(0, 0, dtype=torch.uint8)
-    return content | {"site": site}
+    return site

@@ -13,7 +13,7 @@ from torch import Tensor
 from styledg import models
 from styledg.adapt import banks, modes, profiles, protocol
 from styledg.adapt.engine import Engine
-from styledg.adapt.looking import BLENDED, DISTANCE_STAGE, Look, look
+from styledg.adapt.looking import BLENDED, STYLES, Look, look, styles
 from styledg.adapt.profiles import Profile
 from styledg.adapt.protocol import Method, Outputs
 from styledg.adapt.views import Batch, Restyling, Views
@@ -170,12 +170,13 @@ def embed(
         unreadable={stream.names[index]: reason for index, reason in sorted(stream.problems.items())},
         reading=stream.reading,
         precision=engine.precision,
+        tags={stream.names[index]: one.tags for index, one in stream.facts.items() if any(one.tags)},
     )
 
 
 def arrays_of_batch(model: Model, start: str, method: Method | None, views: Views) -> dict[str, Tensor]:
     """One batch's evidence by torch alone, for exports and explanations. A started `method` is held fixed."""
-    arrays = look(model.engine, views, start)
+    arrays = look(model.engine, views, start) | styles(views)
     if method:
         arrays[start] = method.frozen(views)
         if (variance := method.variance(views)) is not None:
@@ -187,11 +188,12 @@ def arrays_of_batch(model: Model, start: str, method: Method | None, views: View
 
 
 def _beside_the_network(method: Method | None, views: Views) -> Outputs:
-    """What the pixels themselves show, and how far the predictions of a restyling mode differ."""
+    """What the pixels themselves show, the styles, and how far the predictions of a restyling mode differ."""
     pixels = views.pixels.cpu()
     with devices.autocast(pixels.device, "fp32"):
         outputs = {"fingerprint": fingerprints.in_every_position(pixels).numpy()}
     outputs["empty"] = faults.is_blank(pixels).numpy()
+    outputs |= {name: protocol.host(values) for name, values in styles(views).items()}
     variance = method.variance(views) if method else None
     if variance is not None:
         outputs["variance"] = protocol.host(variance)
@@ -202,8 +204,8 @@ def open_cache(model: Model, start: str) -> EmbeddingCache:
     """For all that this start reads of the network. Whatever else a mode asks of `Views` comes from the pixels."""
     engine = model.engine
     wanted: dict[Hashable, Callable[[Views], Tensor]] = {EMBEDDING: Views.features}
-    if engine.bank:
-        wanted[Output("style", DISTANCE_STAGE)] = partial(Views.style, stage=DISTANCE_STAGE)
+    for stage in () if engine.trained.family.uncut else range(len(STYLES)):
+        wanted[Output("style", stage)] = partial(Views.style, stage=stage)
     if start == "views":
         for view in engine.checkpoint.averaged_views:
             wanted[embedding_of(view)] = partial(Views.varied_features, view=view)

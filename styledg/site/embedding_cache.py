@@ -24,7 +24,7 @@ from styledg.runtime.errors import UserError, first_line, warn
 from styledg.runtime.store import SHARD, Store
 from styledg.training.stage_cache import stage_keys
 
-DEFAULT_GIGABYTES = 2.0  # about 150,000 images of `probe`, with their views
+DEFAULT_GIGABYTES = 2.0  # about 100,000 images of `probe`, with their views and styles
 SIZE_VARIABLE = "STYLEDG_EMBEDDING_CACHE_GB"
 
 Wanted = Mapping[Hashable, Callable[[Views], Tensor]]  # by the key under which Views knows it, how to compute a value

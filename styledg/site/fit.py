@@ -1,9 +1,9 @@
 """Fitting a site on its evidence and labels. Nothing here runs a network, opens a file or reads a flag."""
 
 import math
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -14,11 +14,11 @@ from styledg.runtime.errors import UserError, some
 from styledg.runtime.runs import Record
 from styledg.site.evidence import Evidence
 from styledg.site.fitted import DIM, NEVER, Site
-from styledg.site.labels import error_bound, sensitivity
-from styledg.site.labels.answers import LACKING, Labels
+from styledg.site.labels import error_bound, requirements, sensitivity
+from styledg.site.labels.answers import LACKING, UNKNOWN, Labels
 from styledg.site.labels.corrector import Corrector
-from styledg.site.labels.measure import measure
-from styledg.site.labels.sensitivity import OperatingPoint
+from styledg.site.labels.measure import Cases
+from styledg.site.labels.requirements import Requirement
 from styledg.site.monitor import drift
 from styledg.site.monitor.familiarity import familiarity
 from styledg.site.steps import Rule
@@ -42,19 +42,32 @@ class Policy:
     max_error: float | None = None
     sensitivity: tuple[str, float] | None = None  # a class, and the share of it to find
     confidence: float = 0.95
+    threshold: tuple[str, float] | None = None  # a class, and the probability from which it is named
+    require: Requirement = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if self.sensitivity and (self.max_error or self.mode.class_shares not in (None, "mixed")):
-            raise UserError("--sensitivity would undo --max-error and --class-shares, or they it. Pass one of them.")
+        if self.sensitivity and self.threshold:
+            raise UserError("--sensitivity and --threshold both set the threshold. Pass one of them.")
+        for flag, point in {"--sensitivity": self.sensitivity, "--threshold": self.threshold}.items():
+            if point and (self.max_error or self.mode.class_shares not in (None, "mixed")):
+                raise UserError(f"{flag} would undo --max-error and --class-shares, or they it. Pass one of them.")
         if self.max_error and self.reject is not None:
             raise UserError("reject and max_error both choose the images to review. Pass one of them.")
         between = {"max_error": self.max_error, "confidence": self.confidence}
         between["sensitivity"] = self.sensitivity and self.sensitivity[1]
+        between["threshold"] = self.threshold and self.threshold[1]
         for name, value in between.items():
             if value is not None and not 0 < value < 1:
                 raise UserError(f"{name} must be a share between 0 and 1, not {value}.")
         if self.reject is not None and not 0 <= self.reject <= 1:
             raise UserError(f"reject must be a share from 0 to 1, not {self.reject}.")
+
+    def check(self, classes: list[str]) -> None:
+        """Refuse the names that the model lacks."""
+        requirements.check(self.require, classes)
+        for flag, point in {"--sensitivity": self.sensitivity, "--threshold": self.threshold}.items():
+            if point and point[0] not in classes:
+                raise UserError(f"{flag} names {point[0]}, which is none of {some(classes, 40)}. Pass one.")
 
 
 def fit(evidence: Evidence, profile: Profile | None, labels: Labels, policy: Policy) -> Site:
@@ -65,6 +78,7 @@ class Fitter:
     """Does once what needs no labels, so that a site can be fitted again quickly after each new label."""
 
     def __init__(self, evidence: Evidence, profile: Profile | None, policy: Policy) -> None:
+        policy.check(evidence.classes)
         self.evidence = evidence
         self.profile = profile
         self.policy = policy
@@ -82,48 +96,46 @@ class Fitter:
             typical_likeness=familiar.typical,
             dim_below=_dim_below(evidence),
             notes=adaptation.notes,
-            reference=drift.reference_of(evidence, adaptation.rule.start),
+            requirement=dict(policy.require),
+            folder_id=evidence.folder_id,
         )
+
+    @cached_property
+    def reference(self) -> drift.Window:
+        return drift.window_of(self.evidence, self.unlabelled.rule.start)
 
     def site(self, labels: Labels) -> Site:
         evidence = self.evidence
         policy = self.policy
         classes = labels.numbers(evidence.classes)
-        site = replace(
-            self.unlabelled,
-            rule=self.corrector.taught(classes)[0],
-            of_groups=bool(evidence.groups and (policy.max_error or policy.sensitivity)),
-            taught_by=evidence.arrays["fingerprint"][list(classes), 0],
-        )
+        taught_by = evidence.arrays["fingerprint"][list(classes), 0]
+        rule, _ = self.corrector.corrected(classes, wanted=torch.arange(1))
+        site = replace(self.unlabelled, rule=rule, taught_by=taught_by, reference=self.reference)
         if "variance" in evidence.arrays and not classes:
             site = replace(site, uncertainty="variance")
-        judged = [row for row in labels.sample.rows if row in classes]
-        if not judged and len(set(classes.values()) - {LACKING}) < 2:
+        sampled = labels.sampled(evidence)
+        if not classes.keys() & sampled and len(set(classes.values()) - {LACKING}) < 2:
             site = replace(site, second_reading=self._second_reading())
-        held_out = evidence.mean_by_group(self.corrector.cross_validated(classes, judged))
+        probs = self.corrector.cross_validated(classes, sampled)
 
-        judging_site = site
+        if policy.threshold:
+            name, threshold = policy.threshold
+            site = replace(site, favoured=(evidence.classes.index(name), threshold), uncertainty="threshold")
         if policy.sensitivity:
-            favoured, point = self._operating_point(site, held_out, judged, classes)
-            site = replace(site, favoured=(favoured, point.threshold), uncertainty="threshold")
-            site = replace(site, operating_point=point.record)
-            judging_site = replace(site, favoured=(favoured, point.without_own))
+            site = self._with_sensitivity(site, labels, sampled, probs)
         if policy.reject is not None:
             site = replace(site, review_above=_limit_for_share(site, evidence, policy.reject))
         if policy.max_error:
             site = error_bound.certified(site, self.corrector, labels, policy.max_error, policy.confidence)
         if site.certificate and site.certificate["accepted"]:  # its rule has learnt from the first labels alone
-            held_out = evidence.mean_by_group(site.rule(evidence.arrays))
-            judged = [row for row in labels.sample.rows[site.certificate["fitted"] :] if row in classes]
-        if not judged:
-            return site
-
-        # An image of the favoured class may itself have set the threshold, so it meets the one of the others.
-        positive = positive_class(site, self.profile)
-        is_positive = torch.tensor([classes[row] == positive for row in judged])
-        predicted = torch.where(is_positive, judging_site.decide(held_out[judged]), site.decide(held_out[judged]))
-        measured = measure_sample(evidence, labels, judged, held_out[judged], predicted, positive, policy.confidence)
-        return replace(site, measured=measured)
+            learnt = evidence.group_numbers[list(labels.sample.rows[: site.certificate["fitted"]])]
+            sampled = [row for row in sampled if evidence.group_numbers[row] not in learnt]
+            probs = site.rule(evidence.arrays)[sampled]
+        cases = cases_of(site, evidence, labels, sampled, probs, self.profile, policy.confidence)
+        known_shares = self.corrector.known_shares
+        if known_shares is not None:
+            cases = replace(cases, absent=(known_shares == 0).nonzero()[:, 0].tolist())
+        return replace(site, measured=measure_sample(cases, evidence, labels, sampled))
 
     def _second_reading(self) -> Rule | None:
         """Where the boundary is in doubt, unless the user has stated the shares or chosen what to review."""
@@ -137,26 +149,29 @@ class Fitter:
             return None
         return self.corrector.rule.then("shifted", self.corrector.shifted)
 
-    def _operating_point(
-        self, site: Site, held_out: Tensor, judged: Sequence[int], classes: Mapping[int, int]
-    ) -> tuple[int, OperatingPoint]:
-        """From the sample's images of the class, or if those are too few from source validation."""
+    def _with_sensitivity(self, site: Site, labels: Labels, sampled: list[int], probs: Tensor) -> Site:
+        """The threshold comes from the sample's images of the class, or if those are too few from source validation."""
         assert self.policy.sensitivity
         name, wanted = self.policy.sensitivity
-        if name not in self.evidence.classes:
-            raise UserError(
-                f"--sensitivity names {name}, which is none of {some(self.evidence.classes, 40)}. Pass one."
-            )
-        favoured = self.evidence.classes.index(name)
+        number = self.evidence.classes.index(name)
+        site = replace(site, favoured=(number, NEVER), also_where_likeliest=True, uncertainty="threshold")
+        cases = cases_of(site, self.evidence, labels, sampled, probs, self.profile, self.policy.confidence)
         needed = sensitivity.fewest_images(wanted)
-        scores = held_out[[row for row in judged if classes[row] == favoured], favoured]
-        at_site = len(scores) >= needed
+        at_site = bool((cases.truth == number).sum() >= needed)
         profile = self.profile
         if not at_site and profile and profile.unseen and site.rule.start in profile.validation:
-            scores = site.rule(profile.validation)[profile.labels == favoured, favoured]
-        if len(scores) < needed:
+            probs = site.rule(self.corrector.features.in_usual_style(profile.validation))
+            truth = profile.labels.numpy()
+            cases = replace(cases, truth=truth, probs=probs.numpy(), groups=np.arange(len(truth)), unseen=0.0)
+        if (cases.truth == number).sum() < needed:
             raise UserError(f"a sensitivity of {wanted:g} needs {needed} images of {name}. Label a larger --sample.")
-        return favoured, sensitivity.operating_point(scores.tolist(), name, wanted, self.policy.confidence, at_site)
+
+        def decide(threshold: float) -> np.ndarray:
+            return replace(site, favoured=(number, threshold)).decide(probs).numpy()
+
+        threshold = min(0.5, sensitivity.choose_threshold(cases, wanted, decide))
+        point = sensitivity.operating_point(replace(cases, predicted=decide(threshold)), wanted, threshold, at_site)
+        return replace(site, favoured=(number, threshold), operating_point=point)
 
 
 def positive_class(site: Site, profile: Profile | None) -> int:
@@ -169,32 +184,49 @@ def positive_class(site: Site, profile: Profile | None) -> int:
     return min(reversed(range(len(counts))), key=counts.__getitem__)
 
 
-def measure_sample(
+def cases_of(
+    site: Site,
     evidence: Evidence,
     labels: Labels,
-    judged: Sequence[int],
+    rows: list[int],
     probs: Tensor,
-    predicted: Tensor,
-    positive: int,
+    profile: Profile | None,
     confidence: float,
-) -> Record:
-    """`probs` and `predicted` are for the `judged` rows of the sample, and owe nothing to those rows' labels."""
+) -> Cases:
+    """`probs` are for these `rows` of the sample, and owe nothing to the labels of their groups.
+
+    Images that have come since the draw, and those that cannot be read, count by their share.
+    """
     sample = labels.sample
     classes = labels.numbers(evidence.classes)
-    truth = np.array([classes[row] for row in judged])
-    empty = sample.lost + sum(row not in classes for row in sample.rows)
-    measured = measure(probs.numpy(), predicted.numpy(), truth, evidence.classes, positive, empty, confidence)
-    measured["unit"] = evidence.unit_name
-    measured["drawn_from"] = sample.drawn_from
-    measured["folder_changed"] = not sample.of_this_folder
-    measured["cases"] = {
-        "pixels": [evidence.pixel_ids[row] for row in judged],
-        "positive": positive,
-        "truth": truth.tolist(),
-        "predicted": predicted.tolist(),
-        "probs": [[float(f"{value:.5g}") for value in row] for row in probs.tolist()],
+    units = len(evidence.units.unique())
+    reached = min(1, sample.drawn_from / units) * evidence.answered_share if rows else 1
+    return Cases(
+        evidence.classes,
+        truth=np.array([classes.get(row, UNKNOWN) for row in rows], int),
+        predicted=site.decide(probs).numpy(),
+        probs=probs.numpy(),
+        groups=evidence.group_numbers[rows].numpy(),
+        positive=positive_class(site, profile),
+        confidence=confidence,
+        unseen=sample.lost * len(evidence) / units + len(rows) * (1 / reached - 1),
+    )
+
+
+def measure_sample(cases: Cases, evidence: Evidence, labels: Labels, rows: list[int]) -> Record | None:
+    """The figures, and how the sample came about. None if it has no image of the model's classes."""
+    if not (cases.truth >= 0).any():
+        return None
+    sample = labels.sample
+    measured = cases.record()
+    measured["cases"]["pixels"] = [evidence.pixel_ids[row] for row in rows]
+    return measured | {
+        "unlabelled": measured["unlabelled"] + sample.lost,
+        "unit": evidence.unit_name,
+        "drawn_from": sample.drawn_from,
+        "folder_changed": not sample.of_this_folder,
+        "on_users_word": sample.on_users_word,
     }
-    return measured
 
 
 def _limit_for_share(site: Site, evidence: Evidence, share: float | Fraction) -> float:

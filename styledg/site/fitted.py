@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
@@ -27,6 +27,7 @@ UNFAMILIAR = "unlike the other images"
 DISPUTED = "the two readings differ"
 BORDERLINE = "within rounding of another answer"
 UNCERTAIN = "uncertain"
+DISAGREEING = "its images disagree"  # of a group
 
 
 def one_minus_top(probs: Tensor) -> Tensor:
@@ -65,7 +66,8 @@ class Site:
 
     # What is predicted.
     favoured: tuple[int, float] | None = None  # a class, and the probability from which it is named
-    of_groups: bool = False  # `favoured` and `review_above` hold for the mean of a group's images
+    also_where_likeliest: bool = False  # so that the threshold never finds fewer of that class than none does
+    of_groups: bool = False  # in an earlier release's file: the thresholds hold for the mean of a group's images
 
     # What is marked for review.
     uncertainty: Literal["top", "variance", "threshold"] = "top"
@@ -79,6 +81,8 @@ class Site:
 
     # What was known when it was fitted.
     notes: Record = field(default_factory=dict)  # the mode's
+    requirement: Mapping[str, float] = field(default_factory=dict)
+    folder_id: str = ""  # of the images that it was fitted on
     measured: Record | None = None
     certificate: Record | None = None
     operating_point: Record | None = None
@@ -95,7 +99,7 @@ class Site:
             return probs.argmax(1)
         favoured, threshold = self.favoured
         is_favoured = torch.arange(probs.shape[1]) == favoured
-        first_or_last = torch.where(probs >= threshold, NEVER, -1.0)
+        first_or_last = torch.where(probs >= threshold, NEVER, probs if self.also_where_likeliest else -1.0)
         return torch.where(is_favoured, first_or_last, probs).argmax(1)
 
     def _evened(self, probs: Tensor) -> Tensor:
@@ -114,7 +118,9 @@ class Site:
         others = torch.where(torch.arange(probs.shape[1]) == favoured, 0.0, probs)
         evened = self._evened(probs)[:, favoured]
         margin = (evened / (1 - evened)).log()
-        return (margin.abs() < TOLERANCE) | ((margin < 0) & _is_near_tie(others))
+        return (margin.abs() < TOLERANCE) | (
+            (margin < 0) & _is_near_tie(probs if self.also_where_likeliest else others)
+        )
 
     def is_uncertain(self, uncertainty: Tensor) -> Tensor:
         """In another precision, also where the image might have been too uncertain in that of the fit."""
@@ -150,22 +156,25 @@ class Site:
         arrays = evidence.arrays
         second_probs = self.second_reading(arrays) if self.second_reading else None
         answers = self.answers_from(arrays, self.rule(arrays), second_probs)
-        if self.of_groups:
-            return Answers(
-                answers.probs, answers.prediction, answers.uncertainty, self.for_groups(answers, evidence).marks
-            )
-        return answers
+        if not self.of_groups:
+            return answers
+        by_group = self.for_groups(answers, evidence)
+        marks = {reason: by_group.marks[reason] for reason in answers.marks}
+        marks[UNCERTAIN] = (
+            self.is_uncertain(by_group.uncertainty) if self.uncertainty != "variance" else marks[UNCERTAIN]
+        )
+        return replace(answers, marks=marks)
 
     def for_groups(self, answers: Answers, evidence: Evidence) -> Answers:
-        """Gives each row its group's answer: the mean of the probabilities, and the marks of all of its images."""
+        """Gives each row its given group's answer: the mean of the probabilities, and the marks of all of its images.
+
+        A mean can hide a finding, so a group whose images disagree is marked.
+        """
         probs = evidence.mean_by_group(answers.probs)
-        uncertainty = self.uncertainty_of(probs)
+        prediction = self.decide(probs)
         marks = {reason: evidence.any_in_group(marked) for reason, marked in answers.marks.items()}
-        if self.rounded:
-            marks[BORDERLINE] = self.is_borderline(probs)
-        if self.uncertainty != "variance":
-            marks[UNCERTAIN] = self.is_uncertain(uncertainty)
-        return Answers(probs, self.decide(probs), uncertainty, marks)
+        marks[DISAGREEING] = evidence.any_in_group(answers.prediction != prediction)
+        return Answers(probs, prediction, self.uncertainty_of(probs), marks)
 
     def need_single_images(self) -> None:
         if self.of_groups:

@@ -21,8 +21,9 @@ from styledg.site.evidence import Evidence
 from styledg.site.fit import Fitter, Policy
 from styledg.site.fitted import Site
 from styledg.site.labels import label_files, rounds
-from styledg.site.labels.answers import OTHER, Labels, Sample, for_whole_groups
+from styledg.site.labels.answers import OTHER, Labels, Sample
 from styledg.site.labels.label_words import meaning
+from styledg.site.labels.requirements import Requirement
 from styledg.site.labels.sample import SAMPLE_SIZE, Sampler
 from styledg.site.monitor import explain
 from styledg.site.monitor.explain import Explanation
@@ -91,10 +92,14 @@ class Predictor:
         return classified
 
     def sample(self, images: Images, size: int = SAMPLE_SIZE, groups: Groups = None, seed: int = 0) -> list[int]:
-        """The places of random images to label. Passed as `sample` beside their labels, they measure the site."""
+        """The places of random images to label. Passed as `sample` beside their labels, they measure the site.
+
+        With groups, `size` groups are drawn, and all of their images are listed.
+        """
         model, site = self._state if self.site else (self._fitting_model(), None)
         evidence, _ = _embedded(model, site, images, groups, cached=site is None)
-        return [evidence.positions[row] for row in sampler_for(evidence, model.profile, site, seed).draw(size)]
+        drawn = sampler_for(evidence, model.profile, site, seed).draw(size)
+        return [evidence.positions[row] for unit in drawn for row in evidence.rows_of(unit)]
 
     def suggest(
         self, images: Images, labels: GivenLabels, size: int = rounds.ROUND, groups: Groups = None
@@ -117,6 +122,9 @@ class Predictor:
         reject: float | None = None,
         max_error: float | None = None,
         sensitivity: tuple[str, float] | None = None,
+        threshold: tuple[str, float] | None = None,
+        require: Requirement | None = None,
+        representative: bool = False,
         confidence: float = 0.95,
     ) -> "Predictor":
         """Adapt to a site once, with auto unless a mode was named. The options are predict.py's flags of those names.
@@ -130,9 +138,10 @@ class Predictor:
             site_mode.class_shares = class_shares
         if max_error and labels is None:
             raise UserError("max_error needs labels. Label the images of `sample`, and pass both.")
-        policy = Policy(site_mode, reject, max_error, sensitivity, confidence)
+        policy = Policy(site_mode, reject, max_error, sensitivity, confidence, threshold, require or {})
+        policy.check(model.classes)
         evidence, root = _embedded(model, None, images, groups, cached=True)
-        known = _as_labels(labels, sample, root, sampler_for(evidence, model.profile))
+        known = _as_labels(labels, sample, root, sampler_for(evidence, model.profile), representative)
         site = Fitter(evidence, model.profile, policy).site(known)
         self.verdict = assess(site, evidence, known, model.profile)
         self._state = replace(model, reading=site.reading), site
@@ -145,6 +154,7 @@ class Predictor:
         *,
         sample: Sequence[int] | None = None,
         groups: Groups = None,
+        representative: bool = False,
         confidence: float = 0.95,
     ) -> Verdict:
         """Whether these images differ from the fitted ones, and with labels how well the site does on them."""
@@ -152,7 +162,7 @@ class Predictor:
         if site is None:
             raise UserError("no site has been fitted. Call fit, whose result is in `verdict`, or pass a site file.")
         evidence, root = _embedded(model, site, images, groups, cached=False)
-        known = _as_labels(labels, sample, root, sampler_for(evidence, model.profile, site))
+        known = _as_labels(labels, sample, root, sampler_for(evidence, model.profile, site), representative)
         return assess(site, evidence, known, model.profile, confidence=confidence, in_service=True)
 
     def drift(self, images: Images) -> Record:
@@ -212,7 +222,7 @@ def _by_name(groups: Groups, names: Sequence[str]) -> dict[str, str]:
     listed = list(groups)
     if len(listed) != len(names):
         raise UserError(f"groups needs an entry for each of the {len(names)} images: None, or an id.")
-    return {name: f"group {group}" for name, group in zip(names, listed) if not _is_missing(group)}
+    return {name: str(group) for name, group in zip(names, listed) if not _is_missing(group)}
 
 
 def _embedded(
@@ -225,13 +235,17 @@ def _embedded(
     return evidence, root
 
 
-def _as_labels(given: GivenLabels, sample: Sequence[int] | None, root: Path | None, sampler: Sampler) -> Labels:
+def _as_labels(
+    given: GivenLabels, sample: Sequence[int] | None, root: Path | None, sampler: Sampler, representative: bool = False
+) -> Labels:
+    if representative and (given is None or sample is not None):
+        raise UserError("representative says that the labelled images are the sample. Pass labels, and no `sample`.")
     if given is None:
         return Labels()
     evidence = sampler.evidence
     listed: list[Any] = [Path(given)] if isinstance(given, str | Path) else list(given)
     if listed and all(isinstance(table, Path) for table in listed):
-        return label_files.read(listed, root or Path(), sampler)
+        return label_files.read(listed, root or Path(), sampler, representative)
     if len(listed) != len(evidence):
         raise UserError(f"labels needs an entry for each of the {len(evidence)} images: None, or a class.")
 
@@ -246,9 +260,9 @@ def _as_labels(given: GivenLabels, sample: Sequence[int] | None, root: Path | No
         )
     for lacking in sorted({answer for answer in answers.values() if answer.startswith(OTHER)}):
         warn(f"the model lacks {lacking.removeprefix(OTHER)}, whose images count as errors")
-    answers = for_whole_groups(answers, evidence)
-    drawn = sampler.recognised(answers) if sample is None else _stated_sample(sample, sampler)
-    return Labels(answers, drawn, not_measuring=len(sampler.learnt(sorted(answers))))
+    entries = [label_files.Entry(row, answer, "") for row, answer in answers.items()]
+    known = label_files.as_labels(entries, sampler, answers if sample is None else (), representative)
+    return known if sample is None else replace(known, sample=_stated_sample(sample, sampler))
 
 
 def _stated_sample(positions: Sequence[int], sampler: Sampler) -> Sample:

@@ -3,10 +3,11 @@
 A step is a frozen dataclass with a line in STEPS, by which a site file reloads it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -84,8 +85,9 @@ class Regression:
     """softmax(trust * probs + weight @ direction + bias). Unlike Affine, it can overrule any confidence."""
 
     trust: float
-    weight: Tensor  # (K, C)
+    weight: Tensor  # (K, C), and further columns for what it `reads`
     bias: Tensor  # (K,)
+    reads: Sequence[str] = ()  # the names of the evidence that is appended to each direction
 
     def __call__(self, probs: Tensor, directions: Tensor) -> Tensor:
         return (self.trust * probs + directions @ self.weight.T + self.bias).softmax(1)
@@ -111,11 +113,13 @@ class Rule:
         embeddings = arrays["varied" if self.start in ("views", "blend") else "embedding"]
         return F.normalize(embeddings if rows is None else embeddings[rows], dim=1)
 
+    def features(self, step: Step, arrays: Arrays) -> Tensor:
+        return torch.cat([self.directions(arrays), *(arrays[name] for name in getattr(step, "reads", ()))], 1)
+
     def on_batch(self, arrays: Arrays) -> Tensor:
         probs = arrays[self.start]
-        directions = self.directions(arrays)
         for step in self.steps.values():
-            probs = step(probs, directions)
+            probs = step(probs, self.features(step, arrays))
         return probs
 
     def __call__(self, arrays: Arrays) -> Tensor:

@@ -1,9 +1,11 @@
 """How far to trust a site's answers. wording.py says the same in sentences."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
+from functools import cached_property
 
 import torch
 
@@ -11,10 +13,12 @@ from styledg.adapt.profiles import Profile
 from styledg.data.audit import fingerprints
 from styledg.runtime.runs import Record
 from styledg.site.evidence import Evidence
-from styledg.site.fit import measure_sample, positive_class
+from styledg.site.fit import cases_of, measure_sample
 from styledg.site.fitted import Answers, Site
+from styledg.site.labels import requirements
 from styledg.site.labels.answers import Labels
-from styledg.site.labels.measure import beats_chance
+from styledg.site.labels.measure import Cases
+from styledg.site.labels.requirements import Requirement, Standing
 from styledg.site.labels.sample import Sampler
 from styledg.site.monitor import drift
 from styledg.site.monitor.drift import Drift
@@ -24,6 +28,8 @@ from styledg.site.unlabelled.second_reading import has_collapsed
 
 class Status(str, Enum):
     READY = "ready"
+    MEASURED = "measured"
+    NOT_GOOD_ENOUGH = "not good enough"
     NEEDS_LABELS = "needs labels"
     CHANCE = "no better than chance"
     CHANGED = "changed since fitting"
@@ -32,15 +38,21 @@ class Status(str, Enum):
 @dataclass(frozen=True)
 class Verdict:
     images: int
+    unanswered: int  # further images, which cannot be read
     unit: str  # images or groups
     labels: int
     not_measuring: int  # labelled images that the model or the site file had learnt from
 
     measured: Record | None  # on a random sample of these images
     measured_at_site: Record | None  # when a site file was fitted, if that was on other labels
+    in_force: Record | None  # the measurement that speaks for these images
+    requirement: Requirement
+    independent_images: float  # that these are worth, given their groups
     certificate: Record | None
     operating_point: Record | None
-    drift: Drift | None  # for a site file in service
+    drift: Drift | None  # from a site file's images, or from a sample that was drawn before the folder changed
+    in_service: bool
+    threshold: tuple[str, float] | None  # a class, and the probability from which it is named
     may_know_its_labels: bool  # a site file of format 1 does not say which images taught it
 
     predicted_counts: Mapping[str, int]  # by the model, of the images without a label
@@ -51,38 +63,74 @@ class Verdict:
 
     far_share: float | None  # in style
     unlike_share: float | None  # in content
-    marked: int  # for review
+    marked: int  # for review, the unanswered images included
     marks: Mapping[str, int]  # by reason
+    review_share: float  # of all images, whether or not they have been labelled since
 
     @property
     def changed(self) -> bool:
         return bool(self.drift and self.drift.changed)
 
+    @cached_property
+    def cases(self) -> Cases | None:
+        """An earlier release kept no groups with its figures, so those cannot show that a requirement is met."""
+        return Cases.of(self.in_force) if self.in_force and self.in_force["cases"] else None
+
+    @cached_property
+    def standings(self) -> list[Standing]:
+        return requirements.standings(self.cases, self.requirement) if self.cases else []
+
     @property
-    def in_force(self) -> Record | None:
-        """The measurement that speaks for these images."""
-        return self.measured or (None if self.changed else self.measured_at_site)
+    def more_labels(self) -> int | None:
+        """About how many would settle an open requirement. None if the figures lie too near it, or allow too much."""
+        if self.status is not Status.NEEDS_LABELS or not self.cases:
+            return None
+        more = len(self.cases.truth) * (self._growth - 1)
+        return 5 * math.ceil(more / 5) if math.isfinite(more) else None
+
+    @property
+    def needs_more_images(self) -> bool:
+        """Whether all the images here, with their groups, are too few to settle the requirement."""
+        assert self.cases
+        return self._growth * self.cases.known.sum() * self.cases.worth(self.cases.known) > self.independent_images
+
+    @cached_property
+    def _growth(self) -> float:
+        assert self.cases
+        return requirements.growth_to_settle(self.cases, self.requirement)
+
+    @cached_property
+    def without_threshold(self) -> Record | None:
+        """The balanced accuracy of the likeliest classes, by which the model itself is judged."""
+        return self.cases.by_default().balanced_accuracy() if self.cases else None
+
+    @property
+    def chance(self) -> float:
+        """The balanced accuracy of guessing."""
+        return 1 / len(self.class_counts)
 
     @property
     def status(self) -> Status:
-        measured = self.in_force
-        if measured is None:
+        if self.in_force is None:
             return Status.CHANGED if self.changed else Status.NEEDS_LABELS
-        if beats_chance(measured):
-            return Status.NEEDS_LABELS if measured["missing_classes"] else Status.READY
-        if measured["missing_classes"] and measured["accuracy"] > 0.5:
-            return Status.NEEDS_LABELS
-        # Nearer to chance than half of the interval's reach, more labels are unlikely to change the picture.
-        balanced = measured["balanced_accuracy"]
-        lead = balanced["value"] - 1 / len(measured["by_class"])
-        return Status.CHANCE if lead <= (balanced["value"] - balanced["low"]) / 2 else Status.NEEDS_LABELS
+        outcomes = {standing.outcome for standing in self.standings}
+        if "missed" in outcomes:
+            return Status.NOT_GOOD_ENOUGH
+        if self.requirement:
+            return Status.READY if outcomes == {"met"} else Status.NEEDS_LABELS
+        if self.without_threshold and self.without_threshold["high"] <= self.chance:
+            return Status.CHANCE
+        return Status.MEASURED
 
     def record(self) -> Record:
         """For predict.py's JSON file."""
         record: Record = {
             "status": self.status.value,
             "drift": self.drift and self.drift.record(),
+            "requirement": dict(self.requirement),
+            "more_labels": self.more_labels,
             "n": self.images,
+            "unanswered": self.unanswered,
             "labels": self.labels,
             "estimated_accuracy": self.measured and self.measured["accuracy"],
             "accuracy_interval": self.measured and [self.measured["low"], self.measured["high"]],
@@ -94,6 +142,7 @@ class Verdict:
             "far_share": self.far_share,
             "unlike_share": self.unlike_share,
             "review": self.marked,
+            "review_share": self.review_share,
             "review_reasons": dict(self.marks),
         }
         optional = {"measured": self.measured, "certificate": self.certificate, "operating_point": self.operating_point}
@@ -141,18 +190,32 @@ def assess(
     in_training = dict(zip(classes, profile.class_counts.tolist())) if profile else None
     second = site.second_reading and site.second_reading(evidence.arrays).argmax(1).tolist()
     marks = {reason: int((marked & unlabelled).sum()) for reason, marked in answers.marks.items()}
+    measured = site.measured
+    if in_service:
+        sampled = labels.sampled(evidence)
+        cases = cases_of(site, evidence, labels, sampled, answers.probs[sampled], profile, confidence)
+        measured = measure_sample(cases, evidence, labels, sampled)
+    change = drift.check(site, evidence) if in_service else None
+    if measured and measured["folder_changed"] and not (change and change.changed):
+        change = drift.since_the_draw(evidence, labels.sampled(evidence), site.rule.start) or change
+    unanswered = len(evidence.unreadable)
+    group_sizes = evidence.group_numbers.unique(return_counts=True)[1]
     return Verdict(
         images=len(evidence),
+        unanswered=unanswered,
         unit=evidence.unit_name,
         labels=len(labelled),
         not_measuring=labels.not_measuring,
-        measured=_measure_as_it_is(site, evidence, labels, profile, answers, confidence)
-        if in_service
-        else site.measured,
+        measured=measured,
+        in_force=_in_force(measured, site.measured if in_service else None, change, evidence),
+        requirement=site.requirement,
+        independent_images=float(group_sizes.sum() ** 2 / group_sizes.square().sum()),
         measured_at_site=site.measured if in_service else None,
         certificate=site.certificate,
         operating_point=site.operating_point,
-        drift=drift.check(site, evidence) if in_service else None,
+        drift=change,
+        in_service=in_service,
+        threshold=(classes[site.favoured[0]], site.favoured[1]) if site.favoured else None,
         may_know_its_labels=site.taught_by is None,
         predicted_counts=counts([name for row, name in enumerate(predicted) if row not in labelled]),
         class_counts=counts([labels.answers[row] if row in labelled else name for row, name in enumerate(predicted)]),
@@ -161,20 +224,22 @@ def assess(
         second_counts=counts([classes[number] for number in second]) if second else None,
         far_share=float(evidence.arrays["far"].float().mean()) if "far" in evidence.arrays else None,
         unlike_share=familiarity(evidence.arrays, profile).unlike_share if profile else None,
-        marked=int((answers.review & unlabelled).sum()),
+        marked=int((answers.review & unlabelled).sum()) + unanswered,
+        review_share=(int(answers.review.sum()) + unanswered) / (len(evidence) + unanswered),
         marks={reason: count for reason, count in marks.items() if count},
     )
 
 
-def _measure_as_it_is(
-    site: Site, evidence: Evidence, labels: Labels, profile: Profile | None, answers: Answers, confidence: float
+def _in_force(
+    measured: Record | None, at_site: Record | None, change: Drift | None, evidence: Evidence
 ) -> Record | None:
-    classes = labels.numbers(evidence.classes)
-    judged = [row for row in labels.sample.rows if row in classes]
-    if not judged:
+    """A figure speaks for the folder that its sample was drawn from, and for images found to be like those."""
+    if measured and not (measured["folder_changed"] and change and change.changed):
+        return measured
+    if at_site is None or change is None or change.changed is not False:
         return None
-    by_unit = site.for_groups(answers, evidence)
-    positive = positive_class(site, profile)
-    return measure_sample(
-        evidence, labels, judged, by_unit.probs[judged], by_unit.prediction[judged], positive, confidence
-    )
+    if not evidence.unreadable or not at_site["cases"]:
+        return at_site
+    cases = Cases.of(at_site)
+    unseen = cases.unseen + len(cases.truth) * (1 / evidence.answered_share - 1)
+    return at_site | replace(cases, unseen=unseen).record()

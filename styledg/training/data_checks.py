@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from styledg import datasets
-from styledg.data.audit import grouping, shortcuts
-from styledg.data.audit.grouping import Reason
+from styledg.data.audit import shortcuts
+from styledg.data.audit.grouping import Reason, Signs, find_links
 from styledg.data.decoding.preprocessing import Preprocessing, Size, sides
 from styledg.data.folds import SourceData
 from styledg.runtime import files
@@ -37,8 +37,8 @@ def split_by_look(data: SourceData, embeddings: Embeddings) -> SourceData:
     """Also keep together what looks related. A split that is the user's or the papers' stays as it is."""
     if data.split != "grouped":
         return data
-    paths = list(data.grouping.labels)
-    return data.split_again(grouping.by_look(paths, torch.stack([embeddings[path] for path in paths])))
+    labels = data.grouping.labels
+    return data.split_again(find_links(Signs(labels, embeddings=torch.stack([embeddings[path] for path in labels]))))
 
 
 def crossing(data: SourceData, *reasons: Reason) -> list[str]:
@@ -61,7 +61,7 @@ def record(
     height, width = sides(size)
     return {
         "counts": counts,
-        "searched": bool(data.grouping.ties) or data.split in ("grouped", "given"),
+        "searched": bool(data.grouping.links) or data.split in ("grouped", "given"),
         "groups": groups,
         "crossing": len(crossing(data)),
         "effective_validation": _effective_size(data, within_sites),

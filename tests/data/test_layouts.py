@@ -292,7 +292,7 @@ def test_a_patient_in_two_parts_of_one_sites_split_is_one_group(project, ending)
     dataset = datasets.scan(rearranged(project, "own", f"{{part}}{ending}/{{label}}/{{patient}}/{{file}}").data)
     train, val = ([sample.path for sample in dataset.domains[part + ending]] for part in ("train", "val"))
     assert dataset.domains_are_parts and {path.split("/")[2] for path in val} == {"p2", "p3"}
-    assert datasets.tied_to(train, val, by_value(Reason.GIVEN, dataset.groups)) == sorted(
+    assert datasets.linked_to(train, val, by_value(Reason.GIVEN, dataset.groups)) == sorted(
         path for path in val if "/p2/" in path
     )
 

@@ -10,8 +10,8 @@ from PIL import Image, ImageOps
 from support import Project
 
 from styledg import datasets, train
-from styledg.data.audit import look_alikes, neighbours, overlaps
-from styledg.data.audit.grouping import Grouping, Link, Reason
+from styledg.data.audit import neighbours, overlaps
+from styledg.data.audit.grouping import Grouping, Link, Reason, Signs, find_links
 from styledg.data.decoding.preprocessing import Preprocessing
 from styledg.data.folds import ImageCache
 
@@ -140,11 +140,17 @@ def test_a_target_that_mirrors_a_source_is_not_scored(tmp_path):
     assert fold.left_out == sorted(f"south/heads/m{number}.jpg" for number in range(0, 12, 2))
 
 
-def test_frames_that_only_look_alike_are_linked_by_their_embeddings():
-    clips = torch.randn(30, 256).repeat_interleave(6, 0)
-    links = look_alikes.embedding_links(clips + 0.5 * torch.randn(180, 256))
-    assert look_alikes.families(180, links) == torch.arange(180).view(30, 6).tolist()
-    assert not look_alikes.embedding_links(torch.randn(180, 256))
+def groups_by_look(embeddings):
+    labels = {str(row): str(2 * row // len(embeddings)) for row in range(len(embeddings))}
+    group_of = Grouping(labels, find_links(Signs(labels, embeddings=embeddings))).group_of
+    return np.unique(list(group_of.values()), return_counts=True)[1].tolist()
+
+
+@pytest.mark.parametrize("frames", [6, 40])
+def test_frames_that_only_look_alike_are_linked_by_their_embeddings_also_in_long_clips(frames):
+    clips = torch.randn(30, 256).repeat_interleave(frames, 0)
+    assert groups_by_look(clips + 0.5 * torch.randn(len(clips), 256)) == [frames] * 30
+    assert groups_by_look(torch.randn(180, 256)) == [1] * 180
 
 
 def noisy_frames(image):
@@ -173,11 +179,22 @@ def test_tuning_a_probe_validates_on_no_image_that_looks_like_a_training_image(t
 def test_a_probe_splits_by_look_and_its_run_then_counts_as_finished(tmp_path):
     origin = write(tmp_path / "data", noisy_frames, count=30)
     project = Project(tmp_path / "data", tmp_path / "runs", "probe")
-    assert "look far more alike" in project.run("train", *PROBE).out
+    printed = project.run("train", *PROBE).out
+    assert "look like frames of one clip" in printed
+    assert "can be believed" not in printed
     record = project.json("train", RUN)
     assert not {origin[path] for path in record["train_files"]} & {origin[path] for path in record["val_files"]}
     assert "0 to run" in project.run("train", *PROBE).out
     project.run("extract_stats")
+
+
+def test_a_class_of_three_images_is_neither_learnt_nor_measured(tmp_path):
+    for seed in range(63):
+        (folder := tmp_path / "data" / ("rare" if seed < 3 else "common")).mkdir(parents=True, exist_ok=True)
+        picture(seed).save(folder / f"{seed}.png")
+    printed = Project(tmp_path / "data", tmp_path / "runs", "probe").run("train", *PROBE)
+    assert "too few images to be learnt or measured: rare (3)" in printed.err
+    assert "can be believed" not in printed.out
 
 
 def test_a_finished_run_keeps_its_split_and_a_leak_in_it_is_named(tmp_path, monkeypatch):

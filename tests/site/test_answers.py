@@ -5,11 +5,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from scipy import stats
 from site_support import filled_sample
 
 from styledg import Predictor
-from styledg.site.labels import sensitivity
 from styledg.site.unlabelled import shares
 
 
@@ -28,22 +26,12 @@ def test_shares_of_a_thousand_classes_come_out():
     assert (counts - 5).abs().float().mean() < 0.5
 
 
-@pytest.mark.parametrize("count", [12, 29, 60, 200])
-def test_the_stated_sensitivity_holds_at_its_confidence(count):
-    rng = np.random.default_rng(0)
-    points = [sensitivity.operating_point(rng.random(count).tolist(), "a", 0.9, 0.95, True) for _ in range(400)]
-    record = points[0].record
-    held = sum(1 - point.threshold >= record["proven"] for point in points)  # scores are uniform from 0 to 1
-    assert stats.binomtest(held, 400, 0.95).pvalue > 0.01
-    assert (record["proven"] >= 0.9) == (count >= 29) and record["more_for_proof"] == max(0, 29 - count)
-
-
-def test_a_result_like_chance_says_so_first_and_advises_no_flag_that_is_refused(site):
+def test_a_coin_is_not_good_enough_and_the_advice_names_no_flag_that_is_refused(site):
     coin = np.random.default_rng(1)
     sample = filled_sample(site, 90, label=lambda path: coin.choice(["bar", "dot", "pole"]))
-    rows = site.predict("--labels", sample, "--sensitivity", "dot=0.9")
+    rows = site.predict("--labels", sample, "--sensitivity", "dot=0.9", "--require", "accuracy=0.7")
     verdict = site.record()["verdict"]
-    assert verdict.startswith("No better than chance") and "--class-shares" not in verdict
+    assert verdict.startswith("Not good enough") and "--class-shares" not in verdict
     named = sum(row["prediction"] == "dot" and row["labelled"] == "0" for row in rows)
     assert f"Predicted for the unlabelled images: dot {named} (" in verdict
 

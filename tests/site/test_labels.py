@@ -44,7 +44,8 @@ def test_labels_follow_files_that_are_renamed_swapped_or_saved_again_without_los
 
 def test_a_sample_stays_one_when_the_folder_grows_and_can_be_topped_up(site, tmp_path):
     sample = filled_sample(site)
-    shutil.copytree(make_dataset(tmp_path / "more", ["snow"], count=30, seed=8) / "snow", site.images / "week2")
+    later = make_dataset(tmp_path / "more", ["a", "b", "snow"], count=30, seed=1, distinct=True)  # of the same look
+    shutil.copytree(later / "snow", site.images / "week2")
     outcome = site.attempt("--labels", sample, "--sample", site.file("more.csv"))
     measured = site.record()["measured"]
     assert (measured["labels"], measured["unlabelled"], measured["drawn_from"]) == (40, 0, 120)
@@ -73,7 +74,7 @@ def test_deleting_the_hard_rows_of_a_sample_does_not_hide_them(site):
 
 def test_half_of_a_folder_is_no_sample_by_chance():
     names = [str(number) for number in range(300)]
-    sampler = Sampler(Evidence({}, [], "", "", names, names), learnt=lambda rows: set())
+    sampler = Sampler(Evidence({}, [], "", "", names, names))
     rng = np.random.default_rng(0)
     assert not any(sampler.recognised(set(rng.permutation(300)[:150].tolist())).rows for _ in range(50))
 

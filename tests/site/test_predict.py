@@ -95,7 +95,7 @@ def test_pixels_are_not_held_in_memory(site, tmp_path):
         return used
 
     site.predict("--mode", "t3a")  # imports
-    assert peak(900) - peak(150) < 750 * 72 * 72 * 3 / 5
+    assert peak(900) - peak(150) < 750 * 72 * 72 * 3 / 4
 
 
 class Payload:

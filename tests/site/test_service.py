@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from scipy import stats
 from site_support import Site, filled_sample, read_rows, swapped
-from support import QUICK, RUN, Project, draw, listing, make_dataset, run
+from support import QUICK, RUN, Project, draw, listing, make_dataset, run, unrelated
 
 from styledg import Predictor
 
@@ -22,8 +22,7 @@ def month(folder, counts=(20, 20, 20), seed=1, look=4):
     for number, (name, count) in enumerate(zip(CLASSES, counts)):
         (folder / name).mkdir(parents=True)
         for index in range(count):
-            blotches = Image.fromarray(rng.integers(0, 256, (4, 4, 3), np.uint8)).resize((24, 24))  # none is a relative
-            Image.blend(draw(rng, look, number), blotches, 0.2).save(folder / name / f"{index}.png")
+            unrelated(rng, draw(rng, look, number)).save(folder / name / f"{index}.png")
     return folder
 
 
@@ -70,7 +69,7 @@ def test_least_certain_means_nearest_to_the_threshold_in_use(site, served):
     odds = np.array([float(row["p_dot"]) / (1 - float(row["p_dot"])) for row in named]) * (1 - threshold) / threshold
     np.testing.assert_allclose([float(row["uncertainty"]) for row in named], 1 / (1 + odds), atol=1e-3)
     page = site.file("out.csv.html").read_text()
-    for part in ("ROC curve for dot", "(in use)", "positive predictive value", "Errors against review", "Confusion"):
+    for part in ("ROC curve for dot", "in use: ", "positive predictive value", "Errors against review", "Confusion"):
         assert part in page
 
 
@@ -96,7 +95,7 @@ def test_analyze_sets_records_side_by_side_and_pairs_two_models(site, served, tm
 
 
 def test_an_added_site_makes_a_new_run_and_leaves_the_one_in_service(site, trained, tmp_path):
-    site.images = make_dataset(tmp_path / "west", ["west"], count=15, seed=11) / "west"
+    site.images = make_dataset(tmp_path / "west", ["west"], count=15, seed=11, distinct=True) / "west"
     sample = filled_sample(site, 30)
     before = listing(trained.folder)
     added = ("--add-site", f"west={site.images}", "--add-labels", sample, *QUICK)

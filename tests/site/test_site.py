@@ -1,6 +1,5 @@
 """auto's steps, the verdict on a site, what a few labels add, and the site file."""
 
-import csv
 import pickle
 import shutil
 from collections import Counter
@@ -13,9 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from PIL import Image
-from scipy import stats
 from site_support import accuracy, labelled, swapped
-from sklearn.metrics import precision_score, recall_score, roc_auc_score
 from support import make_dataset, run
 
 from styledg import Predictor
@@ -23,7 +20,7 @@ from styledg.adapt import profiles
 from styledg.adapt.profiles import Profile
 from styledg.runtime.errors import UserError
 from styledg.site import evidence
-from styledg.site.labels import error_bound, measure
+from styledg.site.labels import error_bound
 from styledg.site.monitor import familiarity
 from styledg.site.unlabelled import auto, second_reading, shares, smoothing
 
@@ -93,39 +90,6 @@ def test_collapse(here, there, expected):
     predicted = torch.arange(len(here)).repeat_interleave(torch.tensor(here))
     profile = Profile(torch.tensor(there), None, {}, None)
     assert second_reading.has_collapsed(predicted, len(here), profile) == expected
-
-
-def test_measured_figures_are_scikit_learns_with_exact_intervals():
-    truth, _, probs = (values.numpy() for values in clusters([45, 15]))
-    found = measure.measure(probs, predicted := probs.argmax(1), truth, "ab", 1, 0, 0.9)
-    assert (found["low"], found["high"]) == pytest.approx(
-        tuple(stats.binomtest(sum(predicted == truth), 60).proportion_ci(0.9))
-    )
-    assert [found[key]["value"] for key in ("specificity", "sensitivity")] == pytest.approx(
-        recall_score(truth, predicted, average=None)
-    )
-    assert found["by_class"]["b"]["precision"]["value"] == pytest.approx(precision_score(truth, predicted))
-    assert found["auc"]["low"] < found["auc"]["value"] == roc_auc_score(truth, probs[:, 1]) <= found["auc"]["high"]
-
-
-def test_the_intervals_of_the_auc_and_the_balanced_accuracy_cover():
-    rng, truth, covered = np.random.default_rng(0), np.arange(40) % 4 // 3, []
-    for _ in range(60):
-        score = stats.norm.cdf(rng.normal(1.5 * truth - 0.75))
-        found = measure.measure(np.c_[1 - score, score], (score > 0.5) * 1, truth, "ab", 1, 0, 0.95)
-        true = {"auc": stats.norm.cdf(1.5 / 2**0.5), "balanced_accuracy": stats.norm.cdf(0.75)}
-        covered.append([found[key]["low"] <= value <= found[key]["high"] for key, value in true.items()])
-    assert (np.mean(covered, 0) >= 0.9).all()
-
-
-@pytest.mark.parametrize("recall", [0.06, 0.94])
-def test_the_interval_of_the_balanced_accuracy_covers_with_few_labels_in_each_of_many_classes(recall):
-    truth, covered = np.arange(42) % 7, 0
-    for errors in range(43):  # each in another class, as far as that goes
-        predicted = np.where(np.arange(42) < errors, (truth + 1) % 7, truth)
-        found = measure.measure(np.eye(7)[predicted], predicted, truth, "abcdefg", 1, 0, 0.95)["balanced_accuracy"]
-        covered += stats.binom.pmf(errors, 42, 1 - recall) * (found["low"] <= recall <= found["high"])
-    assert covered >= 0.95
 
 
 @pytest.mark.parametrize("worst", [0.16, 0.3, 0.6])
@@ -279,11 +243,11 @@ def test_shares_hold_after_labels_and_a_sensitivity_is_met(site):
     assert list(site.record()["class_counts"].values()) == [60, 48, 12]
     rows = site.predict("--labels", table, "--sensitivity", "dot=0.9")
     point, rest = site.record()["operating_point"], [row for row in rows if row["path"] not in paths]
-    assert all((row["prediction"] == "dot") == (float(row["p_dot"]) >= point["threshold"]) for row in rest)
-    passed_over = 1  # the lowest, which fails the threshold of the others
-    assert point["proven"] == pytest.approx(0.05 ** (1 / point["n"])) and point["more_for_proof"] == 29 - point["n"]
-    recall = site.record()["measured"]["by_class"]["dot"]["recall"]["value"]
-    assert point["rests_on"] == "labels" and recall == pytest.approx(1 - passed_over / point["n"])
+    assert all((row["prediction"] == "dot") >= (float(row["p_dot"]) >= point["threshold"]) for row in rest)
+    recall = site.record()["measured"]["by_class"]["dot"]["recall"]
+    assert point["rests_on"] == "labels"
+    assert (recall["value"], recall["low"]) == (1, point["proven"])
+    assert point["more_for_proof"] >= 53 - point["n"]
     site.predict("--labels", table, "--sensitivity", "dot=0.9", "--save-site", kept := table.with_suffix(".pth"))
     answers = Predictor(site.run, site=kept).classify([site.images / row["path"] for row in rest])
     assert [one["prediction"] for one in answers] == [row["prediction"] for row in rest]
@@ -345,8 +309,8 @@ def test_with_a_site_file_one_image_gets_what_it_got_in_the_folder(site, trained
         assert [alone[name] for name in columns] == [row[name] for name in columns]
         assert float(alone["p_dot"]) == pytest.approx(float(row["p_dot"]), abs=1e-3)
     said = site.record()["verdict"]
-    assert site.record()["measured_at_site"] == measured and f"accuracy {measured['accuracy']:.0%}" in said
-    assert "unknown" not in said and "In style" not in said and "Next: " in said
+    assert site.record()["measured_at_site"] == measured
+    assert said.startswith("Needs labels: it could not be checked")  # One image cannot show what a site is like.
     run("export", "--run", site.run, "--site", kept, "--pt2", exported := kept.with_suffix(".pt2"))
     probs, unfamiliar, review, _ = torch.export.load(exported).module()(
         trained.pixels(site.images / row["path"] for row in rows)
@@ -379,45 +343,6 @@ def test_the_predictor_takes_paths_images_arrays_and_tensors(site):
     assert accuracy(taught[::2], swapped) > accuracy(rows[::2], swapped) + 0.1
 
 
-def test_groups_get_one_answer_and_are_sampled_and_measured_whole(site):
-    paths = sorted(path.relative_to(site.images.parent) for path in site.images.glob("*/*"))
-    table, sample = site.csv.with_name("patients.csv"), site.csv.with_name("sample.csv")
-    table.write_text("\n".join(["File name,Patient ID", *(f"{path},p{k // 4}" for k, path in enumerate(paths))]))
-    rows = site.predict("--images", table, "--sample", sample, "--sample-size", 12)
-    groups = {
-        row["group"]: row for row in csv.DictReader(site.csv.with_name("out.csv.groups.csv").read_text().splitlines())
-    }
-    assert len(groups) == 30 and groups["p1"]["images"] == "4"
-    assert float(groups["p1"]["p_bar"]) == pytest.approx(np.mean([float(row["p_bar"]) for row in rows[4:8]]), abs=1e-5)
-    drawn = sample.read_text().splitlines()[1:]
-    sample.write_text(
-        "\n".join(
-            [
-                "path,label",
-                *(line.split(",")[0] + "," + line.split("/")[1] * (k % 4 == 0) for k, line in enumerate(drawn)),
-            ]
-        )
-    )
-    rows = site.predict("--images", table, "--labels", sample)
-    assert len(drawn) == sum(row["labelled"] == "1" for row in rows) == 48 and site.record()["measured"]["labels"] == 12
-
-    bounded = ("--labels", sample, "--max-error", "0.5", "--save-site", kept := sample.with_suffix(".pth"))
-    (site.images.parent / paths[-1]).write_bytes(b"broken")
-    site.predict("--images", table, *bounded)
-    last = next(row for row in csv.DictReader(site.csv.with_name("out.csv.groups.csv").open()) if row["group"] == "p29")
-    assert (last["images"], last["review"]) == ("4", "1") and paths[-1].name in last["error"]
-    assert "whole groups" in site.attempt("--images", site.images / "bar/0_0.png", "--site", kept).error
-
-
-def test_intervals_allow_for_empty_rows_and_for_a_class_that_the_sample_lacks():
-    def measured(truth, empty):
-        return measure.measure(np.eye(2)[truth], truth, truth, ["common", "rare"], 1, empty, 0.95)
-
-    found = measured(np.zeros(40, int), 0)
-    assert found["missing_classes"] == ["rare"] and found["balanced_accuracy"]["low"] < 0.5
-    assert measured(np.arange(30) % 2, 10)["sensitivity"]["low"] == pytest.approx(stats.beta.ppf(0.025, 15, 11))
-
-
 def test_a_site_in_chunks_gets_what_it_gets_at_once(site, monkeypatch):
     table, _ = labelled(site, 40, swapped)
     whole = site.predict("--labels", table)
@@ -425,4 +350,3 @@ def test_a_site_in_chunks_gets_what_it_gets_at_once(site, monkeypatch):
     assert_allclose(
         *([float(row["p_dot"]) for row in rows] for rows in (whole, site.predict("--labels", table))), atol=1e-4
     )
-    assert "Next: if the lower ends" in site.record()["verdict"]

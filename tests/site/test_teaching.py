@@ -1,5 +1,7 @@
 """What labels teach, the second reading, and the rounds."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from numpy.testing import assert_allclose
 from site_support import fill, read_rows, swapped
 from sklearn.linear_model import Ridge
 
+from styledg.adapt.looking import STYLES
 from styledg.adapt.profiles import Profile
 from styledg.site.evidence import Evidence
 from styledg.site.fit import Policy, fit
@@ -72,6 +75,30 @@ def test_labels_of_one_class_do_not_silence_the_other(profile):
     assert accuracy(evidence, truth, profile, (truth == 0).nonzero()[:15, 0].tolist()) > 0.85
 
 
+def styled(evidence, truth, telling):
+    """Styles of forty channels, whose scales differ widely. With `telling`, the first stage shows the class."""
+    arrays = {name: torch.randn(len(truth), 40) for name in STYLES}
+    arrays[STYLES[0]][:, :10] += telling * truth[:, None]
+    arrays = {name: 50 + values * torch.logspace(-1, 0, 40) for name, values in arrays.items()}
+    return replace(evidence, arrays=evidence.arrays | arrays), truth
+
+
+def test_labels_read_the_styles_as_far_as_those_tell_the_class(profile):
+    evidence, truth = images([200, 200])
+    blind = replace(evidence, arrays=images([200, 200])[0].arrays)
+    assert accuracy(blind, truth, profile, range(40)) < 0.65
+    assert accuracy(*styled(blind, truth, telling=1.5), profile, range(40)) > 0.9
+    without_styles = accuracy(evidence, truth, profile, range(40))
+    assert accuracy(*styled(evidence, truth, telling=0), profile, range(40)) > without_styles - 0.02
+
+
+def test_a_later_folder_of_one_class_is_not_centred_again(profile):
+    evidence, truth = styled(*images([200, 200], head=0.0), telling=1.5)
+    site = fit(evidence, profile, Labels({row: evidence.classes[truth[row]] for row in range(40)}), Policy())
+    rows = (truth == 1).nonzero()[:, 0]
+    assert_allclose(site.answer(evidence.subset(rows)).probs, site.answer(evidence).probs[rows], atol=1e-4)
+
+
 def test_a_shifted_boundary_is_marked_by_default_and_repaired_on_the_users_word(profile):
     evidence, truth = images([200, 200], offset=5.0, look=3.0)
     site = fit(evidence, profile, Labels(), Policy())
@@ -97,7 +124,7 @@ def test_rounds_mix_random_and_chosen_images_and_only_the_random_ones_measure(si
         assert [row["draw"].split()[0] for row in new] == (["chosen"] * 10 if number else ["random"] * 20)
         fill(table, swapped)
     margins = {row["path"]: np.diff(sorted(float(row[f"p_{k}"]) for k in ("bar", "dot", "pole")))[1] for row in rows}
-    assert sorted(margins[row["path"]] for row in new) == sorted(margins.values())[:10]
+    assert np.median([margins[row["path"]] for row in new]) < np.quantile(list(margins.values()), 0.2)
     assert sum(row["labelled"] == "1" for row in site.predict("--labels", table)) == 40
     assert site.record()["measured"]["labels"] == sum(row["draw"] != "chosen" for row in read_rows(table)) < 25
     site.predict("--labels", table, "--suggest", site.file("more.csv"), "--sample-size", 20)

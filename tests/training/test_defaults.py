@@ -57,16 +57,16 @@ def test_twins_stay_on_one_side_and_look_alikes_stay_apart(tmp_path, kind, split
 def test_one_outline_over_other_noise_is_no_twin():
     rng = np.random.default_rng(0)
     small = np.stack([draw(rng, 0, index).resize((64, 64), Image.Resampling.BILINEAR) for index in range(90)])
-    assert len(set(copies.families(lambda rows: small[list(rows)], 90))) == 90
+    assert len(set(copies.picture_numbers(lambda rows: small[list(rows)], 90))) == 90
 
 
 def test_the_search_for_twins_compares_few_pairs_in_little_memory(monkeypatch):
     small = np.stack([scene(seed % 1000, 32).convert("RGB") for seed in range(1200)])
-    compared, are_twins = [], copies.are_twins
-    monkeypatch.setattr(copies, "are_twins", lambda a, b: compared.append(len(a)) or are_twins(a, b))
-    copies.families(lambda rows: small[list(rows)], 9)  # imports
+    compared, are_copies = [], copies.are_copies
+    monkeypatch.setattr(copies, "are_copies", lambda a, b: compared.append(len(a)) or are_copies(a, b))
+    copies.picture_numbers(lambda rows: small[list(rows)], 9)  # imports
     tracemalloc.start()
-    families = copies.families(lambda rows: small[list(rows)], 1200)
+    families = copies.picture_numbers(lambda rows: small[list(rows)], 1200)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(set(families)) == 1000 and families[:200] == families[1000:]

@@ -153,7 +153,8 @@ def test_methods_differ_and_end_in_a_table_and_a_picture(street, monkeypatch):
     assert "iterations: 4 -> 20" in attempt("segment", *street.flags()).error
     monkeypatch.setitem(segment.METHOD_CHANGES, "enin", {"p": 1.0})
     assert (
-        "other settings, data or code: enin/seed42" in street.run("--method", "enin", "--seed", "1", "--iterations", "4").out
+        "other settings, data or code: enin/seed42"
+        in street.run("--method", "enin", "--seed", "1", "--iterations", "4").out
     )
 
 

@@ -1,6 +1,6 @@
-"""Finding twins, which are copies and near copies: saved again, resized, or neighbouring frames of one clip.
+"""Finding copies and near copies: saved again, resized, or neighbouring frames of one clip.
 
-A coarse layout finds each image's few likely twins in a k-d tree. Look-alikes share that layout too, so a pair counts
+A coarse layout finds each image's few likely copies in a k-d tree. Look-alikes share that layout too, so a pair counts
 only if its fine detail agrees as well, after the best small shift.
 """
 
@@ -13,12 +13,12 @@ from torch import Tensor
 
 CHUNK = 512  # images in memory at once
 LAYOUT_SIDE = 8  # cells to a side of a layout; the tree uses half as many
-LAYOUT_GAP = 0.4  # how far the layouts of twins may differ, as a share of their contrast
-CANDIDATES = 4  # likely twins for each image; a longer clip is joined link by link
-COLOUR_GAP = 12.0  # how far twins may differ in any channel's mean, out of 255
-SHIFT = 2  # how far twins may be shifted each way, in pixels of the small copy
+LAYOUT_GAP = 0.4  # how far the layouts of copies may differ, as a share of their contrast
+CANDIDATES = 4  # likely copies for each image; a longer clip is joined link by link
+COLOUR_GAP = 12.0  # how far copies may differ in any channel's mean, out of 255
+SHIFT = 2  # how far copies may be shifted each way, in pixels of the small copy
 
-# The detail of twins correlates by MIN_CORRELATION as a whole, and by MIN_CELL_CORRELATION in three cells out of four.
+# The detail of copies correlates by MIN_CORRELATION as a whole, and by MIN_CELL_CORRELATION in three cells out of four.
 MIN_CORRELATION = 0.55
 MIN_CELL_CORRELATION = 0.25
 CELLS = 6  # to a side
@@ -66,8 +66,8 @@ def _agree_throughout(first: Tensor, second: Tensor) -> Tensor:
     return cell_correlations.nanquantile(0.25, dim=1) >= MIN_CELL_CORRELATION
 
 
-def are_twins(first: Tensor, second: Tensor) -> Tensor:
-    """Tell for each pair from two batches (B, 3, S, S) whether its images are twins."""
+def are_copies(first: Tensor, second: Tensor) -> Tensor:
+    """Tell for each pair from two batches (B, 3, S, S) whether its images are copies."""
     centre = _detail(first)[..., SHIFT:-SHIFT, SHIFT:-SHIFT]
     aligned, correlation = _align(centre, _detail(second))
     same_detail = (correlation >= MIN_CORRELATION) & _agree_throughout(centre, aligned)
@@ -92,7 +92,7 @@ def _neighbour_pairs(points: Tensor) -> np.ndarray:
 
 
 def likely_pairs(layouts: Tensor) -> np.ndarray:
-    """Return the pairs of rows (N, 2) whose layouts are close enough for twins."""
+    """Return the pairs of rows (N, 2) whose layouts are close enough for copies."""
     pairs = _neighbour_pairs(F.avg_pool2d(layouts, 2).flatten(1))
     if len(pairs) == 0:
         return pairs
@@ -112,31 +112,31 @@ def _layouts(read: Reader, count: int) -> Tensor:
     return torch.cat(layouts)
 
 
-def _twins_among(read: Reader, pairs: Sequence[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+def _copies_among(read: Reader, pairs: Sequence[tuple[int, int]]) -> Iterator[tuple[int, int]]:
     for start in range(0, len(pairs), CHUNK):
         chunk = pairs[start : start + CHUNK]
         first = _read_images(read, [row for row, _ in chunk])
         second = _read_images(read, [row for _, row in chunk])
-        for pair, is_twin in zip(chunk, are_twins(first, second)):
-            if is_twin:
+        for pair, is_copy in zip(chunk, are_copies(first, second)):
+            if is_copy:
                 yield pair
 
 
-def families(read: Reader, count: int) -> list[int]:
-    """Give each image a number that its twins share, and their twins too."""
+def picture_numbers(read: Reader, count: int) -> list[int]:
+    """Give each image a number that its copies share, and their copies too."""
     from scipy.cluster.hierarchy import DisjointSet
 
     layouts = _layouts(read, count)
-    family_of = DisjointSet(range(count))
+    pictures = DisjointSet(range(count))
     compared: set[tuple[int, int]] = set()
-    # Many copies crowd out a near copy, so the search is repeated with one image of each family until none merge.
+    # Many copies crowd out a near copy, so the search is repeated with one image of each picture until none merge.
     while True:
-        families_before = family_of.n_subsets
-        leaders = np.array(sorted(min(family) for family in family_of.subsets()))
+        count_before = pictures.n_subsets
+        leaders = np.array(sorted(min(copies) for copies in pictures.subsets()))
         candidates = leaders[likely_pairs(layouts[leaders])].tolist()
         new_pairs = sorted({(first, second) for first, second in candidates} - compared)
         compared.update(new_pairs)
-        for first, second in _twins_among(read, new_pairs):
-            family_of.merge(first, second)
-        if family_of.n_subsets == families_before:
-            return [family_of[row] for row in range(count)]
+        for first, second in _copies_among(read, new_pairs):
+            pictures.merge(first, second)
+        if pictures.n_subsets == count_before:
+            return [pictures[row] for row in range(count)]

@@ -60,3 +60,8 @@ def are_copies(pictures: Tensor, others: Tensor) -> Tensor:
     other_signs = _signs(others).T
     agreement = [(_signs(chunk) @ other_signs).amax(1) for chunk in pictures.split(CHUNK)]
     return torch.cat(agreement) > BITS * (1 - 2 * COPY_BELOW)
+
+
+def are_copies_in_pairs(pictures: Tensor, others: Tensor) -> Tensor:
+    """(N,) bool, for as many of each."""
+    return (_signs(pictures) * _signs(others)[:, None]).sum(2).amax(1) > BITS * (1 - 2 * COPY_BELOW)

@@ -1,15 +1,15 @@
-"""Looking for ties among a data set's decoded images: in their pixels, their DICOM tags and their names."""
+"""Looking for links among a data set's decoded images: in their pixels, their DICOM tags and their names."""
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from styledg.data.audit import copies, grouping, overlaps
-from styledg.data.audit.grouping import Link, Reason
-from styledg.data.decoding import dicom
-from styledg.data.decoding.images import suffix_of
+from styledg.data.audit.grouping import Link, Reason, Signs
+from styledg.data.decoding.images import patient_and_study, suffix_of
 from styledg.data.listing.finding import PICTURE_SUFFIXES
 from styledg.data.listing.layouts import Dataset
 from styledg.data.pixel_cache import CachedImage, grey_copies, small_copies
@@ -24,40 +24,50 @@ def among_sources(dataset: Dataset, images: Sequence[CachedImage]) -> list[Link]
     by_domain = defaultdict(list)
     for image in images:
         by_domain["" if dataset.domains_are_parts else image.domain].append(image)
-    found = groups_and_copies(dataset, images) + _by_tags(dataset.root, images, same_site=True)
-    for members in by_domain.values():
-        found += _overlaps(members, between_domains=False)
-    for members in by_domain.values():
-        found += grouping.by_name({image.path: image.label for image in members}, _looks(members))
-    return found
+    signs = replace(
+        _groups_and_copies(dataset, images),
+        tags=_tags(dataset.root, images, same_site=True),
+        overlaps=[link for members in by_domain.values() for link in _overlaps(members, between_domains=False)],
+        looks=[([image.path for image in members], _looks(members)) for members in by_domain.values()],
+    )
+    return grouping.find_links(signs)
 
 
 def across_domains(dataset: Dataset, images: Sequence[CachedImage]) -> list[Link]:
-    """The certain ties, by which an image of one domain repeats an image or a patient of another."""
-    found = groups_and_copies(dataset, images) + _by_tags(dataset.root, images, dataset.domains_are_parts)
-    found += _overlaps(images, between_domains=True)
-    return [tie for tie in found if tie.is_certain]
+    """The certain links, by which an image of one domain repeats an image or a patient of another."""
+    signs = replace(
+        _groups_and_copies(dataset, images),
+        tags=_tags(dataset.root, images, dataset.domains_are_parts),
+        overlaps=_overlaps(images, between_domains=True),
+    )
+    return [link for link in grouping.find_links(signs) if link.is_certain]
 
 
 def groups_and_copies(dataset: Dataset, images: Sequence[CachedImage]) -> list[Link]:
-    groups = {image.path: dataset.groups[image.path] for image in images if image.path in dataset.groups}
-    families = copies.families(small_copies(images), len(images))
-    pictures = {image.path: str(family) for image, family in zip(images, families)}
-    return grouping.by_value(Reason.GIVEN, groups) + grouping.by_value(Reason.COPY, pictures)
+    return grouping.find_links(_groups_and_copies(dataset, images))
 
 
-def _by_tags(root: Path, images: Sequence[CachedImage], same_site: bool) -> list[Link]:
+def _groups_and_copies(dataset: Dataset, images: Sequence[CachedImage]) -> Signs:
+    given = {image.path: dataset.groups[image.path] for image in images if image.path in dataset.groups}
+    paths_by_picture = defaultdict(list)
+    for image, picture in zip(images, copies.picture_numbers(small_copies(images), len(images))):
+        paths_by_picture[picture].append(image.path)
+    repeated = [paths for paths in paths_by_picture.values() if len(paths) > 1]
+    return Signs({image.path: image.label for image in images}, given, repeated)
+
+
+def _tags(root: Path, images: Sequence[CachedImage], same_site: bool) -> list[dict[str, str]]:
     """Two sites may number their patients alike, so between sites only a study's id counts. No tag is ever stored."""
     patients = {}
     studies = {}
     for image in images:
         if suffix_of(image.path) not in PICTURE_SUFFIXES:
-            patient, study = dicom.patient_and_study(root / image.path)
+            patient, study = patient_and_study(root / image.path)
             if patient and same_site:
                 patients[image.path] = patient
             if study:
                 studies[image.path] = study
-    return grouping.by_value(Reason.TAG, patients) + grouping.by_value(Reason.TAG, studies)
+    return [patients, studies]
 
 
 def _overlaps(images: Sequence[CachedImage], between_domains: bool) -> list[Link]:
@@ -70,8 +80,8 @@ def _overlaps(images: Sequence[CachedImage], between_domains: bool) -> list[Link
     families = [domains.index(image.domain) if between_domains else row for row, image in enumerate(images)]
     key = files.digest([[(image.store, image.row, image.picture) for image in images], families])
     path = images[0].cache / "overlaps" / f"{key}.json"
-    links = store.cached(path, lambda: overlaps.links(grey_copies(images), families))
-    return [Link(Reason.OVERLAP, [images[first].path, images[second].path], sure) for first, second, sure in links]
+    pairs = store.cached(path, lambda: overlaps.links(grey_copies(images), families))
+    return [Link(Reason.OVERLAP, [images[first].path, images[second].path], sure) for first, second, sure in pairs]
 
 
 def _looks(images: Sequence[CachedImage]) -> np.ndarray:

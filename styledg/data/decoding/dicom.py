@@ -1,6 +1,5 @@
 """Reading the picture in a DICOM file. This needs the optional pydicom."""
 
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -124,9 +123,8 @@ def _look_up_table(file: Any) -> np.ndarray:
     return np.frombuffer(lut.LUTData, "<u2" if file.file_meta.TransferSyntaxUID.is_little_endian else ">u2")
 
 
-def patient_and_study(path: Path) -> tuple[str, str]:
-    """The ids in the tags of a file that has been read before. They are empty if it has none."""
+def patient_and_study(source: IO[bytes]) -> tuple[str, str]:
     import pydicom
 
-    file = pydicom.dcmread(path, force=True, specific_tags=["PatientID", "StudyInstanceUID"])
+    file = pydicom.dcmread(source, force=True, specific_tags=["PatientID", "StudyInstanceUID"])
     return str(file.get("PatientID") or "").strip(), str(file.get("StudyInstanceUID") or "").strip()

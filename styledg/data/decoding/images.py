@@ -85,6 +85,10 @@ def has_dicom_mark(header: bytes) -> bool:
     return header[128:] == b"DICM"
 
 
+def _is_dicom(source: Encoded) -> bool:
+    return _suffix(source) in DICOM_SUFFIXES or has_dicom_mark(read_header(source))
+
+
 def _why_unknown(source: Encoded) -> str:
     if read_header(source).startswith(LFS_POINTER):
         return "a Git LFS pointer, not the image; run: git lfs pull"
@@ -185,7 +189,7 @@ def _from_pillow(image: Image.Image) -> Image.Image | Deep:
 
 def _from_file(source: Encoded, windowed: bool, only_deep: bool) -> Image.Image | Deep:
     header = read_header(source)
-    if has_dicom_mark(header) or _suffix(source) in DICOM_SUFFIXES:
+    if _is_dicom(source):
         if "pydicom" not in extras():
             raise UnreadableImage("unreadable: DICOM needs an extra; run: pip install pydicom 'pylibjpeg[libjpeg]'")
         with _opened(source) as content:
@@ -221,6 +225,14 @@ def load(source: Given, windowed: bool = True, only_deep: bool = False) -> Image
     encoded = bytes(source) if isinstance(source, bytes | bytearray) else Path(source)
     with _errors_as_unreadable(encoded):
         return _from_file(encoded, windowed, only_deep)
+
+
+def patient_and_study(source: Given) -> tuple[str, str]:
+    """The ids in the tags of a DICOM file that has been read before. They are empty for any other image."""
+    if not isinstance(source, Path | bytes) or not _is_dicom(source):
+        return "", ""
+    with _opened(source) as content:
+        return dicom.patient_and_study(content)
 
 
 def decode(source: Given, intensity: str | None = None, found_range: str | None = None) -> Image.Image:

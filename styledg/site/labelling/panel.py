@@ -33,7 +33,7 @@ def figures(verdict: Verdict, labels: Labels, fitter: Fitter | None) -> Record:
 def still_helping(fitter: Fitter, labels: Labels) -> str:
     """Compares what all labels teach with what half of them do, by the probability that goes to the true class."""
     classes = labels.numbers(fitter.evidence.classes)
-    judged = [row for row in labels.sample.rows if classes.get(row, LACKING) != LACKING]
+    judged = [row for row in labels.sampled(fitter.evidence) if classes.get(row, LACKING) != LACKING]
     if not judged:
         return ""
     truth = [classes[row] for row in judged]
@@ -41,8 +41,8 @@ def still_helping(fitter: Fitter, labels: Labels) -> str:
     halved = set(sorted({units[row] for row in classes})[::2])
     half = {row: number for row, number in classes.items() if units[row] in halved}
     with_none = float(fitter.corrector.probs[judged, truth].mean())
-    with_half = float(fitter.corrector.cross_validated(half, judged)[judged, truth].mean())
-    with_all = float(fitter.corrector.cross_validated(classes, judged)[judged, truth].mean())
+    with_half = float(fitter.corrector.cross_validated(half, judged)[range(len(judged)), truth].mean())
+    with_all = float(fitter.corrector.cross_validated(classes, judged)[range(len(judged)), truth].mean())
     course = (
         f"On average, the true class gets a probability of {with_none:.0%} without labels, "
         f"{with_half:.0%} with half of yours, and {with_all:.0%} with all."

@@ -83,7 +83,7 @@ class Session:
             for row, unit in enumerate(self.evidence.units.tolist()):
                 if unit in self._asked:
                     draw = self._asked[unit]
-                    entries.append(Entry(row, self._answers.get(row), draw if isinstance(draw, Draw) else None))
+                    entries.append(Entry(row, self._answers.get(row), draw))
         return label_files.as_labels(entries, self.sampler)
 
     def progress(self) -> Progress:

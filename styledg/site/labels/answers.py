@@ -3,12 +3,14 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from styledg.runtime.errors import UserError
+import torch
+
 from styledg.site.evidence import Evidence
 
 CANNOT_TELL = "cannot tell"
 OTHER = "other: "  # before the name of a class that the model lacks
 LACKING = -1  # the number of such a class
+UNKNOWN = -2  # the number of a sampled image that has no class
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class Sample:
     lost: int = 0  # more were drawn, but their rows have been deleted
     drawn_from: int = 0  # the units that the folder held
     of_this_folder: bool = True  # no image has come or gone since
+    on_users_word: bool = False  # Nothing was drawn: the user says that these images are a fair sample.
 
 
 @dataclass(frozen=True)
@@ -30,21 +33,14 @@ class Labels:
     def __bool__(self) -> bool:
         return bool(self.answers)
 
+    def sampled(self, evidence: Evidence) -> list[int]:
+        """The rows of the sample's units, labelled or not."""
+        if self.sample.on_users_word:
+            return list(self.sample.rows)
+        return torch.isin(evidence.units, torch.tensor(self.sample.rows, dtype=torch.long)).nonzero()[:, 0].tolist()
+
     def numbers(self, classes: Sequence[str]) -> dict[int, int]:
         """By row, the class's number or LACKING. An image of which nobody could tell has none."""
         index = {name: number for number, name in enumerate(classes)}
         told = {row: answer for row, answer in self.answers.items() if answer in index or answer != CANNOT_TELL}
         return {row: index.get(answer, LACKING) for row, answer in told.items()}
-
-
-def for_whole_groups(answers: Mapping[int, str], evidence: Evidence) -> dict[int, str]:
-    """A group gets one answer, so one label holds for all of its images."""
-    by_unit: dict[int, str] = {}
-    units = evidence.units.tolist()
-    for row, answer in answers.items():
-        earlier = by_unit.get(units[row], CANNOT_TELL)
-        if CANNOT_TELL not in (earlier, answer) and earlier != answer:
-            group = evidence.group_of(row)
-            raise UserError(f"the group {group} has two labels, {earlier} and {answer}, but gets one answer. Keep one.")
-        by_unit[units[row]] = answer if earlier == CANNOT_TELL else earlier
-    return {row: by_unit[unit] for row, unit in enumerate(units) if unit in by_unit}

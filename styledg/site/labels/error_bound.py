@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from styledg.site.fitted import NEVER, Site
-from styledg.site.labels.answers import Labels
+from styledg.site.labels.answers import UNKNOWN, Labels
 from styledg.site.labels.corrector import Corrector
 from styledg.site.labels.sample import SAMPLE_SIZE
 
@@ -84,20 +84,24 @@ def _run_test(site: Site, corrector: Corrector, labels: Labels, test: Test, max_
     drawn = labels.sample.rows
     classes = labels.numbers(evidence.classes)
     teaches = torch.isin(evidence.units, torch.tensor(drawn[: test.teaching], dtype=torch.long))
-    rule, probs = corrector.taught({row: number for row, number in classes.items() if teaches[row]})
-    answers = site.for_groups(site.answers_from(evidence.arrays, probs), evidence)
+    rule, probs = corrector.corrected({row: number for row, number in classes.items() if teaches[row]})
+    answers = site.answers_from(evidence.arrays, probs)
 
+    # A given group is as uncertain as its least certain image, and wrong if any of its images is, or has no label.
+    uncertainty = answers.uncertainty.scatter_reduce(0, evidence.units, answers.uncertainty, "amax")
+    truth = torch.tensor([classes.get(row, UNKNOWN) for row in range(len(evidence))])
+    is_wrong = evidence.any_in_group(answers.prediction != truth)
     is_unit = evidence.units == torch.arange(len(evidence))
-    candidates = is_unit & ~teaches & ~answers.review
-    by_certainty = answers.uncertainty.argsort(stable=True)
+    candidates = is_unit & ~teaches & ~site.for_groups(answers, evidence).review
+    by_certainty = uncertainty.argsort(stable=True)
     ranked = by_certainty[candidates[by_certainty]].tolist()
     rank = {row: place for place, row in enumerate(ranked)}
     tested = [row for row in drawn[test.teaching : test.size] if row in rank]
-    wrong = np.array([int(answers.prediction[row]) != classes.get(row) for row in tested], bool)  # so is an empty row
+    wrong = is_wrong[tested].numpy()
     accepted = certify(np.array([rank[row] for row in tested]), wrong, len(ranked), max_error, test.risk)
 
     spared = len(set(ranked[:accepted]).difference(drawn, labels.answers))
     limit = NEVER
     if 0 < accepted < len(ranked):
-        limit = float(answers.uncertainty[ranked[accepted - 1 : accepted + 1]].mean())
+        limit = float(uncertainty[ranked[accepted - 1 : accepted + 1]].mean())
     return replace(site, rule=rule, review_above=limit), spared

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from styledg.data.listing import table_files
-from styledg.data.listing.table_files import Sheet, heading_key, spelling, tidy
+from styledg.data.listing.table_files import Row, Sheet, heading_key, spelling, tidy
 from styledg.data.listing.table_rows import HEADINGS, as_written, listed_files
 from styledg.runtime import files
 from styledg.runtime.errors import UserError, some, warn
 from styledg.site.evidence import Evidence
-from styledg.site.labels.answers import CANNOT_TELL, OTHER, Labels, Sample, for_whole_groups
+from styledg.site.labels.answers import CANNOT_TELL, OTHER, Labels, Sample
 from styledg.site.labels.label_words import meaning
 from styledg.site.labels.sample import Draw, Sampler
 
@@ -28,6 +28,7 @@ CORRECTIONS = [
 ROLES = {
     "path": HEADINGS["path"],
     "label": [*CORRECTIONS, *HEADINGS["label"], "prediction"],
+    "group": HEADINGS["group"],
     "pixels": ["pixels"],
     "draw": ["draw"],
 }
@@ -38,7 +39,7 @@ class Entry(NamedTuple):
 
     row: int  # of the evidence
     answer: str | None
-    draw: Draw | None
+    draw: Draw | str  # a place in a random order, CHOSEN, or nothing
     table: Path | None = None
     line: int = 0
 
@@ -47,13 +48,13 @@ class Entry(NamedTuple):
         return f"{self.table}, line {self.line}"
 
 
-def read(tables: Sequence[Path], root: Path, sampler: Sampler) -> Labels:
+def read(tables: Sequence[Path], root: Path, sampler: Sampler, representative: bool = False) -> Labels:
     """The files add up. `root` is the folder that their paths start from."""
     evidence = sampler.evidence
     entries: list[Entry] = []
     unswayed: set[int] = set()  # answered in a table that records no draw and shows no prediction
     for table in tables:
-        sheet = table_files.read(table, ROLES, ["path", "label"])
+        sheet = read_sheet(table)
         check_label_column(table, sheet, evidence.classes)
         of_table = list(entries_of(table, sheet, root, evidence))
         entries += of_table
@@ -61,7 +62,7 @@ def read(tables: Sequence[Path], root: Path, sampler: Sampler) -> Labels:
             print(f"Every prediction in {table} is taken as checked. To pass only some, add a column `label`.")
         elif "draw" not in sheet.used and "prediction" not in map(heading_key, sheet.others):
             unswayed |= {entry.row for entry in of_table if entry.answer}
-    labels = as_labels(entries, sampler, unswayed)
+    labels = as_labels(entries, sampler, unswayed, representative)
     if not set(labels.answers.values()) & set(evidence.classes):
         named = some([str(table) for table in tables])
         raise UserError(f"{named} has no label that the model knows. Take them from: {some(evidence.classes, 40)}.")
@@ -72,7 +73,9 @@ def read(tables: Sequence[Path], root: Path, sampler: Sampler) -> Labels:
     return labels
 
 
-def as_labels(entries: Sequence[Entry], sampler: Sampler, unswayed: Collection[int] = ()) -> Labels:
+def as_labels(
+    entries: Sequence[Entry], sampler: Sampler, unswayed: Collection[int] = (), representative: bool = False
+) -> Labels:
     evidence = sampler.evidence
     first: dict[int, Entry] = {}
     for entry in (entry for entry in entries if entry.answer):
@@ -82,17 +85,33 @@ def as_labels(entries: Sequence[Entry], sampler: Sampler, unswayed: Collection[i
         elif entry.answer not in (earlier.answer, CANNOT_TELL):
             name = evidence.names[entry.row]
             raise UserError(f"{earlier.where} and {entry.where} give {name} two labels. Keep one.")
-    answers = for_whole_groups({row: str(entry.answer) for row, entry in first.items()}, evidence)
+    answers = {row: str(entry.answer) for row, entry in first.items()}
+    answered = set(evidence.units[list(answers)].tolist())
 
     samples = [Sample()]
-    draws = [(entry.row, entry.draw) for entry in entries if entry.draw]
+    draws = [(entry.row, entry.draw) for entry in entries if isinstance(entry.draw, Draw)]
     if draws:
-        samples.append(sampler.recorded(draws, answers))
+        samples.append(sampler.recorded(draws, answered))
     if unswayed:
-        units = {int(evidence.units[row]) for row in unswayed}
-        samples.append(sampler.recognised(units | set(samples[-1].rows) & set(answers)))
-    sample = max(samples, key=lambda sample: sum(row in answers for row in sample.rows))
-    return Labels(answers, sample, not_measuring=len(sampler.learnt(sorted(answers))))
+        samples.append(
+            sampler.recognised(set(evidence.units[list(unswayed)].tolist()) | set(samples[-1].rows) & answered)
+        )
+    sample = max(samples, key=lambda sample: sum(unit in answered for unit in sample.rows))
+    if representative:  # The file itself knows that a chosen image is no fair one.
+        sample = sampler.stated([row for row, entry in first.items() if entry.draw != CHOSEN])
+    return Labels(answers, sample, not_measuring=len(sampler.learnt_units(sorted(answers))))
+
+
+def read_sheet(table: Path) -> Sheet:
+    """A table may name groups in place of images."""
+    try:
+        return table_files.read(table, ROLES, ["path", "label"])
+    except UserError as no_paths:
+        try:
+            sheet = table_files.read(table, ROLES, ["group", "label"])
+        except UserError:
+            raise no_paths from None
+    return sheet._replace(rows=[Row(line, cells | {"path": ""}) for line, cells in sheet.rows])
 
 
 def check_label_column(table: Path, sheet: Sheet, classes: Sequence[str]) -> None:
@@ -118,16 +137,37 @@ def _is_ours(heading: str) -> bool:
 
 
 def entries_of(table: Path, sheet: Sheet, root: Path, evidence: Evidence) -> Iterator[Entry]:
-    rows_by_line = _by_pixels(table, sheet, evidence) | _by_path(table, sheet, root, evidence)
+    """A label is for its row's image. Only a row that names a group and no image labels the whole group."""
+    of_groups = {line: tidy(cells["group"]) for line, cells in sheet.rows if _names_a_group(cells)}
+    of_images = sheet._replace(rows=[row for row in sheet.rows if row.line not in of_groups])
+    found = _by_pixels(table, of_images, evidence) | _by_path(table, of_images, root, evidence)
+    rows_by_line = {line: [row] for line, row in found.items()} | _by_group(table, of_groups, evidence)
     for line, cells in sheet.rows:
-        if line not in rows_by_line:
-            continue
         where = f"{table}, line {line}"
-        stated = tidy(cells.get("draw", ""))
-        draw = Draw.parse(stated)
-        if stated and not draw and stated.lower() != CHOSEN:
+        stated = tidy(cells.get("draw", "")).lower()
+        draw = Draw.parse(stated) or stated
+        if isinstance(draw, str) and draw not in ("", CHOSEN):
             raise UserError(f"{where} has '{stated}' in the column `draw`, which must stay as it was written.")
-        yield Entry(rows_by_line[line], meaning(tidy(cells["label"]), evidence.classes, where), draw, table, line)
+        for row in rows_by_line.get(line, []):
+            yield Entry(row, meaning(tidy(cells["label"]), evidence.classes, where), draw, table, line)
+
+
+def _names_a_group(cells: Mapping[str, str]) -> bool:
+    return bool(tidy(cells.get("group", ""))) and not tidy(cells["path"]) and not tidy(cells.get("pixels", ""))
+
+
+def _by_group(table: Path, groups_by_line: Mapping[int, str], evidence: Evidence) -> dict[int, list[int]]:
+    members = defaultdict(list)
+    for row, name in enumerate(evidence.names):
+        if name in evidence.groups:
+            members[spelling(evidence.groups[name])].append(row)
+    for line, group in groups_by_line.items():
+        if spelling(group) not in members:
+            raise UserError(
+                f"{table}, line {line} labels the group '{group}', which --images does not have. "
+                "Pass --images a table of path and group, or label the images by their paths."
+            )
+    return {line: members[spelling(group)] for line, group in groups_by_line.items()}
 
 
 def _by_pixels(table: Path, sheet: Sheet, evidence: Evidence) -> dict[int, int]:

@@ -2,25 +2,47 @@
 
 import torch
 
+from styledg.data.batches import in_turns
 from styledg.site.fit import Fitter
+from styledg.site.labels import requirements
 from styledg.site.labels.answers import Labels
 from styledg.site.labels.label_files import CHOSEN
+from styledg.site.labels.measure import Cases
 from styledg.site.labels.sample import Draw, Sampler
 
 ROUND = 10  # images
 FIRST_RANDOM = 20  # labels; before those, the model cannot know what it is unsure of at this site
 RANDOM_SHARE = 1 / 2  # of all labels, at least
+SCARCITY = 0.6  # the weight of a class's lack of labels against the margin
 
 
 def most_instructive(fitter: Fitter, labels: Labels, count: int, taken: set[int] | None = None) -> list[int]:
-    """The unlabelled units whose two likeliest classes lie closest together."""
+    """The unlabelled units whose two likeliest classes lie closest together, from one group after another.
+
+    Those that are likely of a class with few labels come sooner.
+    """
     evidence = fitter.evidence
-    _, probs = fitter.corrector.taught(labels.numbers(evidence.classes))
-    likeliest = evidence.mean_by_group(probs).topk(2, dim=1).values
-    by_margin = (likeliest[:, 0] - likeliest[:, 1]).argsort(stable=True)
+    classes = labels.numbers(evidence.classes)
+    probs = evidence.mean_by_group(fitter.corrector.corrected(classes)[1])
+    likeliest = probs.topk(2, dim=1).values
+    counts = torch.tensor([list(classes.values()).count(number) for number in range(probs.shape[1])]).float()
+    scarcity = probs @ (counts.mean() / (counts + 2))
+    by_margin = (likeliest[:, 0] - likeliest[:, 1] - SCARCITY * scarcity).argsort(stable=True)
     usable = (evidence.units == torch.arange(len(evidence))) & ~evidence.arrays["empty"]
-    passed_over = set(labels.answers) | (taken or set())
-    return [row for row in by_margin[usable[by_margin]].tolist() if row not in passed_over][:count]
+    passed_over = set(evidence.units[list(labels.answers)].tolist()) | (taken or set())
+    ranked = [row for row in by_margin[usable[by_margin]].tolist() if row not in passed_over]
+    groups = evidence.group_numbers.tolist()
+    return in_turns(ranked, groups.__getitem__)[:count]
+
+
+def _lacks_only_proof(fitter: Fitter, labels: Labels) -> bool:
+    """Where only the lower ends miss what is required, measuring is worth more than teaching."""
+    measured = fitter.site(labels).measured if fitter.policy.require else None
+    if measured is None:
+        return False
+    standings = requirements.standings(Cases.of(measured), fitter.policy.require)
+    reached = all(standing.figure and standing.figure["value"] >= standing.needed for standing in standings)
+    return reached and not requirements.is_settled(standings)
 
 
 def next_round(
@@ -33,6 +55,8 @@ def next_round(
     answered = {int(sampler.evidence.units[row]) for row in labels.answers}
     size = size or max(ROUND, FIRST_RANDOM - len(answered))
     wanted = max(FIRST_RANDOM, RANDOM_SHARE * (len(answered) + size))
+    if fitter and _lacks_only_proof(fitter, labels):
+        fitter = None
 
     # An image that was labelled as a chosen one joins the sample when its turn in the random order comes.
     drawn: list[int] = []

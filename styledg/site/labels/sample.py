@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from styledg.runtime import files
 from styledg.site.evidence import Evidence
@@ -17,6 +18,8 @@ FEWEST = 10  # labels, from which a figure is given
 # A table that does not record its draw is taken for a sample if this share of the order's start is labelled,
 FILLED = 0.75
 CHANCE = 1e-4  # and if labels as dense as the others would fill that start no more often than this
+
+NEARLY_ALL = 0.9  # of a folder's present images
 
 Learnt = Callable[[Sequence[int]], set[int]]  # which of these rows the model or the site file has learnt from
 
@@ -38,12 +41,21 @@ class Draw(NamedTuple):
         return Draw(int(match[1]), int(match[2]), int(match[3]), match[4]) if match else None
 
 
+def _joined(samples: Sequence[Sample]) -> Sample:
+    return Sample(
+        list(dict.fromkeys(row for sample in samples for row in sample.rows)),
+        sum(sample.lost for sample in samples),
+        min(sample.drawn_from for sample in samples),
+        all(sample.of_this_folder for sample in samples),
+    )
+
+
 @dataclass(frozen=True)
 class Sampler:
     """The random order of a folder's units. It leaves out images that were learnt from, which can measure nothing."""
 
     evidence: Evidence
-    learnt: Learnt
+    learnt: Learnt | None = None
     seed: int = 0
 
     @property
@@ -51,10 +63,13 @@ class Sampler:
         return len(self.evidence.units.unique())
 
     def learnt_units(self, units: Collection[int]) -> set[int]:
-        """A group is learnt from if any of its images is."""
-        unit_of = self.evidence.units.tolist()
-        wanted = set(units)
-        return {unit_of[row] for row in self.learnt([row for row, unit in enumerate(unit_of) if unit in wanted])}
+        """An image counts as learnt from if any image of its group is."""
+        if self.learnt is None or not units:
+            return set()
+        groups = self.evidence.group_numbers
+        related = torch.isin(groups, groups[list(units)]).nonzero()[:, 0].tolist()
+        learnt_groups = set(groups[list(self.learnt(related))].tolist())
+        return {unit for unit in units if int(groups[unit]) in learnt_groups}
 
     def draw(self, size: int, earlier: Sample = Sample()) -> list[int]:  # noqa: B008 (it is frozen)
         """The first `size` units of the order. An earlier sample of the same folder stays their start."""
@@ -74,17 +89,28 @@ class Sampler:
         return {unit: Draw(place, count, self.seed, self.evidence.folder_id) for place, unit in enumerate(drawn, 1)}
 
     def recorded(self, draws: Iterable[tuple[int, Draw]], answered: Collection[int]) -> Sample:
-        """The sample that rows with a recorded draw make up.
+        """The sample that rows with a recorded draw make up. `answered` are units.
 
-        Draws from one folder add up. Draws from different folders together are no random sample of either, so the
-        one with most answers measures, and the others only teach.
+        Draws from this folder add up, and so do those from before it grew a little. Draws from a much smaller folder
+        would weigh its images too much, so they measure only while there are too few others.
         """
         by_folder = defaultdict(list)
         for row, draw in draws:
             by_folder[draw.folder_id].append((draw, int(self.evidence.units[row])))
         samples = [self._of_one_folder(rows, answered) for rows in by_folder.values()]
-        best = max(samples, key=lambda sample: (sum(row in answered for row in sample.rows), sample.of_this_folder))
-        return best if sum(row in answered for row in best.rows) >= min(FEWEST, best.drawn_from) else Sample()
+        samples = [sample for sample in samples if sample.rows]
+        recent = [sample for sample in samples if sample.drawn_from >= NEARLY_ALL * self.unit_count]
+        samples.sort(key=lambda sample: -sum(row in answered for row in sample.rows))
+        for sample in [_joined(recent), *samples] if recent else samples:
+            if sum(row in answered for row in sample.rows) >= min(FEWEST, sample.drawn_from):
+                return sample
+        return Sample()
+
+    def stated(self, rows: Sequence[int]) -> Sample:
+        """The images that the user says are a fair sample."""
+        learnt = self.learnt_units(rows)
+        kept = [row for row in dict.fromkeys(rows) if row not in learnt]
+        return Sample(kept, drawn_from=self.unit_count, on_users_word=True) if len(kept) >= FEWEST else Sample()
 
     def _of_one_folder(self, rows: list[tuple[Draw, int]], answered: Collection[int]) -> Sample:
         units: list[int] = []
@@ -101,10 +127,10 @@ class Sampler:
         return Sample(kept, lost, draw.drawn_from, of_this_folder=draw.folder_id == self.evidence.folder_id)
 
     def recognised(self, answered: Collection[int]) -> Sample:
-        """For a table of only paths and labels: the longest start of the order that is mostly labelled."""
+        """For a table of only paths and labels: the longest start of the order whose units are mostly `answered`."""
         from scipy.stats import binom
 
-        labelled = {row for row in answered if self.evidence.units[row] == row}
+        labelled = set(answered)
         order = self.draw(int(len(labelled) / FILLED))
         filled = np.array([unit in labelled for unit in order], bool)
         ends = np.flatnonzero(filled & (filled.cumsum() >= FILLED * np.arange(1, len(order) + 1))) + 1

@@ -1,16 +1,13 @@
 """The probability from which a class has to be named, so that a wanted share of its images is found."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
 
 from styledg.runtime.runs import Record
-from styledg.site.fitted import NEVER
-
-
-class OperatingPoint(NamedTuple):
-    threshold: float
-    without_own: float  # what one of the scores behind it would have had to pass, had it been left out
-    record: Record
+from styledg.site.labels.measure import Cases, interval
 
 
 def fewest_images(sensitivity: float) -> int:
@@ -19,39 +16,40 @@ def fewest_images(sensitivity: float) -> int:
 
 
 def images_for_proof(sensitivity: float, confidence: float) -> int:
-    return math.ceil(math.log(1 - confidence) / math.log(sensitivity) - 1e-9)
+    """If none of them is missed."""
+    count = fewest_images(sensitivity)
+    while interval(count, count, confidence)[0] < sensitivity:
+        count += 1 + count // 100
+    return count
 
 
-def proven_sensitivity(count: int, passed_over: int, confidence: float) -> float:
-    """Wilks's tolerance bound: at least this share of new images pass a threshold that all but `passed_over` pass."""
-    from scipy.special import betaincinv
+def choose_threshold(cases: Cases, wanted: float, decide: Callable[[float], np.ndarray]) -> float:
+    """The highest score that proves the sensitivity. If none does, the lowest, which proves most.
 
-    return float(betaincinv(count - passed_over, passed_over + 1, 1 - confidence))
-
-
-def operating_point(scores: list[float], name: str, wanted: float, confidence: float, at_site: bool) -> OperatingPoint:
-    """The highest of the class's scores that proves the sensitivity. If none does, the lowest, which proves most.
-
-    Scores from source validation prove nothing for a site.
+    An image without a class may be of this one. `decide` gives the predictions under a threshold.
     """
-    ranked = sorted(scores)
-    count = len(ranked)
-    passed_over = 0
-    while passed_over + 1 < count and proven_sensitivity(count, passed_over + 1, confidence) >= wanted:
-        passed_over += 1
-    threshold = ranked[passed_over]
-    needed = images_for_proof(wanted, confidence)
-    record = {
-        "class": name,
+    scores = np.unique(cases.probs[(cases.truth == cases.positive) | ~cases.known, cases.positive])
+    threshold = float(scores[0])
+    for score in scores[1:].tolist():
+        recall = replace(cases, predicted=decide(score)).recall(cases.positive)
+        if recall is None or recall["low"] < wanted:
+            break
+        threshold = score
+    return threshold
+
+
+def operating_point(cases: Cases, wanted: float, threshold: float, at_site: bool) -> Record:
+    """What a threshold proves, for `cases` that it has decided. Those of source validation prove nothing for a site."""
+    recall = cases.recall(cases.positive) or {"low": 0.0, "n": 0}
+    independent = recall["n"] * cases.worth(cases.truth == cases.positive) if at_site else 0
+    more = max(1, math.ceil(images_for_proof(wanted, cases.confidence) - independent))
+    return {
+        "class": cases.classes[cases.positive],
         "sensitivity": wanted,
         "threshold": threshold,
         "rests_on": "labels" if at_site else "source validation",
-        "n": count,
-        "confidence": confidence,
-        "proven": proven_sensitivity(count, passed_over, confidence) if at_site else None,
-        "more_for_proof": max(0, needed - count) if at_site else needed,
+        "n": recall["n"],
+        "confidence": cases.confidence,
+        "proven": recall["low"] if at_site else None,
+        "more_for_proof": 0 if at_site and recall["low"] >= wanted else more,
     }
-    if not at_site:
-        return OperatingPoint(threshold, threshold, record)
-    next_higher = ranked[passed_over + 1] if passed_over + 1 < count else NEVER
-    return OperatingPoint(threshold, next_higher, record)

@@ -10,9 +10,11 @@ from pathlib import Path
 
 from styledg.report import render
 from styledg.report.render import Cell, Table
-from styledg.runtime import files
+from styledg.runtime import files, migrate
 from styledg.runtime.errors import UserError
 from styledg.runtime.runs import Record
+from styledg.site.labels.answers import UNKNOWN
+from styledg.site.output.wording import accuracy_of, percent
 
 FEWEST_PAIRS = 10
 SIGNIFICANT = 0.05
@@ -37,7 +39,11 @@ class Call:
 
     @property
     def review_rate(self) -> float | None:
-        return self.record["review"] / self.record["n"] if "review" in self.record else None
+        return self.record["review_share"]
+
+    @property
+    def folder(self) -> str:
+        return self.record["folder_id"] or self.name
 
     @property
     def drift(self) -> str | None:
@@ -56,7 +62,7 @@ class Call:
             return {}
         classes = [*measured["by_class"], "another class"]  # whose number is -1
         rows = zip(cases["pixels"], cases["truth"], cases["predicted"])
-        return {(pixels, classes[truth]): truth == predicted for pixels, truth, predicted in rows}
+        return {(pixels, classes[truth]): truth == predicted for pixels, truth, predicted in rows if truth != UNKNOWN}
 
 
 def read(paths: Sequence[Path]) -> list[Call]:
@@ -69,7 +75,7 @@ def read(paths: Sequence[Path]) -> list[Call]:
         if not {"csv_digest", "settings", "n"} <= record.keys():
             raise UserError(f"{path} is no record of predict.py. {fix}")
         written = datetime.fromtimestamp(path.stat().st_mtime, timezone.utc).isoformat(timespec="seconds")
-        calls.append(Call(str(path.with_suffix("")), record, record.get("time", written)))
+        calls.append(Call(str(path.with_suffix("")), migrate.prediction_record(record), record.get("time", written)))
     return sorted(calls, key=lambda call: call.time)
 
 
@@ -80,8 +86,21 @@ def by_site(calls: Sequence[Call]) -> dict[str, list[Call]]:
     return sites
 
 
-def _percent(value: float, low: float, high: float) -> str:
-    return f"{value:.0%} ({low:.0%} to {high:.0%})"
+def alarms(calls: Sequence[Call]) -> list[str]:
+    """An alarm is about one folder of images, so no call on other images ends it. Labels of that folder answer it."""
+    by_folder = defaultdict(list)
+    for call in calls:
+        by_folder[call.site, call.folder].append(call)
+    sentences = []
+    for (site, _), of_folder in by_folder.items():
+        alarmed = [call for call in of_folder if (call.drift or "").startswith("changed")]
+        if alarmed:
+            status = alarmed[-1].record["status"]
+            since = (
+                "has not been measured since" if status == "changed since fitting" else f"its own labels say: {status}"
+            )
+            sentences.append(f"{site} on {alarmed[-1].name} ({since})")
+    return sentences
 
 
 def over_time(calls: Sequence[Call]) -> Table:
@@ -91,11 +110,10 @@ def over_time(calls: Sequence[Call]) -> Table:
             measured = call.record.get("measured")
             figures: list[Cell] = [None, None, None]
             if measured:
-                balanced = measured["balanced_accuracy"]
                 figures = [
                     measured["labels"],
-                    _percent(measured["accuracy"], measured["low"], measured["high"]),
-                    _percent(balanced["value"], balanced["low"], balanced["high"]),
+                    percent(accuracy_of(measured)),
+                    percent(measured["balanced_accuracy"]),
                 ]
             reviewed = None if call.review_rate is None else f"{call.review_rate:.0%}"
             rows.append([site, call.name, call.time[:10], call.record["n"], *figures, reviewed, call.drift])
@@ -198,8 +216,8 @@ def write_report(paths: Sequence[Path], folder: Path, with_figure: bool) -> None
     figure = folder / "figures" / "in_service.png" if with_figure else None
     if figure:
         draw(calls, figure)
-    changed = [site for site, of_site in by_site(calls).items() if (of_site[-1].drift or "").startswith("changed")]
-    files.write_json(folder / "in_service.json", {"changed_at_last_call": changed, "comparisons": comparisons})
+    changed = alarms(calls)
+    files.write_json(folder / "in_service.json", {"changed": changed, "comparisons": comparisons})
     page = folder / "in_service.html"
     render.page("in_service.html", page, title="Sites in service", changed=changed, tables=tables, figure=figure)
     print(f"Page: {page}")

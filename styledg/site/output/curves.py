@@ -1,20 +1,21 @@
 """What a labelled sample shows about the choice of a threshold: the ROC curve, a table, and errors against review."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from styledg.report.render import Cell, Table
-from styledg.runtime.runs import Record
-from styledg.site.fitted import Site
+from styledg.site.fitted import NEVER, Site
 from styledg.site.labels.answers import LACKING
-from styledg.site.labels.measure import share
+from styledg.site.labels.measure import Cases
 from styledg.site.output.wording import percent
+from styledg.site.steps import Rule
 
 THRESHOLDS = 0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 0.9
 REVIEWED_SHARES = 0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7
+ROC_POINTS = 100
 MOST_CLASSES = 12  # in a confusion matrix
 
 Points = list[tuple[float, float]]  # (x, y), each from 0 to 1
@@ -31,66 +32,36 @@ class Chart(NamedTuple):
     diagonal: bool = False
 
 
-@dataclass(frozen=True)
-class Cases:
-    """The measured sample. No prediction here has had its own label."""
-
-    classes: list[str]
-    truth: np.ndarray
-    predicted: np.ndarray
-    probs: np.ndarray
-    positive: int
-    confidence: float
-
-    @staticmethod
-    def of(measured: Record) -> "Cases":
-        cases = measured["cases"]
-        arrays = (np.array(cases[name]) for name in ("truth", "predicted", "probs"))
-        return Cases(list(measured["by_class"]), *arrays, cases["positive"], measured["confidence"])  # type: ignore[call-arg, arg-type]
-
-    @property
-    def is_positive(self) -> np.ndarray:
-        return self.truth == self.positive
-
-    @property
-    def has_both(self) -> bool:
-        return bool(self.is_positive.any() and not self.is_positive.all())
-
-    def share_of(self, hits: np.ndarray) -> Record | None:
-        return share(int(hits.sum()), len(hits), self.confidence)
-
-    def named_from(self, threshold: float) -> np.ndarray:
-        return self.probs[:, self.positive] >= threshold
+def named_from(cases: Cases, threshold: float) -> Cases:
+    """With the answers that --threshold would give."""
+    site = Site(Rule(), favoured=(cases.positive, threshold))
+    return replace(cases, predicted=site.decide(torch.from_numpy(cases.probs)).numpy())
 
 
 def roc(cases: Cases) -> Chart:
-    """The band joins the corners of each threshold's exact intervals of sensitivity and of false alarms."""
+    """The band joins the corners of each threshold's intervals of sensitivity and of false alarms."""
+    scores = np.unique(np.quantile(cases.probs[:, cases.positive], np.linspace(0, 1, ROC_POINTS), method="lower"))
     line, upper, lower = [], [], []
-    for threshold in [np.inf, *np.unique(cases.probs[:, cases.positive])[::-1]]:
-        named = cases.named_from(threshold)
-        found = cases.share_of(named[cases.is_positive])
-        false_alarms = cases.share_of(named[~cases.is_positive])
-        assert found and false_alarms
-        line.append((false_alarms["value"], found["value"]))
-        upper.append((false_alarms["low"], found["high"]))
-        lower.append((false_alarms["high"], found["low"]))
-    in_use = cases.predicted == cases.positive
-    marker = float(in_use[~cases.is_positive].mean()), float(in_use[cases.is_positive].mean())
+    for decided in [cases, *(named_from(cases, threshold) for threshold in [NEVER, *scores[::-1].tolist()])]:
+        found = decided.recall(cases.positive)
+        cleared = decided.specificity()
+        assert found and cleared
+        line.append((1 - cleared["value"], found["value"]))
+        upper.append((1 - cleared["high"], found["high"]))
+        lower.append((1 - cleared["low"], found["low"]))
     title = f"ROC curve for {cases.classes[cases.positive]}"
     note = "The dot is the threshold in use, the shade holds the intervals, and the dashes are chance."
-    band = [(0.0, 0.0), *upper, (1.0, 1.0), *lower[::-1]]
-    return Chart(title, "false alarms (1 - specificity)", "sensitivity", line, band, marker, note, diagonal=True)
+    band = [(0.0, 0.0), *upper[1:], (1.0, 1.0), *lower[:0:-1]]
+    return Chart(title, "false alarms (1 - specificity)", "sensitivity", line[1:], band, line[0], note, diagonal=True)
 
 
 def thresholds(cases: Cases, site: Site) -> Table:
-    in_use = site.favoured[1] if site.favoured else 0.5 if len(cases.classes) == 2 else None
+    choices = {f"{threshold:g}": named_from(cases, threshold) for threshold in THRESHOLDS}
+    choices[f"in use: {site.favoured[1]:.3g}" if site.favoured else "in use: the likeliest class"] = cases
     rows: list[list[Cell]] = []
-    for threshold in sorted({*THRESHOLDS, in_use or THRESHOLDS[0]}):
-        named = cases.named_from(threshold)
-        right = named == cases.is_positive
-        among = cases.is_positive, ~cases.is_positive, named, ~named
-        label = f"{threshold:.3g} (in use)" if threshold == in_use else f"{threshold:g}"
-        rows.append([label, *(percent(cases.share_of(right[chosen])) for chosen in among)])
+    for label, decided in choices.items():
+        figures = decided.recall(cases.positive), decided.specificity(), decided.precision(cases.positive)
+        rows.append([label, *map(percent, figures), percent(decided.negative_predictive_value())])
     header = [
         "from a probability of",
         "sensitivity",
@@ -100,7 +71,7 @@ def thresholds(cases: Cases, site: Site) -> Table:
     ]
     note = (
         "The predictive values hold at the sample's share of the class. A threshold that is picked from this table "
-        "will do a little worse on new images than it does here."
+        "will do a little worse on new images than it does here. --threshold CLASS=P puts a row into effect."
     )
     return Table(
         "thresholds", f"If {cases.classes[cases.positive]} were named from another threshold", header, rows, [note]
@@ -109,14 +80,13 @@ def thresholds(cases: Cases, site: Site) -> Table:
 
 def errors_against_review(cases: Cases, site: Site) -> Chart:
     uncertainty = site.uncertainty_of(torch.tensor(cases.probs)).numpy()
-    wrong = (cases.predicted != cases.truth)[uncertainty.argsort(stable=True)]  # from the most certain up
+    ranks = uncertainty.argsort(stable=True).argsort()  # from the most certain up
     line, upper, lower = [], [], []
     for reviewed in REVIEWED_SHARES:
-        errors = cases.share_of(wrong[: max(1, round((1 - reviewed) * len(wrong)))])
-        assert errors
-        line.append((reviewed, errors["value"]))
-        upper.append((reviewed, errors["high"]))
-        lower.append((reviewed, errors["low"]))
+        if right := cases.accuracy(ranks < round((1 - reviewed) * len(ranks))):
+            line.append((reviewed, 1 - right["value"]))
+            upper.append((reviewed, 1 - right["low"]))
+            lower.append((reviewed, 1 - right["high"]))
     note = "What remains wrong if a person reviews the least certain images first."
     return Chart(
         "Errors against review", "share reviewed", "errors among the others", line, upper + lower[::-1], None, note
@@ -125,7 +95,7 @@ def errors_against_review(cases: Cases, site: Site) -> Chart:
 
 def confusion(cases: Cases) -> Table:
     """With many classes, only those that the sample has most of, and what they were taken for."""
-    present, counts = np.unique(cases.truth, return_counts=True)
+    present, counts = np.unique(cases.truth[cases.known], return_counts=True)
     true_classes = sorted(present[np.argsort(-counts, stable=True)][:MOST_CLASSES].tolist())
     columns = range(len(cases.classes))
     if len(columns) > MOST_CLASSES:

@@ -14,7 +14,6 @@ from styledg.site.fitted import Site
 from styledg.site.monitor import explain
 from styledg.site.monitor.explain import Explanation
 from styledg.site.output import curves, wording
-from styledg.site.output.curves import Cases
 from styledg.site.output.prediction_files import PAGE_TITLE, Row
 from styledg.site.verdict import Verdict
 
@@ -74,10 +73,9 @@ def write(
     charts = []
     tables = [class_table(verdict)]
     measured = verdict.in_force
-    if measured and "cases" in measured:  # a site file of format 1 kept only the figures
-        cases = Cases.of(measured)
+    if cases := verdict.cases:
         tables.append(curves.confusion(cases))
-        if cases.has_both:
+        if cases.recall(cases.positive) and cases.specificity():
             charts.append(curves.roc(cases))
             tables.append(curves.thresholds(cases, site))
         charts.append(curves.errors_against_review(cases, site))
@@ -88,7 +86,7 @@ def write(
         status=verdict.status.value,
         headline=wording.headline(verdict),
         next_step=wording.next_step(verdict),
-        key_figures=key_figures(measured),
+        key_figures={name: wording.percent(figure) for name, figure in key_figures(measured).items()},
         details=list(wording.details(verdict)),
         charts=charts,
         tables=tables,

@@ -1,17 +1,19 @@
 """The files that hold a site's predictions: the table, the table by group, the record and the page."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from styledg.runtime import files
 from styledg.runtime.errors import UserError
 from styledg.runtime.runs import Record
 from styledg.site.evidence import Evidence
-from styledg.site.fitted import Answers, Site
+from styledg.site.fitted import DISAGREEING, Answers, Site
 from styledg.site.labels.answers import CANNOT_TELL, LACKING, OTHER, Labels
 
 PAGE_TITLE = "Predictions for "
@@ -58,6 +60,27 @@ def rows_of(answers: Answers, evidence: Evidence, labels: Labels, bounded: bool)
         rows.append(
             cells | {"pixels": evidence.pixel_ids[row], "reason": "; ".join(reasons), "review": int(bool(reasons))}
         )
+    return rows
+
+
+def group_rows(site: Site, evidence: Evidence, answers: Answers, labels: Labels, image_rows: list[Row]) -> list[Row]:
+    """Each row's given group, from its images' rows. A group has a label only if all of its images have that one."""
+    probs = torch.tensor([[cells[f"p_{name}"] for name in evidence.classes] for cells in image_rows])
+    rows = rows_of(site.for_groups(replace(answers, probs=probs), evidence), evidence, Labels(), bounded=False)
+    members = defaultdict(list)
+    for cells, unit in zip(image_rows, evidence.units.tolist()):
+        members[unit].append(cells)
+    for row, unit in enumerate(evidence.units.tolist()):
+        predictions = {cells["prediction"] for cells in members[unit]}
+        reasons = [reason for cells in members[unit] for reason in cells["reason"].split("; ") if reason]
+        if len(predictions) > 1:
+            reasons.append(DISAGREEING)
+        else:
+            rows[row]["prediction"] = min(predictions)
+        rows[row] |= {"reason": "; ".join(dict.fromkeys(reasons)), "review": int(bool(reasons))}
+        if labels:
+            rows[row]["labelled"] = min(cells["labelled"] for cells in members[unit])
+        rows[row] = {column: rows[row][column] for column in image_rows[row]}
     return rows
 
 
@@ -140,7 +163,7 @@ class PredictionFiles:
         files.write_csv(self.csv, [["path", *blank], *([name, *by_name[name].values()] for name in sorted(by_name))])
         digests = {"csv_digest": files.file_digest(self.csv)}
         if evidence.groups:
-            self._write_groups(rows_of(site.for_groups(answers, evidence), evidence, labels, bounded), evidence)
+            self._write_groups(group_rows(site, evidence, answers, labels, rows), evidence)
             digests["groups_digest"] = files.file_digest(self.groups)
         else:
             self.groups.unlink(missing_ok=True)  # an earlier call's, which nobody has edited

@@ -44,7 +44,7 @@ def publish(
     reading = evidence.reading
     inputs = {"checkpoint": files.file_digest(model.run / "model.pth"), "intensity": reading.intensity or reading.found}
     inputs["site"] = files.file_digest(outcome.site_file) if outcome.site_file else None
-    marked = sum(row["review"] for row in rows)
+    marked = sum(row["review"] for row in rows) + len(evidence.unreadable)
     record = {
         **files.header(),
         "verdict": said,

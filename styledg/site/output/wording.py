@@ -1,12 +1,13 @@
 """A verdict in plain sentences. Only `next_command` names flags, so that a clinician can read the rest."""
 
+import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from styledg.runtime.errors import some
 from styledg.runtime.runs import Record
 from styledg.site import fitted
-from styledg.site.labels.measure import beats_chance
+from styledg.site.labels.requirements import OVERALL, Standing
 from styledg.site.labels.sample import FEWEST
 from styledg.site.verdict import Status, Verdict
 
@@ -26,7 +27,10 @@ REASONS = {
 
 
 def percent(share: Record | None) -> str | None:
-    return f"{share['value']:.0%} ({share['low']:.0%} to {share['high']:.0%})" if share else None
+    """The ends are rounded outward, so that one never seems to reach a requirement which it misses."""
+    if not share:
+        return None
+    return f"{share['value']:.0%} ({math.floor(100 * share['low'])}% to {math.ceil(100 * share['high'])}%)"
 
 
 def accuracy_of(measured: Record) -> Record:
@@ -34,33 +38,70 @@ def accuracy_of(measured: Record) -> Record:
 
 
 def headline(verdict: Verdict) -> str:
+    unanswered = f" {verdict.unanswered} of the {verdict.images + verdict.unanswered} images have no answer."
+    return _finding(verdict) + (unanswered if verdict.unanswered else "")
+
+
+def _finding(verdict: Verdict) -> str:
     measured = verdict.in_force
-    if verdict.status is Status.CHANGED:
+    status = verdict.status
+    if status is Status.CHANGED:
         assert verdict.drift
-        return f"Changed since fitting: {verdict.drift.what}. What was measured then no longer holds."
+        since = "fitting" if verdict.in_service else "the sample was drawn"
+        return f"Changed since {since}: {verdict.drift.what}. What was measured then no longer holds."
+    if measured is None and verdict.measured_at_site:
+        return "Needs labels: it could not be checked that these images are like those on which the site was measured."
     if measured is None:
         return "Needs labels: the accuracy is unknown, and only a random sample of labels can tell it."
-    balanced = percent(measured["balanced_accuracy"])
-    chance = f"guessing gets {1 / len(measured['by_class']):.0%}"
-    if verdict.status is Status.CHANCE:
-        return f"No better than chance: the balanced accuracy is {balanced}, and {chance}. Do not use these answers."
-    if measured["missing_classes"]:
-        return f"Needs labels: the sample has no {some(measured['missing_classes'])}, whose recall is unknown."
-    if not beats_chance(measured):
-        return f"Needs labels: a balanced accuracy of {balanced} may be no better than chance, since {chance}."
-    return f"Ready, if a balanced accuracy of {balanced} is good enough for your use."
+    if status is Status.CHANCE:
+        balanced = percent(verdict.without_threshold)
+        return f"No better than chance: the balanced accuracy is {balanced}, and guessing gets {verdict.chance:.0%}."
+    if status is Status.MEASURED:
+        balanced = percent(measured["balanced_accuracy"])
+        return f"Measured: the accuracy is {percent(accuracy_of(measured))}, and the balanced accuracy is {balanced}."
+    if not verdict.standings:
+        return "Needs labels: this site file is of an earlier release, whose figures cannot show what is required."
+    outcome = {Status.READY: "met", Status.NOT_GOOD_ENOUGH: "missed", Status.NEEDS_LABELS: "open"}[status]
+    deciding = [_standing(standing) for standing in verdict.standings if standing.outcome == outcome]
+    return f"{status.value.capitalize()}: {'; '.join(deciding[:LISTED])}{'; and more' if deciding[LISTED:] else ''}."
+
+
+def _standing(standing: Standing) -> str:
+    name = (
+        standing.name.replace("_", " ").replace("auc", "AUC")
+        if standing.name in OVERALL
+        else f"recall of {standing.name}"
+    )
+    return f"the {name} is {percent(standing.figure) or 'unknown'}, and {100 * standing.needed:g}% is required"
 
 
 def next_step(verdict: Verdict) -> str:
-    if verdict.status is Status.CHANGED:
+    status = verdict.status
+    if status is Status.CHANGED:
         return "Find out what has changed, and label a sample of the new images to measure the answers again."
-    if verdict.status is Status.CHANCE:
-        return "Train the model again with labelled images from this site."
-    if verdict.status is Status.NEEDS_LABELS:
-        return "Label more of the random sample." if verdict.in_force else "Label a random sample of about 40 images."
+    if status in (Status.CHANCE, Status.NOT_GOOD_ENOUGH):
+        return "Do not use these answers. Label more images to correct the model, or train it again with this site."
+    if status is Status.NEEDS_LABELS:
+        return _labels_needed(verdict) if verdict.cases else "Label a random sample of about 40 images."
     if verdict.certificate and not verdict.certificate["accepted"]:
         return "Label more of the random sample, or review every image."
-    return "Judge the answers by the lower ends of the intervals, and review the marked images."
+    if status is Status.READY:
+        return "Review the marked images, and use the other answers."
+    return (
+        "Nobody has said what is good enough. Judge by the lower ends of the intervals, and review the marked images."
+    )
+
+
+def _labels_needed(verdict: Verdict) -> str:
+    assert verdict.in_force
+    if verdict.more_labels is None:
+        if verdict.in_force["missing_classes"]:
+            return f"Label more of the random sample, which has no {some(verdict.in_force['missing_classes'])} so far."
+        return "More labels are unlikely to settle it, unless they raise the figures or fill the gaps named below."
+    settling = f"About {verdict.more_labels} more random labels would settle it, if the figures stay as they are."
+    if verdict.needs_more_images:
+        return f"{settling} This folder has too few unrelated images for that, so add those of further patients."
+    return settling
 
 
 def next_command(verdict: Verdict, sample: Path | None, saved: bool) -> str:
@@ -68,43 +109,49 @@ def next_command(verdict: Verdict, sample: Path | None, saved: bool) -> str:
     if sample:
         classes = some(list(verdict.class_counts), LISTED)
         return f"Next: fill in the column `label` of {sample} ({classes}), and pass it as --labels."
-    if verdict.status is Status.CHANCE:
+    if verdict.status in (Status.CHANCE, Status.NOT_GOOD_ENOUGH):
         return "Next: train again with train.py --add-site NAME=FOLDER --add-labels FILE, or label more with label.py."
     if verdict.in_force is None:
         return "Next: pass --sample FILE, label its images and pass it as --labels; label.py does that in a browser."
     larger = "pass --sample with a new name beside --labels, and label the rows that it adds"
     if verdict.status is Status.NEEDS_LABELS or (verdict.certificate and not verdict.certificate["accepted"]):
         return f"Next: {larger}." if verdict.measured else "Next: pass --sample FILE, and label it for --labels."
-    if verdict.drift:
+    if verdict.in_service:
         return (
             "Next: review the marked images. Now and then, pass --sample FILE and label it, to measure the site again."
         )
     serve = "pass the site file as --site for later images" if saved else "keep this fit with --save-site"
-    return f"Next: if the lower ends of these intervals are good enough, {serve}. If not, {larger}."
+    if verdict.status is Status.READY:
+        return f"Next: {serve}."
+    return f"Next: say with --require what is good enough, as in --require accuracy=0.9, and {serve}."
 
 
 def text(verdict: Verdict) -> str:
-    return "\n".join([headline(verdict), *details(verdict)])
+    return "\n".join([headline(verdict), next_step(verdict), *details(verdict)])
 
 
 def details(verdict: Verdict) -> Iterator[str]:
     if verdict.drift:
         yield verdict.drift.sentence
-    if verdict.measured:
-        yield from _measured(verdict.measured, "Measured")
-        if verdict.drift and verdict.may_know_its_labels:
-            yield "This site file does not say which images taught it. These figures hold only if none of them is here."
-    elif verdict.measured_at_site and not verdict.changed:
-        yield from _measured(verdict.measured_at_site, "Measured when the site file was fitted:")
+    if verdict.unanswered:
+        yield f"{verdict.unanswered} images cannot be read. They need review, and the intervals allow for errors there."
+    if verdict.in_force:
+        yield from _measured(
+            verdict.in_force, "Measured" if verdict.measured else "Measured when the site file was fitted:"
+        )
+        if verdict.without_threshold and verdict.without_threshold["low"] <= verdict.chance:
+            yield f"These labels do not yet show a balanced accuracy above the {verdict.chance:.0%} of guessing."
+    if verdict.measured and verdict.in_service and verdict.may_know_its_labels:
+        yield "This site file does not say which images taught it. These figures hold only if none of them is here."
     if verdict.not_measuring:
-        yield f"{verdict.not_measuring} labelled images, or copies of them, were learnt from, and measure nothing."
+        yield f"{verdict.not_measuring} labelled images, or their groups, were learnt from, and measure nothing."
     if verdict.labels and not verdict.measured:
         yield "The labels measure nothing: they are too few, or not those of a random sample."
-    if verdict.changed and (verdict.certificate or verdict.operating_point):
-        yield "The site file's thresholds are still applied, but what they promised no longer holds."
+    if verdict.in_service and not verdict.in_force and (verdict.certificate or verdict.threshold):
+        yield "The site file's thresholds are still applied, but what they promised does not hold for these images."
     else:
         yield from _certificate(verdict)
-        yield from _operating_point(verdict.operating_point)
+        yield from _operating_point(verdict)
     yield from _predictions(verdict)
     yield from _distance(verdict)
     for reason, count in verdict.marks.items():
@@ -115,12 +162,20 @@ def _measured(measured: Record, opening: str) -> Iterator[str]:
     figures = (
         f"accuracy {percent(accuracy_of(measured))} and balanced accuracy {percent(measured['balanced_accuracy'])}"
     )
-    sample = f"{measured['labels']} random {measured['unit']}, each predicted without its label"
+    sample = (
+        f"{measured['labels']} {'' if measured['on_users_word'] else 'random '}images, each predicted without its label"
+    )
     yield f"{opening} {figures}, on {sample}. The brackets hold {100 * measured['confidence']:g}% intervals."
-    if measured.get("folder_changed"):
+    if measured["on_users_word"]:
+        yield "These images were not drawn at random. The figures rest on the user's word that they are a fair sample."
+    if measured["groups"] < measured["labels"]:
+        yield f"They come from {measured['groups']} groups, such as patients, which widens the intervals."
+    if measured["missing_classes"]:
+        yield f"The sample has no {some(measured['missing_classes'])}. The balanced accuracy allows for any recall."
+    if measured["folder_changed"]:
         yield (
             f"The sample was drawn when the folder held {measured['drawn_from']} {measured['unit']}. It speaks for "
-            "those, and says nothing of any that have come since."
+            "those, and the intervals allow for any answer on the others."
         )
     if "positive" in measured and not measured["missing_classes"]:
         keys = {"sensitivity": "sensitivity", "specificity": "specificity", "AUC": "auc"}
@@ -131,7 +186,7 @@ def _measured(measured: Record, opening: str) -> Iterator[str]:
         weakest = min(recalls, key=lambda name: recalls[name]["value"])
         yield f"The weakest class is {weakest}, with a recall of {percent(recalls[weakest])}."
     if measured["unknown_class"]:
-        yield f"{measured['unknown_class']} of the sample are of a class that the model lacks, and count as errors."
+        yield f"{measured['unknown_class']} of the sample are of a class that the model lacks, and lower the accuracy."
     if measured["unlabelled"]:
         yield f"{measured['unlabelled']} of the sample have no class. The intervals allow for any answer there."
 
@@ -141,7 +196,7 @@ def _certificate(verdict: Verdict) -> Iterator[str]:
     if not certificate:
         return
     aim = f"{100 * certificate['max_error']:g}% errors at {100 * certificate['confidence']:g}% confidence"
-    if verdict.drift:
+    if verdict.in_service:
         if certificate["accepted"]:
             yield f"The threshold for review gave at most {aim} in the fitted folder, but not in others."
     elif certificate["accepted"]:
@@ -155,19 +210,26 @@ def _certificate(verdict: Verdict) -> Iterator[str]:
         )
 
 
-def _operating_point(point: Record | None) -> Iterator[str]:
+def _operating_point(verdict: Verdict) -> Iterator[str]:
+    if not verdict.threshold:
+        return
+    name, threshold = verdict.threshold
+    point = verdict.operating_point
+    aim = f", to find {point['sensitivity']:.0%} of it" if point else ""
+    yield f"The class {name} is named from a probability of {threshold:.3g}{aim}."
+    if verdict.cases:
+        for words, cases in {"With that threshold": verdict.cases, "Without it": verdict.cases.by_default()}.items():
+            found = percent(cases.recall(cases.positive))
+            cleared = percent(cases.specificity())
+            if found and cleared:
+                yield f"{words}, {found} of {name} are found, and {cleared} of the other images are cleared."
     if not point:
         return
-    name = point["class"]
-    yield f"To find {point['sensitivity']:.0%} of {name}, it is named from a probability of {point['threshold']:.3f}."
-    proof = f"{point['more_for_proof']} more random images of {name} would prove {point['sensitivity']:.0%}."
     if point["proven"] is None:
-        yield f"That rests on {point['n']} images of source validation, which prove nothing for this site. {proof}"
-        return
-    proven = f"a sensitivity of at least {int(100 * point['proven'])}% at {100 * point['confidence']:g}% confidence"
-    yield f"The sample's {point['n']} images of {name} support {proven}."
+        yield f"The threshold rests on {point['n']} images of source validation, which prove nothing for this site."
     if point["more_for_proof"]:
-        yield proof
+        more = f"{point['more_for_proof']} more unrelated random images of {name}"
+        yield f"To prove {point['sensitivity']:.0%} takes at least {more}."
 
 
 def _listed(counts: Mapping[str, int]) -> str:
@@ -179,7 +241,7 @@ def _listed(counts: Mapping[str, int]) -> str:
 def _predictions(verdict: Verdict) -> Iterator[str]:
     if sum(verdict.predicted_counts.values()):
         yield f"Predicted{' for the unlabelled images' if verdict.labels else ''}: {_listed(verdict.predicted_counts)}."
-    if verdict.collapsed and verdict.operating_point:
+    if verdict.collapsed and verdict.threshold:
         yield "Nearly all images get one class, so this threshold hardly tells the classes apart."
     elif verdict.collapsed:
         yield "The predictions have collapsed onto few classes. That is right only if the folder really holds few."
@@ -193,7 +255,7 @@ def _predictions(verdict: Verdict) -> Iterator[str]:
 
 def _distance(verdict: Verdict) -> Iterator[str]:
     """Only a distance is worth saying. A site that looks near the sources can still be classified badly."""
-    if verdict.images < FEWEST or verdict.drift:
+    if verdict.images < FEWEST or verdict.in_service:
         return
     for aspect, share in {"style": verdict.far_share, "content": verdict.unlike_share}.items():
         if share is not None and share > NOTEWORTHY_SHARE:
