@@ -2,6 +2,7 @@
 
     python label.py --run runs/my_data/probe/baseline/none/seed42 --images new_site --labels labels.csv
     python label.py --run RUN_DIR --images next_month --labels checks.csv --site site.pth
+    python label.py --run RUN_DIR --images new_site --labels labels.csv --review
 
 Each answer is saved at once in the file of --labels, which predict.py reads too. The same command goes on where you
 stopped. With --site, the labels only measure that site file, and change nothing.
@@ -28,10 +29,11 @@ from styledg.site.embed import Model, embed
 from styledg.site.fit import Fitter, Policy
 from styledg.site.fitted import Site
 from styledg.site.labelling import panel
+from styledg.site.labelling.answer_file import AnswerFile
 from styledg.site.labelling.examples import examples_by_class
-from styledg.site.labelling.session import Session
+from styledg.site.labelling.session import Review, Session
 from styledg.site.output import wording
-from styledg.site.output.prediction_files import PredictionFiles
+from styledg.site.output.prediction_files import PredictionFiles, most_urgent_first, rows_of
 from styledg.site.output.publish import Outcome, publish
 from styledg.site.site_files import open_run
 from styledg.site.verdict import assess, sampler_for
@@ -45,6 +47,7 @@ def get_parser() -> ArgumentParser:
     add("--labels", type=Path, required=True, metavar="FILE", help="the CSV file that keeps your answers")
     add("--csv", type=Path, help="for the predictions (default: NAME.predictions.csv beside --labels)")
     add("--save-site", type=Path, metavar="FILE", help="for the site file (default: NAME.site.pth beside --labels)")
+    add("--review", action="store_true", help="ask for the images that are marked for review, in place of a sample")
     add("--port", type=natural, default=0, help="on this machine (default: any free one)")
     site_flags.add_requirements(parser)
     flags.add_mode_settings(parser, batch_size=False)
@@ -69,13 +72,20 @@ def free_name(path: Path) -> Path:
     return next(name for name in numbered if not name.exists()) if path.exists() else path
 
 
-def outcome_so_far(session: Session, model: Model, served: Site | None) -> Outcome:
-    labels = session.labels()
+def outcome_so_far(session: Session, model: Model, served: Site | None, written: bool = False) -> Outcome:
+    labels = session.labels(written)
     site = session.fitter.site(labels) if session.fitter else served
     assert site is not None
     answers = site.answer(session.evidence)
     verdict = assess(site, session.evidence, labels, model.profile, answers, in_service=bool(served))
     return Outcome(site, session.evidence, labels, answers, verdict)
+
+
+def review_queue(outcome: Outcome) -> dict[int, str]:
+    """By row, the reasons of the marked images that have no label. Those decided on earlier count as done."""
+    labels = replace(outcome.labels, decisions={})
+    rows = rows_of(outcome.answers, outcome.evidence, labels, bounded=outcome.site.certificate is not None)
+    return {row: rows[row]["reason"] for row in most_urgent_first(rows) if row not in labels.answers}
 
 
 def figures(session: Session, model: Model, served: Site | None) -> Record:
@@ -86,8 +96,9 @@ def figures(session: Session, model: Model, served: Site | None) -> Record:
 def finish(
     session: Session, model: Model, served: Site | None, listed: NewImages, outputs: PredictionFiles, args: Namespace
 ) -> tuple[Path, list[str]]:
-    outcome = outcome_so_far(session, model, served)
-    written = [f"Your labels are in {args.labels}.", f"The predictions are in {outputs.csv} and {outputs.page}."]
+    outcome = outcome_so_far(session, model, served, written=True)
+    written = [wording.headline(outcome.verdict), wording.next_step(outcome.verdict)]
+    written += [f"Your labels are in {args.labels}.", f"The predictions are in {outputs.csv} and {outputs.page}."]
     site_file = args.site
     if not served:
         site_file = free_name(args.save_site or args.labels.with_suffix(".site.pth"))
@@ -125,7 +136,10 @@ def label(args: Namespace, outputs: PredictionFiles) -> None:
             model, listed.paths, listed.names, listed.groups, seed=args.seed, start=start, cached=not served
         )
         fitter = None if served else Fitter(evidence, model.profile, policy)
-        session = Session(args.labels, listed.root, sampler_for(evidence, model.profile, served, args.seed), fitter)
+        file = AnswerFile(args.labels, listed.root, sampler_for(evidence, model.profile, served, args.seed))
+        session = Session(file, fitter)
+        if args.review:
+            session = Review(file, fitter, review_queue(outcome_so_far(session, model, served)))
         task = server.Task(
             session,
             examples_by_class(model),

@@ -125,21 +125,22 @@ def write_sample(path: Path, size: int | None, site: Site, sampler: Sampler, lab
     drawn = sampler.draw(size or len(labels.sample.rows) + more, labels.sample)
     if not drawn:
         raise UserError("every image here has been learnt from, so none can measure anything. Pass other --images.")
-    label_files.write(path, sampler.evidence, labels.answers, sampler.cells(drawn))
+    label_files.write_new(path, sampler.evidence, labels, sampler.cells(drawn))
     unit = "groups, with a row for each of their images," if sampler.evidence.groups else "images"
     print(f"Wrote a random sample of {len(drawn)} {unit} to {path}")
 
 
 def write_suggestions(path: Path, size: int | None, fitter: Fitter, sampler: Sampler, labels: Labels) -> None:
     asked = rounds.next_round(fitter, sampler, labels, size)
-    label_files.write(path, sampler.evidence, labels.answers, asked)
+    label_files.write_new(path, sampler.evidence, labels, asked)
     print(f"Wrote the labels so far and {sum(unit not in labels.answers for unit in asked)} to add to {path}")
 
 
 def explanations(model: Model, listed: NewImages, outcome: Outcome) -> list[Explanation]:
     """Of a larger folder: the surest image of each class, and then the least certain images."""
     answers = outcome.answers
-    by_certainty = [row for row in answers.uncertainty.argsort().tolist() if row not in outcome.labels.answers]
+    labelled = outcome.labels.with_decisions().answers
+    by_certainty = [row for row in answers.uncertainty.argsort().tolist() if row not in labelled]
     surest = {int(answers.prediction[row]): row for row in reversed(by_certainty)}
     rows = list(dict.fromkeys([*list(surest.values())[: EXPLAINED // 2], *reversed(by_certainty)]))[:EXPLAINED]
     names = [outcome.evidence.names[row] for row in rows]
@@ -195,17 +196,19 @@ def main(args: Namespace) -> None:
     answers = site.answer(evidence)
     verdict = assess(site, evidence, labels, model.profile, answers, args.confidence, in_service=bool(served))
 
+    if args.sample:
+        write_sample(args.sample, args.sample_size, site, sampler, labels)
+    if args.suggest:
+        write_suggestions(args.suggest, args.sample_size, fitter, sampler, labels)
     if args.save_site:
+        if not args.overwrite:
+            files.claim(args.save_site)
         site_files.save(site, args.save_site, model.run)
         print(f"Wrote {args.save_site}, for --site")
     outcome = Outcome(site, evidence, labels, answers, verdict, args.site or args.save_site)
     next_command = wording.next_command(verdict, args.sample or args.suggest, saved=bool(args.save_site))
     explained = explanations(model, listed, outcome) if args.explain else []
     said = publish(outcome, outputs, model, listed, args.seed, next_command, explained)
-    if args.sample:
-        write_sample(args.sample, args.sample_size, site, sampler, labels)
-    if args.suggest:
-        write_suggestions(args.suggest, args.sample_size, fitter, sampler, labels)
     print(f"\n{said}")
 
 

@@ -20,9 +20,9 @@ from styledg.site.embed import Model, embed, open_cache
 from styledg.site.evidence import Evidence
 from styledg.site.fit import Fitter
 from styledg.site.labels import label_files, rounds
-from styledg.site.labels.answers import CANNOT_TELL, LACKING, OTHER, UNKNOWN, Labels
+from styledg.site.labels.answers import CANNOT_TELL, LACKING, OTHER, UNKNOWN, Draw, Labels
 from styledg.site.labels.label_files import Entry
-from styledg.site.labels.sample import Draw, Sampler
+from styledg.site.labels.sample import Sampler
 from styledg.training import probe
 
 ROOT = Path(os.environ.get("DATA_ROOT", "data"))

@@ -213,18 +213,20 @@ def _embedded_png(path: Path) -> str:
     return _data_url(path.read_bytes(), "png")
 
 
-def picture(root: Path, path: str, caption: str, reading: Preprocessing) -> Picture:
+def picture(
+    root: Path, path: str, caption: str, reading: Preprocessing, size: tuple[int, int] = THUMBNAIL_SIZE
+) -> Picture:
     """Make a thumbnail that a page can hold within itself."""
     try:
         image = reading.picture(root / path)
     except UnreadableImage:
         return Picture(path, caption, None)
-    return Picture(path, caption, thumbnail(image))
+    return Picture(path, caption, thumbnail(image, size))
 
 
-def thumbnail(image: Image.Image) -> str:
+def thumbnail(image: Image.Image, size: tuple[int, int] = THUMBNAIL_SIZE) -> str:
     """Shrink the image in place, and return it as a data URL."""
-    image.thumbnail(THUMBNAIL_SIZE)
+    image.thumbnail(size)
     buffer = io.BytesIO()
     image.save(buffer, "JPEG", quality=80)
     return _data_url(buffer.getvalue(), "jpeg")

@@ -61,6 +61,15 @@ def _open_for_writing(path: Path, text: bool) -> IO[Any]:
     return path.open("wb")
 
 
+def claim(path: Path) -> None:
+    """Take a new name at the moment of writing, since another call may have taken it after the flags were checked."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        path.touch(exist_ok=False)
+    except FileExistsError:
+        raise UserError(f"{path} has been written meanwhile, and stays as it is. Pass a new name.") from None
+
+
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Keep other processes out of one of our folders. The lock dies with its process."""

@@ -108,6 +108,8 @@ class Evidence:
     def group_numbers(self) -> Tensor:
         """(N,): the first row of each row's group, by every sign. Images of one group are no independent evidence."""
         names = self.names
+        if len(names) == 1:
+            return torch.zeros(1, dtype=torch.long)
         looks = self._looks()
         row_of = {name: row for row, name in enumerate(names)}  # From Python, one file may be passed twice.
         distinct = looks[list(row_of.values())]
@@ -135,8 +137,6 @@ class Evidence:
 
     def _copies(self, looks: Tensor) -> list[list[int]]:
         """Pairs of rows with the same fine detail, among those whose embeddings lie nearest."""
-        if len(self) < 2:
-            return []
         _, nearest = neighbours.nearest(looks, min(COPY_CANDIDATES, len(self) - 1), leaf_size=2048, trees=2)
         pairs = torch.stack([torch.arange(len(self))[:, None].expand_as(nearest), nearest], 2).flatten(0, 1)
         codes = self.arrays["fingerprint"]

@@ -17,7 +17,7 @@ from styledg.site.fitted import DIM, NEVER, Site
 from styledg.site.labels import error_bound, requirements, sensitivity
 from styledg.site.labels.answers import LACKING, UNKNOWN, Labels
 from styledg.site.labels.corrector import Corrector
-from styledg.site.labels.measure import Cases
+from styledg.site.labels.measure import Cases, unsteadiness_of
 from styledg.site.labels.requirements import Requirement
 from styledg.site.monitor import drift
 from styledg.site.monitor.familiarity import familiarity
@@ -132,6 +132,8 @@ class Fitter:
             sampled = [row for row in sampled if evidence.group_numbers[row] not in learnt]
             probs = site.rule(evidence.arrays)[sampled]
         cases = cases_of(site, evidence, labels, sampled, probs, self.profile, policy.confidence)
+        untaught = self.corrector.probs[sampled].argmax(1).numpy()
+        cases = replace(cases, unsteadiness=unsteadiness_of(cases.truth, untaught, cases.by_default().predicted))
         known_shares = self.corrector.known_shares
         if known_shares is not None:
             cases = replace(cases, absent=(known_shares == 0).nonzero()[:, 0].tolist())

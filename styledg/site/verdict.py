@@ -180,7 +180,8 @@ def assess(
     answers = answers or site.answer(evidence)
     classes = evidence.classes
     predicted = [classes[number] for number in answers.prediction.tolist()]
-    labelled = labels.numbers(classes)
+    said = labels.with_decisions()
+    labelled = said.numbers(classes)
     unlabelled = torch.tensor([row not in labelled for row in range(len(evidence))])
 
     def counts(names: Sequence[str]) -> dict[str, int]:
@@ -204,7 +205,7 @@ def assess(
         images=len(evidence),
         unanswered=unanswered,
         unit=evidence.unit_name,
-        labels=len(labelled),
+        labels=len(labels.numbers(classes)),
         not_measuring=labels.not_measuring,
         measured=measured,
         in_force=_in_force(measured, site.measured if in_service else None, change, evidence),
@@ -218,7 +219,7 @@ def assess(
         threshold=(classes[site.favoured[0]], site.favoured[1]) if site.favoured else None,
         may_know_its_labels=site.taught_by is None,
         predicted_counts=counts([name for row, name in enumerate(predicted) if row not in labelled]),
-        class_counts=counts([labels.answers[row] if row in labelled else name for row, name in enumerate(predicted)]),
+        class_counts=counts([said.answers[row] if row in labelled else name for row, name in enumerate(predicted)]),
         source_class_counts=in_training,
         collapsed=has_collapsed(answers.prediction, len(classes), profile),
         second_counts=counts([classes[number] for number in second]) if second else None,

@@ -16,7 +16,7 @@ class NewImages(NamedTuple):
     root: Path
     names: list[str]  # the images' paths, relative to the root
     groups: dict[str, str]  # by name
-    passed_over: list[str]  # the files that are not images
+    passed_over: dict[str, str]  # by name, why a file is taken for no image
     title: str  # the last part of what --images named
 
     @property
@@ -29,7 +29,7 @@ def new_images(path: Path, exclude: Sequence[str]) -> NewImages:
     if table_files.is_table(path):
         return _from_table(path, exclude)
     if path.is_file():
-        return NewImages(path.parent, [path.name], {}, [], path.name)
+        return NewImages(path.parent, [path.name], {}, {}, path.name)
     if not path.is_dir():
         raise UserError(f"{path} is not a folder. Point --images at the folder that holds the images.")
     return _from_folder(path, exclude)
@@ -53,7 +53,7 @@ def _from_table(table: Path, exclude: Sequence[str]) -> NewImages:
         print(f"The column {sheet.used['group']} of {table} gives the groups")
     rows = listed_files(table, sheet, table.parent, exclude)
     check_cells(table, rows)
-    return NewImages(table.parent, sorted(rows), groups_of(rows), [], table.name)
+    return NewImages(table.parent, sorted(rows), groups_of(rows), {}, table.name)
 
 
 def _wanted_names(paths: Iterable[Path], folder: Path, exclude: Sequence[str]) -> list[str]:
@@ -70,4 +70,4 @@ def _from_folder(folder: Path, exclude: Sequence[str]) -> NewImages:
         raise UserError(f"there are no images in {folder} or below it. {fix}")
     if passed_over:
         warn(f"passed over {other_files}, such as {passed_over[0]}")
-    return NewImages(folder, names, {}, passed_over, folder.resolve().name)
+    return NewImages(folder, names, {}, dict.fromkeys(passed_over, "no image"), folder.resolve().name)

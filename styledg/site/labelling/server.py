@@ -5,13 +5,14 @@ Every address starts with a secret token. Pictures are asked for by number, so n
 
 import io
 import logging
+import re
 import secrets
 import socket
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from urllib.parse import urlsplit
 
 from flask import Blueprint, Flask, Response, abort, jsonify, request
 from werkzeug.serving import make_server
@@ -21,8 +22,9 @@ from styledg.data.decoding.preprocessing import Preprocessing
 from styledg.data.listing.table_files import spelling, tidy
 from styledg.runtime.errors import UserError, explain
 from styledg.runtime.runs import Record
-from styledg.site.labelling.session import AlreadyAnswered, Session
+from styledg.site.labelling.session import AnsweredMeanwhile, Review, Session
 from styledg.site.labels.answers import CANNOT_TELL, OTHER
+from styledg.site.labels.label_words import probably_meant
 
 HOST = "127.0.0.1"
 LARGEST_SIDE = 4096  # of a picture that is sent for zooming
@@ -64,15 +66,23 @@ def _picture(path: Path, reading: Preprocessing, side: int) -> Response:
     return Response(content.getvalue(), mimetype="image/jpeg")
 
 
-def _answer_of(posted: Any, classes: Sequence[str]) -> str:
-    if posted.get("cannot_tell"):
-        return CANNOT_TELL
-    if isinstance(posted.get("other"), str):
-        name = tidy(posted["other"])[:LONGEST_NAME]
-        return next((known for known in classes if spelling(known) == spelling(name)), OTHER + (name or "unnamed"))
-    if type(posted.get("class")) is not int or posted["class"] not in range(len(classes)):
+class NearMiss(Exception):
+    """The name of another class is nearly that of one of the model's."""
+
+
+def _answer_of(posted: Record, classes: Sequence[str]) -> str | None:
+    answer = posted.get("answer")
+    if answer in (*classes, CANNOT_TELL, None):
+        return answer
+    if not isinstance(answer, str) or not answer.startswith(OTHER):
         abort(400)
-    return classes[posted["class"]]
+    name = tidy(answer.removeprefix(OTHER))[:LONGEST_NAME]
+    for known in classes:
+        if spelling(known) == spelling(name):
+            return known
+    if re.search(r"[^\W_]", name) and not posted.get("sure") and (meant := probably_meant(name, classes)):
+        raise NearMiss(f"Did you mean {' or '.join(meant[:3])}? Write it in full, or save this name again.")
+    return OTHER + (name or "unnamed")
 
 
 def routes(task: Task, finished: threading.Event) -> Blueprint:
@@ -81,22 +91,6 @@ def routes(task: Task, finished: threading.Event) -> Blueprint:
     evidence = session.evidence
     written: list[Path] = []
 
-    def posted_unit() -> tuple[int, Any]:
-        posted = request.get_json()
-        if (
-            not isinstance(posted, dict)
-            or type(posted.get("unit")) is not int
-            or not 0 <= posted["unit"] < len(evidence)
-        ):
-            abort(400)
-        return posted["unit"], posted
-
-    def state(first: int | None = None) -> Response:
-        progress = session.progress()
-        waiting = sorted(progress.waiting, key=lambda unit: unit != first)
-        upcoming = [{"unit": unit, "pictures": session.rows_of(unit)} for unit in waiting[:2]]
-        return jsonify(upcoming=upcoming, answered=progress.answered, left_in_round=len(waiting))
-
     @page.get("/")
     def index() -> Response:
         return page.send_static_file("index.html")
@@ -104,29 +98,40 @@ def routes(task: Task, finished: threading.Event) -> Blueprint:
     @page.get("/task")
     def describe() -> Response:
         classes = [{"name": name, "examples": len(paths)} for name, paths in zip(evidence.classes, task.examples)]
-        return jsonify(classes=classes, unit=evidence.unit_name, total=session.sampler.unit_count)
+        counted = "marked images decided" if isinstance(session, Review) else f"{evidence.unit_name} labelled"
+        return jsonify(classes=classes, counted=counted, reasons=dict(session.reasons))
 
     @page.get("/state")
-    def current() -> Response:
-        return state()
+    def state() -> Response:
+        progress = session.progress()
+        held = f"{session.file.path} cannot be written. Your answers are kept, and go into it once you close it."
+        return jsonify(
+            upcoming=progress.waiting[:2],
+            answers=list(progress.answers.items()),
+            done=progress.done,
+            total=progress.total,
+            notice=held if session.file.is_behind else None,
+        )
 
     @page.post("/answer")
     def answer() -> Response:
-        unit, posted = posted_unit()
-        session.answer(unit, _answer_of(posted, evidence.classes))
-        return state()
-
-    @page.post("/undo")
-    def undo() -> Response:
-        unit, _ = posted_unit()
-        session.undo(unit)
-        return state(first=unit)
+        """`pictures` has each one's number, and its answer as the page has shown it."""
+        posted = request.get_json()
+        try:
+            rows, was = zip(*posted["pictures"], strict=True)
+        except (TypeError, KeyError, ValueError):
+            abort(400)
+        if not all(type(row) is int and 0 <= row < len(evidence) for row in rows):
+            abort(400)
+        given = _answer_of(posted, evidence.classes)
+        session.answer(rows, given, was)
+        return jsonify(answer=given)
 
     @page.get("/picture/<int:row>")
     def picture(row: int) -> Response:
         if row >= len(evidence):
             abort(404)
-        return _picture(session.root / evidence.names[row], evidence.reading, LARGEST_SIDE)
+        return _picture(session.file.root / evidence.names[row], evidence.reading, LARGEST_SIDE)
 
     @page.get("/example/<int:label>/<int:number>")
     def example(label: int, number: int) -> Response:
@@ -155,19 +160,19 @@ def routes(task: Task, finished: threading.Event) -> Blueprint:
     return page
 
 
-def make_app(task: Task, token: str, port: int, finished: threading.Event) -> Flask:
+def make_app(task: Task, token: str, finished: threading.Event) -> Flask:
     app = Flask(__name__, static_folder=None)
-    app.config["MAX_CONTENT_LENGTH"] = 10_000
+    app.config["MAX_CONTENT_LENGTH"] = 1_000_000
     app.register_blueprint(routes(task, finished), url_prefix=f"/{token}")
-    own_hosts = {f"{HOST}:{port}", f"localhost:{port}"}
 
     @app.before_request
     def refuse_strangers() -> None:
-        """The Host check stops a web page whose own name has been pointed at this machine."""
+        """The Host check stops a web page whose own name has been pointed at this machine. A tunnel has any port."""
         own_origin = f"http://{request.host}"
         has_token = secrets.compare_digest(request.path.split("/")[1].encode(), token.encode())
-        if not has_token or request.host not in own_hosts or request.headers.get("Origin", own_origin) != own_origin:
-            abort(403, "Open the address that label.py has printed. It changes each time label.py starts.")
+        is_local = urlsplit(own_origin).hostname in (HOST, "localhost", "::1")
+        if not has_token or not is_local or request.headers.get("Origin", own_origin) != own_origin:
+            abort(403, "Open the address that label.py has printed this time. Through a tunnel, change only its port.")
         if request.headers.get("Sec-Fetch-Site", "none") not in ("none", "same-origin"):
             abort(403, "Only the labelling page itself may ask this. Paste its address into the browser.")
 
@@ -177,14 +182,20 @@ def make_app(task: Task, token: str, port: int, finished: threading.Event) -> Fl
             response.headers.setdefault(name, value)
         return response
 
-    @app.errorhandler(AlreadyAnswered)
-    def already_answered(error: Exception) -> tuple[Response, int]:
-        return jsonify(error="Another tab has answered that image otherwise. Its answer stays."), 409
+    @app.errorhandler(AnsweredMeanwhile)
+    def answered_meanwhile(error: Exception) -> tuple[Response, int]:
+        return jsonify(
+            error="That image has got another answer meanwhile, in another tab or in the file. It stays."
+        ), 409
+
+    @app.errorhandler(NearMiss)
+    def near_miss(error: Exception) -> tuple[Response, int]:
+        return jsonify(error=str(error)), 422
 
     @app.errorhandler(UserError)
     @app.errorhandler(OSError)
     def not_done(error: Exception) -> tuple[Response, int]:
-        return jsonify(error=f"That was not saved: {explain(error) or error}"), 503
+        return jsonify(error=f"Nothing more is saved until this is mended: {explain(error) or error}"), 503
 
     return app
 
@@ -203,7 +214,7 @@ def serve(task: Task, listening: socket.socket, announce: Callable[[str], None])
     token = secrets.token_urlsafe(24)
     port = listening.getsockname()[1]
     finished = threading.Event()
-    server = make_server(HOST, port, make_app(task, token, port, finished), threaded=True, fd=listening.fileno())
+    server = make_server(HOST, port, make_app(task, token, finished), threaded=True, fd=listening.fileno())
     threading.Thread(target=server.serve_forever, daemon=True).start()
     try:
         announce(f"http://{HOST}:{port}/{token}/")

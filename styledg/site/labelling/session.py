@@ -1,112 +1,105 @@
-"""One file of labels in the making: which image comes next, and what the answers so far have measured."""
+"""Which images are asked for next, and what becomes of each answer."""
 
+import math
 import threading
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from styledg.data.listing import table_files
-from styledg.runtime import files
 from styledg.runtime.errors import UserError
 from styledg.site.fit import Fitter
+from styledg.site.labelling.answer_file import AnswerFile
 from styledg.site.labels import label_files, rounds
-from styledg.site.labels.answers import Labels
-from styledg.site.labels.label_files import Entry
-from styledg.site.labels.sample import Draw, Sampler
+from styledg.site.labels.answers import CHOSEN, REVIEW, Draw, Labels
 
 
 class Progress(NamedTuple):
-    waiting: list[int]  # the units that are asked for next
-    answered: int
+    waiting: list[list[int]]  # the rows that are asked for next, of one image or one group at a time
+    answers: Mapping[int, str]  # by row
+    done: int
+    total: int
 
 
-class AlreadyAnswered(Exception):
-    """Another tab has given this image another answer."""
+class AnsweredMeanwhile(Exception):
+    """Another tab, or an edit of the file, has given this image another answer."""
 
 
 class Session:
-    """Every change is on disk before its call returns. Several threads may call it."""
+    """Labelling in rounds. Every change is on disk before its call returns. Several threads may call it."""
 
-    def __init__(self, path: Path, root: Path, sampler: Sampler, fitter: Fitter | None) -> None:
+    def __init__(self, file: AnswerFile, fitter: Fitter | None) -> None:
         """Without a `fitter` the labels only measure, so all images are drawn at random."""
-        self.path = path
-        self.root = root
-        self.sampler = sampler
-        self.evidence = sampler.evidence
+        self.file = file
+        self.evidence = file.sampler.evidence
         self.fitter = fitter
+        self.reasons: Mapping[int, str] = {}  # by row, why it is up for review
         self._lock = threading.RLock()
-        self._load()
 
-    def _load(self) -> None:
-        self._asked: dict[int, Draw | str] = {}  # by unit, in the order of asking
-        self._answers: dict[int, str] = {}  # by row
-        self._notes: dict[str, dict[int, str]] = {}  # a person's own columns, by heading and row
-        self._stamp = self._stamp_on_disk()
-        if not self._stamp or not self.path.stat().st_size:
-            return
-        sheet = table_files.read(self.path, label_files.ROLES, ["path", "label"])
-        if "prediction" in map(table_files.heading_key, [*sheet.used.values(), *sheet.others]):
-            raise UserError(f"{self.path} holds predictions, and label.py would rewrite it. Pass a new --labels file.")
-        label_files.check_label_column(self.path, sheet, self.evidence.classes)
-        entries = list(label_files.entries_of(self.path, sheet, self.root, self.evidence))
-        answered = [entry.row for entry in entries if entry.answer]
-        labels = label_files.as_labels(entries, self.sampler, () if "draw" in sheet.used else answered)
-        self._answers = dict(labels.answers)
-        if "draw" not in sheet.used:
-            self._asked |= self.sampler.cells(labels.sample.rows)
-        for entry in entries:
-            self._asked.setdefault(int(self.evidence.units[entry.row]), entry.draw or label_files.CHOSEN)
-        cells_by_line = dict(sheet.rows)
-        for heading in sheet.others:
-            self._notes[heading] = {entry.row: cells_by_line[entry.line].get(heading, "") for entry in entries}
-
-    def _stamp_on_disk(self) -> tuple[int, ...] | None:
-        return files.stamp(self.path) if self.path.exists() else None
-
-    def _refresh(self) -> None:
-        """Take in what another program has saved meanwhile, so that it is not written over."""
-        if self._stamp_on_disk() not in (self._stamp, None):
-            self._load()
-
-    def _save(self, answers: dict[int, str]) -> None:
-        label_files.write(self.path, self.evidence, answers, self._asked, self._notes)
-        self._answers = answers
-        self._stamp = self._stamp_on_disk()
-
-    def rows_of(self, unit: int) -> list[int]:
-        return (self.evidence.units == unit).nonzero()[:, 0].tolist()
-
-    def labels(self) -> Labels:
-        """As predict.py reads them from the file."""
+    def labels(self, written: bool = False) -> Labels:
+        """With `written`, only once the file holds them all."""
         with self._lock:
-            self._refresh()
-            entries = []
-            for row, unit in enumerate(self.evidence.units.tolist()):
-                if unit in self._asked:
-                    draw = self._asked[unit]
-                    entries.append(Entry(row, self._answers.get(row), draw))
-        return label_files.as_labels(entries, self.sampler)
+            self.file.refresh()
+            if written and self.file.is_behind:
+                raise UserError(f"{self.file.path} cannot be written. Close it in the program that has it open.")
+            return self.file.labels()
 
     def progress(self) -> Progress:
+        with self._lock:
+            self.file.refresh()
+            return self._progress()
+
+    def _progress(self) -> Progress:
         """Starts the next round when the last is answered."""
-        with self._lock:
-            self._refresh()
-            if all(unit in self._answers for unit in self._asked):
-                labels = self.labels()
-                answered = dict.fromkeys(self._asked, label_files.CHOSEN)
-                asked = rounds.next_round(self.fitter, self.sampler, labels)
-                self._asked = asked | {unit: cell for unit, cell in answered.items() if unit not in asked}
-            waiting = [unit for unit in self._asked if unit not in self._answers]
-            return Progress(waiting, len(self._asked) - len(waiting))
+        file = self.file
+        if not self._waiting():
+            asked = rounds.next_round(self.fitter, file.sampler, file.labels())
+            file.save(file.answers, label_files.with_asked(file.draws, asked, self.evidence))
+        done = len(self.evidence.units[list(file.answers)].unique())
+        return Progress(self._waiting(), file.answers, done, file.sampler.unit_count)
 
-    def answer(self, unit: int, answer: str) -> None:
-        with self._lock:
-            self._refresh()
-            if unit not in self._asked or self._answers.get(unit, answer) != answer:
-                raise AlreadyAnswered
-            self._save(self._answers | dict.fromkeys(self.rows_of(unit), answer))
+    def _waiting(self) -> list[list[int]]:
+        """In the order of the draw, however the file is sorted. A drawn image that was reviewed is asked for again."""
+        units = self.evidence.units.tolist()
+        by_unit: dict[int, list[int]] = {}
+        places: dict[int, float] = {}
+        for row, draws in self.file.draws.items():
+            if set(draws) != {REVIEW} and (row not in self.file.answers or draws[-1] == REVIEW):
+                by_unit.setdefault(units[row], []).append(row)
+                places[units[row]] = min((draw.place for draw in draws if isinstance(draw, Draw)), default=math.inf)
+        return [by_unit[unit] for unit in sorted(by_unit, key=places.__getitem__)]
 
-    def undo(self, unit: int) -> None:
+    def answer(self, rows: Sequence[int], answer: str | None, was: Sequence[str | None]) -> None:
+        """None takes an answer back. `was` is what the person saw as each row's answer."""
         with self._lock:
-            self._refresh()
-            taken_back = set(self.rows_of(unit))
-            self._save({row: answer for row, answer in self._answers.items() if row not in taken_back})
+            self.file.refresh()
+            answers = dict(self.file.answers)
+            draws = dict(self.file.draws)
+            if any(answers.get(row) not in (seen, answer) for row, seen in zip(rows, was, strict=True)):
+                raise AnsweredMeanwhile
+            for row in rows:
+                draws[row] = self._draws_after(row, answer)
+                answers[row] = answer or ""
+            self.file.save(answers, draws)
+
+    def _draws_after(self, row: int, answer: str | None) -> tuple[Draw | str, ...]:
+        draws = self.file.draws.get(row, () if row in self.file.answers else (CHOSEN,))
+        return draws[:-1] if draws[1:] and draws[-1] == REVIEW else draws
+
+
+class Review(Session):
+    """Deciding on the marked images. The decisions teach nothing, so the marks stay as they are."""
+
+    def __init__(self, file: AnswerFile, fitter: Fitter | None, reasons: Mapping[int, str]) -> None:
+        super().__init__(file, fitter)
+        self.reasons = reasons
+
+    def _progress(self) -> Progress:
+        waiting = [[row] for row in self.reasons if row not in self.file.answers]
+        return Progress(waiting, self.file.answers, len(self.reasons) - len(waiting), len(self.reasons))
+
+    def _draws_after(self, row: int, answer: str | None) -> tuple[Draw | str, ...]:
+        draws = self.file.draws.get(row, ())
+        if answer and row in self.file.answers:  # a correction
+            return draws
+        if draws[-1:] == (REVIEW,):
+            draws = draws[:-1]
+        return (*draws, REVIEW) if answer else draws

@@ -1,6 +1,7 @@
 """Files of labels: reading them onto a site's images, and writing the ones that people fill in.
 
 Our files have the columns path, label, pixels and draw. `pixels` binds a row to its picture, whatever that is called.
+Nothing rewrites a `draw`: where an image is asked for again, the column `drawn_again` says so.
 """
 
 from collections import defaultdict
@@ -14,12 +15,12 @@ from styledg.data.listing.table_rows import HEADINGS, as_written, listed_files
 from styledg.runtime import files
 from styledg.runtime.errors import UserError, some, warn
 from styledg.site.evidence import Evidence
-from styledg.site.labels.answers import CANNOT_TELL, OTHER, Labels, Sample
+from styledg.site.labels import journal
+from styledg.site.labels.answers import CANNOT_TELL, CHOSEN, OTHER, REVIEW, Draw, Draws, Labels, Sample
 from styledg.site.labels.label_words import meaning
-from styledg.site.labels.sample import Draw, Sampler
+from styledg.site.labels.sample import Sampler
 
-COLUMNS = "path", "label", "pixels", "draw"
-CHOSEN = "chosen"  # in the column `draw`: this image teaches, but was not drawn at random
+JOINT = " + "  # between two draws in a cell
 CORRECTIONS = [
     f"{adjective}_{noun}"
     for adjective in "true correct corrected actual real final reviewed reviewer manual human new".split()
@@ -31,15 +32,17 @@ ROLES = {
     "group": HEADINGS["group"],
     "pixels": ["pixels"],
     "draw": ["draw"],
+    "drawn_again": ["drawn_again"],
+    journal.COLUMN: [journal.COLUMN],
 }
 
 
 class Entry(NamedTuple):
-    """One row of a file, on the image that it is about."""
+    """One draw of a file's row, on the image that it is about. The row's last draw has its answer."""
 
     row: int  # of the evidence
     answer: str | None
-    draw: Draw | str  # a place in a random order, CHOSEN, or nothing
+    draw: Draw | str  # a place in a random order, CHOSEN, REVIEW, or nothing
     table: Path | None = None
     line: int = 0
 
@@ -55,15 +58,16 @@ def read(tables: Sequence[Path], root: Path, sampler: Sampler, representative: b
     unswayed: set[int] = set()  # answered in a table that records no draw and shows no prediction
     for table in tables:
         sheet = read_sheet(table)
-        check_label_column(table, sheet, evidence.classes)
+        journal.refuse_older_copy(table, sheet)
+        check_columns(table, sheet, evidence.classes)
+        if heading_key(sheet.used["label"]) == "prediction":
+            sheet = _corrected_rows(table, sheet, evidence.classes)
         of_table = list(entries_of(table, sheet, root, evidence))
         entries += of_table
-        if heading_key(sheet.used["label"]) == "prediction":
-            print(f"Every prediction in {table} is taken as checked. To pass only some, add a column `label`.")
-        elif "draw" not in sheet.used and "prediction" not in map(heading_key, sheet.others):
+        if "draw" not in sheet.used and not shows_predictions(sheet):
             unswayed |= {entry.row for entry in of_table if entry.answer}
     labels = as_labels(entries, sampler, unswayed, representative)
-    if not set(labels.answers.values()) & set(evidence.classes):
+    if not labels.decisions and not set(labels.answers.values()) & set(evidence.classes):
         named = some([str(table) for table in tables])
         raise UserError(f"{named} has no label that the model knows. Take them from: {some(evidence.classes, 40)}.")
     lacking = {entry.answer: entry.where for entry in entries if entry.answer and entry.answer.startswith(OTHER)}
@@ -85,7 +89,9 @@ def as_labels(
         elif entry.answer not in (earlier.answer, CANNOT_TELL):
             name = evidence.names[entry.row]
             raise UserError(f"{earlier.where} and {entry.where} give {name} two labels. Keep one.")
-    answers = {row: str(entry.answer) for row, entry in first.items()}
+    labelled = {entry.row for entry in entries if entry.answer and entry.draw != REVIEW}
+    answers = {row: str(entry.answer) for row, entry in first.items() if row in labelled}
+    decisions = {row: str(entry.answer) for row, entry in first.items() if row not in labelled}
     answered = set(evidence.units[list(answers)].tolist())
 
     samples = [Sample()]
@@ -98,8 +104,42 @@ def as_labels(
         )
     sample = max(samples, key=lambda sample: sum(unit in answered for unit in sample.rows))
     if representative:  # The file itself knows that a chosen image is no fair one.
-        sample = sampler.stated([row for row, entry in first.items() if entry.draw != CHOSEN])
-    return Labels(answers, sample, not_measuring=len(sampler.learnt_units(sorted(answers))))
+        sample = sampler.stated([row for row in answers if first[row].draw != CHOSEN])
+    units = evidence.units.tolist()
+    reached = set(sample.rows)
+    draws_kept = draws_of([entry for entry in entries if entry.row in first or units[entry.row] in reached])
+    return Labels(answers, sample, len(sampler.learnt_units(sorted(answers))), decisions, draws_kept)
+
+
+def draws_of(entries: Sequence[Entry]) -> Draws:
+    by_row: dict[int, dict[Draw | str, None]] = defaultdict(dict)
+    for entry in entries:
+        by_row[entry.row] |= {entry.draw: None} if entry.draw else {}
+    return {row: tuple(draws) for row, draws in by_row.items()}
+
+
+def shows_predictions(sheet: Sheet) -> bool:
+    return "prediction" in map(heading_key, [*sheet.used.values(), *sheet.others])
+
+
+def _corrected_rows(table: Path, sheet: Sheet, classes: Sequence[str]) -> Sheet:
+    """Of a file of predictions. An untouched row still names the class whose probability is its `confidence`."""
+    fix = "Put the classes that a person has checked in a column `label`, or decide on them with label.py --review."
+    said = []
+    for line, cells in sheet.rows:
+        stated = cells.get("confidence")
+        predicted = [name for name in classes if stated and cells.get(f"p_{tidy(name)}") == stated]
+        if cells.get("labelled") != "1" and tidy(cells["label"]):
+            if not predicted and not cells.get("error"):
+                raise UserError(f"{table}, line {line} has a prediction, and no sign that anybody checked it.\n{fix}")
+            if meaning(tidy(cells["label"]), classes, f"{table}, line {line}") in predicted:
+                continue
+        if tidy(cells["label"]):
+            said.append(Row(line, cells | {"draw": CHOSEN}))
+    if not said:
+        raise UserError(f"{table} holds predictions, of which none has been corrected.\n{fix}")
+    print(f"{len(said)} rows of {table} were corrected or labelled. Its other predictions are no labels.")
+    return sheet._replace(rows=said)
 
 
 def read_sheet(table: Path) -> Sheet:
@@ -114,14 +154,16 @@ def read_sheet(table: Path) -> Sheet:
     return sheet._replace(rows=[Row(line, cells | {"path": ""}) for line, cells in sheet.rows])
 
 
-def check_label_column(table: Path, sheet: Sheet, classes: Sequence[str]) -> None:
-    """Class names in a column that is not read may be somebody's corrections, so they are never passed over."""
+def check_columns(table: Path, sheet: Sheet, classes: Sequence[str]) -> None:
+    """A column that is not read may hold somebody's corrections, or the draws, which are never passed over."""
     spelt = set(map(spelling, classes))
     label_headings = set(map(heading_key, ROLES["label"])) - {"prediction"}
     from_predictions = heading_key(sheet.used["label"]) == "prediction"
     for heading in sheet.others:
         if heading_key(heading) == "prediction" or _is_ours(heading):
             continue
+        if any(Draw.parse(tidy(row[heading])) for _, row in sheet.rows):
+            raise UserError(f"{table} has its random draws under `{heading}`. Call that column `draw` again.")
         cells = [(line, spelling(tidy(row.get(heading, ""))), spelling(tidy(row["label"]))) for line, row in sheet.rows]
         differing = [line for line, cell, label in cells if cell in spelt and cell != label]
         if differing and (from_predictions or heading_key(heading) in label_headings):
@@ -144,12 +186,18 @@ def entries_of(table: Path, sheet: Sheet, root: Path, evidence: Evidence) -> Ite
     rows_by_line = {line: [row] for line, row in found.items()} | _by_group(table, of_groups, evidence)
     for line, cells in sheet.rows:
         where = f"{table}, line {line}"
-        stated = tidy(cells.get("draw", "")).lower()
-        draw = Draw.parse(stated) or stated
-        if isinstance(draw, str) and draw not in ("", CHOSEN):
-            raise UserError(f"{where} has '{stated}' in the column `draw`, which must stay as it was written.")
+        *earlier, last = parse_draws(f"{cells.get('draw', '')}{JOINT}{cells.get('drawn_again', '')}", where) or [""]
         for row in rows_by_line.get(line, []):
-            yield Entry(row, meaning(tidy(cells["label"]), evidence.classes, where), draw, table, line)
+            yield from (Entry(row, None, draw, table, line) for draw in earlier)
+            yield Entry(row, meaning(tidy(cells["label"]), evidence.classes, where), last, table, line)
+
+
+def parse_draws(text: str, where: str) -> tuple[Draw | str, ...]:
+    stated = [tidy(part).lower() for part in text.split(JOINT.strip()) if tidy(part)]
+    for part in stated:
+        if not Draw.parse(part) and part not in (CHOSEN, REVIEW):
+            raise UserError(f"{where} has '{part}' in the column `draw`, which must stay as it was written.")
+    return tuple(Draw.parse(part) or part for part in stated)
 
 
 def _names_a_group(cells: Mapping[str, str]) -> bool:
@@ -175,7 +223,7 @@ def _by_pixels(table: Path, sheet: Sheet, evidence: Evidence) -> dict[int, int]:
     showing = defaultdict(list)
     for row, pixel_id in enumerate(evidence.pixel_ids):
         showing[pixel_id].append(row)
-    names = {as_written(name): name for name in evidence.names}
+    named_rows = {as_written(name): row for row, name in enumerate(evidence.names)}
     rows = {}
     replaced: list[str] = []
     gone: list[str] = []
@@ -184,12 +232,19 @@ def _by_pixels(table: Path, sheet: Sheet, evidence: Evidence) -> dict[int, int]:
         pixel_id = tidy(cells.get("pixels", "")).lower()
         if not pixel_id:
             continue
-        name = names.get(cells["path"]) or names.get(tidy(cells["path"]).replace("\\", "/"))
-        if pixel_id in showing:
-            rows[line] = min(showing[pixel_id], key=lambda row: (evidence.names[row] != name, row in taken))
-            taken.add(rows[line])
+        named = named_rows.get(cells["path"], named_rows.get(tidy(cells["path"]).replace("\\", "/")))
+        if pixel_id not in showing:
+            (gone if named is None else replaced).append(f"line {line} ({cells['path']})")
+        elif named is not None and named not in showing[pixel_id]:
+            raise UserError(
+                f"{table}, line {line} names two pictures: {cells['path']} by its path, and "
+                f"{evidence.names[showing[pixel_id][0]]} by its pixels. The files have been renamed since.\n"
+                "If the labels were given before that, empty the column `path`. If they were given to the files as "
+                "they are called now, remove the columns `pixels` and `draw`."
+            )
         else:
-            (replaced if name else gone).append(f"line {line} ({cells['path']})")
+            rows[line] = min(showing[pixel_id], key=lambda row: (row != named, row in taken))
+            taken.add(rows[line])
     if replaced:
         raise UserError(
             f"{table} was made for other pictures: {len(replaced)} of its names now show something else, such as "
@@ -220,25 +275,47 @@ def _by_path(table: Path, sheet: Sheet, root: Path, evidence: Evidence) -> dict[
     return {line: index[path] for path, (line, _) in listed.items() if path in index}
 
 
-def write(
-    path: Path,
-    evidence: Evidence,
-    answers: Mapping[int, str],
-    asked: Mapping[int, Draw | str],
-    notes: Mapping[str, Mapping[int, str]] | None = None,
-) -> None:
-    """`asked` has the units to list, in order, with their `draw`. Other labelled images follow them.
+def with_asked(draws: Draws, asked: Mapping[int, Draw | str], evidence: Evidence) -> Draws:
+    """With these units asked for too. A random order that has begun goes on after its last place."""
 
-    `notes` are further columns, by heading and row. Predictions are not shown, so that they cannot sway the labels.
-    """
-    places = {unit: place for place, unit in enumerate(asked)}
-    units = evidence.units.tolist()
-    rows = [row for row, unit in enumerate(units) if unit in asked or row in answers]
-    rows.sort(key=lambda row: places.get(units[row], len(places)))
-    notes = notes or {}
-    lines = [[*COLUMNS, *notes]]
-    for row in rows:
-        draw = asked.get(units[row], CHOSEN)
-        cells = [evidence.names[row], answers.get(row, ""), evidence.pixel_ids[row], str(draw)]
-        lines.append(cells + [column.get(row, "") for column in notes.values()])
+    def order_of(draw: Draw | str) -> tuple[int, str] | None:
+        return (draw.seed, draw.folder_id) if isinstance(draw, Draw) else None
+
+    grown = dict(draws)
+    last_places: dict[tuple[int, str] | None, int] = defaultdict(int)
+    for made in (made for of_row in draws.values() for made in of_row if isinstance(made, Draw)):
+        last_places[order_of(made)] = max(last_places[order_of(made)], made.place)
+    for unit, draw in asked.items():
+        rows = evidence.rows_of(unit)
+        earlier = [one for row in rows for one in draws.get(row, ()) if one != REVIEW]
+        if isinstance(draw, Draw):
+            if order_of(draw) in map(order_of, earlier):
+                continue
+            last_places[order_of(draw)] += 1
+            draw = draw._replace(place=last_places[order_of(draw)])
+        for row in rows:
+            if isinstance(draw, Draw) or set(draws.get(row, ())) <= {REVIEW}:
+                grown[row] = (*draws.get(row, ()), draw)
+    return grown
+
+
+def lines_of(
+    evidence: Evidence, answers: Mapping[int, str], draws: Draws, notes: Mapping[str, Mapping[int, str]]
+) -> list[list[str]]:
+    """`notes` are further columns, by heading and row. Predictions are not shown, so they cannot sway the labels."""
+    again = {row: JOINT.join(map(str, of_row[1:])) for row, of_row in draws.items() if of_row[1:]}
+    further = {"drawn_again": again, **notes} if again else notes
+    lines = [["path", "label", "pixels", "draw", *further]]
+    for row in {**draws, **answers}:
+        first_draw = next(iter(draws.get(row, ())), "")
+        cells = [evidence.names[row], answers.get(row, ""), evidence.pixel_ids[row], str(first_draw)]
+        lines.append(cells + [column.get(row, "") for column in further.values()])
+    return lines
+
+
+def write_new(path: Path, evidence: Evidence, labels: Labels, asked: Mapping[int, Draw | str]) -> None:
+    """The labels so far, and then the units that are `asked` for."""
+    draws = with_asked(labels.draws, asked, evidence)
+    lines = lines_of(evidence, labels.with_decisions().answers, draws, {})
+    files.claim(path)
     files.write_csv(path, lines, for_excel=True)

@@ -37,6 +37,15 @@ def interval(hits: float, count: float, confidence: float) -> tuple[float, float
     return low, high
 
 
+def unsteadiness_of(truth: np.ndarray, untaught: np.ndarray, taught: np.ndarray) -> float:
+    """The share by which cross-validation raises a figure's variance, since its images teach each other.
+
+    Where labels teach only noise, the variance doubles, and they spoil a quarter of two classes' predictions.
+    """
+    spoilt = (untaught == truth) & (taught != truth)
+    return min(1.0, 4 * float(spoilt.sum()) / max(1, len(truth)))
+
+
 class Counts(NamedTuple):
     """For each class of a mean recall."""
 
@@ -65,12 +74,13 @@ class Cases:
     confidence: float = 0.95
     unseen: float = 0.0  # further cases that may have gone either way, for images that the sample could not reach
     absent: Sequence[int] = ()  # the classes that the user says the site lacks
+    unsteadiness: float = 0.0  # what `unsteadiness_of` gives
     scale: float = 1.0  # shows what a sample of so many times the size would give
 
     @staticmethod
     def of(measured: Record) -> "Cases":
         cases = measured["cases"]
-        fields = {name: cases[name] for name in ("positive", "unseen", "absent")}
+        fields = {name: cases[name] for name in ("positive", "unseen", "absent", "unsteadiness")}
         fields |= {name: np.array(cases[name]) for name in ("truth", "predicted", "probs", "groups")}
         return Cases(list(measured["by_class"]), confidence=measured["confidence"], **fields)
 
@@ -83,7 +93,8 @@ class Cases:
         weights = weights.astype(float)
         by_group = np.bincount(self._group_rows, weights)
         usual_size = (by_group**2).sum() / (weights**2).sum()
-        return self.scale / float(1 + self._correlation((weights > 0) & self.known, usual_size) * (usual_size - 1))
+        correlation = self._correlation((weights > 0) & self.known, usual_size)
+        return self.scale / float(1 + correlation * (usual_size - 1)) / (1 + self.unsteadiness)
 
     @cached_property
     def _group_rows(self) -> np.ndarray:
@@ -220,6 +231,7 @@ class Cases:
                 **{name: getattr(self, name).tolist() for name in ("truth", "predicted", "probs", "groups")},
                 "positive": self.positive,
                 "unseen": self.unseen,
+                "unsteadiness": self.unsteadiness,
                 "absent": list(self.absent),
             },
         }

@@ -5,10 +5,9 @@ import torch
 from styledg.data.batches import in_turns
 from styledg.site.fit import Fitter
 from styledg.site.labels import requirements
-from styledg.site.labels.answers import Labels
-from styledg.site.labels.label_files import CHOSEN
+from styledg.site.labels.answers import CHOSEN, Draw, Labels
 from styledg.site.labels.measure import Cases
-from styledg.site.labels.sample import Draw, Sampler
+from styledg.site.labels.sample import Sampler
 
 ROUND = 10  # images
 FIRST_RANDOM = 20  # labels; before those, the model cannot know what it is unsure of at this site

@@ -1,17 +1,15 @@
 """Drawing a random sample of a site, and knowing it again in a file of labels."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from styledg.runtime import files
 from styledg.site.evidence import Evidence
-from styledg.site.labels.answers import Sample
+from styledg.site.labels.answers import Draw, Sample
 
 SAMPLE_SIZE = 40
 FEWEST = 10  # labels, from which a figure is given
@@ -22,23 +20,6 @@ CHANCE = 1e-4  # and if labels as dense as the others would fill that start no m
 NEARLY_ALL = 0.9  # of a folder's present images
 
 Learnt = Callable[[Sequence[int]], set[int]]  # which of these rows the model or the site file has learnt from
-
-
-class Draw(NamedTuple):
-    """What a sample's column `draw` says of one row."""
-
-    place: int  # in the random order, from 1
-    drawn_from: int
-    seed: int
-    folder_id: str
-
-    def __str__(self) -> str:
-        return f"random {self.place} of {self.drawn_from} (seed {self.seed} folder {self.folder_id})"
-
-    @staticmethod
-    def parse(text: str) -> "Draw | None":
-        match = re.fullmatch(r"random (\d{1,9}) of (\d{1,9}) \(seed (\d{1,20}) folder (\w+)\)", text.lower())
-        return Draw(int(match[1]), int(match[2]), int(match[3]), match[4]) if match else None
 
 
 def _joined(samples: Sequence[Sample]) -> Sample:

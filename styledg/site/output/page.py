@@ -8,16 +8,17 @@ from styledg.data.listing.image_lists import NewImages
 from styledg.report import render
 from styledg.report.render import Cell, Picture, Table
 from styledg.runtime.runs import Record
-from styledg.site import fitted
 from styledg.site.evidence import Evidence
 from styledg.site.fitted import Site
 from styledg.site.monitor import explain
 from styledg.site.monitor.explain import Explanation
 from styledg.site.output import curves, wording
-from styledg.site.output.prediction_files import PAGE_TITLE, Row
+from styledg.site.output.prediction_files import PAGE_TITLE, Row, most_urgent_first
 from styledg.site.verdict import Verdict
 
-SHOWN = 24  # images in a gallery
+LEAST_CERTAIN = 24  # images in that gallery
+MOST_SHOWN = 300  # marked images, beyond which the page gives only their names
+JUDGED_SIZE = 448, 448  # of a marked image
 
 
 def key_figures(measured: Record | None) -> dict[str, Record]:
@@ -44,21 +45,26 @@ def class_table(verdict: Verdict) -> Table:
     return Table("classes", "Classes", ["class", *columns], rows, needs="More labels")
 
 
-def least_certain(rows: Sequence[Row]) -> list[int]:
-    unlabelled = [row for row, cells in enumerate(rows) if not cells.get("labelled")]
-    return sorted(unlabelled, key=lambda row: -rows[row]["uncertainty"])
+def least_certain(root: Path, evidence: Evidence, rows: Sequence[Row]) -> list[Picture]:
+    unmarked = [row for row, cells in enumerate(rows) if not cells.get("labelled") and not cells["review"]]
+    shown = sorted(unmarked, key=lambda row: -rows[row]["uncertainty"])[:LEAST_CERTAIN]
+    return [render.picture(root, evidence.names[row], _answer(rows[row]), evidence.reading) for row in shown]
 
 
-def galleries(root: Path, evidence: Evidence, rows: Sequence[Row]) -> dict[str, list[Picture]]:
-    def picture(row: int) -> Picture:
-        caption = f"{rows[row]['prediction']} {rows[row]['confidence']:.0%}"
-        return render.picture(root, evidence.names[row], caption, evidence.reading)
+def marked(root: Path, evidence: Evidence, rows: Sequence[Row]) -> list[Picture]:
+    """Every image that needs review."""
+    pictures = []
+    for place, row in enumerate(most_urgent_first(rows)):
+        caption = f"{_answer(rows[row])}: {rows[row]['reason']}"
+        if place < MOST_SHOWN:
+            pictures.append(render.picture(root, evidence.names[row], caption, evidence.reading, JUDGED_SIZE))
+        else:
+            pictures.append(Picture(evidence.names[row], caption, None))
+    return pictures + [Picture(name, f"no answer: {reason}", None) for name, reason in evidence.unreadable.items()]
 
-    by_likeness = evidence.arrays["likeness"].argsort(stable=True).tolist()
-    chosen = {"Least certain": least_certain(rows)}
-    for reason in (fitted.EMPTY, fitted.CLIPPED, fitted.TOO_DIM, fitted.UNFAMILIAR, fitted.DISPUTED):
-        chosen[f"Marked: {reason}"] = [row for row in by_likeness if reason in rows[row]["reason"]]
-    return {title: [picture(row) for row in shown[:SHOWN]] for title, shown in chosen.items()}
+
+def _answer(cells: Row) -> str:
+    return f"{cells['prediction']} {cells['confidence']:.0%}"
 
 
 def write(
@@ -93,5 +99,7 @@ def write(
         explained=[
             explain.pictures(explanation, replace(evidence.reading, found=None)) for explanation in explanations
         ],
-        galleries=galleries(listed.root, evidence, rows),
+        marked=marked(listed.root, evidence, rows),
+        least_certain=least_certain(listed.root, evidence, rows),
+        passed_over=listed.passed_over,
     )

@@ -1,7 +1,9 @@
 """The files that hold a site's predictions: the table, the table by group, the record and the page."""
 
+import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
@@ -15,6 +17,7 @@ from styledg.runtime.runs import Record
 from styledg.site.evidence import Evidence
 from styledg.site.fitted import DISAGREEING, Answers, Site
 from styledg.site.labels.answers import CANNOT_TELL, LACKING, OTHER, Labels
+from styledg.site.verdict import Status
 
 PAGE_TITLE = "Predictions for "
 
@@ -27,6 +30,7 @@ def rows_of(answers: Answers, evidence: Evidence, labels: Labels, bounded: bool)
     Where the errors are `bounded`, a drawn image that was left empty counts as too hard to label.
     """
     classes = evidence.classes
+    labels = labels.with_decisions()
     labelled = labels.numbers(classes)
     left_empty = set(labels.sample.rows) if bounded else set()
     units = evidence.units.tolist()
@@ -61,6 +65,12 @@ def rows_of(answers: Answers, evidence: Evidence, labels: Labels, bounded: bool)
             cells | {"pixels": evidence.pixel_ids[row], "reason": "; ".join(reasons), "review": int(bool(reasons))}
         )
     return rows
+
+
+def most_urgent_first(rows: Sequence[Row]) -> list[int]:
+    """The marked rows: those with the most reasons first, and of those the least certain."""
+    marked = [row for row, cells in enumerate(rows) if cells["review"]]
+    return sorted(marked, key=lambda row: (-rows[row]["reason"].count(";"), -rows[row]["uncertainty"]))
 
 
 def group_rows(site: Site, evidence: Evidence, answers: Answers, labels: Labels, image_rows: list[Row]) -> list[Row]:
@@ -143,30 +153,54 @@ class PredictionFiles:
                 "Pass another --csv, or --overwrite, which keeps that file under a new name."
             )
 
-    def set_edits_aside(self) -> None:
+    @contextmanager
+    def together(self, folder_id: str) -> Iterator["PredictionFiles"]:
+        """Gives other names to write to. Those files take these names at the end, so no two calls' files ever mix."""
+        self.csv.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=self.csv.parent, prefix=".predictions-") as scratch:
+            staged = PredictionFiles(Path(scratch) / self.csv.name)
+            yield staged
+            self._keep_what_counts(folder_id)
+            # The record vouches for the others, so it is the last to go and the first to come.
+            for path in (self.page, self.groups, self.csv, self.record):
+                path.unlink(missing_ok=True)
+            for path in (staged.record, staged.csv, staged.groups, staged.page):
+                if path.exists():
+                    path.replace(self.csv.with_name(path.name))
+
+    def _keep_what_counts(self, folder_id: str) -> None:
+        """What a person has edited, and all the files of other images that were measured or raised the alarm."""
         for path in self.not_ours():
             names = (path.with_name(f"{path.stem}.kept{number}{path.suffix}") for number in count(1))
             kept = next(name for name in names if not name.exists())
             path.rename(kept)
             print(f"{path} was not as predict.py left it, and is kept as {kept}")
+        earlier = self._earlier_record()
+        if earlier.get("folder_id") != folder_id and ("measured" in earlier or earlier.get("status") == Status.CHANGED):
+            sets = (PredictionFiles(self.csv.with_stem(f"{self.csv.stem}.earlier{number}")) for number in count(1))
+            free = next(one for one in sets if not any(path.exists() for path in one.paths))
+            for path, kept in zip(self.paths, free.paths):
+                if path.exists():
+                    path.rename(kept)
+            print(f"{self.csv} held the verdict on other images. It is kept as {free.csv}, with its record and page.")
 
     def write_tables(
-        self, site: Site, evidence: Evidence, answers: Answers, labels: Labels
+        self, site: Site, evidence: Evidence, answers: Answers, labels: Labels, passed_over: Mapping[str, str]
     ) -> tuple[list[Row], Record]:
         """Returns the rows in the order of the evidence, and the files' digests."""
-        self.set_edits_aside()
         bounded = site.certificate is not None
         rows = rows_of(answers, evidence, labels, bounded)
         blank = dict.fromkeys(rows[0], "")
         by_name = dict(zip(evidence.names, rows))
         by_name |= {name: _with_error(blank, reason) for name, reason in evidence.unreadable.items()}
+        by_name |= {
+            name: blank | {"error": why, "reason": "passed over", "review": 0} for name, why in passed_over.items()
+        }
         files.write_csv(self.csv, [["path", *blank], *([name, *by_name[name].values()] for name in sorted(by_name))])
         digests = {"csv_digest": files.file_digest(self.csv)}
         if evidence.groups:
             self._write_groups(group_rows(site, evidence, answers, labels, rows), evidence)
             digests["groups_digest"] = files.file_digest(self.groups)
-        else:
-            self.groups.unlink(missing_ok=True)  # an earlier call's, which nobody has edited
         return rows, digests
 
     def _write_groups(self, rows: list[Row], evidence: Evidence) -> None:
@@ -179,4 +213,4 @@ class PredictionFiles:
         columns = [name for name in rows[0] if name != "pixels"]
         lines = ([group, sizes[group], *(by_group[group][name] for name in columns)] for group in sorted(sizes))
         files.write_csv(self.groups, [["group", "images", *columns], *lines])
-        print(f"Wrote one answer for each of {len(sizes)} groups to {self.groups}")
+        print(f"Wrote one answer for each of {len(sizes)} groups to {self.groups.name}")

@@ -39,33 +39,32 @@ def publish(
 ) -> str:
     """Write the tables, the record and the page, and return the verdict's text."""
     evidence = outcome.evidence
-    rows, digests = outputs.write_tables(outcome.site, evidence, outcome.answers, outcome.labels)
     said = f"{wording.text(outcome.verdict)}\n{next_command}"
     reading = evidence.reading
     inputs = {"checkpoint": files.file_digest(model.run / "model.pth"), "intensity": reading.intensity or reading.found}
     inputs["site"] = files.file_digest(outcome.site_file) if outcome.site_file else None
-    marked = sum(row["review"] for row in rows) + len(evidence.unreadable)
     record = {
         **files.header(),
         "verdict": said,
         **outcome.verdict.record(),
-        "review": marked,
         "unfamiliar": int(outcome.answers.unfamiliar.sum()) if model.profile else None,
         "mode": model.mode.name,
         **outcome.site.notes,
-        **digests,
         "images": listed.title,
         "site_file": outcome.site_file and outcome.site_file.name,
         "folder_id": evidence.folder_id,
         "time": datetime.now(timezone.utc).isoformat(timespec="seconds"),
         "settings": model.mode.settings | inputs | {"seed": seed},
         "skipped": dict(evidence.unreadable),
-        "passed_over": listed.passed_over,
+        "passed_over": list(listed.passed_over),
         "precision": model.engine.precision,
         **devices.provenance(model.engine.device),
     }
-    files.write_json(outputs.record, record)
-    page.write(outputs.page, listed, outcome.site, evidence, outcome.verdict, rows, explanations)
+    with outputs.together(evidence.folder_id) as staged:
+        rows, digests = staged.write_tables(outcome.site, evidence, outcome.answers, outcome.labels, listed.passed_over)
+        marked = sum(row["review"] for row in rows) + len(evidence.unreadable)
+        files.write_json(staged.record, record | digests | {"review": marked})
+        page.write(staged.page, listed, outcome.site, evidence, outcome.verdict, rows, explanations)
     if evidence.unreadable:
         reasons = [f"{name} ({reason})" for name, reason in evidence.unreadable.items()]
         warn(f"skipped {len(reasons)} images: {some(reasons)}")

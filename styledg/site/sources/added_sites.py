@@ -64,7 +64,7 @@ def _rows_in(table: Path) -> list[list[str]]:
 def _labelled_rows(added: AddedSite, classes: list[str]) -> list[list[str]]:
     listed = new_images(added.images, ())
     evidence = _identified(listed, classes)
-    labels = label_files.read(added.label_files, listed.root, Sampler(evidence))
+    labels = label_files.read(added.label_files, listed.root, Sampler(evidence)).with_decisions()
     rows = []
     for row, answer in labels.answers.items():
         if answer in classes:

@@ -1,56 +1,47 @@
-// The labelling page. Names only ever enter it through textContent, so they stay text.
+// The labelling page: which pictures are on the screen, and what an answer does to them.
 
+import { showClasses } from "./classes.js";
+import { byId, call, element, onClick } from "./common.js";
+import { showFigures } from "./figures.js";
 import { zoomable } from "./zoom.js";
 
-const CLASS_KEYS = "1234567890abcdeghijklmnpqrstvwy"; // f, o, u, x and z have other uses
-const FIGURES_EVERY = 10; // answers; figures that moved with each one would give the predictions away
+const RETRY = 1500; // milliseconds, while the file is faulty or held open
 
-const byId = (id) => document.getElementById(id);
-const history = JSON.parse(sessionStorage.getItem(location.pathname) ?? "[]"); // this tab's answered units
+const history = JSON.parse(sessionStorage.getItem(location.pathname) ?? "[]"); // this tab's answers, for undo
 const loading = new Map(); // by a picture's number
 let task;
-let shown; // the unit on the screen
+let classByKey;
+let state;
+let answers = new Map(); // by a picture's number
+let shown = []; // the pictures that an answer is for
 let busy = false;
+let retry;
+let doubted; // the name of another class, which the server has asked about
 
-function element(tag, ...children) {
-  const made = document.createElement(tag);
-  made.append(...children);
-  return made;
+function report(message) {
+  byId("problem").textContent = message ?? "";
+  byId("problem").hidden = !message;
 }
 
-async function call(address, posted) {
-  const options = posted && { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(posted) };
-  const response = await fetch(address, options).catch(() => null);
-  if (!response || response.status === 403) {
-    throw new Error("label.py has stopped. Your earlier answers are saved: start it again, and open the address that it prints.");
-  }
-  const content = await response.json().catch(() => ({}));
-  if (!response.ok) {
-    throw Object.assign(new Error(content.error ?? `label.py failed (${response.status}).`), { status: response.status });
-  }
-  return content;
-}
-
-function report(error) {
-  byId("problem").textContent = error?.message ?? "";
-  byId("problem").hidden = !error;
-}
-
-// One action at a time, so that a key always answers the picture that is on the screen.
+// One action at a time, so that a key always answers the pictures that are on the screen.
 async function alone(action) {
   if (busy) return;
   busy = true;
+  clearTimeout(retry);
   document.body.setAttribute("aria-busy", "true");
+  let mending;
   try {
     await action();
-    report(null);
+    report(state.notice);
+    mending = state.notice;
   } catch (error) {
-    report(error);
-    if (error.status === 409) await call("state").then(show).catch(report);
-  } finally {
-    busy = false;
-    document.body.setAttribute("aria-busy", "false");
+    if (error.status === 409) await next().catch(() => {});
+    report(error.message);
+    mending = error.status === 503;
   }
+  if (mending) retry = setTimeout(() => alone(() => next(shown.length ? shown : undefined)), RETRY);
+  busy = false;
+  document.body.setAttribute("aria-busy", "false");
 }
 
 function load(number) {
@@ -64,124 +55,171 @@ function load(number) {
   return loading.get(number);
 }
 
-async function show(state) {
-  const [current, next] = state.upcoming;
-  const numbers = current?.pictures ?? [];
-  const images = await Promise.all(numbers.map(load));
+function about(numbers, group) {
+  const [first] = numbers;
+  const parts = [];
+  if (numbers.length > 1) parts.push(`Your answer is for all ${numbers.length} images. Open one to answer it alone.`);
+  if (numbers.length === 1 && group.length > 1 && group.includes(first)) {
+    parts.push(`Image ${group.indexOf(first) + 1} of ${group.length}. Your answer is for this one. The arrow keys go on.`);
+  }
+  if (task.reasons[first]) parts.push(`Marked: ${task.reasons[first]}.`);
+  if (answers.has(first)) parts.push(`Your answer was ${answers.get(first)}. Another one replaces it.`);
+  return parts.join(" ");
+}
+
+async function show(numbers) {
+  const frames = (await Promise.all(numbers.map(load))).map((image) => zoomable(image, numbers.length === 1));
   numbers.forEach((number) => loading.delete(number));
-  const contents = current ? images.map(zoomable) : [element("p", "Every image has its answer. Press f to finish.")];
+  if (numbers.length > 1) {
+    frames.forEach((frame, index) => frame.append(onClick(element("button", "Open"), () => open(numbers[index]))));
+  }
+  const [group = []] = state.upcoming;
+  const contents = frames.length ? frames : [element("p", "Every image has its answer. Now finish.")];
   byId("pictures").style.setProperty("--columns", Math.min(4, Math.ceil(Math.sqrt(contents.length))));
   byId("pictures").replaceChildren(...contents);
-  byId("count").textContent = `${state.answered} of ${task.total} ${task.unit} labelled`;
+  byId("about").textContent = about(numbers, group);
+  byId("back").hidden = String(numbers) === String(group);
+  shown = numbers;
+}
+
+// With what the file holds now. Without `numbers`, it shows the pictures whose turn it is.
+async function next(numbers) {
+  state = await call("state");
+  answers = new Map(state.answers);
+  byId("count").textContent = `${state.done} of ${state.total} ${task.counted}`;
   byId("undo").disabled = !history.length;
+  await show(numbers ?? state.upcoming[0] ?? []);
+  state.upcoming[1]?.forEach(load);
+  showFigures();
+}
+
+async function post(pictures, given, sure) {
+  const saved = await call("answer", { pictures, answer: given, sure });
+  byId("search").clear?.();
+  return saved.answer;
+}
+
+async function give(given, sure = false) {
+  const pictures = shown.map((number) => [number, answers.get(number) ?? null]);
+  const saved = await post(pictures, given, sure);
+  shown = [];
+  byId("other-dialog").close();
+  history.push({ pictures, saved });
   sessionStorage.setItem(location.pathname, JSON.stringify(history));
-  shown = current?.unit;
-  next?.pictures.forEach(load);
-  if (state.answered % FIGURES_EVERY === 0 || !current) showFigures();
+  byId("saved").textContent = `Saved: ${saved}`;
+  await next();
 }
 
-async function showFigures() {
-  const found = await call("figures").catch(report);
-  if (!found) return;
-  const row = (tag, cells) => element("tr", ...cells.map((cell) => element(tag, cell)));
-  const heading = found.classes.length ? [row("th", ["Class", "Random", "Found"])] : [];
-  byId("figures").replaceChildren(...found.figures.map((cells) => row("td", cells)));
-  byId("by-class").replaceChildren(...heading, ...found.classes.map((cells) => row("td", cells)));
-  for (const part of ["headline", "advice", "basis"]) byId(part).textContent = found[part] ?? "";
-}
-
-function answer(choice, words) {
-  if (shown === undefined) return;
-  alone(async () => {
-    const state = await call("answer", { unit: shown, ...choice });
-    history.push(shown);
-    byId("saved").textContent = `Saved: ${words}`;
-    await show(state);
-  });
+function answer(given) {
+  if (shown.length) alone(() => give(given));
 }
 
 function undo() {
   if (!history.length) return;
   alone(async () => {
-    const state = await call("undo", { unit: history.at(-1) });
+    const { pictures, saved } = history.at(-1);
+    try {
+      for (const was of new Set(pictures.map(([, earlier]) => earlier))) {
+        await post(pictures.filter(([, earlier]) => earlier === was).map(([number]) => [number, saved]), was, true);
+      }
+    } catch (error) {
+      if (error.status === 409) history.pop(); // That answer is no longer this tab's to take back.
+      throw error;
+    }
     history.pop();
+    sessionStorage.setItem(location.pathname, JSON.stringify(history));
     byId("saved").textContent = "Your last answer is taken back";
-    await show(state);
+    await next(pictures.map(([number]) => number));
   });
 }
 
-function ask(id) {
-  if (busy) return;
+const open = (number) => alone(() => show([number]));
+const back = () => alone(next);
+
+function step(by) {
+  const [group = []] = state.upcoming;
+  if (group.length > 1) open(group.at((shown.length > 1 ? 0 : group.indexOf(shown[0]) + by) % group.length));
+}
+
+function listAnswers() {
+  alone(async () => {
+    await next();
+    const buttons = [...answers].reverse().map(([number, given]) => {
+      const image = Object.assign(new Image(), { loading: "lazy", alt: "", src: `picture/${number}` });
+      return onClick(element("button", image, given), () => {
+        byId("answers-dialog").close();
+        open(number);
+      });
+    });
+    byId("answer-list").replaceChildren(...buttons);
+    byId("answers-dialog").showModal();
+  });
+}
+
+function anotherClass() {
+  if (busy || !shown.length) return;
+  doubted = undefined;
   byId("other-name").value = "";
-  byId(id).showModal();
+  byId("near-miss").textContent = "";
+  byId("other-dialog").showModal();
+}
+
+function saveAnotherClass() {
+  const name = byId("other-name").value;
+  alone(() => give(`other: ${name}`, name === doubted).catch((error) => {
+    if (error.status !== 422) {
+      byId("other-dialog").close();
+      throw error;
+    }
+    doubted = name;
+    byId("near-miss").textContent = error.message;
+  }));
 }
 
 function finish() {
   alone(async () => {
     const { said } = await call("finish", {});
+    showFigures();
     byId("written").replaceChildren(...said.map((line) => element("p", line)));
     byId("done-dialog").showModal();
   });
 }
 
-function classRow({ name, examples }, number) {
-  const key = CLASS_KEYS[number];
-  const button = element("button", ...(key ? [element("kbd", key), " "] : []), name);
-  button.addEventListener("click", () => answer({ class: number }, name));
-  const strip = element("div");
-  strip.className = "examples";
-  for (let index = 0; index < examples; index += 1) {
-    const image = new Image();
-    image.loading = "lazy";
-    image.alt = `A training image of ${name}`;
-    image.src = `example/${number}/${index}`;
-    image.addEventListener("click", () => {
-      byId("example").src = image.src;
-      byId("example-dialog").showModal();
-    });
-    strip.append(image);
-  }
-  const row = element("div", button, strip);
-  row.className = "class";
-  return row;
-}
-
 const zoom = () => document.querySelectorAll(".frame").forEach((frame) => frame.zoomOneStep());
-const cannotTell = () => answer({ cannot_tell: true }, "cannot tell");
-const anotherClass = () => ask("other-dialog");
-const askToFinish = () => ask("finish-dialog");
-const ACTIONS = { x: cannotTell, "?": cannotTell, o: anotherClass, u: undo, backspace: undo, z: zoom, f: askToFinish };
+const cannotTell = () => answer("cannot tell");
+const askToFinish = () => byId("finish-dialog").showModal();
+const LETTERS = { x: cannotTell, o: anotherClass, u: undo, backspace: undo, a: listAnswers, z: zoom, f: askToFinish };
+const ALWAYS = { "?": cannotTell, escape: back, arrowleft: () => step(-1), arrowright: () => step(1) };
 
 document.addEventListener("keydown", (event) => {
+  if (event.repeat && [" ", "Enter"].includes(event.key)) event.preventDefault(); // They press the button in focus.
   // A held key would label images that nobody has looked at.
   if (event.repeat || event.ctrlKey || event.metaKey || event.altKey || document.querySelector("dialog[open]")) return;
   const key = event.key.toLowerCase();
-  const number = key.length === 1 ? CLASS_KEYS.indexOf(key) : -1;
-  if (Object.hasOwn(ACTIONS, key)) {
+  const actions = classByKey ? { ...LETTERS, ...ALWAYS } : ALWAYS;
+  if (Object.hasOwn(actions, key) && !byId("search").value) {
     event.preventDefault();
-    ACTIONS[key]();
-  } else if (number >= 0 && number < task?.classes.length) {
-    answer({ class: number }, task.classes[number].name);
+    actions[key]();
+  } else if (classByKey?.has(key)) {
+    answer(classByKey.get(key));
+  } else if (!classByKey && key.length === 1) {
+    byId("search").focus();
   }
 });
-byId("cannot-tell").addEventListener("click", cannotTell);
-byId("other").addEventListener("click", anotherClass);
-byId("undo").addEventListener("click", undo);
-byId("zoom").addEventListener("click", zoom);
-byId("finish").addEventListener("click", askToFinish);
+const BUTTONS = { "cannot-tell": cannotTell, other: anotherClass, undo, answers: listAnswers, zoom, finish: askToFinish, back };
+for (const [id, action] of Object.entries(BUTTONS)) onClick(byId(id), action);
 byId("other-dialog").addEventListener("submit", (event) => {
-  const name = byId("other-name").value;
-  if (event.submitter.value === "save") answer({ other: name }, name || "another class");
+  if (event.submitter.value !== "save") return;
+  event.preventDefault();
+  saveAnotherClass();
 });
 byId("finish-dialog").addEventListener("submit", (event) => {
   if (event.submitter.value === "finish") finish();
 });
+window.addEventListener("focus", showFigures); // The file may have been edited meanwhile.
 
 alone(async () => {
   task = await call("task");
-  byId("classes").replaceChildren(...task.classes.map(classRow));
-  byId("class-names").replaceChildren(...task.classes.map(({ name }) => new Option(name)));
-  const state = await call("state");
-  await show(state);
-  if (state.answered % FIGURES_EVERY) showFigures();
+  classByKey = showClasses(task.classes, answer);
+  await next();
 });

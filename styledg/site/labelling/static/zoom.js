@@ -2,7 +2,8 @@
 
 const MOST = 16;
 
-export function zoomable(image) {
+// Among many pictures the wheel has to scroll, so it zooms only one that stands `alone`.
+export function zoomable(image, alone) {
   const frame = document.createElement("div");
   frame.className = "frame";
   frame.append(image);
@@ -26,6 +27,7 @@ export function zoomable(image) {
   }
 
   frame.addEventListener("wheel", (event) => {
+    if (!alone) return;
     event.preventDefault();
     const box = frame.getBoundingClientRect();
     zoomTo(scale * (event.deltaY < 0 ? 1.25 : 0.8), event.clientX - box.left, event.clientY - box.top);
