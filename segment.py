@@ -306,11 +306,11 @@ def draw_predictions(frame: "pd.DataFrame", folder: Path, target: Frames) -> Non
     # The keys of examples.npz are the indices of its images, and every method has the same ones.
     indices = next(iter(examples.values())).keys()
     pairs = [target.pairs[int(index)] for index in indices]
-    truth = [read_label(pair.label, target.classes) for pair in pairs]
+    truth = [read_label(pair, target.classes) for pair in pairs]
     images = []
     for pair, label in zip(pairs, truth):
         height, width = label.shape
-        images.append(read_image(pair.image, (width, height)))
+        images.append(read_image(pair, (width, height)))
     maps = {"truth": truth}
     for method, predictions in examples.items():
         maps[method] = list(predictions.values())

@@ -68,7 +68,7 @@ class Recipe(CheckedRecipe):
     resize: Literal["stretch", "pad", "crop"] = "stretch"  # pad and crop keep the aspect ratio
     crop_share: CropShare = None  # timm's crop_pct: resize beyond the size, and keep this share of the centre
     interpolation: Literal["bilinear", "bicubic", "lanczos", "nearest"] = "bilinear"
-    trim: Trim = "auto"  # auto: cut off a margin that gives the class away; none, or LEFT,TOP,RIGHT,BOTTOM as shares
+    trim: Trim = "ask"  # if a margin gives the class away. auto cuts it off; also none, or shares LEFT,TOP,RIGHT,BOTTOM
     flip: Share = 0.0  # probability of a horizontal flip
     crop: Share = 0.0  # probability of a random crop out of 1.125 times the size
     # loop
@@ -393,7 +393,7 @@ def main(args: Namespace) -> None:
         if adopts:
             adopted.main(args, PRESETS["adopted"], SEED)
             return
-        added_sites.join(args)
+        added_sites.join(args, PRESETS)
 
     # A bad recipe is refused before any image is read. Jobs that run elsewhere may be offline, and need their weights.
     experiment = selection.open_experiment(args)

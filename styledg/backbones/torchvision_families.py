@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from styledg.backbones.family import Family, Uncut
+from styledg.backbones.weights.hub import split_prefix
 from styledg.backbones.weights.weight_files import OWN_WEIGHTS, fetch_weights, load_strictly
 from styledg.data.decoding.preprocessing import Size, sides
 from styledg.hooks import STEM
@@ -17,6 +18,7 @@ STAGE_BY_MAP_SIZE = {16: 0, 8: 1, 4: 2, 2: 3}
 
 WITH_AUXILIARY_HEADS = "googlenet", "inception_v3"
 AUXILIARY_HEADS = "aux1.", "aux2.", "AuxLogits."  # They serve only in training.
+TRANSFORMED = "transform_input=true"  # These two networks then scale their input anew. Their weights do not record it.
 
 
 def torchvision_names() -> list[str]:
@@ -33,6 +35,18 @@ def build(net: Any, name: str, size: Size | None) -> Family:
     return family(net, name, size)
 
 
+def _settle_transform(net: Any, weights: str) -> None:
+    if {TRANSFORMED, "transform_input=false"} & set(net.arguments):
+        return
+    if "/" in weights or split_prefix(weights)[0].is_file():
+        raise UserError(
+            f"{weights} does not say whether its network had transform_input. If that began from torchvision's "
+            f"weights, pass --set backbone_args={TRANSFORMED}; if not, --set backbone_args=transform_input=false"
+        )
+    net.arguments.append(TRANSFORMED)
+    net.body.transform_input = True
+
+
 class Torchvision(Family):
     """The last linear layer is the network's head, and what that takes is the embedding."""
 
@@ -42,7 +56,7 @@ class Torchvision(Family):
         architecture = name.partition(":")[2]
         keywords: dict[str, Any] = {}
         if architecture in WITH_AUXILIARY_HEADS:
-            keywords = {"aux_logits": False, "init_weights": False}
+            keywords = {"aux_logits": False, "init_weights": False, "transform_input": TRANSFORMED in net.arguments}
         elif architecture.startswith("vit_") and size:
             keywords = {"image_size": sides(size)[0]}
         elif architecture.startswith("maxvit_") and size:
@@ -67,6 +81,8 @@ class Torchvision(Family):
             return {}
         architecture = self.name.partition(":")[2]
         state = fetch_weights(architecture, "DEFAULT" if weights == OWN_WEIGHTS else weights, net.body.state_dict())
+        if architecture in WITH_AUXILIARY_HEADS:
+            _settle_transform(net, weights)
         state = {key: value for key, value in state.items() if not key.startswith(AUXILIARY_HEADS)}
         return load_strictly(net.body, state, (f"{self.head}.",), self.name, weights)
 

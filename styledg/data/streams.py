@@ -72,8 +72,15 @@ class Stream:
     """Unlabelled images, shuffled, decoded batch by batch."""
 
     def __init__(
-        self, images: Sequence[Given], names: Sequence[str], size: Size, reading: Preprocessing, seed: int
+        self,
+        images: Sequence[Given],
+        names: Sequence[str],
+        size: Size,
+        reading: Preprocessing,
+        seed: int,
+        served: bool = False,
     ) -> None:
+        """Images that are `served` get their answers one by one, so they have no say in the range of deep pixels."""
         if len(images) == 0:
             raise UserError("there are no images. Pass a list of paths, PIL images, arrays or tensors.")
         self.images = [Path(image) if isinstance(image, str | os.PathLike) else image for image in images]
@@ -81,7 +88,8 @@ class Stream:
         if not self.names:
             self.names = [_default_name(image, index) for index, image in enumerate(self.images)]
         self.size = size
-        self.reading = reading.for_images(self.images, "this site")
+        self.served = served
+        self.reading = reading if served and not reading.found else reading.for_images(self.images, "this site")
         contents = [_content_key(image, name) for image, name in zip(self.images, self.names)]
         self.order = stream_order(contents, seed)
         self.problems: dict[int, str] = {}  # by index, why an image cannot be read
@@ -95,6 +103,10 @@ class Stream:
     def _read(self, source: Given) -> tuple[np.ndarray, Facts]:
         reading = self.reading
         loaded = images.load(source)
+        if self.served and isinstance(loaded, Deep) and not (loaded.scale or reading.intensity or reading.found):
+            raise images.UnreadableImage(
+                "of more than 8 bits, and the site was fitted on none such; pass --intensity, or fit it again"
+            )
         # --intensity overrules a DICOM's window, which `load` has applied.
         picture = reading.picture(source) if reading.intensity else images.shown(loaded, None, reading.found_range)
         facts = Facts(

@@ -156,7 +156,7 @@ def add_recipe(parser: ArgumentParser, script: str) -> None:
 
 def recipe_changes(args: Namespace) -> Settings:
     """The settings that the user gave. A flag of its own, such as --lr, wins over --set."""
-    changes = settings.assignments(args.set)
+    changes = getattr(args, "kept_recipe", {}) | settings.assignments(args.set)  # --add-site keeps a run's
     for name in RECIPE_FLAGS:
         value = getattr(args, name, None)
         if value is not None:

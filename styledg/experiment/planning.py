@@ -6,7 +6,6 @@ from argparse import Namespace
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from itertools import product
 from typing import TYPE_CHECKING
 
 from styledg import datasets
@@ -76,14 +75,31 @@ def warn_if_tuned_on_other(at_tuning: Settings, recipe: Recipe, data: SourceData
 
 
 def read_sources(cache: ImageCache, test_domain: str, recipe: Recipe, only: Sequence[str]) -> tuple[Recipe, SourceData]:
-    """A fold's sources, and the recipe with trim=auto settled on them."""
+    """A fold's sources, and the recipe with its trim settled on them."""
     data = cache.sources(test_domain, recipe.size, recipe.split, recipe.reading, only)
-    if recipe.trim != "auto":
+    if recipe.trim not in ("ask", "auto"):
         return recipe, data
-    recipe = replace(recipe, trim=shortcuts.trim_against(shortcuts.find(data.train + data.val, data.grouping.group_of)))
-    if recipe.trim:
+    found = shortcuts.find(data.train + data.val, data.grouping.group_of)
+    trim = shortcuts.trim_against(found)
+    if trim and recipe.trim == "ask":
+        mark = next(shortcut for shortcut in found if any(shortcut.trim))
+        raise UserError(
+            f"at {mark.site}, something near the rim alone tells {mark.label} from the other classes in "
+            f"{mark.accuracy:.0%} of cases. Pixels cannot say whether it is the finding, or burnt-in text.\n"
+            "If it is the finding, pass --set trim=none. If it is a mark, pass --set trim=auto, which cuts "
+            f"these shares off the left, top, right and bottom of every image: {trim}"
+        )
+    recipe = replace(recipe, trim=trim)
+    if trim:
         data = cache.sources(test_domain, recipe.size, recipe.split, recipe.reading, only)
     return recipe, data
+
+
+def with_stored_trim(recipe: Recipe, wanted: Sequence[Run]) -> Recipe:
+    """Where nothing is left to train, the question has had its answer."""
+    if recipe.trim != "ask" or not all((run.folder / "train.json").exists() for run in wanted):
+        return recipe
+    return replace(recipe, trim=wanted[0].record()["settings"]["trim"])
 
 
 def watched_target(cache: ImageCache, test_domain: str, recipe: Recipe, data: SourceData) -> Fold:
@@ -108,6 +124,7 @@ def data_notes(cache: ImageCache, data: SourceData, args: Namespace) -> Record:
         "leaks": data.notes,
         "intensity_by_domain": {name: cache.ranges[name] for name in data.domains if name in cache.ranges},
         "skipped": data.skipped,
+        "passed_over": cache.dataset.passed_over,
         **data.listed(),
     }
 
@@ -132,6 +149,11 @@ def plan(
         config, tuning, at_tuning = flags.read_config(args.config, experiment, runs.fold_name(test_domain, sources))
         recipe = recipe_with(config | changes)
         changed_names = [name for name, value in asdict(recipe).items() if value != preset[name]]
+        wanted = [
+            Run(experiment, name, test_domain, seed, sources) for name in methods for seed in dict.fromkeys(seeds)
+        ]
+        if not args.overwrite:
+            recipe = with_stored_trim(recipe, wanted)
         recipe, data = read_sources(cache, test_domain, recipe, sources)
         checks.review_fold(test_domain, recipe, methods, data, dataset)
         watched = watched_target(cache, test_domain, recipe, data) if args.watch_target else None
@@ -144,12 +166,10 @@ def plan(
             "tuned": [name for name in config if name not in changes] if tuning else [],
             **data_notes(cache, data, args),
         }
-        for name, seed in product(methods, dict.fromkeys(seeds)):
-            method = assembly.method_for(recipe, name, method_changes)
-            settings = assembly.job_settings(recipe, name, method, seed, data)
-            planned.append(
-                Planned(Run(experiment, name, test_domain, seed, sources), recipe, settings, data, watched, notes)
-            )
+        for one in wanted:
+            method = assembly.method_for(recipe, one.method, method_changes)
+            settings = assembly.job_settings(recipe, one.method, method, one.seed, data)
+            planned.append(Planned(one, recipe, settings, data, watched, notes))
     return planned
 
 

@@ -53,10 +53,7 @@ def _margin_finding(shortcut: Record, trim: str | None) -> Finding:
         advice = "Unless the class really lies there, pass --set trim=auto."
         return Finding(f"{seen}, and the model may rely on it. {advice}", "a mark in the margin gives the class away")
     cut = ", ".join(f"{share:.0%} at the {side}" for side, share in zip(SIDES, shares) if share)
-    return Finding(
-        f"{seen}. That is a shortcut, so every image is trimmed ({cut}), also when the model predicts. "
-        "If the class really lies in the margin, pass --set trim=none."
-    )
+    return Finding(f"{seen}. Every image is trimmed ({cut}), also when the model predicts.")
 
 
 def _site_findings(checks: Record) -> Iterator[Finding]:

@@ -94,9 +94,9 @@ class Model:
         if method and method.adapts:
             raise UserError(f"{self.mode.name} changes with every image, so a site cannot keep it. Use the mode auto.")
 
-    def stream(self, images: Sequence[Given], names: Sequence[str] = (), seed: int = 0) -> Stream:
+    def stream(self, images: Sequence[Given], names: Sequence[str] = (), seed: int = 0, served: bool = False) -> Stream:
         """A few images cannot show their site's range of deep pixels, so they get the sources' if that holds them."""
-        stream = Stream(images, names, self.engine.image_size, self.reading, seed)
+        stream = Stream(images, names, self.engine.image_size, self.reading, seed, served)
         shown = stream.reading.found
         if self.reading.found or self.reading.intensity:
             return stream
@@ -134,8 +134,8 @@ def embed(
     """
     engine = model.engine
     method = method or model.methods()[1]
+    stream = model.stream(images, names, seed, served=start is not None)
     start = start or model.start
-    stream = model.stream(images, names, seed)
     runs_the_network_anyway = method and method.needs_maps and not model.mode.style
     cache = open_cache(model, start) if cached and not runs_the_network_anyway else None
     looking = Look(start, partial(_beside_the_network, method))

@@ -13,6 +13,7 @@ from styledg.adapt import modes
 from styledg.data.decoding.images import Given
 from styledg.data.listing import table_files
 from styledg.data.listing.image_lists import new_images
+from styledg.data.listing.table_rows import NO_GROUP
 from styledg.runtime.errors import UserError, warn
 from styledg.runtime.runs import Record
 from styledg.site import site_files
@@ -222,7 +223,7 @@ def _by_name(groups: Groups, names: Sequence[str]) -> dict[str, str]:
     listed = list(groups)
     if len(listed) != len(names):
         raise UserError(f"groups needs an entry for each of the {len(names)} images: None, or an id.")
-    return {name: str(group) for name, group in zip(names, listed) if not _is_missing(group)}
+    return {name: str(group) for name, group in zip(names, listed) if str(group).strip().casefold() not in NO_GROUP}
 
 
 def _embedded(

@@ -12,7 +12,7 @@ from torch.optim import lr_scheduler
 
 from styledg import hooks, models
 from styledg.backbones.timm_families import Dinos, from_hub
-from styledg.backbones.weights import weight_files
+from styledg.backbones.weights import hub, weight_files
 from styledg.data.audit import shortcuts
 from styledg.data.folds import SourceData
 from styledg.runtime import devices, tracing
@@ -67,6 +67,8 @@ def make_model(recipe: Recipe, classes: int, device: torch.device) -> models.Cla
         backbone, hub_arguments = from_hub(repository)
         if weights == weight_files.OWN_WEIGHTS:
             weights = repository
+    elif hub.split_prefix(weights)[0].is_file() or hub.open_clip_config(weights):
+        backbone, hub_arguments = hub.as_configured(backbone, weights)
     model = models.Classifier(backbone, classes, recipe.dropout, recipe.size, [*hub_arguments, *recipe.backbone_args])
     model.initialise(weights)
     model.normalise_by(recipe.mean, recipe.std)

@@ -25,8 +25,8 @@ class CheckedRecipe:
 
     @property
     def reading(self: Any) -> Preprocessing:
-        """Until `auto` has been settled on a fold's images, nothing is trimmed."""
-        trim = None if self.trim == "auto" else self.trim
+        """Until `ask` or `auto` has been settled on a fold's images, nothing is trimmed."""
+        trim = None if self.trim in ("ask", "auto") else self.trim
         return Preprocessing(self.intensity, self.resize, None, trim, self.crop_share, self.interpolation)
 
     def changed(self: AnyRecipe, changes: Settings) -> AnyRecipe:

@@ -2,9 +2,12 @@
 
 import json
 import shutil
+from argparse import Namespace
+from fractions import Fraction
 from types import SimpleNamespace
 
 import huggingface_hub
+import numpy as np
 import pytest
 import timm
 import torch
@@ -16,6 +19,7 @@ from test_tta import hooked_pass, toward
 
 from styledg import Predictor, hooks, models, train
 from styledg.runtime.errors import UserError
+from styledg.site.sources import foreign_models
 from styledg.training import assembly
 
 ADOPTED = "baseline/snow/seed42"
@@ -150,3 +154,62 @@ def test_a_gated_repository_and_transformers_weights_get_the_fix(project, hub, t
     ):
         with pytest.raises(UserError, match="--backbone vit_base_patch14_dinov2.lvd142m"):
             assembly.make_model(train.PROBE.changed(changes), 2, torch.device("cpu"))
+
+
+def adopted_logits(path, name, size, *arguments):
+    x = torch.randn(2, 3, size, size, generator=torch.Generator().manual_seed(0))
+    return x, foreign_models.load(str(path), name, arguments, size, list(CLASSES))(x).detach()
+
+
+@pytest.mark.parametrize(("name", "size"), [("googlenet", 32), ("inception_v3", 75)])
+def test_whether_the_input_is_transformed_is_asked_and_kept(tmp_path, name, size):
+    own = torchvision.models.get_model(name, num_classes=3, transform_input=True, init_weights=False, aux_logits=False)
+    own.dropout.p = 0
+    for module in own.modules():  # so that the logits depend on the input
+        module.momentum = 1.0
+    own(torch.randn(8, 3, size, size))
+    torch.save(own.eval().state_dict(), tmp_path / "own.pth")
+    with pytest.raises(UserError, match="transform_input=true.*transform_input=false"):
+        adopted_logits(tmp_path / "own.pth", name, size)
+    x, logits = adopted_logits(tmp_path / "own.pth", name, size, "transform_input=true")
+    assert_allclose(logits, own(x).detach(), atol=1e-4)
+    assert not torch.allclose(adopted_logits(tmp_path / "own.pth", name, size, "transform_input=false")[1], logits)
+
+
+@pytest.mark.parametrize(("name", "arguments"), [("resnet18", {"act_layer": "gelu"}), ("test_vit", {"num_heads": 4})])
+def test_timms_config_gives_the_network(tmp_path, name, arguments):
+    size = {"img_size": 32} if "vit" in name else {}
+    own = timm.create_model(name, num_classes=3, **arguments, **size).eval()
+    torch.save(own.state_dict(), tmp_path / "own.pth")
+    (tmp_path / "config.json").write_text(json.dumps({"architecture": name, "model_args": arguments}))
+    x, logits = adopted_logits(tmp_path / "own.pth", name, 32)
+    assert_allclose(logits, own(x).detach(), atol=1e-5)
+    with pytest.raises(UserError, match=f"pass --backbone {name}"):
+        adopted_logits(tmp_path / "own.pth", "resnet34", 32)
+
+
+def test_open_clips_pooling_is_followed_or_refused(tmp_path):
+    own = timm.create_model("test_vit", num_classes=3, img_size=32, global_pool="avg", fc_norm=False).eval()
+    torch.save(own.state_dict(), tmp_path / "own.pth")
+    config = tmp_path / "open_clip_config.json"
+    config.write_text(json.dumps({"model_cfg": {"vision_cfg": {"pool_type": "avg"}}}))
+    x, logits = adopted_logits(tmp_path / "own.pth", "test_vit", 32)
+    assert_allclose(logits, own(x).detach(), atol=1e-5)
+    config.write_text(json.dumps({"model_cfg": {"vision_cfg": {"attentional_pool": True}}}))
+    with pytest.raises(UserError, match="pools its tokens"):
+        adopted_logits(tmp_path / "own.pth", "test_vit", 32)
+
+
+def test_a_trainers_file_is_read_without_a_guess(tmp_path, learnt, capsys):
+    path = tmp_path / "own.pth"
+    state = learnt.state_dict()
+    torch.save({"model": state, "args": Namespace(out=tmp_path), "losses": np.arange(3.0)}, path)
+    (tmp_path / "config.json").write_text(json.dumps({"mean": [123.675] * 3, "std": [58] * 3}))
+    assert foreign_models.load(str(path), "resnet18", [], 32, list(CLASSES)).family.mean == (0.485, 0.456, 0.406)
+    assert "is not read" in capsys.readouterr().err
+    torch.save({"model": state, "model_ema": state | {"conv1.weight": state["conv1.weight"] / 2}}, path)
+    with pytest.raises(UserError, match="several networks.*model_ema"):
+        adopted_logits(path, "resnet18", 32)
+    torch.save({"model": state, "share": Fraction(1, 2)}, path)
+    with pytest.raises(UserError, match=r"holds a fractions\.Fraction"):
+        adopted_logits(path, "resnet18", 32)

@@ -6,10 +6,11 @@ import threading
 import zlib
 from pathlib import Path
 
+import imagecodecs
 import numpy as np
 import pytest
 import tifffile
-from PIL import Image
+from PIL import Image, ImageCms
 from support import QUICK, RUN, Project, run
 from test_images import SHOWN
 
@@ -336,3 +337,72 @@ def test_a_measured_fourth_channel_is_not_taken_for_alpha(tmp_path, fourth, deep
     four = np.dstack([three, fourth]).astype(np.uint8)
     tifffile.imwrite(tmp_path / "a.tif", four.astype(np.uint16) * 257 if deep else four)
     assert np.array_equal(decode(tmp_path / "a.tif"), three) and np.array_equal(decode(four), three)
+
+
+RAMP = np.tile(np.linspace(0, 4000, 64).astype(np.uint16), (64, 1))
+WINDOW = {"WindowCenter": 2000, "WindowWidth": 4000}
+
+
+def table_of(first, entries, kind="US"):
+    table = pytest.importorskip("pydicom").Dataset()
+    table.add_new("LUTDescriptor", kind, [len(entries), first, 12])
+    table.add_new("LUTData", "OW", entries.astype("<u2").tobytes())
+    return [table]
+
+
+def test_every_way_to_store_a_ramp_runs_from_black_to_white(tmp_path):
+    falling = table_of(0, 4000 - np.arange(4001))
+    signed = table_of(2**16 - 1024, np.arange(4001))
+    ways = [
+        (4000 - RAMP, 16, {"RescaleSlope": -1, "RescaleIntercept": 4000, **WINDOW}),
+        (4000 - RAMP, 16, {"ModalityLUTSequence": falling, **WINDOW}),
+        (RAMP, 16, {"RescaleSlope": 1, "RescaleIntercept": -1024, "VOILUTSequence": signed}),
+        (255 - (RAMP / 4000 * 255).astype(np.uint8), 8, {"RescaleSlope": -1, "RescaleIntercept": 255}),
+        (255 - (RAMP / 4000 * 255).astype(np.uint8), 8, {"ModalityLUTSequence": table_of(0, 255 - np.arange(256))}),
+    ]
+    for values, bits, tags in ways:
+        np.testing.assert_allclose(grey(dicom_of(tmp_path / "a.dcm", values, bits, **tags)), RAMP / 4000 * 255, atol=1)
+
+
+def test_float_pixels_and_padding_under_a_window(tmp_path):
+    pydicom = pytest.importorskip("pydicom")
+    padded = np.where(RAMP > 3900, 60000, RAMP).astype(np.uint16)
+    path = dicom_of(tmp_path / "a.dcm", padded, 16, ("PixelPaddingValue", "US", 60000), **WINDOW)
+    np.testing.assert_allclose(grey(path), np.where(RAMP > 3900, 0, RAMP / 4000 * 255), atol=1)
+    scan = pydicom.dcmread(dicom_of(path, RAMP, 16, **WINDOW))
+    del scan.PixelData, scan.BitsStored, scan.HighBit, scan.PixelRepresentation
+    scan.update({"BitsAllocated": 32, "FloatPixelData": RAMP.astype("<f4").tobytes()})
+    scan.save_as(path)
+    np.testing.assert_allclose(grey(path), RAMP / 4000 * 255, atol=1)
+
+
+def test_deep_colour_keeps_its_profile_and_orientation_as_its_twin_does(tmp_path):
+    colour = np.dstack([SHOWN, SHOWN[::-1], 255 - SHOWN])
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    profile = profile.replace(b"rXYZ", b"....").replace(b"bXYZ", b"rXYZ").replace(b"....", b"bXYZ")
+    (exif := Image.Exif())[0x0112] = 6
+    Image.fromarray(colour).save(tmp_path / "twin.png", icc_profile=profile, exif=exif)
+    twin = (tmp_path / "twin.png").read_bytes()
+    deep = imagecodecs.png_encode(colour.astype(np.uint16) * 257)
+    header = 33  # bytes, after which the twin has its profile and its orientation
+    (tmp_path / "deep.png").write_bytes(deep[:header] + twin[header : twin.index(b"IDAT") - 4] + deep[header:])
+    tags = [(34675, 7, len(profile), profile), (274, 3, 1, 6)]
+    tifffile.imwrite(tmp_path / "deep.tif", colour.astype(np.uint16) * 257, photometric="rgb", extratags=tags)
+    shown = np.asarray(decode(tmp_path / "twin.png"))
+    assert not np.array_equal(shown, np.rot90(colour, -1))
+    for name in ("deep.png", "deep.tif"):
+        assert np.array_equal(decode(tmp_path / name, "0,65535"), shown)
+
+
+def test_a_tiff_never_gives_only_a_part_of_its_picture(tmp_path):
+    stack = np.stack([SHOWN] * 5)
+    tifffile.imwrite(tmp_path / "imagej.tif", stack, imagej=True, truncate=True)
+    tifffile.imwrite(tmp_path / "planar.tif", stack, photometric="minisblack", planarconfig="separate")
+    with tifffile.TiffWriter(tmp_path / "sub.tif") as file:
+        file.write(SHOWN[::2, ::2], subifds=1, subfiletype=1, metadata=None)
+        file.write(SHOWN, metadata=None)
+    for name, said in {"imagej": "stack of 5 pages", "planar": "stack of 5 channels", "sub": "SubIFD"}.items():
+        with pytest.raises(UnreadableImage, match=said):
+            decode(tmp_path / f"{name}.tif")
+    tifffile.imwrite(tmp_path / "signed.tif", (SHOWN.astype(int) - 128).astype(np.int8))
+    assert np.array_equal(grey(tmp_path / "signed.tif", "-128,127"), SHOWN)

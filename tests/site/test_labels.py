@@ -30,16 +30,39 @@ def test_another_sites_pictures_under_the_same_names_are_refused(site, tmp_path)
         assert "was made for other pictures" in site.attempt("--images", other, "--labels", table).error
 
 
-def test_labels_follow_files_that_are_renamed_swapped_or_saved_again_without_loss(site):
+def test_labels_follow_files_that_are_renamed_or_saved_again_without_loss(site):
     sample = filled_sample(site)
     before = labelled_pixels(site.predict("--labels", sample))
     paths = sorted(site.images.glob("*/*"))
     pictures = [Image.open(path).copy() for path in paths]
-    for number, (path, picture) in enumerate(zip(paths, reversed(pictures))):
+    for number, (path, picture) in enumerate(zip(paths, pictures)):
         path.unlink()
         picture.save(path if number % 2 else site.images / f"{number}.bmp")
     assert labelled_pixels(site.predict("--labels", sample)) == before and len(before) == 40
     assert site.record()["measured"]["labels"] == 40 and not site.record()["measured"]["folder_changed"]
+
+
+def test_a_row_whose_path_and_pixels_name_two_pictures_is_refused(site):
+    sample = filled_sample(site)
+    before = labelled_pixels(site.predict("--labels", sample))
+    paths = sorted(site.images.glob("*/*"))
+    for path, content in zip(paths, [path.read_bytes() for path in paths[1:] + paths[:1]]):
+        path.write_bytes(content)
+    assert "line 2 names two pictures" in site.attempt("--labels", sample).error
+    write_rows(sample, [row | {"path": ""} for row in read_rows(sample)])
+    assert labelled_pixels(site.predict("--labels", sample)) == before
+
+
+def test_a_prediction_that_nobody_has_touched_is_no_label(site):
+    rows = site.predict("--threshold", "dot=0.1")
+    table = write_rows(site.file("checked.csv"), rows)
+    assert "none has been corrected" in site.attempt("--labels", table).error
+    for row in rows[:5]:
+        row["prediction"] = "bar" if row["prediction"] == "pole" else "pole"
+    after = site.predict("--labels", write_rows(table, rows))
+    assert labelled_pixels(after) == {row["pixels"]: row["prediction"] for row in rows[:5]}
+    write_rows(table, [{"path": row["path"], "prediction": row["prediction"]} for row in rows])
+    assert "no sign that anybody checked it" in site.attempt("--labels", table).error
 
 
 def test_a_sample_stays_one_when_the_folder_grows_and_can_be_topped_up(site, tmp_path):

@@ -61,10 +61,11 @@ def street(tmp_path):
 def test_real_cityscapes_pairs_get_torchvisions_train_ids(real_data):
     pairs = frames.find_pairs(real_data("Cityscapes"), "val")
     assert pairs and CITYSCAPES.names == [c.name for c in Cityscapes.classes if 0 <= c.train_id < 19]
-    for image, label in pairs:
+    for pair in pairs:
+        image, label, _ = pair
         assert label.name == image.name.replace("leftImg8bit", "gtFine_labelIds")
         expected = np.array([TRAIN_IDS[raw] for raw in range(34)])[np.asarray(Image.open(label))]
-        assert np.array_equal(frames.read_label(label, CITYSCAPES), expected)
+        assert np.array_equal(frames.read_label(pair, CITYSCAPES), expected)
 
 
 def test_gta5s_palette_labels_and_pairs_of_unequal_size(tmp_path):
@@ -222,3 +223,29 @@ def test_masks_for_new_images_are_the_ones_that_are_scored(street, tmp_path):
         assert iou == pytest.approx(json.loads((flags[1] / name).read_text())["miou"])
     assert len(list(tmp_path.glob("plain/overlays/*.jpg"))) == 3 and "--overwrite" in attempt("segment", *flags).error
     assert "scores nothing" in attempt("segment", *flags, "--target", street.dusk).error
+
+
+def test_deep_images_share_their_folders_range(tmp_path):
+    make_pairs(tmp_path, 2, 100)
+    for index, brightest in enumerate((4000, 1000)):
+        (tmp_path / f"images/{index}.jpg").unlink()
+        Image.fromarray(np.linspace(0, brightest, 2400).astype(np.uint16).reshape(40, 60)).save(
+            tmp_path / f"images/{index}.png"
+        )
+    assert [frames.read_image(pair, (60, 40)).max() for pair in frames.find_pairs(tmp_path, "train")] == [249, 62]
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg", "tif"])
+def test_a_mask_is_turned_with_its_image(tmp_path, suffix):
+    ids = np.kron([[0, 1, 3], [3, 3, 0]], np.ones((16, 16))).astype(np.uint8)
+    pair = frames.Pair(tmp_path / f"image.{suffix}", tmp_path / "label.png")
+    (exif := Image.Exif())[0x0112] = 6
+    Image.fromarray(ids * 80).save(pair.image, exif=exif)
+    shown = (frames.read_image(pair, (32, 48))[..., 0] / 80).round()
+    for stored, tags in ((ids, {}), (ids, {"exif": exif}), (np.rot90(ids, -1), {})):
+        Image.fromarray(stored).save(pair.label, **tags)
+        assert np.array_equal(frames.read_ids(pair), shown)
+    exif[0x0112] = 3
+    Image.fromarray(ids * 80).save(pair.image, exif=exif)
+    with pytest.raises(UserError, match="turned by its EXIF tag"):
+        frames.read_ids(pair)

@@ -1,5 +1,7 @@
 """A site, a margin, a size or a colour that gives the class away, and the page that says so."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -46,7 +48,10 @@ MARKS = {
 def test_a_mark_in_the_margin_is_cut_off_in_training_and_in_prediction(tmp_path, kind):
     mark, sides = MARKS[kind]
     project = project_of(tmp_path, mark)
-    assert "a mark in the margin alone tells" in project.run("train", *PROBE).err
+    assert re.search(
+        "something near the rim alone tells.*trim=none.*trim=auto", project.attempt("train", *PROBE).error, re.S
+    )
+    project.run("train", *PROBE, "--set", "trim=auto")
     record = project.json("train", RUN)
     assert record["val_accuracy"] < 0.8
     assert sides in (None, [int(float(share) > 0) for share in record["settings"]["trim"].split(",")])
@@ -62,6 +67,21 @@ def test_a_user_can_say_that_the_class_lies_in_the_margin(tmp_path):
     page = (project.folder / "data/none.html").read_text()
     assert page.index("cannot be believed") < page.index("Findings") and "data:image/jpeg" in page
     assert "<b>malignant" not in page and "&lt;b&gt;malignant" in page
+
+
+def test_an_added_site_keeps_the_recipe_of_the_run_that_it_extends(tmp_path):
+    mark = MARKS["in one place"][0]
+    project = project_of(tmp_path, mark)
+    project.run("train", *PROBE, "--set", "trim=none", "views=false")
+    (tmp_path / "west").mkdir()
+    for number in range(200, 210):
+        mark(speckle(number), number).save(tmp_path / f"west/{number}.png")
+    rows = [f"{number}.png,{('benign', '<b>malignant')[number % 2]}" for number in range(200, 210)]
+    (tmp_path / "west.csv").write_text("\n".join(["path,label", *rows]))
+    project.run("train", "--add-site", f"west={tmp_path / 'west'}", "--add-labels", tmp_path / "west.csv")
+    before = project.json("train", RUN)["settings"]
+    after = Project(tmp_path / "data+west", project.out, "probe").json("train", RUN)["settings"]
+    assert {name for name in before if before[name] != after[name]} == {"training images", "validation images"}
 
 
 def test_a_class_that_is_a_side_is_not_cut_off(tmp_path):

@@ -3,24 +3,28 @@
 import argparse
 import zipfile
 from collections.abc import Mapping
-from pathlib import Path
+from itertools import product
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 import torch
 
 from styledg.runtime import files
-from styledg.runtime.errors import UserError
+from styledg.runtime.errors import UserError, some
 
 OLD_FORMAT_MARK = b"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"  # the pickled number with which torch's old files begin
 SAVE = "torch.save({}, 'weights.pth')"
 
 
 def _plain_data_types() -> list[Any]:
-    """What trainers save beside the weights: their flags, and NumPy numbers such as the best accuracy."""
-    scalar = np.float64(0).__reduce__()[0]
-    number_types = {type(np.dtype(code)) for code in "?bhilqBHILQefd"}
-    return [argparse.Namespace, scalar, (scalar, "numpy.core.multiarray.scalar"), np.dtype, *number_types]
+    """What trainers save beside the weights: their flags, paths, and NumPy's numbers and arrays."""
+    builders = {"scalar": np.float64(0).__reduce__()[0], "_reconstruct": np.zeros(1).__reduce__()[0]}
+    of_numpy_1 = [(builder, f"numpy.core.multiarray.{name}") for name, builder in builders.items()]
+    number_types = {type(np.dtype(code)) for code in "?bhilqBHILQefdU"}
+    kinds = product(("pathlib", "pathlib._local"), ("PosixPath", "WindowsPath", "PurePosixPath", "PureWindowsPath"))
+    paths = [(PurePath, f"{module}.{kind}") for module, kind in kinds]
+    return [argparse.Namespace, *builders.values(), *of_numpy_1, np.ndarray, np.dtype, *number_types, *paths]
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -31,12 +35,24 @@ def read(path: Path) -> dict[str, Any]:
                 f"{path} is in the format of torch before 1.6, which is not read here, since it can run code.\n"
                 f"If you trust it, convert it in Python: {SAVE.format(loaded)}"
             )
+    fix = f"Save its tensors alone: {SAVE.format('model.state_dict()')}"
+    with torch.serialization.safe_globals(_plain_data_types()):
+        try:
+            return files.read_pth(path, [], fix)
+        except UserError:
+            _refuse_whole_model(path)
+            if kinds := _other_objects(path):
+                raise UserError(
+                    f"{path} holds a {some(kinds)}, which is not read, since it can run code. {fix}"
+                ) from None
+            raise
+
+
+def _other_objects(path: Path) -> list[str]:
     try:
-        with torch.serialization.safe_globals(_plain_data_types()):
-            return files.read_pth(path, [], f"Save its tensors alone: {SAVE.format('model.state_dict()')}")
-    except UserError:
-        _refuse_whole_model(path)
-        raise
+        return torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    except Exception:  # The file is damaged, which the caller then says.
+        return []
 
 
 def _refuse_whole_model(path: Path) -> None:

@@ -4,8 +4,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from styledg.backbones.family import RESNETS
 from styledg.runtime import files
-from styledg.runtime.errors import UserError
+from styledg.runtime.errors import UserError, warn
+from styledg.runtime.settings import spell
 
 TIMM_CONFIG = "config.json"
 OPEN_CLIP_CONFIG = "open_clip_config.json"
@@ -75,16 +77,61 @@ def open_clip_backbone(config: Config) -> str:
     return f"vit_{CLIP_SIZES[tower['width']]}_patch{tower['patch_size']}_clip_{activation}224"
 
 
-def preprocessing(weights: str) -> Config:
-    """How these weights' inputs were prepared, under timm's keys such as `mean`. It is empty if nothing says."""
+def _open_clip_arguments(config: Config) -> list[str]:
+    """How the image tower pools its tokens, in timm's words."""
+    tower = config["model_cfg"]["vision_cfg"]
+    pooling = tower.get("pool_type", "tok")
+    if pooling == "tok" and not tower.get("attentional_pool"):
+        return []
+    if pooling != "avg" or tower.get("attentional_pool") or tower.get("final_ln_after_pool"):
+        raise UserError("this OpenCLIP model pools its tokens in a way that styledg cannot follow. Pass other weights.")
+    return ["global_pool=avg", "fc_norm=false"]
+
+
+@cache  # so that it warns once
+def _pass_over(config: Path) -> None:
+    warn(f"{config} names no architecture, so it is not timm's, and is not read. Pass --set mean and std if needed")
+
+
+def timm_config(weights: str) -> Config:
+    """Other programs write a config.json too. It is empty where there is none of timm's."""
     try:
         config = _read(weights, TIMM_CONFIG) or {}
     except NotCached:
-        config = _without_connection(weights)
-    config = config.get("pretrained_cfg", config)
-    if "mean" in config:
+        return _without_connection(weights)
+    if "architecture" in config:
         return config
-    return (open_clip_config(weights) or {}).get("preprocess_cfg", {})
+    if "mean" in config.get("pretrained_cfg", config):
+        _pass_over(split_prefix(weights)[0].with_name(TIMM_CONFIG))
+    return {}
+
+
+def as_configured(backbone: str, weights: str) -> tuple[str, list[str]]:
+    """The network that the config of some weights describes: its name, and the arguments for timm."""
+    if open_clip := open_clip_config(weights):
+        return backbone, _open_clip_arguments(open_clip)
+    config = timm_config(weights)
+    architecture = backbone.rpartition(":")[2].partition(".")[0]
+    if config.get("architecture", architecture) != architecture:
+        raise UserError(
+            f"the {TIMM_CONFIG} of {weights} describes a {config['architecture']}, and not a {backbone}.\n"
+            f"If it is these weights' own, pass --backbone {config['architecture']}. If not, move it away."
+        )
+    arguments = [f"{key}={spell(value)}" for key, value in config.get("model_args", {}).items()]
+    if arguments and backbone in RESNETS:  # Ours take no arguments. With a tag, the name is timm's.
+        backbone += ".tv_in1k"
+    return backbone, arguments
+
+
+def preprocessing(weights: str) -> Config:
+    """How these weights' inputs were prepared, under timm's keys such as `mean`. It is empty if nothing says."""
+    config = timm_config(weights)
+    config = config.get("pretrained_cfg", config)
+    if "mean" not in config:
+        config = (open_clip_config(weights) or {}).get("preprocess_cfg", {})
+    if max(config.get("mean") or [0]) > 1:
+        raise UserError(f"the config of {weights} has a mean of {config['mean']}. Divide its mean and std by 255.")
+    return config
 
 
 def _without_connection(repository: str) -> Config:
@@ -95,7 +142,7 @@ def _without_connection(repository: str) -> Config:
         return {}
     name = repository.removeprefix("timm/")
     if name != repository and name in timm.list_pretrained(name) and (config := timm.get_pretrained_cfg(name)):
-        return config.to_dict()
+        return {"pretrained_cfg": config.to_dict()}
     raise UserError(
         f"the {TIMM_CONFIG} of {repository} says how to prepare its images, and is neither cached nor within reach. "
         "Run this once with a connection."

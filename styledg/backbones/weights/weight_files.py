@@ -144,8 +144,6 @@ def unwrap(
         prefix = named_prefix.removesuffix(".") + "."
         if prefix not in counts:
             raise UserError(f"{path} has no network under '{named_prefix}'. Choose from: {some(best)}")
-    elif "model." in best:  # Our own checkpoints keep the network there, and so do torchvision's.
-        prefix = "model."
     elif all(_same_weights(state, network_keys, shortest, other) for other in best[1:]):
         prefix = shortest
     else:

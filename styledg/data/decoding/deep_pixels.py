@@ -29,6 +29,7 @@ class Deep(NamedTuple):
     alpha: np.ndarray | None = None  # uint8
     padding: np.ndarray | None = None  # (H, W) bool: where the file says that nothing was measured
     scale: str | None = None  # the range that an array's values imply; such an image has no say in a site's range
+    profile: bytes | None = None  # the file's ICC profile
 
     def ends(self) -> tuple[float, float]:
         """Return the lowest and the highest value, apart from outliers."""
@@ -66,6 +67,7 @@ class Deep(NamedTuple):
             image.paste((0, 0, 0), mask=Image.fromarray(self.padding))
         if self.alpha is not None:
             image.putalpha(Image.fromarray(self.alpha))
+        image.info["icc_profile"] = self.profile
         return image
 
 
@@ -175,8 +177,8 @@ def from_channels(values: np.ndarray, inverted: bool = False, alpha: bool = True
     return Deep(colours, inverted, opacity)
 
 
-def _upright(values: np.ndarray, orientation: int) -> np.ndarray:
-    """Undo a TIFF's orientation, which is numbered from 1 to 8 as in EXIF."""
+def upright(values: np.ndarray, orientation: int) -> np.ndarray:
+    """Undo a file's orientation, which is numbered from 1 to 8 as in EXIF."""
     if orientation > 4:
         values = values.swapaxes(0, 1)
     if orientation in (3, 4, 7, 8):
@@ -194,14 +196,12 @@ def from_tiff(page: Any) -> Deep:
     if page.photometric not in (kinds.MINISBLACK, kinds.MINISWHITE, kinds.RGB):
         raise ValueError(f"deep {kinds(page.photometric).name} colours are not read; save it as RGB")
     has_alpha = any(page.extrasamples)
-    most_grey_channels = 2 if has_alpha else 1
-    if page.photometric != kinds.RGB and page.samplesperpixel > most_grey_channels:
-        raise ValueError(f"a stack of {page.samplesperpixel} channels; save each, or an RGB picture, as a file")
     values = page.asarray()
     if page.axes.startswith("S"):  # The channels come first.
         values = np.moveaxis(values, 0, -1)
-    values = _upright(values, page.tags.valueof("Orientation", 1))
+    values = upright(values, page.tags.valueof("Orientation", 1))
     image = from_channels(values, inverted=page.photometric == kinds.MINISWHITE, alpha=has_alpha)
+    image = image._replace(profile=page.tags.valueof("InterColorProfile"))
     if "GDAL_NODATA" in page.tags:
         no_data = image.values == image.values.dtype.type(page.nodata)
         return image._replace(padding=no_data if no_data.ndim == 2 else no_data.all(2))

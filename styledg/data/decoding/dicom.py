@@ -37,13 +37,18 @@ def read(source: IO[bytes], windowed: bool) -> Image.Image | Deep:
     # A MONOCHROME1 file states its one inversion in both tags.
     inverted = file.PhotometricInterpretation == "MONOCHROME1" or file.get("PresentationLUTShape") == "INVERSE"
     has_8_bits = full_scale <= 255
+    padding = _padding(stored, file)
     if _has_window(file) and (windowed or has_8_bits):
-        return _through_window(values, file, inverted)
+        return _through_window(Deep(values, inverted, padding=padding), file)
     if has_8_bits and stored.dtype.kind == "u":
-        return Deep(stored, inverted).shown(f"0,{full_scale}")
+        low, high = _possible_ends(file)
+        rises_evenly = "ModalityLUTSequence" not in file and file.get("RescaleSlope", 1) > 0
+        if rises_evenly:
+            return Deep(stored, inverted, padding=padding).shown(f"0,{full_scale}")
+        return Deep(values, inverted, padding=padding).shown(f"{low},{high}")
     if np.array_equal(values, values.round()):  # Rescaling gives floats, even where all of them are whole.
         values = values.astype(np.int64)
-    return Deep(values, inverted, padding=_padding(stored, file))
+    return Deep(values, inverted, padding=padding)
 
 
 def _drop_empty_tags(file: Any) -> None:
@@ -99,18 +104,33 @@ def _has_window(file: Any) -> bool:
     return bool(file.get("WindowWidth")) and file.get("WindowCenter") is not None
 
 
-def _through_window(values: np.ndarray, file: Any, inverted: bool) -> Image.Image:
+def _possible_ends(file: Any) -> tuple[float, float]:
+    """The lowest and the highest rescaled value that the stored bits allow."""
+    from pydicom import pixels
+
+    count = 2 ** min(file.get("BitsStored", 16), 16)
+    first = -count // 2 if file.get("PixelRepresentation") else 0
+    possible = pixels.apply_modality_lut(np.arange(first, first + count), file)
+    return float(possible.min()), float(possible.max())
+
+
+def _through_window(image: Deep, file: Any) -> Image.Image:
     from pydicom import pixels
 
     if file.get("VOILUTSequence"):
         table = _look_up_table(file)
         first_value = file.VOILUTSequence[0].LUTDescriptor[1]
-        entries = (values.round().astype(int) - first_value).clip(0, len(table) - 1)
-        return Deep(table[entries], inverted).shown(f"{table.min()},{table.max()}")
-    # What the window makes of two extreme values gives the range of its output.
-    ends = pixels.apply_voi_lut(np.array([-(2**31), 2**31]), file).tolist()
-    windowed = Deep(pixels.apply_voi_lut(values, file), inverted)
-    return windowed.shown(f"{min(ends)},{max(ends)}")
+        if first_value >= 2**15 and _possible_ends(file)[0] < 0:  # It is signed then, which a file need not say.
+            first_value -= 2**16
+        entries = (image.values.round().astype(int) - first_value).clip(0, len(table) - 1)
+        return image._replace(values=table[entries]).shown(f"{table.min()},{table.max()}")
+    # pydicom takes the range of the window's output from these tags. Floats lack them, and a falling slope turns it.
+    file.setdefault("BitsStored", 16)
+    file.setdefault("PixelRepresentation", 0)
+    if "RescaleSlope" in file:
+        file.RescaleSlope = abs(file.RescaleSlope)
+    low, high = pixels.apply_voi_lut(np.array([-(2**31), 2**31]), file).tolist()
+    return image._replace(values=pixels.apply_voi_lut(image.values, file)).shown(f"{low},{high}")
 
 
 def _look_up_table(file: Any) -> np.ndarray:

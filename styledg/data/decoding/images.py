@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any, TypeAlias
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageOps
 from torch import Tensor
 
 from styledg.data.decoding import deep_pixels, dicom
@@ -144,19 +144,40 @@ def _is_deep_png_with_channels(file: Image.Image, header: bytes) -> bool:
     return bit_depth == 16 and colour_type != 0
 
 
+def _refuse_other_pictures(file: Any) -> None:
+    """Refuse a TIFF whose first page, as Pillow would show it, is not all of its picture."""
+    import tifffile
+
+    first = file.pages[0]
+    pages = sum(page.size >= first.size for page in file.pages) * first.imagedepth  # Smaller pages are previews.
+    if file.is_imagej or file.is_shaped:  # They may describe only the first of their frames.
+        pages = max(pages, file.series[0].size // first.size)
+    if pages > 1:
+        raise UnreadableImage(f"refused: a stack of {pages} pages; save each page, or a projection, as a file")
+    if any(page.size > first.size for page in first.pages or ()):
+        raise UnreadableImage("refused: its main image lies in a SubIFD behind a thumbnail; save it as a plain TIFF")
+    is_grey = first.photometric in (tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.MINISWHITE)
+    if is_grey and first.samplesperpixel > (2 if any(first.extrasamples) else 1):
+        channels = first.samplesperpixel
+        raise UnreadableImage(f"refused: a stack of {channels} channels; save each, or an RGB picture, as a file")
+
+
 def _deep_tiff(source: Encoded) -> Deep | None:
-    """Read a TIFF of more than 8 bits, and return None for any other. A stack is refused in both cases."""
+    """Read a TIFF of signed values or of more than 8 bits, and return None for any other."""
     import tifffile
 
     with _opened(source) as content, tifffile.TiffFile(content) as file:
         first: Any = file.pages[0]
-        full_pages = sum(page.size >= first.size for page in file.pages)  # Smaller pages are previews.
-        if full_pages > 1:
-            raise UnreadableImage(f"refused: a stack of {full_pages} pages; save each page, or a projection, as a file")
+        _refuse_other_pictures(file)
         deep_pixels.refuse_if_too_large(first.imagewidth * first.imagelength)
-        if np.max(first.bitspersample) > 8:
+        if np.max(first.bitspersample) > 8 or first.sampleformat == tifffile.SAMPLEFORMAT.INT:
             return deep_pixels.from_tiff(first)
         return None
+
+
+def orientation_of(file: Image.Image) -> int:
+    """From 1, which is upright, to 8."""
+    return file.getexif().get(ExifTags.Base.Orientation) or 1
 
 
 def _from_array(array: np.ndarray | Tensor) -> Image.Image | Deep:
@@ -203,7 +224,8 @@ def _from_file(source: Encoded, windowed: bool, only_deep: bool) -> Image.Image 
             import imagecodecs
 
             with _opened(source) as content:
-                return deep_pixels.from_channels(imagecodecs.png_decode(content.read()))
+                values = deep_pixels.upright(imagecodecs.png_decode(content.read()), orientation_of(file))
+            return deep_pixels.from_channels(values)._replace(profile=file.info.get("icc_profile"))
         if only_deep and not _has_deep_mode(file):
             return Image.new("L", (1, 1))
         image = _from_pillow(file)

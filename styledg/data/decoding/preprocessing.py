@@ -32,10 +32,12 @@ Intensity = Annotated[str | None, _is_intensity, "image, or LOW,HIGH with LOW be
 
 def _is_trim(text: str | None) -> bool:
     share = r"(0|0?\.[0-3]\d*|0?\.40*)"
-    return text in (None, "auto") or re.fullmatch(",".join([share] * 4), text or "") is not None
+    return text in (None, "ask", "auto") or re.fullmatch(",".join([share] * 4), text or "") is not None
 
 
-Trim = Annotated[str | None, _is_trim, "auto, none, or the shares LEFT,TOP,RIGHT,BOTTOM up to 0.4, such as 0,0.2,0,0"]
+Trim = Annotated[
+    str | None, _is_trim, "ask, auto, none, or the shares LEFT,TOP,RIGHT,BOTTOM up to 0.4, such as 0,0.2,0,0"
+]
 
 
 def sides(size: Size) -> tuple[int, int]:

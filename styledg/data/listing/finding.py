@@ -1,37 +1,32 @@
-"""Finding the images in a folder, and telling them from masks and other files."""
+"""Finding the images in a folder, and the reason for each file that is passed over."""
 
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
-
-import numpy as np
-from PIL import Image
 
 from styledg.data.decoding.images import (
     DICOM_SUFFIXES,
     SUFFIXES,
-    UnreadableImage,
     has_dicom_mark,
-    open_image,
     read_header,
     suffix_of,
     visible,
 )
+from styledg.data.listing import derived
 from styledg.runtime.errors import some
 
 NOTE_SUFFIXES = set("txt md csv tsv json jsonl xml yaml yml ini db log html xlsx py ipynb".split())
 PICTURE_SUFFIXES = SUFFIXES - DICOM_SUFFIXES
-MASK_WORD = r"(masks?|seg|segmentations?|labels?|gt|ground.?truth|annotations?)"
 IMAGE_FOLDERS = ("images", "image", "imgs", "img")
 # What file servers and desktops keep beside a user's files, in lower case.
 SYSTEM_FOLDERS = {"@eadir", "@__thumb", "@recycle", "@recently-snapshot", "#recycle", "#snapshot", "$recycle.bin"}
 THUMBNAIL_FOLDER = r"[_@]*(thumbs?|thumbnails?|previews?)"
 UNLABELLED_FOLDER = r"[_ ]*(no[-_ ]?labels?|(un|not[-_ ]?)(labell?ed|tagged|annotated|sorted))([-_ ]?(images|data))?_*"
-PROBED = 5  # pictures of a folder that are opened to see whether it holds masks
-MASK_COLOURS = 8  # A picture with no more colours than this is a mask, if it is named after an image beside it.
+UNKNOWN_KIND = "of no known kind of image"
+PROBED = 5  # pictures of a folder that are opened to see whether it holds masks or thumbnails
 
 
 def describe_suffixes(paths: Iterable[Path]) -> str:
@@ -46,119 +41,83 @@ def describe_suffixes(paths: Iterable[Path]) -> str:
     return some(descriptions)
 
 
-def subfolders(folder: Path) -> list[Path]:
+def _leads_up(entry: Path) -> bool:
+    """Whether it is a link to a folder that it lies in, by whichever links one has come here."""
+    return entry.is_symlink() and any(
+        above.resolve().is_relative_to(entry.resolve()) for above in entry.absolute().parents
+    )
+
+
+def _folders_in(folder: Path) -> list[Path]:
     return sorted(Path(entry) for entry in os.scandir(folder) if visible(entry.name) and entry.is_dir())
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return [child for child in _folders_in(folder) if not _leads_up(child)]
 
 
 def _files_in(folder: Path) -> list[Path]:
     return sorted(Path(entry) for entry in os.scandir(folder) if visible(entry.name) and not entry.is_dir())
 
 
-def _folders_below(
-    folder: Path, passed_over: Callable[[Path], bool] | None = None, ancestors: frozenset[Path] = frozenset()
-) -> Iterator[Path]:
-    """Yield the folder and all below it. Links are followed, but not in circles."""
-    resolved = folder.resolve()
-    if resolved in ancestors:
-        return
+def _folders_below(folder: Path, passed_over: Callable[[Path], bool] | None = None) -> Iterator[Path]:
+    """Yield the folder and all below it."""
     yield folder
     for child in subfolders(folder):
         if passed_over is None or not passed_over(child):
-            yield from _folders_below(child, passed_over, ancestors | {resolved})
+            yield from _folders_below(child, passed_over)
 
 
-def _stem_without_mask(stem: str) -> str:
-    """Turn x_mask or x_mask_2 into x."""
-    return re.sub(rf"[-_. ]{MASK_WORD}([-_ ]?\d+)?$", "", stem, flags=re.IGNORECASE)
+def _files_below(folder: Path) -> Iterator[Path]:
+    return (path for inner in _folders_below(folder) for path in _files_in(inner))
 
 
-def _has_mask_word(name: str) -> bool:
-    return re.search(rf"(?<![a-z]){MASK_WORD}(?![a-z])", name.lower()) is not None
+def _probed(folder: Path) -> list[Path]:
+    return list(islice((path for path in _files_below(folder) if suffix_of(path.name) in PICTURE_SUFFIXES), PROBED))
 
 
-def _has_few_colours(path: Path) -> bool:
-    try:
-        with open_image(path) as file:
-            return file.mode in ("1", "L", "P", "RGB", "RGBA") and file.getcolors(MASK_COLOURS) is not None
-    except UnreadableImage:
-        return False
+def _namesakes(folder: Path) -> dict[str, list[Path]]:
+    """By stem, the files that lie below the folder's parent, but not below the folder."""
+    by_stem = defaultdict(list)
+    for path in _files_below(folder.parent):
+        if not path.is_relative_to(folder):
+            by_stem[path.stem].append(path)
+    return by_stem
 
 
-def _is_mask(path: Path, paths_by_stem: Mapping[str, Sequence[Path]], some_lack_mask_word: bool) -> bool:
-    """x_mask.png beside x.png is a mask by its name alone. A weaker hint counts only for a picture of few colours."""
-    bare_stem = _stem_without_mask(path.stem)
-    if bare_stem != path.stem and bare_stem in paths_by_stem:
-        return True
-    # x_anything.png lies beside x.png.
-    with_ending = re.fullmatch(r"(.+)[-_. ][a-zA-Z]+\d*", path.stem)
-    extends_another_name = with_ending is not None and with_ending[1] in paths_by_stem
-    # x.png lies beside a photograph x.jpg.
-    has_colourful_namesake = any(not _has_few_colours(other) for other in paths_by_stem[path.stem] if other != path)
-    # mask_1.png lies beside img_1.png.
-    is_called_mask = some_lack_mask_word and _has_mask_word(path.stem)
-    return (extends_another_name or has_colourful_namesake or is_called_mask) and _has_few_colours(path)
+def signs_of_masks(folder: Path) -> tuple[bool, bool]:
+    """For a folder named like masks/: whether it goes with other images, and whether its pictures look like masks.
 
-
-def _masks_among(paths: Sequence[Path]) -> set[Path]:
-    paths_by_stem = defaultdict(list)
-    for path in paths:
-        paths_by_stem[path.stem].append(path)
-    some_lack_mask_word = not all(_has_mask_word(stem) for stem in paths_by_stem)
-    return {path for path in paths if _is_mask(path, paths_by_stem, some_lack_mask_word)}
-
-
-def _is_flat_picture(path: Path) -> bool:
-    """Whether a few even colours fill nearly all of it, as they do in a mask that was saved as JPEG."""
-    try:
-        with open_image(path) as file:
-            pixels = np.asarray(file.resize((64, 64), Image.Resampling.NEAREST).convert("RGB")).astype(int)
-    except UnreadableImage:
-        return False
-    is_even = np.abs(np.diff(pixels, axis=1)).max(2) <= 2
-    _, counts = np.unique((pixels // 16).reshape(-1, 3), axis=0, return_counts=True)
-    return is_even.mean() > 0.85 and np.sort(counts)[-MASK_COLOURS:].sum() > 0.98 * counts.sum()
-
-
-def _holds_masks(folder: Path) -> bool:
-    """A folder named like masks/ holds them if it lies beside their images, or if its pictures look like masks.
-
-    The name alone is not enough, since with_mask/ may be a class.
+    The name alone says little, since with_mask/ may be a class, and GT2001837/ a patient.
     """
-    if not _has_mask_word(re.sub("(?<=[a-z])(?=[A-Z])", "_", folder.name)):
-        return False
-    for sibling in subfolders(folder.parent):
-        if sibling.name.lower() in IMAGE_FOLDERS and _files_in(sibling):
-            return True
-    stems_beside = {path.stem for path in _files_in(folder.parent)}
-    paths = _files_in(folder)
-    if 2 * sum(_stem_without_mask(path.stem) in stems_beside for path in paths) > len(paths):
-        return True
-    below = (path for inner in _folders_below(folder) for path in _files_in(inner))
-    probed = list(islice((path for path in below if suffix_of(path.name) in PICTURE_SUFFIXES), PROBED))
-    return bool(probed) and all(_is_flat_picture(path) for path in probed)
+    probed = _probed(folder) if derived.has_mask_word(re.sub("(?<=[a-z])(?=[A-Z])", "_", folder.name)) else []
+    if not probed:
+        return False, False
+    look_so = all(map(derived.looks_like_a_mask, probed))
+    stems = _namesakes(folder) if look_so else {path.stem for path in _files_in(folder.parent)}
+    are_named_after = 2 * sum(derived.stem_without_mask(path.stem) in stems for path in probed) > len(probed)
+    lie_beside = any(other.name.lower() in IMAGE_FOLDERS and _files_in(other) for other in subfolders(folder.parent))
+    return are_named_after or lie_beside, look_so
 
 
 def _holds_thumbnails(folder: Path) -> bool:
-    """A folder such as thumbs/ holds them if most of its files are named after other files below its parent."""
+    """A folder such as thumbs/ holds them if its pictures show what their namesakes elsewhere do."""
     if folder.name.lower() in SYSTEM_FOLDERS:
         return True
     if not re.fullmatch(THUMBNAIL_FOLDER, folder.name, re.IGNORECASE):
         return False
-    inside = []
-    outside = set()
-    for below in _folders_below(folder.parent):
-        stems = [path.stem for path in _files_in(below)]
-        if below.is_relative_to(folder):
-            inside += stems
-        else:
-            outside.update(stems)
-    bare_stems = [re.sub(r"^(thumb|tn)[-_]|[-_.](thumb\w*|\d+x\d+|jpe?g|png|tiff?)$", "", stem) for stem in inside]
-    return 2 * sum(stem in outside or bare in outside for stem, bare in zip(inside, bare_stems)) > len(inside)
+    by_stem = _namesakes(folder)
+    probed = _probed(folder)
+    copies = 0
+    for path in probed:
+        originals = by_stem[path.stem] or by_stem[derived.thumbnail_stem(path.stem)]
+        copies += any(derived.is_thumbnail_of(path, original) for original in originals)
+    return 2 * copies > len(probed)
 
 
 def holds_derived_pictures(folder: Path) -> bool:
     """Whether it holds masks or thumbnails, which are neither learnt from nor classified."""
-    return _holds_thumbnails(folder) or _holds_masks(folder)
+    return _holds_thumbnails(folder) or all(signs_of_masks(folder))
 
 
 def holds_unlabelled_images(folder: Path) -> bool:
@@ -178,20 +137,15 @@ def _is_dicom(path: Path) -> bool:
         return False
 
 
+def _is_image_file(path: Path) -> bool:
+    return suffix_of(path.name) in PICTURE_SUFFIXES or _is_dicom(path)
+
+
 def images_in(folder: Path) -> list[Path]:
-    """List a folder's images without masks. A DICOM file gives way to a picture of its name, which is its export."""
-    pictures = set()
-    dicom_files = set()
-    for path in _files_in(folder):
-        if suffix_of(path.name) in PICTURE_SUFFIXES:
-            pictures.add(path)
-        elif _is_dicom(path):
-            dicom_files.add(path)
-    candidates = sorted(pictures | dicom_files)
-    masks = _masks_among(candidates)
-    picture_stems = {path.stem for path in pictures - masks}
-    exported = {path for path in dicom_files if path.stem in picture_stems or path.name in picture_stems}
-    return [path for path in candidates if path not in masks and path not in exported]
+    """List a folder's images without masks."""
+    candidates = list(filter(_is_image_file, _files_in(folder)))
+    masks = derived.masks_among(candidates)
+    return [path for path in candidates if path not in masks]
 
 
 def images_below(folder: Path) -> Iterator[Path]:
@@ -205,10 +159,34 @@ def has_images(folder: Path) -> bool:
     return next(images_below(folder), None) is not None
 
 
-def others_below(folder: Path) -> Iterator[Path]:
-    """Yield the files that are passed over, except for notes and tables, which nobody takes for images."""
-    images = set(images_below(folder))
-    for below in _folders_below(folder):
-        for path in _files_in(below):
-            if path not in images and suffix_of(path.name) not in NOTE_SUFFIXES:
-                yield path
+def folders_in_doubt(folder: Path) -> Iterator[Path]:
+    """Those below it that have one sign of masks, and lack the other."""
+    for below in _folders_below(folder, passed_over=holds_derived_pictures):
+        if below != folder and any(signs_of_masks(below)):
+            yield below
+
+
+def passed_over_below(folder: Path, inherited: str | None = None) -> dict[Path, str]:
+    """Why each file or link gives no image. Notes and tables are left out, which nobody takes for images."""
+    images = set() if inherited else set(images_in(folder))
+    reasons = {}
+    for path in _files_in(folder):
+        if path not in images and suffix_of(path.name) not in NOTE_SUFFIXES:
+            reasons[path] = inherited or ("the mask of an image" if _is_image_file(path) else UNKNOWN_KIND)
+    for child in _folders_in(folder):
+        if _leads_up(child):
+            reasons[child] = "a link to a folder above it"
+        elif not inherited and holds_derived_pictures(child):
+            reasons |= passed_over_below(
+                child, f"in a folder of {'thumbnails' if _holds_thumbnails(child) else 'masks'}"
+            )
+        else:
+            reasons |= passed_over_below(child, inherited)
+    return reasons
+
+
+def describe_passed_over(reasons: Mapping[str, str]) -> Iterator[str]:
+    """A sentence for each reason."""
+    for reason in dict.fromkeys(reasons.values()):
+        names = [name for name in reasons if reasons[name] == reason]
+        yield f"passed over {describe_suffixes(map(Path, names))}, each {reason}: {some(names, 2)}"

@@ -1,11 +1,11 @@
 """A new site's images as --images names them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from styledg.data.listing import table_files
-from styledg.data.listing.finding import describe_suffixes, images_below, others_below
+from styledg.data.listing.finding import describe_passed_over, describe_suffixes, images_below, passed_over_below
 from styledg.data.listing.layouts import UNKNOWN_FIX, excluded
 from styledg.data.listing.table_files import Sheet, heading_key
 from styledg.data.listing.table_rows import PATH_AND_GROUP, PERSON_HEADINGS, check_cells, groups_of, listed_files
@@ -56,18 +56,16 @@ def _from_table(table: Path, exclude: Sequence[str]) -> NewImages:
     return NewImages(table.parent, sorted(rows), groups_of(rows), {}, table.name)
 
 
-def _wanted_names(paths: Iterable[Path], folder: Path, exclude: Sequence[str]) -> list[str]:
-    names = [path.relative_to(folder).as_posix() for path in paths]
-    return sorted(name for name in names if not excluded(name, exclude))
-
-
 def _from_folder(folder: Path, exclude: Sequence[str]) -> NewImages:
-    names = _wanted_names(images_below(folder), folder, exclude)
-    passed_over = _wanted_names(others_below(folder), folder, exclude)
-    other_files = describe_suffixes(Path(name) for name in passed_over)
+    found = (path.relative_to(folder).as_posix() for path in images_below(folder))
+    names = sorted(name for name in found if not excluded(name, exclude))
+    reasons = {path.relative_to(folder).as_posix(): reason for path, reason in passed_over_below(folder).items()}
+    passed_over = {name: reason for name, reason in reasons.items() if not excluded(name, exclude)}
     if not names:
-        fix = f"It has {other_files}. {UNKNOWN_FIX}" if passed_over else "Point --images at a folder of images."
+        fix = "Point --images at a folder of images."
+        if passed_over:
+            fix = f"It has {describe_suffixes(map(Path, passed_over))}. {UNKNOWN_FIX}"
         raise UserError(f"there are no images in {folder} or below it. {fix}")
-    if passed_over:
-        warn(f"passed over {other_files}, such as {passed_over[0]}")
-    return NewImages(folder, names, {}, dict.fromkeys(passed_over, "no image"), folder.resolve().name)
+    for sentence in describe_passed_over(passed_over):
+        warn(sentence)
+    return NewImages(folder, names, {}, passed_over, folder.resolve().name)

@@ -12,17 +12,21 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
-from styledg.data.listing import catalog
+from styledg.data.audit.grouping import NAMED_UNIT
+from styledg.data.listing import catalog, class_names
 from styledg.data.listing.catalog import Known, plain_name
 from styledg.data.listing.finding import (
     IMAGE_FOLDERS,
+    describe_passed_over,
     describe_suffixes,
+    folders_in_doubt,
     has_images,
     holds_derived_pictures,
     holds_unlabelled_images,
     images_below,
     images_in,
-    others_below,
+    passed_over_below,
+    signs_of_masks,
     subfolders,
 )
 from styledg.runtime.errors import UserError, some, warn
@@ -82,6 +86,7 @@ class Dataset:
     groups: dict[str, str] = field(default_factory=dict)  # by path: the patient, slide or video
     parts: dict[str, str] = field(default_factory=dict)  # by path: train, val or test, in the user's own split
     manifest: Path | None = None
+    passed_over: dict[str, str] = field(default_factory=dict)  # by path, why a file is not used
 
     @property
     def domains_are_parts(self) -> bool:
@@ -135,26 +140,6 @@ def excluded(path: str, patterns: Sequence[str]) -> bool:
         if fnmatchcase(f"/{path}/", f"*/{pattern}/*"):
             return True
     return False
-
-
-def check_classes(domains: dict[str, list[Sample]]) -> None:
-    """Refuse a domain that spells a class differently from the others, or that shares too few classes with them."""
-    classes_by_domain = {name: {sample.label for sample in samples} for name, samples in domains.items()}
-    for name, classes in classes_by_domain.items():
-        other_classes: set[str] = set()
-        for other_name in classes_by_domain:
-            if other_name != name:
-                other_classes |= classes_by_domain[other_name]
-        only_here = classes - other_classes
-        only_elsewhere = other_classes - classes
-        respelled = {plain_name(label) for label in only_here} & {plain_name(label) for label in only_elsewhere}
-        shares_under_half = 2 * len(classes & other_classes) < min(len(classes), len(other_classes))
-        if respelled or shares_under_half:
-            raise UserError(
-                f"the class names of {name} do not match the other domains'. Only in {name}: "
-                f"{some(sorted(only_here))}; only elsewhere: {some(sorted(only_elsewhere))}.\n"
-                "Give each class the same name in every domain. If these are one site's classes, use a manifest."
-            )
 
 
 def read_folders(folder: Path, known: Known | None, exclude: Sequence[str] = (), quiet: bool = False) -> Dataset:
@@ -221,6 +206,7 @@ class _FolderReader:
         self.quiet = quiet
         self.groups: dict[str, str] = {}
         self.parts: dict[str, str] = {}
+        self.passed_over: dict[str, str] = {}
         self.nested = False  # whether some domain has all of its images in folders below its classes
         self.class_parents: list[Path] = []  # the folders that hold class folders
 
@@ -228,20 +214,37 @@ class _FolderReader:
         folders = self.children(self.root)
         if not folders:
             raise self.no_folders_error()
+        self.refuse_possible_masks()
         domains = self.read_single_site(folders) if self.are_class_folders(folders) else self.read_domains(folders)
         labels = {sample.label for samples in domains.values() for sample in samples}
         if name_a_split(labels) and _all_are_parts(labels):
             raise UserError(f"{self.folder} has its split below the classes. Arrange it as <part>/<class>/<image>.")
         if not self.parts and _all_are_parts(domains):
             self.take_domains_as_parts(domains)
-        check_classes(domains)
+        self.refuse_groups_as_classes(list(domains), labels)
+        class_names.check({name: {sample.label for sample in samples} for name, samples in domains.items()})
         self.review_other_files(folders, labels)
-        self.count_unlabelled()
-        return Dataset(self.root, dict(sorted(domains.items())), self.known, self.groups, self.parts)
+        for sentence in describe_passed_over({} if self.quiet else self.passed_over):
+            warn(sentence)
+        domains = dict(sorted(domains.items()))
+        return Dataset(self.root, domains, self.known, self.groups, self.parts, None, self.passed_over)
 
-    def warn(self, message: str) -> None:
-        if not self.quiet:
-            warn(message)
+    def refuse_possible_masks(self) -> None:
+        for folder in self.wanted(folders_in_doubt(self.root)):
+            _, look_so = signs_of_masks(folder)
+            evidence = "its pictures look so, but go with no images" if look_so else "its pictures do not look so"
+            raise UserError(
+                f"{folder} is named like a folder of masks, and {evidence}.\n"
+                f"If they are masks, pass --exclude {shlex.quote(folder.name)}. If they are images, rename the folder."
+            )
+
+    def refuse_groups_as_classes(self, domains: list[str], labels: set[str]) -> None:
+        if len(domains) > 1 and all(NAMED_UNIT.fullmatch(label) for label in labels):
+            raise UserError(
+                f"which level of {self.folder} holds the classes? The second has {some(sorted(labels), 3)}, which are "
+                f"named like patients or clips, and the first has {some(domains, 3)}.\nIf it is the first, pass a "
+                f"folder that holds only {self.folder}, as its one site. If it is the second, rename those folders."
+            )
 
     def names_below_root(self, path: Path) -> tuple[str, ...]:
         return path.parts[len(self.root.parts) :]
@@ -289,7 +292,7 @@ class _FolderReader:
             cause = "holds images but no domain folders or class folders"
         else:
             cause = "holds no images"
-        other_files = self.wanted(others_below(self.root))
+        other_files = self.wanted(passed_over_below(self.root))
         if other_files:
             fix = f"It has {describe_suffixes(other_files)}. {UNKNOWN_FIX}"
         else:
@@ -334,7 +337,8 @@ class _FolderReader:
             return
         raise UserError(
             f"the images in {only_folder} lie too deep, so {self.root} is one level too high for {LAYOUT}. "
-            f"Try --dataset {only_folder}\nIf it is one site with groups below its classes, list it in a manifest."
+            f"Try --dataset {only_folder}\nIf {some([child.name for child in self.children(only_folder)], 3)} are one "
+            "site's classes, with groups below them, list the images in a manifest."
         )
 
     def take_domains_as_parts(self, domains: dict[str, list[Sample]]) -> None:
@@ -352,10 +356,7 @@ class _FolderReader:
                 f"{folder} holds images but no class folders. Sort them into {LAYOUT}, or if they have no labels, "
                 f"pass --exclude {shlex.quote(folder.name)}"
             )
-        loose_images = self.direct_images(folder)
-        if loose_images:
-            examples = some([path.name for path in loose_images])
-            self.warn(f"{len(loose_images)} images in {folder} are in no class folder and are not used: {examples}")
+        self.passed_over |= {self.relative(path): "in no class folder" for path in self.direct_images(folder)}
         names = {child.name.lower() for child in children}
         if names == {"images"} and not self.direct_images(children[0]):  # Office-31 is downloaded like this.
             return self.read_domain(children[0])
@@ -400,16 +401,15 @@ class _FolderReader:
                 self.parts[sample.path] = PARTS[class_folder.parent.name.lower()]
         return samples
 
-    def count_unlabelled(self) -> None:
-        unlabelled = [path for path in self.wanted(images_below(self.root)) if self.is_unlabelled(path)]
-        if unlabelled:
-            self.warn(f"passed over {len(unlabelled)} images without a label, such as {self.relative(unlabelled[0])}")
-
     def review_other_files(self, top_folders: Sequence[Path], classes: set[str]) -> None:
         """Name the files that are not images, and stop where a class or a domain has nothing else."""
-        other_files = self.wanted(others_below(self.root))
+        reasons = passed_over_below(self.root)
+        other_files = self.wanted(reasons)
+        self.passed_over |= {self.relative(path): reasons[path] for path in other_files}
+        for path in filter(self.is_unlabelled, self.wanted(images_below(self.root))):
+            self.passed_over[self.relative(path)] = "in a folder of images without a label"
         files_by_folder = defaultdict(list)  # for the folders that look like a domain or a class
-        for path in other_files:
+        for path in (path for path in other_files if not path.is_dir()):
             names = self.names_below_root(path)
             top_folder = self.root / names[0]
             if top_folder not in top_folders and classes.intersection(names[:-1]):
@@ -420,5 +420,3 @@ class _FolderReader:
         for folder, paths in files_by_folder.items():
             if not has_images(folder) and not holds_derived_pictures(folder):
                 raise UserError(f"{folder} would be left empty: it has only {describe_suffixes(paths)}. {UNKNOWN_FIX}")
-        if other_files:
-            self.warn(f"passed over {describe_suffixes(other_files)}, such as {self.relative(other_files[0])}")

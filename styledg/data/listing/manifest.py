@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from styledg.data.decoding.images import visible
-from styledg.data.listing import camelyon, catalog, table_files
+from styledg.data.listing import camelyon, catalog, class_names, table_files
 from styledg.data.listing.catalog import plain_name
 from styledg.data.listing.finding import IMAGE_FOLDERS, images_in, subfolders
-from styledg.data.listing.layouts import PARTS, Dataset, Sample, check_classes, excluded, in_order
+from styledg.data.listing.layouts import PARTS, Dataset, Sample, excluded, in_order
 from styledg.data.listing.table_files import Row, Sheet, heading_key, spelling, tidy
 from styledg.data.listing.table_rows import (
     HEADINGS,
@@ -148,7 +148,10 @@ def read(tables: Sequence[Path], origin: Path, exclude: Sequence[str], columns: 
     rows: Rows = {}
     for table in tables:
         sheet = _read_sheet(table, chosen)
-        table_rows = listed_files(table, sheet, table.parent, exclude)
+        wanted = [row for row in sheet.rows if tidy(row.cells["label"]) not in exclude]
+        if len(wanted) < len(sheet.rows):
+            print(f"--exclude leaves out {len(sheet.rows) - len(wanted)} rows of {table} for their label")
+        table_rows = listed_files(table, sheet._replace(rows=wanted), table.parent, exclude)
         check_cells(table, table_rows)
         for path, (line, cells) in table_rows.items():
             if table.parent != root:  # The table lies in a part's folder, which gives the split unless a column does.
@@ -259,5 +262,5 @@ def _dataset_from_rows(rows: Rows, root: Path, origin: Path) -> Dataset:
         samples_by_domain[domain].append(Sample(path, cells["label"]))
     known = catalog.recognise(list(samples_by_domain))
     domains = {catalog.published_domain(known, name): in_order(samples) for name, samples in samples_by_domain.items()}
-    check_classes(domains)
+    class_names.check({name: {sample.label for sample in samples} for name, samples in domains.items()})
     return Dataset(root, dict(sorted(domains.items())), known, groups_of(rows), parts, origin)

@@ -21,6 +21,8 @@ DELIMITERS = ",;\t|"
 TITLE_LINES = 1000  # The header is looked for among this many first lines.
 MAX_BYTES = 500_000_000
 SPREADSHEET_ERROR = re.compile(r"#[\w/¡¿]+[!?]|###+|Err:\d+")
+ROUNDED_NUMBER = re.compile(r"\d([.,]\d+)?E\+\d+", re.IGNORECASE)
+UNCALCULATED = "#FORMULA!"  # stands for a formula whose value the file does not hold
 
 Grid = list[list[Any]]  # the cells of one sheet, row by row
 NumberedRows = Iterator[tuple[int, list[str]]]  # each row's line number and cells
@@ -83,8 +85,12 @@ def _json_lines_grid(path: Path) -> Grid:
     return grid
 
 
-def _worksheet_grid(worksheet: Any) -> Grid:
+def _worksheet_grid(worksheet: Any, with_formulas: Any) -> Grid:
     """A merged cell's value stands in all of its rows."""
+    for cell in (cell for row in with_formulas.iter_rows() for cell in row if cell.data_type == "f"):
+        stored = worksheet[cell.coordinate]
+        if stored.value is None and stored.data_type == "n":  # One that gives an empty text has another type.
+            stored.value = UNCALCULATED
     grid = [[_blank_if_none(cell) for cell in row] for row in worksheet.values]
     for merged in worksheet.merged_cells.ranges:
         top = merged.min_row - 1  # openpyxl counts from 1.
@@ -98,7 +104,8 @@ def _workbook_grids(path: Path) -> list[Grid]:
     import openpyxl
 
     workbook = openpyxl.load_workbook(path, data_only=True)
-    grids = [_worksheet_grid(worksheet) for worksheet in workbook.worksheets if worksheet.sheet_state == "visible"]
+    sheets = zip(workbook.worksheets, openpyxl.load_workbook(path).worksheets)
+    grids = [_worksheet_grid(sheet, with_formulas) for sheet, with_formulas in sheets if sheet.sheet_state == "visible"]
     first_rows = []
     for grid in grids:
         first_row = next((row for row in grid if any(row)), None)
@@ -230,6 +237,15 @@ def _has_text(cells: Sequence[str]) -> bool:
     return any(cell.strip() for cell in cells)
 
 
+def _refuse_lost_value(where: str, role: str, cell: str) -> None:
+    if cell == UNCALCULATED:
+        raise UserError(f"{where} has a formula without a stored value. Open the file in a spreadsheet, and save it.")
+    if SPREADSHEET_ERROR.fullmatch(cell):
+        raise UserError(f"{where} has the spreadsheet error {cell}. Restore that cell.")
+    if role in ("group", "domain") and ROUNDED_NUMBER.fullmatch(cell):
+        raise UserError(f"{where} has the id {cell}, which a spreadsheet has rounded. Export that column as text.")
+
+
 def _read_under_header(path: Path, header: list[str], role_columns: Mapping[str, int], rows: NumberedRows) -> Sheet:
     """Empty rows and repeats of the header are passed over."""
     names = _column_names(header, role_columns)
@@ -244,9 +260,8 @@ def _read_under_header(path: Path, header: list[str], role_columns: Mapping[str,
         if not _has_text(row) or [heading_key(cell) for cell in row] == header_keys:
             continue
         cells = {name: row[index] if index < len(row) else "" for index, name in names.items()}
-        errors = [cells[role] for role in role_columns if SPREADSHEET_ERROR.fullmatch(cells[role].strip())]
-        if errors:
-            raise UserError(f"{path}, line {line} has the spreadsheet error {errors[0]}. Restore that cell.")
+        for role in role_columns:
+            _refuse_lost_value(f"{path}, line {line}", role, cells[role].strip())
         records.append(Row(line, cells))
     used = {role: header[index] for role, index in role_columns.items()}
     others = [heading for index, heading in enumerate(header) if heading and index not in role_columns.values()]

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -35,8 +36,9 @@ HEADINGS = {
     "split": "split subset partition".split(),
 }
 PATH_AND_GROUP = {"path": HEADINGS["path"], "group": HEADINGS["group"]}
-NO_LABEL = {"", "na", "n/a", "#n/a", "#nv", "nan", "null", "?"}
-NO_GROUP = NO_LABEL | {"-"}
+NO_LABEL = {"", "na", "n/a", "#n/a", "#nv", "nan", "<na>", "null", "?"}
+NO_GROUP = NO_LABEL | {"-", "none", "unknown"}
+NO_VALUE = {*product(["label"], NO_LABEL), *product(["domain"], NO_LABEL - {"na"})}  # NA may be a region
 
 SERVER_ADDRESS = r"/data/(upload|local-files)/|\w{2,}://"  # as Label Studio exports them
 UPLOAD_HASH = r"^[0-9a-f]{8}-"  # which it puts before an uploaded file's name
@@ -205,8 +207,8 @@ def check_cells(table: Path, rows: Rows) -> None:
 def _check_value(table: Path, line: int, role: str, value: str) -> None:
     if not value and role != "group":
         raise UserError(f"{table}, line {line} has no {role}. Fill it in, or remove the row.")
-    if role == "label" and value.casefold() in NO_LABEL:
-        raise UserError(f"{table}, line {line} has no label but {value}. Fill it in, or remove the row.")
+    if (role, value.casefold()) in NO_VALUE:
+        raise UserError(f"{table}, line {line} has no {role} but {value}. Fill it in, or remove the row.")
     if role == "split" and value.lower() not in PARTS:
         raise UserError(f"{table}, line {line} has the split '{value}'. Write train, val or test.")
     if role == "domain" and (plain_name(value) == NO_DOMAIN or "/" in value or value.startswith(".")):

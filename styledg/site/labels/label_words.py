@@ -4,16 +4,12 @@ import difflib
 import re
 from collections.abc import Sequence
 
+from styledg.data.listing.class_names import NO_CLASS_WORDS
 from styledg.data.listing.table_files import spelling
 from styledg.runtime.errors import UserError, some
 from styledg.site.labels.answers import CANNOT_TELL, OTHER
 
-EMPTY = {"", "na", "n/a", "#n/a", "#nv", "nan", "null"}
-CANNOT_TELL_WORDS = set(
-    "cannottell canttell cannotsay cantsay unsure notsure uncertain unclear unknown dontknow donotknow idk skip "
-    "skipped indeterminate undetermined inconclusive equivocal ambiguous unreadable illegible ungradable "
-    "nondiagnostic notassessable tbd todo review maybe none".split()
-)
+EMPTY = {"", "na", "n/a", "#n/a", "#nv", "nan", "<na>", "null"}
 NEAR_MISS = 0.72  # difflib's ratio, from which a word is taken for a misspelt class
 
 
@@ -32,7 +28,7 @@ def meaning(word: str, classes: Sequence[str], where: str) -> str | None:
         return None
     if stated := re.fullmatch(r"other\s*(?::\s*(.*))?", word, re.IGNORECASE):
         return OTHER + (stated[1] or "unnamed")
-    if not _letters(word) or _letters(word) in CANNOT_TELL_WORDS:
+    if not _letters(word) or _letters(word) in (*NO_CLASS_WORDS, "none"):
         return CANNOT_TELL
     meant = probably_meant(word, classes)
     if meant or len(_letters(word)) < 3 or _letters(word).isdigit() or _letters(word) in ("yes", "true", "false"):

@@ -2,10 +2,11 @@
 
 import re
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from itertools import count
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from styledg import datasets
 from styledg.data.decoding.preprocessing import Preprocessing
@@ -14,9 +15,11 @@ from styledg.data.listing.catalog import plain_name
 from styledg.data.listing.image_lists import NewImages, new_images
 from styledg.data.listing.layouts import Dataset, absolute_with_links
 from styledg.data.streams import Stream
-from styledg.experiment import selection
-from styledg.runtime import files
-from styledg.runtime.errors import UserError
+from styledg.experiment import flags, selection
+from styledg.runtime import files, runs
+from styledg.runtime.errors import UserError, some
+from styledg.runtime.runs import Experiment
+from styledg.runtime.settings import Settings, spell
 from styledg.site.evidence import Evidence
 from styledg.site.labels import label_files
 from styledg.site.labels.sample import Sampler
@@ -93,7 +96,27 @@ def _identified(listed: NewImages, classes: list[str]) -> Evidence:
     )
 
 
-def join(args: Namespace) -> None:
+def recipe_to_keep(args: Namespace, experiment: Experiment, preset: Settings) -> Settings:
+    """Where the runs that are extended differ from their preset. Those on all sites come before the others."""
+    methods = selection.method_names(args)
+    trained = [run for run in experiment.trained() if run.method in methods]
+    records = [run.record() for run in [run for run in trained if run.fold == datasets.NO_DOMAIN] or trained]
+    if not records:
+        return {}
+    asked = flags.recipe_changes(args)
+    asked |= {"weights": None, "backbone_args": None} if "backbone" in asked else {}
+    kept = {name: records[0]["settings"][name] for name in preset if name not in asked}
+    for record in records:
+        if differing := runs.differences(kept, {name: record["settings"][name] for name in kept}):
+            raise UserError(f"the runs of {experiment.folder} differ in {some(list(differing))}. Pass those in --set.")
+    if kept.get("weights", "").startswith("file "):
+        raise UserError(f"the runs of {experiment.folder} began from a file of weights. Pass it as --weights.")
+    args.exclude = args.exclude or records[0]["exclude"]
+    args.columns = args.columns or records[0]["columns"]
+    return {name: kept[name] for name in runs.differences(preset, kept) if name in kept}
+
+
+def join(args: Namespace, presets: Mapping[str, Any]) -> None:
     """Point --dataset at a new table of the data set and the sites' labelled images. Its runs are new ones."""
     if len(args.add_site or []) != len(args.add_labels or []):
         raise UserError("each --add-site takes its --add-labels. Correct the flags.")
@@ -103,7 +126,13 @@ def join(args: Namespace) -> None:
         if not folder or not re.fullmatch(r"\w[\w .-]*", name):
             raise UserError(f"--add-site cannot use '{text}'. Write a plain name and the images, as in west=new_site.")
         sites.append(AddedSite(name, Path(folder), tables))
-    experiment = selection.open_experiment(args)
+    experiment = selection.open_experiment(args, trained=True)
+    if experiment.preset == "adopted":  # which has no recipe
+        experiment = selection.open_experiment(args)
+    kept = recipe_to_keep(args, experiment, asdict(presets[experiment.preset])) if experiment.trained() else {}
+    if kept:
+        print(f"Kept from the run that this extends: {', '.join(f'{name}={spell(kept[name])}' for name in kept)}")
+    args.kept_recipe = kept
     table = write_joined_table(selection.scan(args, experiment), experiment.name, sites, args.out)
     print(f"The new data set is {table}. Pass that as --dataset to any later stage.")
     args.dataset = str(table)

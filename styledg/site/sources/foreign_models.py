@@ -7,14 +7,15 @@ from torch import Tensor
 
 from styledg import models
 from styledg.backbones import FAMILIES, torchvision_families
-from styledg.backbones.weights import weight_files
+from styledg.backbones.weights import hub, weight_files
 from styledg.data.decoding.preprocessing import Size
 from styledg.runtime.errors import UserError, some
 
 
 def load(file: str, name: str, arguments: Sequence[str], size: Size, classes: list[str]) -> models.Classifier:
     """Build the network `name`, and give it the weights and the linear head in `file`."""
-    name = _backbone_name(file, name)
+    name, configured = hub.as_configured(_backbone_name(file, name), file)
+    arguments = [*configured, *arguments]
     model = models.Classifier(name, len(classes), image_size=size, arguments=[*arguments, weight_files.OWN_POOLING])
     weight, bias = _linear_head(model.initialise(file), file)
     if len(weight) == 1 and len(classes) == 2:  # A softmax over 0 and the logit is its sigmoid.

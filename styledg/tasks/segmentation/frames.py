@@ -15,7 +15,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from styledg.data.batches import normalise
-from styledg.data.decoding.images import UnreadableImage, decode, open_image
+from styledg.data.decoding.deep_pixels import upright
+from styledg.data.decoding.images import PILLOW_SUFFIXES, UnreadableImage, open_image, orientation_of, suffix_of
+from styledg.data.decoding.preprocessing import Preprocessing
 from styledg.data.listing.finding import images_below
 from styledg.runtime import files, store, tracing
 from styledg.runtime.errors import UserError, progress, some, warn
@@ -84,6 +86,7 @@ def _read_class_file(path: str) -> Classes:
 class Pair(NamedTuple):
     image: Path
     label: Path
+    reading: Preprocessing = Preprocessing()  # with the range of its folder's deep pixels
 
 
 def _cityscapes_split(folder: Path, split: str) -> str:
@@ -138,38 +141,59 @@ def find_pairs(folder: Path, split: str) -> list[Pair]:
     unused = [str(path) for name, path in label_files.items() if name not in image_files]
     if unused:
         warn(f"{len(unused)} labels have no image and are not used: {some(unused)}")
-    return [Pair(image_files[name], label_files[name]) for name in sorted(image_files)]
+    reading = Preprocessing().for_images(list(image_files.values()), str(images))
+    return [Pair(image_files[name], label_files[name], reading) for name in sorted(image_files)]
 
 
-def read_ids(path: Path) -> np.ndarray:
+def _orientation(pair: Pair, mask: Image.Image) -> int:
+    """The turn that makes a label map fit its image as that is shown. Only a photograph's tag is in doubt."""
+    if orientation_of(mask) != 1 or suffix_of(pair.image.name) not in PILLOW_SUFFIXES:
+        return orientation_of(mask)
+    with open_image(pair.image) as image:
+        turn = orientation_of(image) if image.format != "PNG" or "exif" in image.info else 1  # That would decode it.
+        was_wide = image.width > image.height
+        sides_tell = turn > 4 and image.width != image.height
+        if image.format == "TIFF" and turn > 4:  # Pillow gives its size as it is shown.
+            was_wide = not was_wide
+    if turn != 1 and not sides_tell:
+        raise UnreadableImage(
+            f"untagged, while {pair.image} is turned by its EXIF tag. If it was drawn on the image as viewers show "
+            "that, save the image upright; if on the stored pixels, remove the image's tag"
+        )
+    return turn if (mask.width > mask.height) == was_wide else 1
+
+
+def read_ids(pair: Pair) -> np.ndarray:
     """Return the ids as they are stored. In a palette file that is the index, never the colour."""
     try:
-        with open_image(path) as file:
-            ids = np.asarray(file)
+        with open_image(pair.label) as file:
+            turn = _orientation(pair, file)
+            is_turned_already = file.format == "TIFF" and orientation_of(file) != 1
+            ids = upright(np.asarray(file), 1 if is_turned_already else turn)
     except UnreadableImage as reason:
-        raise UserError(f"the label {path} is {reason}. Replace it.") from None
+        raise UserError(f"the label {pair.label} is {reason}. Mend or replace it.") from None
     if ids.ndim == 3 and (ids[..., 1:3] == ids[..., :1]).all():  # grey, saved with several channels
         ids = ids[..., 0]
     if ids.ndim != 2:
-        raise UserError(f"the label {path} holds colours, not ids. Save it as a grey or palette PNG of ids.")
+        raise UserError(f"the label {pair.label} holds colours, not ids. Save it as a grey or palette PNG of ids.")
     return ids.astype(np.int32)
 
 
-def read_label(path: Path, classes: Classes, size: Sequence[int] | None = None) -> np.ndarray:
+def read_label(pair: Pair, classes: Classes, size: Sequence[int] | None = None) -> np.ndarray:
     """Return (H, W) uint8 class indices, at full size or resized by nearest neighbour to (width, height)."""
     table = np.array([classes.index_of.get(raw_id, IGNORE) for raw_id in range(256)], np.uint8)
-    label = table[read_ids(path)]
+    label = table[read_ids(pair)]
     if size is None:
         return label
     return np.array(Image.fromarray(label).resize((size[0], size[1]), Image.Resampling.NEAREST))
 
 
-def read_image(path: Path, size: Sequence[int]) -> np.ndarray:
+def read_image(pair: Pair, size: Sequence[int]) -> np.ndarray:
     """Return the pixels, resized to (width, height)."""
     try:
-        return np.array(decode(path).resize((size[0], size[1]), Image.Resampling.BILINEAR))
+        return np.array(pair.reading.picture(pair.image).resize((size[0], size[1]), Image.Resampling.BILINEAR))
     except UnreadableImage as reason:
-        raise UserError(f"{path} is {reason}. Replace it, or remove it with its label.") from None
+        raise UserError(f"{pair.image} is {reason}. Replace it, or remove it with its label.") from None
 
 
 @dataclass(frozen=True)
@@ -185,15 +209,15 @@ class Checked:
 
 def _inspect(pair: Pair) -> list:
     """Return the image's digest, the label's digest, and the ids in the label."""
-    read_image(pair.image, [1, 1])  # raises if the image is unreadable
+    read_image(pair, [1, 1])  # raises if the image is unreadable
     image_digest = files.file_digest(pair.image)
     label_digest = files.file_digest(pair.label)
-    return [image_digest, label_digest, np.unique(read_ids(pair.label)).tolist()]
+    return [image_digest, label_digest, np.unique(read_ids(pair)).tolist()]
 
 
 def _inspect_all(pairs: list[Pair], cache: Path) -> list[list]:
     """Inspect every pair, or take the results from the cache if no file has changed."""
-    stamps = [(str(path.absolute()), files.stamp(path)) for pair in pairs for path in pair]
+    stamps = [(str(path.absolute()), files.stamp(path)) for pair in pairs for path in (pair.image, pair.label)]
 
     def inspect() -> list[list]:
         with ThreadPoolExecutor(8) as pool:
@@ -249,8 +273,8 @@ class Frames(Dataset):
     label_size: Sequence[int] | None
 
     def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        image, label = self.pairs[index]
-        return read_image(image, self.size), read_label(label, self.classes, self.label_size)
+        pair = self.pairs[index]
+        return read_image(pair, self.size), read_label(pair, self.classes, self.label_size)
 
     def batches(self, indices: Sequence[list[int]], device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield the normalised images and the labels for each list of indices."""
