@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
     from styledg.report.collect import Results
     from styledg.report.mistakes import Mistakes
-    from styledg.report.publishing import Contents
+    from styledg.report.publishing import Contents, Report
     from styledg.report.significance import Effect
 
 FLAGS_THAT_SELECT_RUNS = ("method", "seed", "test_domain", "source_domain", "preset")
@@ -201,12 +201,12 @@ def arrange_tables(
     show_papers: bool,
 ) -> Contents:
     """Make every table, and decide which are shown in the report, which are printed, and which are only saved."""
-    from styledg.report import caveats, collect, paper_tables, papers, publishing, streams, tables
+    from styledg.report import caveats, paper_tables, papers, publishing, streams, tables
 
     thesis = paper_tables.thesis(results) if results.style_method else []
     inper = paper_tables.inper(results)
     paper_sections = {
-        "Claims": [papers.claims(results)],
+        "Claims": [papers.claims(results, papers.Scale.of(results))],
         "Latent style TTA": thesis,
         "InPer": [inper],
         "Statistics": list(paper_tables.statistics(analysis, results)),
@@ -218,7 +218,7 @@ def arrange_tables(
     if epochs.rows:
         accuracy.append(epochs)
     overview = tables.overview(results)
-    ablations = [tables.ablation(results, setting) for setting in collect.ABLATED]
+    ablations = [tables.ablation(results, setting) for setting in results.varied_settings]
     prototypes_and_ablations = [tables.prototypes(results), *ablations]
 
     sections = {
@@ -262,7 +262,7 @@ def state_finding(results: Results, rivals: pd.DataFrame, reference: str, warnin
     return finding
 
 
-def analyse_runs(args: Namespace) -> None:
+def analyse_runs(args: Namespace) -> Report:
     """Write the report of an experiment's runs into its folder analysis/."""
     from styledg.report import mistakes, publishing, run_figures, significance
 
@@ -278,11 +278,13 @@ def analyse_runs(args: Namespace) -> None:
     analysis = thesis_statistics(results, reference if args.reference else None)
     if analysis is None:
         analysis = significance.analyse(rivals, reference)
-    errors = mistakes.find(results, reference, best_adaptation(effects, reference))
+    unpicked = rivals[rivals["mode"].isin([reference, *results.unpicked])]
+    unpicked_effects = [effect for effect in effects if effect["mode"] in results.unpicked]
+    errors = mistakes.find(results, reference, best_adaptation(unpicked_effects, reference))
 
     show_papers = args.paper_tables or results.of_a_papers_data_set
     contents = arrange_tables(results, all_results, reference, effects, analysis, errors, show_papers)
-    finding = state_finding(results, rivals, reference, errors.warning)
+    finding = state_finding(results, unpicked, reference, errors.warning)
     caveats = describe_runs(results) + results.caveats + errors.notes
     if show_papers:
         caveats += [f"Mixed model: {note}" for note in mixed_model_notes(analysis)]
@@ -303,6 +305,7 @@ def analyse_runs(args: Namespace) -> None:
             **analysis,
         }
         publishing.publish(folder, summary, contents)
+    return publishing.Report(folder, summary, contents)
 
 
 def analyse_records(args: Namespace) -> None:
@@ -315,13 +318,14 @@ def analyse_records(args: Namespace) -> None:
     records.write_report(args.records, args.out, with_figure=not args.no_figures)
 
 
-def main(args: Namespace) -> None:
+def main(args: Namespace) -> Report | None:
     if args.records:
         analyse_records(args)
     elif args.table:
         analyse_table(args)
     else:
-        analyse_runs(args)
+        return analyse_runs(args)
+    return None
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The whole experiment: data, tuning, training, style banks, evaluation, report.
 
     bash run_all.sh demo
+    bash run_all.sh PACS --paper thesis inper --plan
     bash run_all.sh PACS --no-tune --seed 42 7 0
     bash run_all.sh my/folder --preset thesis --gpus
 
@@ -10,17 +11,20 @@ Finished jobs are skipped, so the same command goes on after an interruption.
 
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Sequence
+from functools import reduce
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from styledg import analyze, download, extract_stats, models, train, tta, tune
 from styledg.data.listing import catalog
 from styledg.datasets import NO_DOMAIN
-from styledg.experiment import flags, selection
-from styledg.runtime import jobs, runs
+from styledg.experiment import estimate, flags, paper_plans, selection
+from styledg.experiment.estimate import Cost
+from styledg.runtime import devices, jobs, runs
 from styledg.runtime.errors import UserError, some
 from styledg.training import checks
 
+QUESTION = "This run asks which method and mode does best on a held-out domain, when all of them share one recipe."
 METHODS = ["baseline", "mixstyle", "enin"]  # their rivals are dsu, padain and mixup
 MODES = ["plain", "single_0", "single_1", "selective_0_1", "hoper", "hoper_unfiltered", "t3a", "single_1+hoper", "auto"]
 BASELINE_MODES = ["all"]  # the thesis's eleven modes, which only the baseline gets
@@ -40,7 +44,8 @@ def get_parser() -> ArgumentParser:
     add("--mode", nargs="+", help="the test-time modes (default: the lists at the top of run_all.py)")
     add("--no-tune", action="store_true", help="skip tuning, and train with the preset's values")
     add("--figures", action=BooleanOptionalAction, default=True, help="draw the report's figures")
-    add("--plan", action="store_true", help="check the flags, count the jobs, and stop")
+    add("--paper", nargs="+", choices=paper_plans.PLANS, help="run what stands behind these papers' tables")
+    add("--plan", action="store_true", help="check the flags, list the jobs with their hours and disk, and stop")
     flags.add_exclude(parser)
     download.add_flags(parser)
     flags.add_search(parser)
@@ -55,9 +60,9 @@ def get_parser() -> ArgumentParser:
     return parser
 
 
-def run_stage(script: ModuleType, args: Namespace, withheld: Sequence[str] = (), **overrides: Any) -> None:
+def run_stage(script: ModuleType, args: Namespace, withheld: Sequence[str] = (), **overrides: Any) -> Any:
     print(f"\n== {script.__name__.rpartition('.')[2]}")
-    flags.run_stage(script, args, withheld, **overrides)
+    return flags.run_stage(script, args, withheld, **overrides)
 
 
 def fill_in_selection(args: Namespace, known: catalog.Known | None, recipe: train.Recipe) -> None:
@@ -77,6 +82,8 @@ def fill_in_selection(args: Namespace, known: catalog.Known | None, recipe: trai
 
 
 def modes_for(method: str, args: Namespace, recipe: train.Recipe) -> list[str]:
+    if args.paper:
+        return args.paper_modes[method]
     if args.mode:
         return args.mode
     if recipe.linear_probe:
@@ -120,25 +127,52 @@ def check_flags(args: Namespace, recipe: train.Recipe) -> None:
 
 def checked_targets(
     args: Namespace, experiment: runs.Experiment, known: catalog.Known | None, recipe: train.Recipe
-) -> list[str]:
-    """The held-out domains. A --config that does not suit one of them is refused."""
+) -> dict[str, estimate.Fold]:
+    """The size of each held-out domain's fold. A --config that does not suit one of them is refused."""
     if known:  # the catalogue lists its domains, so it need not be downloaded yet
-        domains = list(known.counts)
-        targets = selection.test_domains(args, domains, known)
+        counts = known.counts
+        targets = selection.test_domains(args, list(counts), known)
     else:
         dataset = selection.scan(args, experiment)
-        domains = list(dataset.domains)
+        counts = dataset.counts()
         targets = selection.held_out(args, dataset)
         known = dataset.known
-    sources = selection.source_domains(args, domains, known)
+    sources = selection.source_domains(args, list(counts), known)
     for target in targets:
         changes, _, _ = flags.read_config(args.config, experiment, runs.fold_name(target, sources))
         recipe.changed(changes)
-    return targets
+    return {target: estimate.Fold.of(counts, target, sources) for target in targets}
 
 
-def plan(args: Namespace) -> tuple[dict[str, list[str]], list[str]]:
-    """Each method's modes, and the held-out domains. Refuses now what would stop the chain after hours of training."""
+def print_costs(
+    args: Namespace, recipe: train.Recipe, modes_by_method: dict[str, list[str]], folds: list[estimate.Fold], seeds: int
+) -> Cost:
+    """Finished jobs count too. Jobs for --gpus and --slurm are timed one after another on this machine."""
+    estimator = estimate.Estimator(recipe, devices.pick(None if jobs.elsewhere(args) else args.device))
+    total = estimator.shared(max(fold.source_images + fold.target_images for fold in folds))
+    if recipe.epochs and not args.no_tune and not args.config:
+        budget = tune.budget_for(args, args.preset, recipe)
+        trainings = budget.trials * budget.epochs / recipe.epochs + 2
+        tuning = Cost().plus(estimator.training("baseline", folds), trainings)
+        print(f"  tuning: at most {tuning}")
+        total = total.plus(tuning)
+    for method, names in modes_by_method.items():
+        wanted = flags.chosen_modes(names, Namespace(), for_tta=True)
+        cost = estimator.training(method, folds * seeds).plus(estimator.scoring(wanted, folds * seeds))
+        print(f"  {method}: {len(folds) * seeds} jobs, {cost}; modes: {' '.join(names)}")
+        total = total.plus(cost)
+    return total
+
+
+class Plan(NamedTuple):
+    args: Namespace
+    modes_by_method: dict[str, list[str]]
+    targets: list[str]
+    cost: Cost  # nothing, for a run that is too short to time
+
+
+def plan(args: Namespace) -> Plan:
+    """For one preset. It refuses now what would stop the chain after hours of training."""
     experiment = selection.open_experiment(args)
     known = catalog.lookup(args.dataset)
     recipe = train.resolve_recipe(experiment.preset, known, selection.has_gpu(args), flags.recipe_changes(args))
@@ -150,7 +184,8 @@ def plan(args: Namespace) -> tuple[dict[str, list[str]], list[str]]:
     modes_by_method = {method: modes_for(method, args, recipe) for method in methods}
     check_modes(args, experiment, model, modes_by_method)
     check_flags(args, recipe)
-    targets = checked_targets(args, experiment, known, recipe)
+    folds = checked_targets(args, experiment, known, recipe)
+    targets = list(folds)
 
     seeds = args.seed or train.SEEDS.get(experiment.preset, [train.SEED])
     print(
@@ -163,14 +198,37 @@ def plan(args: Namespace) -> tuple[dict[str, list[str]], list[str]]:
             f"Tuning comes first: for each of {len(targets)} folds, {budget.trials} trials of up to {budget.epochs} "
             f"epochs, and then up to 2 trainings of {recipe.epochs} epochs; --no-tune skips that"
         )
-    return modes_by_method, targets
+    cost = Cost()
+    if args.plan or estimate.is_long(recipe, len(methods) * sum(fold.source_images for fold in folds.values())):
+        cost = print_costs(args, recipe, modes_by_method, list(folds.values()), len(seeds))
+    return Plan(args, modes_by_method, targets, cost)
 
 
-def main(args: Namespace) -> None:
-    args.dataset = args.name
-    modes_by_method, targets = plan(args)
-    if args.plan:
-        return
+def for_the_papers(args: Namespace) -> list[Namespace]:
+    """The flags for each preset that the papers' plans need."""
+    for name in ("method", "mode", "config", "source_domain", "trials", "trial_epochs"):
+        if getattr(args, name):
+            raise UserError(f"--paper settles --{name.replace('_', '-')}. Drop it, or edit {paper_plans.__file__}.")
+    known = catalog.lookup(args.dataset)
+    for paper in args.paper:
+        if known and known.sources and known.name not in paper_plans.DATA_SETS[paper]:
+            raise UserError(f"{paper} has no table for {known.name}. Pass {' or '.join(paper_plans.DATA_SETS[paper])}.")
+    if known and known.name == "demo":
+        args.preset = args.preset or "demo"
+        args.test_domain = args.test_domain or DEMO_TARGETS
+    if args.preset:
+        print(f"This is the papers' plan with the preset {args.preset} and its seeds throughout, in place of theirs.")
+    else:
+        print("This is the papers' plan with their own presets. To run it smaller, pass --preset inper18_short or cpu.")
+    settled = vars(args) | {"no_tune": True, "paper_tables": True}
+    return [
+        Namespace(**settled | {"preset": preset, "method": list(by_method), "paper_modes": by_method})
+        for preset, by_method in paper_plans.modes_by_preset(args.paper, args.preset).items()
+    ]
+
+
+def run_chain(args: Namespace, modes_by_method: dict[str, list[str]], targets: list[str]) -> Any:
+    """Returns what the report holds, if there is one."""
     run_stage(download, args)
     if not args.no_tune and not args.config:
         run_stage(tune, args, withheld=["method", "seed", "mode"])
@@ -179,10 +237,28 @@ def main(args: Namespace) -> None:
     run_stage(extract_stats, args, withheld=["batch_size"])
     if targets == [NO_DOMAIN]:
         print("\nNo domain is held out, so there is nothing to score. For new images, give predict.py a run above.")
-        return
+        return None
     for method, names in modes_by_method.items():
         run_stage(tta, args, withheld=["batch_size"], method=[method], mode=names)
-    run_stage(analyze, args, withheld=["method", "seed", "test_domain", "source_domain"], no_figures=not args.figures)
+    every_run = ["method", "seed", "test_domain", "source_domain"]
+    return run_stage(analyze, args, withheld=every_run, no_figures=not args.figures)
+
+
+def main(args: Namespace) -> None:
+    args.dataset = args.name
+    if not args.paper:
+        print(f"{QUESTION} For the papers' own tables, pass --paper thesis inper.")
+    plans = [plan(one) for one in (for_the_papers(args) if args.paper else [args])]
+    total = reduce(Cost.plus, [one.cost for one in plans])
+    if total.seconds:
+        print(f"In all, about {total} of disk, with one job after another on this machine")
+    if args.plan:
+        return
+    reports = [run_chain(one.args, one.modes_by_method, one.targets) for one in plans]
+    if args.paper and all(reports):
+        from styledg.report import publishing
+
+        publishing.publish_papers(reports, args.paper)
 
 
 if __name__ == "__main__":

@@ -323,8 +323,8 @@ def chosen_mode(name: str, args: Namespace) -> Mode:
     return modes[0]
 
 
-def run_stage(script: ModuleType, args: Namespace, withheld: Sequence[str] = (), **overrides: Any) -> None:
+def run_stage(script: ModuleType, args: Namespace, withheld: Sequence[str] = (), **overrides: Any) -> Any:
     """Run a stage with those of our flags that it has. The `withheld` ones keep the stage's defaults."""
     defaults = vars(script.get_parser().parse_args([]))
     shared = {name: value for name, value in vars(args).items() if name in defaults and name not in withheld}
-    script.main(Namespace(**defaults | shared | overrides))
+    return script.main(Namespace(**defaults | shared | overrides))

@@ -14,8 +14,8 @@ from styledg.data.audit import shortcuts
 from styledg.data.audit.grouping import Reason
 from styledg.data.folds import Fold, ImageCache, SourceData
 from styledg.data.listing.layouts import Dataset
-from styledg.experiment import flags, printing, selection
-from styledg.runtime import files, jobs, migrate, runs, served_runs
+from styledg.experiment import estimate, flags, printing, selection
+from styledg.runtime import devices, files, jobs, migrate, runs, served_runs
 from styledg.runtime.errors import UserError, some, warn
 from styledg.runtime.runs import Record, Run
 from styledg.runtime.settings import Settings
@@ -180,6 +180,18 @@ def _unless_finished(work: Callable[[Planned, jobs.Options], None], job: Planned
             work(job, options)
 
 
+def _say_how_long(needed: Sequence[Planned], dataset: Dataset, args: Namespace) -> None:
+    folds = [estimate.Fold.of(dataset.counts(), job.run.test_domain, job.run.sources) for job in needed]
+    if args.adopt or not needed or not estimate.is_long(needed[0].recipe, sum(fold.source_images for fold in folds)):
+        return
+    estimator = estimate.Estimator(needed[0].recipe, devices.pick(args.device))
+    cost = estimator.shared(len({image.path for job in needed for image in job.data.readable}))
+    for method in dict.fromkeys(job.run.method for job in needed):
+        own = [fold for fold, job in zip(folds, needed) if job.run.method == method]
+        cost = cost.plus(estimator.training(method, own))
+    print(f"Training takes about {cost} of disk, less what is cached already")
+
+
 def run(
     planned: Sequence[Planned], work: Callable[[Planned, jobs.Options], None], dataset: Dataset, args: Namespace
 ) -> None:
@@ -192,6 +204,8 @@ def run(
         queue.append(
             jobs.Job(job.run.name, locked_work, folder / "train.log", needed, [folder / "train.json"], trains=True)
         )
+    if not jobs.elsewhere(args):
+        _say_how_long([job for job, queued in zip(planned, queue) if queued.needed], dataset, args)
     jobs.run(queue, args)
     for job in planned:
         printing.print_validation(job.run, args.watch_target)

@@ -1,5 +1,6 @@
 """Gather an experiment's saved summaries into one data frame."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +18,9 @@ from styledg.runtime.errors import some
 from styledg.runtime.runs import Record, Run, TrainRecord
 from styledg.training import class_scores
 
-ABLATED = ("patch_ratio", "batch_size")  # A pipeline that changes one of these settings is an ablation.
+ABLATED = ("patch_ratio", "batch_size")  # InPer varies these, so often that they are left out of the main tables.
+SETTING = re.compile(r"@(\w+)=([^@/]*)")  # in a pipeline's name
+NOT_PICKED = ("tuned", "class_shares", *modes.OF_THE_ORDER)  # They say what a mode was given, and have no best value.
 
 
 class Row(NamedTuple):
@@ -98,6 +101,20 @@ class Results:
     def rivals(self) -> pd.DataFrame:
         """The rows that are compared with each other: the main ones, without the constant modes."""
         return self.main[~self.main["constant"]]
+
+    @property
+    def varied_settings(self) -> list[str]:
+        """Those that a pipeline's name changes."""
+        named = {name for pipeline in self.frame["pipeline"] for name, _ in SETTING.findall(pipeline)}
+        return sorted(named.difference(NOT_PICKED))
+
+    @property
+    def unpicked(self) -> list[str]:
+        """The pipelines that may be the headline. Among variants of one, only the target's accuracy could choose."""
+        variants = defaultdict(list)
+        for pipeline in self.frame["pipeline"].unique():
+            variants[SETTING.sub(lambda found: found[0] * (found[1] in NOT_PICKED), pipeline)].append(pipeline)
+        return [name for bare, names in variants.items() for name in names if name == bare or len(names) == 1]
 
     @property
     def style_method(self) -> str | None:

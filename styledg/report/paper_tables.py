@@ -17,7 +17,7 @@ from styledg.report.tables import SPREAD_NOTE, accuracies, domain_columns, effec
 INPER_ROWS = {
     "baseline/plain": "Baseline",
     "mixup/plain": "Mixup",
-    "padain/plain": "pAdaIN",
+    "rsc/plain": "RSC",
     "mixstyle/plain": "MixStyle",
     "dsu/plain": "DSU",
     "enin/plain": "EnIn alone",
@@ -25,7 +25,6 @@ INPER_ROWS = {
     "enin/hoper": "InPer (EnIn + HoPer)",
 }
 QUOTED_ROWS = {
-    "rsc/plain": "RSC",
     "l2a_ot/plain": "L2A-OT",
     "cirl/plain": "CIRL",
     "selfreg/plain": "SelfReg",
@@ -33,6 +32,8 @@ QUOTED_ROWS = {
     "i2_adr/plain": "I2-ADR",
 }
 THESIS_REFERENCE = "mixstyle/plain"
+# The thesis's numbers for VLCS, by those for PACS.
+FOR_VLCS = {"1": "3", "2": "4", "11-14": "15-18", "5 and 19": "7 and 22", "6 and 20": "8 and 23", "21": "24"}
 
 # These give the heading of each figure of an effect.
 MIXED_MODEL_HEADINGS = {
@@ -54,6 +55,12 @@ PAIRED_HEADINGS = {
     "ci_high": "to",
     "p_holm": "Holm p",
 }
+
+
+def _thesis_title(numbers: str, results: Results | None, subject: str) -> str:
+    if results and results.known and results.known.name == "VLCS":
+        numbers = FOR_VLCS[numbers]
+    return f"Thesis {'Table' if numbers.isdigit() else 'Tables'} {numbers}: {subject}"
 
 
 def thesis_rows(results: Results) -> pd.DataFrame:
@@ -82,7 +89,7 @@ def _style_modes_table(results: Results, rows: pd.DataFrame, subject: str) -> Ta
     constant_modes = list(rows.loc[rows["constant"], "mode"].unique())
     if constant_modes:
         notes.append(f"Constant: {', '.join(constant_modes)}. {modes.CONSTANT_NOTE}")
-    table = accuracies("thesis_1", "Thesis Table 1: style modes by held-out domain", rows, "mode", *notes)
+    table = accuracies("thesis_1", _thesis_title("1", results, "style modes by held-out domain"), rows, "mode", *notes)
     return with_quotes(table, results, "thesis_1", list(rows["mode"].unique()))
 
 
@@ -96,7 +103,7 @@ def _true_class_variance_table(results: Results, rows: pd.DataFrame, subject: st
         f"{subject}. The thesis's score: the variance across sources of the true class's probability, against the "
         "plain prediction's errors. It needs the labels, so it cannot be deployed. AUAD is at most 95."
     )
-    title = "Thesis Table 2: true-class variance"
+    title = _thesis_title("2", results, "true-class variance")
     table = grouped("thesis_2", title, scored, ["domain", "mode"], columns, notes=[note])
     paper_rows = [f"{domain}/{mode}" for domain, mode, *_ in table.rows]
     return with_quotes(table, results, "thesis_2", paper_rows, {"AUAD": "auad", "AUROC": "auroc"})
@@ -108,7 +115,7 @@ def _per_source_tables(results: Results, rows: pd.DataFrame, subject: str) -> It
         sources = fold_rows["summary"].iloc[0]["source_accuracy"]
         table = grouped(
             f"thesis_11-14_fold{number}",
-            f"Thesis Tables 11-14: {domain}, restyled toward each source",
+            _thesis_title("11-14", results, f"{domain}, restyled toward each source"),
             fold_rows,
             ["mode"],
             [summary_column(source, "source_accuracy", source) for source in sources],
@@ -119,7 +126,7 @@ def _per_source_tables(results: Results, rows: pd.DataFrame, subject: str) -> It
 
 
 def inper(results: Results) -> Table:
-    """Make InPer's Table 1, with the quotes of its Table 2 for a ResNet-50."""
+    """Make InPer's Table 1, or its Table 2 for a ResNet-50."""
     frame = results.frame
     paper_table = "inper_2" if results.first_record["settings"]["backbone"] == "resnet50" else "inper_1"
     data_set = quoted_data_set(results)
@@ -140,10 +147,13 @@ def inper(results: Results) -> Table:
         cells = [make_cell(pipeline_rows) for _, make_cell in columns]
         rows.append([labels[pipeline], *cells])
     notes = [SPREAD_NOTE]
-    not_run = [label for pipeline, label in INPER_ROWS.items() if pipeline not in ran]
+    not_run = [label for pipeline, label in INPER_ROWS.items() if pipeline in quoted - ran]
     if not_run:
         notes.append(f"Not run: {', '.join(not_run)}.")
-    table = Table("inper_1", "InPer Table 1: training methods and HoPer", header, rows, notes, ranked=True)
+    if only_quoted := [label for pipeline, label in QUOTED_ROWS.items() if pipeline in quoted]:
+        notes.append(f"Only quoted, since styledg does not implement them: {', '.join(only_quoted)}.")
+    title = f"InPer Table {paper_table[-1]}: training methods and HoPer"
+    table = Table(paper_table, title, header, rows, notes, ranked=True)
     # The paper's mean is over every fold. With fewer, ours is matched with no column of the paper.
     paper_columns = {} if results.every_fold else {"mean": ""}
     return with_quotes(table, results, paper_table, pipelines, paper_columns)
@@ -155,9 +165,9 @@ def statistics(analysis: Mapping[str, Any], results: Results | None, as_thesis: 
     `as_thesis` gives the titles the thesis's table numbers.
     """
 
-    def titled(thesis_tables: str, subject: str) -> str:
+    def titled(numbers: str, subject: str) -> str:
         if as_thesis:
-            return f"Thesis {thesis_tables}: {subject}"
+            return _thesis_title(numbers, results, subject)
         return subject[0].upper() + subject[1:]
 
     models = analysis["mixed_model"]
@@ -169,19 +179,19 @@ def statistics(analysis: Mapping[str, Any], results: Results | None, as_thesis: 
     same_folds = results is not None and results.every_fold and paired_domains == set(results.domains)
 
     if "among_modes" in models["fits"]:
-        title = titled("Tables 5 and 19", "mixed model among the style modes, against average")
+        title = titled("5 and 19", "mixed model among the style modes, against average")
         table = _mixed_model_table("thesis_5_19", title, models["fits"]["among_modes"], models["among_modes"])
         if same_folds:
             table = with_quotes(table, results, "thesis_5", list(models["among_modes"]), {"coefficient": "coef"})
         yield table
 
-    title = titled("Tables 6 and 20", f"mixed model against {reference}")
+    title = titled("6 and 20", f"mixed model against {reference}")
     table = _mixed_model_table("thesis_6_20", title, models["fits"]["vs_reference"], models["vs_reference"])
     if same_folds and same_reference:
         table = with_quotes(table, results, "thesis_6", list(models["vs_reference"]), {"coefficient": "coef"})
     yield table
 
-    table = _paired_table(titled("Table 21", f"paired differences from {reference}"), pairs)
+    table = _paired_table(titled("21", f"paired differences from {reference}"), pairs)
     if same_reference:
         paper_rows = [f"{pair['domain']}/{pair['mode']}" for pair in pairs]
         table = with_quotes(table, results, "thesis_21", paper_rows, {"difference": "mean"})

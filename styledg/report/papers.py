@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from itertools import pairwise
+from typing import NamedTuple
 
 import pandas as pd
 
 from styledg.adapt.metrics import THESIS_SCORE
 from styledg.report.collect import Results, measure
+from styledg.report.quotes import follows_a_paper
 from styledg.report.render import Cell, Table
 from styledg.report.significance import CELL, over_runs, t_interval
 from styledg.report.tables import effect_cells
@@ -115,14 +117,38 @@ def _strongest_source_hypothesis(results: Results, weakest_first: list[str]) -> 
     yield "Hypothesis 3: it helps them more than the other sources do", toward_strongest - toward_others
 
 
-def verdict(low: float | None, high: float | None) -> str:
+class Scale(NamedTuple):
+    """What some runs can judge."""
+
+    words: str
+    is_a_papers: bool
+    is_near_chance: bool
+
+    @staticmethod
+    def of(results: Results) -> "Scale":
+        settings = results.first_record["settings"]
+        preset = next(iter(results.trained)).experiment.preset
+        words = (
+            f"Preset {preset}: {settings['backbone']} at {settings['image_size']} px, {settings['epochs']} epochs, "
+            f"{results.frame['seed'].nunique()} seeds."
+        )
+        validated = pd.Series([record["val_accuracy"] for record in results.trained.values()], dtype=float)
+        halfway = (1 + 1 / len(results.first_record["classes"])) / 2  # from chance to perfect
+        return Scale(words, follows_a_paper(results), bool(validated.mean() < halfway))
+
+
+def verdict(low: float | None, high: float | None, seeds: int, scale: Scale) -> str:
     """Judge a claim by the interval of a difference that it expects above zero."""
+    if scale.is_near_chance:
+        return "cannot tell: the models have learnt too little"
+    if seeds < 2:
+        return "cannot tell from one seed"
     if low is None or high is None or low <= 0 <= high:
         return "cannot tell at this scale"
-    return "held" if low > 0 else "did not hold"
+    return ("held" if low > 0 else "did not hold") + ("" if scale.is_a_papers else " with this recipe")
 
 
-def _claim_row(claim: str, differences: pd.Series) -> list[Cell]:
+def _claim_row(claim: str, differences: pd.Series, scale: Scale) -> list[Cell]:
     effect = over_runs(differences)
     domain_means = differences.groupby("domain").mean()
     in_favour = f"{(domain_means > 0).sum()} of {len(domain_means)}" if len(domain_means) > 1 else None
@@ -131,19 +157,20 @@ def _claim_row(claim: str, differences: pd.Series) -> list[Cell]:
         claim,
         effect["n"],
         *effect_cells(effect, ["mean", "ci_low", "ci_high"], scale=100, spec="+.1f"),
-        verdict(effect["ci_low"], effect["ci_high"]),
+        verdict(effect["ci_low"], effect["ci_high"], differences.groupby("domain").size().min(), scale),
         in_favour,
         *effect_cells(across_domains, ["ci_low", "ci_high"], scale=100, spec="+.1f"),
     ]
 
 
-def claims(results: Results) -> Table:
+def claims(results: Results, scale: Scale) -> Table:
     """Make a table with a row for each claim that these runs can test."""
     rows = []
     for claim, differences in [*_hypotheses(results), *_thesis_claims(results), *_inper_claims(results)]:
         if differences.count():
-            rows.append(_claim_row(claim, differences.dropna()))
+            rows.append(_claim_row(claim, differences.dropna(), scale))
     notes = [
+        scale.words if scale.is_a_papers else f"{scale.words} That is not a paper's recipe, so it cannot refute one.",
         "Points of accuracy, or of AUROC x 100; paired by domain and seed, with t intervals not adjusted for their "
         "number. Style modes run on the baseline. 'Per source' is the measure of the thesis's Table 1, and of its "
         "hypotheses, for which a domain is as strong as its plain accuracy when held out, and single_1 restyles; "

@@ -1,14 +1,19 @@
 """Write a report's files, and print its main tables and its finding."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+import shutil
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
+from styledg.experiment.paper_plans import PLANS
 from styledg.report import render
 from styledg.report.render import Picture, Table
 from styledg.runtime import files
 from styledg.runtime.runs import Record
+
+SECTIONS_OF = {"thesis": ["Latent style TTA", "Statistics"], "inper": ["InPer", "Prototypes and ablations"]}
 
 
 @dataclass
@@ -54,6 +59,36 @@ def publish(folder: Path, summary: Record, contents: Contents) -> None:
         print(f"Note: {caveat}")
     print(f"\n{finding['text']}")
     print(f"Report: {folder / 'report.html'}")
+
+
+class Report(NamedTuple):
+    """What analyze.py has published for one preset."""
+
+    folder: Path
+    summary: Record
+    contents: Contents
+
+
+def publish_papers(reports: Sequence[Report], papers: Sequence[str]) -> None:
+    """One report with the papers' tables and figures, from the reports of their presets."""
+    folder = reports[0].folder.parents[1] / "papers"
+    shutil.rmtree(folder, ignore_errors=True)
+    joined = Contents({}, [])
+    caveats = []
+    for report in reports:
+        preset = report.folder.parent.name
+        own = [paper for paper in papers if len(reports) == 1 or preset in [row.preset for row in PLANS[paper]]]
+        for heading in ["Claims", *(heading for paper in own for heading in SECTIONS_OF[paper])]:
+            tables = [replace(table, name=f"{preset}_{table.name}") for table in report.contents.sections[heading]]
+            joined.sections[f"{heading}, preset {preset}"] = _filled(tables)
+        for name, caption in report.contents.captions.items():
+            (folder / "figures").mkdir(parents=True, exist_ok=True)
+            shutil.copy(report.folder / f"figures/{name}.png", folder / f"figures/{preset}_{name}.png")
+            joined.captions[f"{preset}_{name}"] = f"Preset {preset}. {caption}"
+        caveats += [f"{preset}: {caveat}" for caveat in report.summary["caveats"]]
+    finding = {"text": "Each of our figures stands beside the paper's. A table's note says where the recipes differ."}
+    title = f"{folder.parent.name}: {' and '.join(papers)}"
+    publish(folder, {"title": title, "finding": finding, "caveats": caveats}, joined)
 
 
 def _filled(tables: Iterable[Table]) -> list[Table]:

@@ -83,6 +83,13 @@ def _departures(run: Run, record: TrainRecord, preset: str, backbone: str) -> It
             yield f"{name} changed"
 
 
+def follows_a_paper(results: Results) -> bool:
+    return results.of_a_papers_data_set and any(
+        not any(any(_departures(run, record, *recipe)) for run, record in results.trained.items())
+        for recipe in (THESIS_RECIPE, *INPER_RECIPES.values())
+    )
+
+
 def _quote_note(results: Results, paper_table: str) -> str:
     is_thesis = paper_table not in INPER_RECIPES
     preset, backbone = INPER_RECIPES.get(paper_table, THESIS_RECIPE)

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 from styledg.adapt import metrics
 from styledg.report import tables
-from styledg.report.collect import ABLATED, Results
+from styledg.report.collect import Results
 from styledg.report.figures import Captioned, Tile, gain_map, panels, save_all, seeds, sheet
 from styledg.runtime import files
 from styledg.runtime.runs import Run
@@ -70,12 +70,14 @@ def _learning_curves(results: Results) -> Iterator[Captioned]:
 
 
 def _ablations(results: Results) -> Iterator[Captioned]:
-    for setting in ABLATED:
+    for setting in results.varied_settings:
         rows = tables.ablation_rows(results, setting)
         if len(rows):
             label = setting.replace("_", " ")
             grid = panels(rows, x="value", y="accuracy", hue="pipeline", marker="o")
-            grid.set(xscale="log", xlabel=label)
+            grid.set(xlabel=label)
+            if rows["value"].dtype == float and 0 < 8 * rows["value"].min() <= rows["value"].max():
+                grid.set(xscale="log")
             yield Captioned(f"ablation_{setting}", f"Target accuracy by {label}.", grid.figure)
 
 

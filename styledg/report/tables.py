@@ -14,6 +14,7 @@ from styledg.report.collect import Results, measure
 from styledg.report.render import Cell, Number, Table
 from styledg.report.significance import Effect
 from styledg.runtime import files
+from styledg.runtime.settings import spell
 from styledg.training.checkpoints import kept_epoch
 
 SPREAD_NOTE = "Percent; ± is the standard deviation over seeds, where there are several."
@@ -260,15 +261,21 @@ def ablation_rows(results: Results, setting: str) -> pd.DataFrame:
     parts = []
     for column, values, suffix in (("method", in_training, " (in training)"), ("mode", at_test_time, "")):
         bare = frame.copy()
-        bare[column] = frame[column].str.replace(rf"@{setting}=([\d.]+)", "", regex=True)
+        bare[column] = frame[column].str.replace(rf"@{setting}=[^@]*", "", regex=True)
         rows = frame.assign(
             pipeline=bare["method"] + "/" + bare["mode"] + suffix,
-            value=pd.Series(values, frame.index, float),
+            value=pd.Series(_numbers_or_words(values), frame.index),
         )
         varied = rows.loc[frame[column] != bare[column], series_and_run].drop_duplicates()
         with_defaults = rows.dropna(subset="value").merge(varied, on=series_and_run)
         parts.append(with_defaults.drop_duplicates([*series_and_run, "value"]))
-    return pd.concat(parts).sort_values(["pipeline", "value"])
+    return pd.concat([part for part in parts if len(part)] or parts).sort_values(["pipeline", "value"])
+
+
+def _numbers_or_words(values: Sequence[Any]) -> list[Any]:
+    if all(type(value) in (int, float) for value in values if value is not None):
+        return [np.nan if value is None else float(value) for value in values]
+    return [None if value is None else spell(value) for value in values]
 
 
 def ablation(results: Results, setting: str) -> Table:

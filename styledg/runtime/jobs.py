@@ -57,7 +57,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--slurm-mem", type=positive, metavar="GB", help="memory per job (default: the cluster's)")
 
 
-def script(get_parser: Callable[[], ArgumentParser], main: Callable[[Namespace], None]) -> None:
+def script(get_parser: Callable[[], ArgumentParser], main: Callable[[Namespace], object]) -> None:
     """Every script's entry point. A user's mistake ends in a message, and only a bug ends in a traceback."""
     _set_up_process()
     try:

@@ -21,6 +21,7 @@ from styledg.report.papers import verdict
 
 DOMAINS = ["art_painting", "cartoon", "photo", "sketch"]
 FOLDS, SEEDS = DOMAINS[2:], [1, 2]
+FULL = papers.Scale("", is_a_papers=True, is_near_chance=False)
 NAMES = ["=1+1", "<script>alert(1)</script>", r"\input{x} 100% & $a_b$ #1 ^~", "a|b *c* [d](e)"]
 
 
@@ -77,8 +78,30 @@ def test_claims_are_paired_differences(analysed):
     favour, *across = list(claims.loc["EnIn beats the baseline"])[5:]
     assert favour == f"{sum(means > 0)} of 2"
     assert across == pytest.approx(list(stats.ttest_1samp(means, 0).confidence_interval()))
-    words = [verdict(*interval) for interval in [(0.1, 2), (-2, -0.1), (-1, 5), (None, None)]]
+    assert (
+        "Preset demo: tiny at 72 px, 2 epochs, 2 seeds" in (analysed.folder / "analysis/tables/claims.tex").read_text()
+    )
+
+
+def test_a_claim_is_judged_only_by_runs_that_can_judge_it():
+    words = [verdict(*interval, 3, FULL) for interval in [(0.1, 2), (-2, -0.1), (-1, 5), (None, None)]]
     assert words == ["held", "did not hold", *["cannot tell at this scale"] * 2]
+    assert verdict(-2, -1, 1, FULL) == "cannot tell from one seed"
+    assert verdict(-2, -1, 3, FULL._replace(is_near_chance=True)).startswith("cannot tell")
+    assert verdict(-2, -1, 3, FULL._replace(is_a_papers=False)) == "did not hold with this recipe"
+
+
+def test_any_setting_that_varies_gets_a_curve_and_no_variant_is_the_headline(trained):
+    variants = "single_1@strength=0.25", "single_1@strength=0.5", "hoper@stage=1"
+    trained.run("tta", "--mode", "plain", "single_1", *variants)
+    best = trained.folder / "baseline/snow/seed42/tta/single_1@strength=0.5.json"
+    for path in best.parent.glob("*.json"):
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"accuracy": 0.9 if path == best else 0.5}))
+    trained.run("analyze")
+    assert list(table(trained, "ablation_strength")["strength"]) == [0.25, 0.5, 1]
+    assert list(table(trained, "ablation_strength")["mean"]) == [50, 90, 50]
+    assert (trained.folder / "analysis/figures/ablation_strength.png").exists()
+    assert "strength" not in json.loads((trained.folder / "analysis/summary.json").read_text())["finding"]["text"]
 
 
 def hypotheses(restyled):
@@ -92,7 +115,7 @@ def hypotheses(restyled):
             summary = {"accuracy": 0.0, "source_accuracy": own, "mean_source_accuracy": np.mean(list(own.values()))}
             rows.append((f"baseline/single_{stage}", target, seed, summary))
     results = collect.Results(pd.DataFrame(rows, columns=["pipeline", "domain", "seed", "summary"]), {}, [])
-    return [(row[0], row[2].value, row[5]) for row in papers.claims(results).rows[:4]]
+    return [(row[0], row[2].value, row[5]) for row in papers.claims(results, FULL).rows[:4]]
 
 
 def test_the_three_hypotheses_get_the_verdicts_that_were_planted():

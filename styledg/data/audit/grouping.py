@@ -16,13 +16,12 @@ from torch import Tensor
 from styledg.data.audit import look_alikes
 from styledg.data.listing.catalog import plain_name
 from styledg.data.listing.finding import IMAGE_FOLDERS
-from styledg.data.listing.layouts import PARTS
+from styledg.data.listing.layouts import NAMED_UNIT, PARTS
 
 ALIKE = 0.9  # namesakes are related if their distance is under this share of that between strangers
 MANY = 10  # folders or ids; so many are patients or slides, and no classes
 SIBLINGS = 4  # images to an id on average, up to which groups are small
 FAINTEST_SHARE = 0.04  # of a class, for a group that the faintest likeness makes
-NAMED_UNIT = re.compile(r"(?<![a-z])(?:patient|pat|subject|case|study|slide|video|vid|clip)[-_ ]?\d+", re.IGNORECASE)
 
 
 class Reason(Enum):

@@ -12,7 +12,6 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
-from styledg.data.audit.grouping import NAMED_UNIT
 from styledg.data.listing import catalog, class_names
 from styledg.data.listing.catalog import Known, plain_name
 from styledg.data.listing.finding import (
@@ -34,6 +33,7 @@ from styledg.runtime.errors import UserError, some, warn
 NO_DOMAIN = "none"  # As a test domain, this means training on every domain.
 LAYOUT = "<domain>/<class>/<image>"
 UNKNOWN_FIX = "Convert them to PNG or TIFF, or pass --exclude."  # the advice for files of an unknown kind
+NAMED_UNIT = re.compile(r"(?<![a-z])(?:patient|pat|subject|case|study|slide|video|vid|clip)[-_ ]?\d+", re.IGNORECASE)
 
 # The words for the parts of a user's own split, and the part that each means. Dassl's `full` is `train` and `crossval`.
 PART_WORDS = {
