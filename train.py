@@ -338,6 +338,7 @@ PRESETS |= {
         backbone="tiny",
         weights="none",
         image_size=72,
+        trim=None,
         epochs=4,
         batch_size=32,
         precision="fp32",

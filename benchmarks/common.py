@@ -28,6 +28,23 @@ def sample(domain: str, count: int, folder: Path) -> Path:
     return folder / domain
 
 
+def generate_pacs(data_root: Path, count: int) -> Path:
+    """A stand-in with PACS's domains and image size, and `count` images of seven classes in each."""
+    import numpy as np
+    from PIL import Image
+
+    rng = np.random.default_rng(0)
+    patterns = rng.uniform(0, 120, (7, 4, 4, 1))
+    for domain in [*SOURCES, "sketch"]:
+        tint = rng.uniform(0, 60, 3)
+        for index in range(count):
+            coarse = patterns[index % 7].repeat(4, 0).repeat(4, 1) + tint + rng.uniform(0, 70, (16, 16, 3))
+            folder = data_root / "PACS" / domain / f"class{index % 7}"
+            folder.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(coarse.astype(np.uint8)).resize((227, 227)).save(folder / f"{index}.jpg")
+    return data_root / "PACS"
+
+
 class Cost(NamedTuple):
     seconds: float
     megabytes: float  # peak resident memory

@@ -1,7 +1,11 @@
-"""All that needs a GPU, in pieces of limited length: its tests, the speed benchmarks and full inper18 folds on PACS.
+"""All that needs a GPU, in pieces of limited length. What each step finds is printed, and added to OUT/summary.txt.
 
+    python benchmarks/gpu.py --out runs/gpu --part offline  # needs no data, no weights and no network
     python benchmarks/gpu.py --out runs/gpu                 # again and again, until it exits with 0
     python benchmarks/gpu.py --out runs/trial --rehearse    # the same steps in miniature, also on a CPU
+
+The part `offline` compares every method and mode with the CPU, and times an epoch and the sweep beside plain PyTorch.
+The others are the tests, the speed of predict.py and full inper18 folds on PACS.
 
 Each piece goes on where the last one ended. It exits with 3 while steps are left, and with 1 if one failed.
 """
@@ -17,12 +21,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from common import REPO, SOURCES, sample
+from common import REPO, SOURCES, generate_pacs, sample
 
-PARTS = ("tests", "speed", "inper18")
+PARTS = ("offline", "tests", "speed", "inper18")
 METHODS = ("baseline", "mixstyle", "enin")
 MODES = ("plain", "single_0", "single_1", "selective_0_1", "hoper", "hoper_unfiltered", "t3a", "auto")
 CHAIN = ("train", "extract_stats", "tta", "analyze")  # Each of these steps needs the one before.
+GENERATED = 640  # images of each domain
+SHOWN_LINES = 12  # of a step's log
 HAS_GPU = "import torch; exit(not torch.cuda.is_available())"
 
 # These are the exit statuses.
@@ -39,15 +45,20 @@ class Benchmark(NamedTuple):
     rehearsal_flags: str
 
 
-SPEED = {
-    "epoch": Benchmark("epoch.py --preset inper18", "--images 640", "--images 14 --epochs 2"),
-    "sweep": Benchmark(
-        "sweep.py",
-        "--images 3929 --plain-share 8",
-        "--images 14 --backbone resnet18 --image-size 64 --weights none",
-    ),
-    "throughput": Benchmark("throughput.py", "--images 1500", "--images 63"),
-    "epoch_thesis": Benchmark("epoch.py --preset thesis", "--images 160", "--images 14 --epochs 2"),
+BENCHMARKS = {  # by part and step
+    "offline": {
+        "agreement": Benchmark("agreement.py", "", ""),
+        "epoch": Benchmark("epoch.py --preset inper18", "--images 640", "--images 14 --epochs 2"),
+        "sweep": Benchmark(
+            "sweep.py --weights none",
+            "--images 2000 --plain-share 8",
+            "--images 14 --backbone resnet18 --image-size 64",
+        ),
+    },
+    "speed": {
+        "throughput": Benchmark("throughput.py", "--images 1500", "--images 63"),
+        "epoch_thesis": Benchmark("epoch.py --preset thesis", "--images 160", "--images 14 --epochs 2"),
+    },
 }
 
 
@@ -86,24 +97,45 @@ def inper18_steps(args: argparse.Namespace) -> Steps:
     }
 
 
+def benchmark_steps(part: str, rehearse: bool) -> Steps:
+    return {
+        name: shlex.split(f"benchmarks/{one.script} {one.rehearsal_flags if rehearse else one.flags}")
+        for name, one in BENCHMARKS[part].items()
+    }
+
+
 def all_steps(args: argparse.Namespace) -> Steps:
     steps = {}
+    if "offline" in args.part:
+        steps |= benchmark_steps("offline", args.rehearse)
     if "tests" in args.part:
         steps["tests"] = ["-m", "pytest", "-q", "-n", "auto", "tests/runtime/test_gpu.py"]
     if "speed" in args.part:
-        for name, benchmark in SPEED.items():
-            flags = benchmark.rehearsal_flags if args.rehearse else benchmark.flags
-            steps[name] = shlex.split(f"benchmarks/{benchmark.script} {flags}")
+        steps |= benchmark_steps("speed", args.rehearse)
     if "inper18" in args.part:
-        steps.update(inper18_steps(args))
+        steps |= inper18_steps(args)
     return steps
+
+
+def environment_for(name: str, out: Path) -> dict[str, str]:
+    if name not in BENCHMARKS["offline"]:
+        return dict(os.environ)
+    if len(list(out.glob("generated/PACS/*/*/*"))) < 4 * GENERATED:
+        generate_pacs(out / "generated", GENERATED)
+    return os.environ | {"DATA_ROOT": str(out / "generated"), "HF_HUB_OFFLINE": "1"}
 
 
 def attempt(command: list[str], log: Path, seconds: float) -> int | None:
     """Return the exit status, or None if time ran out. Training then goes on from its last epoch."""
-    with log.open("a") as output:
+    environment = environment_for(log.stem, log.parents[1])
+    with log.open("w") as output:
         child = subprocess.Popen(
-            [sys.executable, "-u", *command], cwd=REPO, stdout=output, stderr=output, start_new_session=True
+            [sys.executable, "-u", *command],
+            cwd=REPO,
+            env=environment,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
         )
         try:
             return child.wait(seconds)
@@ -131,7 +163,10 @@ def run_steps(steps: Steps, logs: Path, deadline: float) -> int:
             print(f"{name}: not finished. Run the same command to go on.")
             return FAILED if any_failed else UNFINISHED
 
-        print(f"{name}: {'failed' if status else 'done'}, see {log}", flush=True)
+        found = "\n  ".join([f"{name}: {'failed' if status else 'done'}", *log.read_text().splitlines()[-SHOWN_LINES:]])
+        print(found, flush=True)
+        with logs.with_name("summary.txt").open("a") as summary:
+            print(found, file=summary)
         is_first = False
         if status:
             any_failed = True

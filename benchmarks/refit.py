@@ -6,6 +6,7 @@ import common
 import torch
 import torch.nn.functional as F
 
+from styledg.adapt.looking import STYLES
 from styledg.adapt.profiles import Profile
 from styledg.site.evidence import Evidence
 from styledg.site.fit import Fitter, Policy
@@ -24,6 +25,8 @@ def made_up(count: int, centres: torch.Tensor) -> tuple[dict, torch.Tensor]:
     embeddings = centres[truth] + 3 * torch.randn(count, WIDTH)
     arrays = {"embedding": embeddings, "plain": (2 * F.one_hot(truth) + torch.randn(count, CLASSES)).softmax(1)}
     arrays["fingerprint"] = torch.randint(256, (count, 8, 64), dtype=torch.uint8)
+    arrays |= {name: centres[truth] + 6 * torch.randn(count, WIDTH) for name in STYLES}
+    arrays["likeness"] = torch.ones(count)
     arrays["empty"] = torch.zeros(count, dtype=torch.bool)
     arrays["span"] = torch.full((count, 2), torch.nan)
     return arrays, truth

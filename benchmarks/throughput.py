@@ -1,4 +1,4 @@
-"""predict.py with DINOv2-S at 224 px, as a whole process with an empty cache, against timm's warm loop in float32.
+"""predict.py with DINOv2-S at 224 px, as a whole process with an empty cache, against timm's warm loop.
 
     python benchmarks/throughput.py --images 500
 
@@ -14,10 +14,10 @@ from pathlib import Path
 import plain
 import timm
 import torch
-from common import print_hardware, report, run_script, sample
+from common import precisions, print_hardware, report, run_script, sample
 from torch.utils.data import DataLoader, Subset
 
-from styledg.runtime import files
+from styledg.runtime import devices, files
 from styledg.train import PROBE
 
 BATCH_SIZES = (8, 16, 32, 64) if plain.DEVICE.type == "cuda" else (2, 4, 8, 16)
@@ -25,7 +25,7 @@ ROUNDS = 2  # The contenders take turns, and the quickest of each counts.
 
 
 @torch.inference_mode()
-def timm_rate(folder: Path) -> float:
+def timm_rate(folder: Path, precision: str) -> float:
     """Return the images a second of timm's loop, when it is warm and has its best batch size."""
     model = timm.create_model(PROBE.backbone, pretrained=True, num_classes=0, img_size=PROBE.image_size)
     model.to(plain.DEVICE).eval()
@@ -35,7 +35,8 @@ def timm_rate(folder: Path) -> float:
         count = min(count, len(images))
         start = time.perf_counter()
         for x, _ in DataLoader(Subset(images, range(count)), batch_size, num_workers=plain.WORKERS):
-            model(x.to(plain.DEVICE)).cpu()
+            with devices.autocast(plain.DEVICE, precision):
+                model(x.to(plain.DEVICE)).cpu()
         return count / (time.perf_counter() - start)
 
     largest = max(BATCH_SIZES)
@@ -72,15 +73,17 @@ def main() -> None:
             flags = ("--run", run, "--csv", empty / "predictions.csv", "--images", site, "--mode", mode)
             return run_script("predict.py", *flags).seconds
 
-        rates = []
+        rates = {precision: [] for precision in precisions()}
         timings = {"plain": []} if args.plain_only else {"plain": [], "auto": []}
         for _ in range(ROUNDS):
-            rates.append(timm_rate(site))
+            for precision, measured in rates.items():
+                measured.append(timm_rate(site, precision))
             for mode, measured in timings.items():
                 measured.append(seconds(mode))
-        yardstick = max(rates)
         plain_seconds = min(timings["plain"])
-        report("predict.py --mode plain", args.images / plain_seconds, "timm, warm", yardstick, "images/s")
+        for precision, measured in rates.items():
+            ours = args.images / plain_seconds
+            report("predict.py --mode plain", ours, f"timm in {precision}, warm", max(measured), "images/s")
         if not args.plain_only:
             views = files.read_json(run / "train.json")["probe"]["averaged_views"]
             report(f"auto with the views {' '.join(views)}", min(timings["auto"]), "plain", plain_seconds)

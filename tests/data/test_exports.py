@@ -45,7 +45,7 @@ def mask():
         "masks/{stem}.png",
         "masks/{label}/{stem}.jpg",
         "{label}_masks/{stem}.png",
-        "{label}/GroundTruth/m{stem}.png",
+        "{label}/GroundTruth/{stem}.png",
         "SegmentationClass/{stem}.png",
     ],
 )
@@ -71,7 +71,7 @@ def test_unlabelled_images_are_not_learnt_but_are_classified(site, name, capsys)
     expected = labels_of(datasets.scan(site))
     shutil.copytree(site / CLASSES[1], site / name)
     assert labels_of(datasets.scan(site)) == expected
-    assert "passed over 8 images without a label" in capsys.readouterr().err
+    assert "passed over 8 .png files, each in a folder of images without a label" in capsys.readouterr().err
     assert len(new_images(site, ()).names) == len(expected) + 8
 
 

@@ -339,13 +339,13 @@ def test_a_measured_fourth_channel_is_not_taken_for_alpha(tmp_path, fourth, deep
     assert np.array_equal(decode(tmp_path / "a.tif"), three) and np.array_equal(decode(four), three)
 
 
-RAMP = np.tile(np.linspace(0, 4000, 64).astype(np.uint16), (64, 1))
+WEDGE = np.tile(np.linspace(0, 4000, 64).astype(np.uint16), (64, 1))
 WINDOW = {"WindowCenter": 2000, "WindowWidth": 4000}
 
 
 def table_of(first, entries, kind="US"):
     table = pytest.importorskip("pydicom").Dataset()
-    table.add_new("LUTDescriptor", kind, [len(entries), first, 12])
+    table.add_new("LUTDescriptor", kind, [len(entries), first, 16])
     table.add_new("LUTData", "OW", entries.astype("<u2").tobytes())
     return [table]
 
@@ -354,26 +354,26 @@ def test_every_way_to_store_a_ramp_runs_from_black_to_white(tmp_path):
     falling = table_of(0, 4000 - np.arange(4001))
     signed = table_of(2**16 - 1024, np.arange(4001))
     ways = [
-        (4000 - RAMP, 16, {"RescaleSlope": -1, "RescaleIntercept": 4000, **WINDOW}),
-        (4000 - RAMP, 16, {"ModalityLUTSequence": falling, **WINDOW}),
-        (RAMP, 16, {"RescaleSlope": 1, "RescaleIntercept": -1024, "VOILUTSequence": signed}),
-        (255 - (RAMP / 4000 * 255).astype(np.uint8), 8, {"RescaleSlope": -1, "RescaleIntercept": 255}),
-        (255 - (RAMP / 4000 * 255).astype(np.uint8), 8, {"ModalityLUTSequence": table_of(0, 255 - np.arange(256))}),
+        (4000 - WEDGE, 16, {"RescaleSlope": -1, "RescaleIntercept": 4000, **WINDOW}),
+        (4000 - WEDGE, 16, {"ModalityLUTSequence": falling, **WINDOW}),
+        (WEDGE, 16, {"RescaleSlope": 1, "RescaleIntercept": -1024, "VOILUTSequence": signed}),
+        (255 - (WEDGE / 4000 * 255).astype(np.uint8), 8, {"RescaleSlope": -1, "RescaleIntercept": 255}),
+        (255 - (WEDGE / 4000 * 255).astype(np.uint8), 8, {"ModalityLUTSequence": table_of(0, 255 - np.arange(256))}),
     ]
     for values, bits, tags in ways:
-        np.testing.assert_allclose(grey(dicom_of(tmp_path / "a.dcm", values, bits, **tags)), RAMP / 4000 * 255, atol=1)
+        np.testing.assert_allclose(grey(dicom_of(tmp_path / "a.dcm", values, bits, **tags)), WEDGE / 4000 * 255, atol=1)
 
 
 def test_float_pixels_and_padding_under_a_window(tmp_path):
     pydicom = pytest.importorskip("pydicom")
-    padded = np.where(RAMP > 3900, 60000, RAMP).astype(np.uint16)
+    padded = np.where(WEDGE > 3900, 60000, WEDGE).astype(np.uint16)
     path = dicom_of(tmp_path / "a.dcm", padded, 16, ("PixelPaddingValue", "US", 60000), **WINDOW)
-    np.testing.assert_allclose(grey(path), np.where(RAMP > 3900, 0, RAMP / 4000 * 255), atol=1)
-    scan = pydicom.dcmread(dicom_of(path, RAMP, 16, **WINDOW))
+    np.testing.assert_allclose(grey(path), np.where(WEDGE > 3900, 0, WEDGE / 4000 * 255), atol=1)
+    scan = pydicom.dcmread(dicom_of(path, WEDGE, 16, **WINDOW))
     del scan.PixelData, scan.BitsStored, scan.HighBit, scan.PixelRepresentation
-    scan.update({"BitsAllocated": 32, "FloatPixelData": RAMP.astype("<f4").tobytes()})
+    scan.update({"BitsAllocated": 32, "FloatPixelData": WEDGE.astype("<f4").tobytes()})
     scan.save_as(path)
-    np.testing.assert_allclose(grey(path), RAMP / 4000 * 255, atol=1)
+    np.testing.assert_allclose(grey(path), WEDGE / 4000 * 255, atol=1)
 
 
 def test_deep_colour_keeps_its_profile_and_orientation_as_its_twin_does(tmp_path):

@@ -38,11 +38,15 @@ def test_a_folder_that_may_hold_masks_is_asked_about(tmp_path):
     with pytest.raises(UserError, match=r"--exclude masks\. If they are images, rename"):
         datasets.scan(lab)
     assert datasets.scan(lab, exclude=["masks"]).counts() == {"lab": 16}
+    (other := tmp_path / "other/GroundTruth").mkdir(parents=True)
+    Image.new("L", (24, 24)).save(other / "outline.png")
+    with pytest.raises(UserError, match="go with no images"):
+        datasets.scan(arranged(tmp_path, "other/{label}/{name}"))
 
 
 def test_a_dicom_file_and_a_picture_of_its_name_are_both_listed(tmp_path):
     (tmp_path / "IM0.dcm").touch()
-    Image.new("L", (32, 32)).save(tmp_path / "IM0.jpg")
+    Image.radial_gradient("L").resize((32, 32)).save(tmp_path / "IM0.jpg")
     assert new_images(tmp_path, ()).names == ["IM0.dcm", "IM0.jpg"]
 
 

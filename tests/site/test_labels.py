@@ -24,7 +24,7 @@ def labelled_pixels(rows):
 
 def test_another_sites_pictures_under_the_same_names_are_refused(site, tmp_path):
     sample = filled_sample(site)
-    predictions = shutil.copy(site.csv, site.file("checked.csv"))
+    predictions = write_rows(site.file("checked.csv"), [row | {"label": "bar"} for row in read_rows(site.csv)])
     other = make_dataset(tmp_path / "other", ["snow"], count=40, seed=9) / "snow"
     for table in (sample, predictions):
         assert "was made for other pictures" in site.attempt("--images", other, "--labels", table).error

@@ -140,7 +140,7 @@ def test_a_diverging_trial_fails_alone_and_an_interrupted_search_goes_on(project
     project.run("tune", "--test-domain", "snow")
     unbroken = read(project, "snow/search.json")["trials"]
     assert [trial["state"] for trial in unbroken] == ["complete", "fail"] + ["complete"] * 4
-    assert calls[0] == train.PRESETS["demo"].changed({"epochs": 1, "backbone_args": [], "trim": None})
+    assert calls[0] == train.PRESETS["demo"].changed({"epochs": 1, "backbone_args": []})
 
     shutil.rmtree(project.folder)
     calls.clear()

@@ -15,8 +15,10 @@ NO_CLASS_WORDS = set(
 )
 
 
-def check(classes_by_domain: Mapping[str, set[str]]) -> None:
-    _refuse_no_class(set().union(*classes_by_domain.values()))
+def check(classes_by_domain: Mapping[str, set[str]], are_folders: bool = False) -> None:
+    """Many data sets have a folder `unknown` for all other things, which is a class to learn."""
+    every_class = set().union(*classes_by_domain.values())
+    _refuse_no_class({name for name in every_class if not are_folders or name.lower() != "unknown"})
     for name, classes in classes_by_domain.items():
         others = set().union(*(theirs for other, theirs in classes_by_domain.items() if other != name))
         _refuse_other_classes(name, classes, others)
