@@ -44,6 +44,14 @@ def test_a_folder_that_may_hold_masks_is_asked_about(tmp_path):
         datasets.scan(arranged(tmp_path, "other/{label}/{name}"))
 
 
+def test_a_class_of_drawings_is_not_dropped_for_its_name(tmp_path):
+    for name in ("hat", "mask", "shoe"):
+        (tmp_path / name).mkdir()
+        Image.new("L", (24, 24), len(name)).save(tmp_path / name / "0.png")
+    with pytest.raises(UserError, match="named like a folder of masks"):
+        datasets.scan(tmp_path)
+
+
 def test_a_dicom_file_and_a_picture_of_its_name_are_both_listed(tmp_path):
     (tmp_path / "IM0.dcm").touch()
     Image.radial_gradient("L").resize((32, 32)).save(tmp_path / "IM0.jpg")

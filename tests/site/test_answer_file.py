@@ -20,6 +20,7 @@ from styledg.site.fit import Fitter, Policy
 from styledg.site.labelling.answer_file import AnswerFile
 from styledg.site.labelling.session import AnsweredMeanwhile, Review, Session
 from styledg.site.labels import label_files
+from styledg.site.labels.answers import Labels
 from styledg.site.labels.sample import Sampler
 from styledg.site.unlabelled.auto import SiteMode
 
@@ -54,7 +55,7 @@ def table(tmp_path):
         (",class 1,", ",clas 1,", "line .* Did you mean class 1"),
         (",class 1,", ",class 1,,", "line .* more cells"),
         ("label", "lable", "no header row"),
-        ("draw", "drew", "Call that column `draw`"),
+        ("draw", "drew", "lost its column `draw`"),
     ],
 )
 def test_a_faulty_file_is_named_and_left_alone_until_it_is_mended(table, old, new, said):
@@ -80,6 +81,30 @@ def test_answers_wait_while_excel_holds_the_file_and_outlast_an_older_copy(table
         label_files.read([table], table.parent, Sampler(EVIDENCE))
     session_on(table).progress()
     assert len(column(table, "label")) == 15
+
+
+def test_answers_outlast_a_copy_from_before_the_first_save(table):
+    sampler = Sampler(EVIDENCE)
+    label_files.write_new(table, EVIDENCE, Labels(), sampler.cells(sampler.draw(20)))
+    untouched = table.read_text()
+    label(session_on(table), 12)
+    table.write_text(untouched)
+    with pytest.raises(UserError, match="older copy"):
+        label_files.read([table], table.parent, sampler)
+    assert len(session_on(table).progress().answers) == 12
+
+
+def test_decisions_stay_decisions_until_their_images_are_asked_for(table):
+    session = session_on(table)
+    Review(session.file, None, {}).answer(range(30), WORDS[0], [None] * 30)
+    session.progress()
+    session = session_on(table)
+    assert not session.labels().answers and len(session.progress().waiting) == 20
+    (row,) = next(rows for rows in session.progress().waiting if rows[0] < 30)
+    session.answer([row], WORDS[1], [WORDS[0]])
+    assert session.labels().answers == {row: WORDS[1]}
+    session.answer([row], WORDS[0], [WORDS[1]])
+    assert not session.labels().answers and len(session.labels().decisions) == 30
 
 
 def test_no_draw_is_rewritten_when_the_folder_changes(table):

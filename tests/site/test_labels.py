@@ -61,6 +61,8 @@ def test_a_prediction_that_nobody_has_touched_is_no_label(site):
         row["prediction"] = "bar" if row["prediction"] == "pole" else "pole"
     after = site.predict("--labels", write_rows(table, rows))
     assert labelled_pixels(after) == {row["pixels"]: row["prediction"] for row in rows[:5]}
+    table.write_text(table.read_text().replace("prediction", "label", 1))
+    assert len(labelled_pixels(site.predict("--labels", table))) == 5
     write_rows(table, [{"path": row["path"], "prediction": row["prediction"]} for row in rows])
     assert "no sign that anybody checked it" in site.attempt("--labels", table).error
 

@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from PIL import Image
-from site_support import filled_sample, read_rows
+from site_support import filled_sample, read_rows, write_rows
 
 from styledg import predict
 
@@ -62,6 +62,8 @@ def test_every_image_gets_a_row_with_an_answer_or_a_reason(site):
     rows = {row["path"]: row for row in site.predict()}
     assert len(rows) == 124 and sum(bool(row["prediction"]) for row in rows.values()) == 123
     assert rows[f"bar/{mask.name}"]["error"] == "the mask of an image"
+    checked = [row | {"label": "bar" * (row["path"] == f"bar/{first.name}")} for row in rows.values()]
+    assert len(site.predict("--labels", write_rows(site.file("checked.csv"), checked))) == 124
 
 
 def test_a_site_of_8_bits_asks_how_to_read_deeper_images(site):

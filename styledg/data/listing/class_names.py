@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from styledg.data.listing.catalog import plain_name
 from styledg.runtime.errors import UserError, some
@@ -15,10 +15,12 @@ NO_CLASS_WORDS = set(
 )
 
 
-def check(classes_by_domain: Mapping[str, set[str]], are_folders: bool = False) -> None:
-    """Many data sets have a folder `unknown` for all other things, which is a class to learn."""
-    every_class = set().union(*classes_by_domain.values())
-    _refuse_no_class({name for name in every_class if not are_folders or name.lower() != "unknown"})
+def check(domains: Mapping[str, Sequence[tuple[str, str]]]) -> None:
+    """`domains` has each image's path and label. Many data sets have a folder `unknown`, which is a class to learn."""
+    every = [sample for samples in domains.values() for sample in samples]
+    sorted_so = {label for path, label in every if label.lower() == "unknown" and label in path.split("/")}
+    _refuse_no_class({label for _, label in every} - sorted_so)
+    classes_by_domain = {name: {label for _, label in samples} for name, samples in domains.items()}
     for name, classes in classes_by_domain.items():
         others = set().union(*(theirs for other, theirs in classes_by_domain.items() if other != name))
         _refuse_other_classes(name, classes, others)

@@ -94,8 +94,10 @@ def signs_of_masks(folder: Path) -> tuple[bool, bool]:
     if not probed:
         return False, False
     look_so = all(map(derived.looks_like_a_mask, probed))
-    stems = _namesakes(folder) if look_so else {path.stem for path in _files_in(folder.parent)}
-    are_named_after = 2 * sum(derived.stem_without_mask(path.stem) in stems for path in probed) > len(probed)
+    by_stem = _namesakes(folder) if look_so else {path.stem: [path] for path in _files_in(folder.parent)}
+    # Classes of drawings may all look like masks, and be numbered alike.
+    namesakes = [by_stem.get(derived.stem_without_mask(path.stem), []) for path in probed]
+    are_named_after = 2 * sum(not all(map(derived.looks_like_a_mask, paths)) for paths in namesakes) > len(probed)
     lie_beside = any(other.name.lower() in IMAGE_FOLDERS and _files_in(other) for other in subfolders(folder.parent))
     return are_named_after or lie_beside, look_so
 

@@ -222,9 +222,7 @@ class _FolderReader:
         if not self.parts and _all_are_parts(domains):
             self.take_domains_as_parts(domains)
         self.refuse_groups_as_classes(list(domains), labels)
-        class_names.check(
-            {name: {sample.label for sample in samples} for name, samples in domains.items()}, are_folders=True
-        )
+        class_names.check(domains)
         self.review_other_files(folders, labels)
         for sentence in describe_passed_over({} if self.quiet else self.passed_over):
             warn(sentence)

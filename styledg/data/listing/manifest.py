@@ -262,5 +262,5 @@ def _dataset_from_rows(rows: Rows, root: Path, origin: Path) -> Dataset:
         samples_by_domain[domain].append(Sample(path, cells["label"]))
     known = catalog.recognise(list(samples_by_domain))
     domains = {catalog.published_domain(known, name): in_order(samples) for name, samples in samples_by_domain.items()}
-    class_names.check({name: {sample.label for sample in samples} for name, samples in domains.items()})
+    class_names.check(domains)
     return Dataset(root, dict(sorted(domains.items())), known, groups_of(rows), parts, origin)

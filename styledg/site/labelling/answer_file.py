@@ -30,8 +30,9 @@ class AnswerFile:
         self._journal = Journal(path)
         self._stamp = self._stamp_on_disk()
         sheet = self._sheet()
-        if sheet is None or self._journal.save_of(sheet) is None:
-            self._journal.begin(self._read(sheet) if sheet else {})
+        found = self._read(sheet) if sheet else {}
+        if sheet is None or not (self._journal.save_of(sheet) or self._journal.knows(found)):
+            self._journal.begin(found)
         self._take_in(sheet)
 
     def _picture_keys(self) -> dict[int, str]:

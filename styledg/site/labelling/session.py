@@ -32,6 +32,7 @@ class Session:
         self.evidence = file.sampler.evidence
         self.fitter = fitter
         self.reasons: Mapping[int, str] = {}  # by row, why it is up for review
+        self._replaced_decisions: dict[int, str | None] = {}  # by row, so that undo can bring one back
         self._lock = threading.RLock()
 
     def labels(self, written: bool = False) -> Labels:
@@ -52,7 +53,10 @@ class Session:
         file = self.file
         if not self._waiting():
             asked = rounds.next_round(self.fitter, file.sampler, file.labels())
-            file.save(file.answers, label_files.with_asked(file.draws, asked, self.evidence))
+            draws = dict(label_files.with_asked(file.draws, asked, self.evidence))
+            for row in file.labels().decisions:  # They stay decisions until their turn has come.
+                draws[row] += (REVIEW,) * (draws[row][-1] != REVIEW)
+            file.save(file.answers, draws)
         done = len(self.evidence.units[list(file.answers)].unique())
         return Progress(self._waiting(), file.answers, done, file.sampler.unit_count)
 
@@ -81,8 +85,13 @@ class Session:
             self.file.save(answers, draws)
 
     def _draws_after(self, row: int, answer: str | None) -> tuple[Draw | str, ...]:
-        draws = self.file.draws.get(row, () if row in self.file.answers else (CHOSEN,))
-        return draws[:-1] if draws[1:] and draws[-1] == REVIEW else draws
+        earlier = self.file.answers.get(row)
+        draws = self.file.draws.get(row, () if earlier else (CHOSEN,))
+        if draws[1:] and draws[-1] == REVIEW:
+            self._replaced_decisions[row] = earlier
+            return draws[:-1]
+        is_undone = answer and self._replaced_decisions.pop(row, None) == answer
+        return (*draws, REVIEW) if is_undone else draws
 
 
 class Review(Session):

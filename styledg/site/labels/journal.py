@@ -38,10 +38,14 @@ class Journal:
         return f"save {len(self._saves)} in journal {self._saves[0]['journal']}"
 
     def save_of(self, sheet: Sheet) -> int | None:
-        """The save that a file stems from, if it is one of this journal's."""
+        """The save that a file names, if it is one of this journal's."""
         name = self._saves[0]["journal"] if self._saves else "none"
         marks = (re.fullmatch(rf"save (\d+) in journal {name}", tidy(row.cells.get(COLUMN, ""))) for row in sheet.rows)
         return min((int(mark[1]) for mark in marks if mark), default=None)
+
+    def knows(self, found: Cells) -> bool:
+        """Whether a file that names no save is the one that the journal began with, or a copy of a later one."""
+        return bool(found.items() & {**self.cells(), **self.cells(of_save=1)}.items())
 
     def cells(self, of_save: int | None = None) -> Cells:
         """As they stand now, or as the copy of one save was last seen."""
@@ -76,8 +80,12 @@ class Journal:
 
 def refuse_older_copy(table: Path, sheet: Sheet) -> None:
     journal = Journal(table)
-    save = journal.save_of(sheet)
-    if save and any(key.startswith("label") for key in changes(journal.cells(save), journal.cells())):
+    if save := journal.save_of(sheet):
+        is_older = any(key.startswith("label") for key in changes(journal.cells(save), journal.cells()))
+    else:
+        labelled = {key.split()[1] for key, text in journal.cells().items() if text and key.startswith("label")}
+        is_older = any(cells.get("pixels") in labelled and not tidy(cells["label"]) for _, cells in sheet.rows)
+    if is_older:
         raise UserError(
             f"{table} is an older copy, without the answers that label.py has saved since.\n"
             f"Start label.py on it, which puts them back. To give them up, delete {journal.path}."

@@ -60,7 +60,7 @@ def read(tables: Sequence[Path], root: Path, sampler: Sampler, representative: b
         sheet = read_sheet(table)
         journal.refuse_older_copy(table, sheet)
         check_columns(table, sheet, evidence.classes)
-        if heading_key(sheet.used["label"]) == "prediction":
+        if shows_predictions(sheet) and "prediction" not in map(heading_key, sheet.others):  # however it is headed
             sheet = _corrected_rows(table, sheet, evidence.classes)
         of_table = list(entries_of(table, sheet, root, evidence))
         entries += of_table
@@ -112,19 +112,26 @@ def as_labels(
 
 
 def draws_of(entries: Sequence[Entry]) -> Draws:
-    by_row: dict[int, dict[Draw | str, None]] = defaultdict(dict)
+    """Files may repeat each other's draws. A row ends in REVIEW as long as its only answer is a decision."""
+    by_row: dict[int, list[Draw | str]] = defaultdict(list)
     for entry in entries:
-        by_row[entry.row] |= {entry.draw: None} if entry.draw else {}
+        draws = by_row[entry.row]
+        if entry.draw and entry.draw not in draws and (entry.draw != REVIEW or not draws):
+            draws.append(entry.draw)
+    labelled = {entry.row for entry in entries if entry.answer and entry.draw != REVIEW}
+    for row in {entry.row for entry in entries if entry.answer} - labelled:
+        by_row[row] += [REVIEW] * (by_row[row] != [REVIEW])
     return {row: tuple(draws) for row, draws in by_row.items()}
 
 
 def shows_predictions(sheet: Sheet) -> bool:
-    return "prediction" in map(heading_key, [*sheet.used.values(), *sheet.others])
+    has_probabilities = "confidence" in sheet.others and any(heading.startswith("p_") for heading in sheet.others)
+    return has_probabilities or "prediction" in map(heading_key, [*sheet.used.values(), *sheet.others])
 
 
 def _corrected_rows(table: Path, sheet: Sheet, classes: Sequence[str]) -> Sheet:
     """Of a file of predictions. An untouched row still names the class whose probability is its `confidence`."""
-    fix = "Put the classes that a person has checked in a column `label`, or decide on them with label.py --review."
+    fix = "Put the classes that a person has checked in a new column `label`, or decide on them with label.py --review."
     said = []
     for line, cells in sheet.rows:
         stated = cells.get("confidence")
@@ -156,6 +163,8 @@ def read_sheet(table: Path) -> Sheet:
 
 def check_columns(table: Path, sheet: Sheet, classes: Sequence[str]) -> None:
     """A column that is not read may hold somebody's corrections, or the draws, which are never passed over."""
+    if journal.COLUMN in sheet.used and "draw" not in sheet.used:
+        raise UserError(f"{table} has lost its column `draw`. Put that back, under that heading.")
     spelt = set(map(spelling, classes))
     label_headings = set(map(heading_key, ROLES["label"])) - {"prediction"}
     from_predictions = heading_key(sheet.used["label"]) == "prediction"
@@ -163,7 +172,7 @@ def check_columns(table: Path, sheet: Sheet, classes: Sequence[str]) -> None:
         if heading_key(heading) == "prediction" or _is_ours(heading):
             continue
         if any(Draw.parse(tidy(row[heading])) for _, row in sheet.rows):
-            raise UserError(f"{table} has its random draws under `{heading}`. Call that column `draw` again.")
+            raise UserError(f"{table} has its random draws under `{heading}`. Put them back under `draw`.")
         cells = [(line, spelling(tidy(row.get(heading, ""))), spelling(tidy(row["label"]))) for line, row in sheet.rows]
         differing = [line for line, cell, label in cells if cell in spelt and cell != label]
         if differing and (from_predictions or heading_key(heading) in label_headings):
@@ -261,6 +270,8 @@ def _by_pixels(table: Path, sheet: Sheet, evidence: Evidence) -> dict[int, int]:
 def _by_path(table: Path, sheet: Sheet, root: Path, evidence: Evidence) -> dict[int, int]:
     """For the lines that name no pixels."""
     unbound = [row for row in sheet.rows if not tidy(row.cells.get("pixels", ""))]
+    if shows_predictions(sheet):  # which have rows for the files that were passed over
+        unbound = [row for row in unbound if tidy(row.cells["label"])]
     if not unbound:
         return {}
     listed = listed_files(table, sheet._replace(rows=unbound), root, names=[*evidence.names, *evidence.unreadable])

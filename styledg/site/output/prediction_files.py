@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock
 
 from styledg.runtime import files
 from styledg.runtime.errors import UserError
@@ -127,7 +128,7 @@ class PredictionFiles:
 
     def not_ours(self) -> list[Path]:
         """Those that a person has written or edited."""
-        record = self._earlier_record()
+        record = self._stored_record()
         is_ours = {
             self.csv: lambda: record.get("csv_digest") == files.file_digest(self.csv),
             self.groups: lambda: record.get("groups_digest") == files.file_digest(self.groups),
@@ -136,7 +137,7 @@ class PredictionFiles:
         }
         return [path for path in self.paths if path.is_file() and path.stat().st_size and not is_ours[path]()]
 
-    def _earlier_record(self) -> Record:
+    def _stored_record(self) -> Record:
         try:
             return files.read_json(self.record)
         except (UserError, OSError):
@@ -154,35 +155,38 @@ class PredictionFiles:
             )
 
     @contextmanager
-    def together(self, folder_id: str) -> Iterator["PredictionFiles"]:
+    def together(self) -> Iterator["PredictionFiles"]:
         """Gives other names to write to. Those files take these names at the end, so no two calls' files ever mix."""
         self.csv.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=self.csv.parent, prefix=".predictions-") as scratch:
             staged = PredictionFiles(Path(scratch) / self.csv.name)
             yield staged
-            self._keep_what_counts(folder_id)
-            # The record vouches for the others, so it is the last to go and the first to come.
-            for path in (self.page, self.groups, self.csv, self.record):
-                path.unlink(missing_ok=True)
-            for path in (staged.record, staged.csv, staged.groups, staged.page):
-                if path.exists():
-                    path.replace(self.csv.with_name(path.name))
+            with FileLock(Path(tempfile.gettempdir(), f"styledg-{files.digest(str(self.csv.resolve()))}.lock")):
+                self._keep_what_counts(staged._stored_record())
+                # The record vouches for the others, so it is the last to go and the first to come.
+                for path in (self.page, self.groups, self.csv, self.record):
+                    path.unlink(missing_ok=True)
+                for path in (staged.record, staged.csv, staged.groups, staged.page):
+                    if path.exists():
+                        path.replace(self.csv.with_name(path.name))
 
-    def _keep_what_counts(self, folder_id: str) -> None:
-        """What a person has edited, and all the files of other images that were measured or raised the alarm."""
+    def _keep_what_counts(self, new: Record) -> None:
+        """What a person has edited, and all the files of a measurement or an alarm that the new ones do not repeat."""
         for path in self.not_ours():
             names = (path.with_name(f"{path.stem}.kept{number}{path.suffix}") for number in count(1))
             kept = next(name for name in names if not name.exists())
             path.rename(kept)
             print(f"{path} was not as predict.py left it, and is kept as {kept}")
-        earlier = self._earlier_record()
-        if earlier.get("folder_id") != folder_id and ("measured" in earlier or earlier.get("status") == Status.CHANGED):
+        earlier = self._stored_record()
+        of_other_images = earlier.get("folder_id") != new["folder_id"]
+        loses_figures = "measured" in earlier and (of_other_images or "measured" not in new)
+        if loses_figures or (of_other_images and earlier.get("status") == Status.CHANGED):
             sets = (PredictionFiles(self.csv.with_stem(f"{self.csv.stem}.earlier{number}")) for number in count(1))
             free = next(one for one in sets if not any(path.exists() for path in one.paths))
             for path, kept in zip(self.paths, free.paths):
                 if path.exists():
                     path.rename(kept)
-            print(f"{self.csv} held the verdict on other images. It is kept as {free.csv}, with its record and page.")
+            print(f"{self.csv} held another verdict. It is kept as {free.csv}, with its record and page.")
 
     def write_tables(
         self, site: Site, evidence: Evidence, answers: Answers, labels: Labels, passed_over: Mapping[str, str]

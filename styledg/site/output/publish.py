@@ -60,7 +60,7 @@ def publish(
         "precision": model.engine.precision,
         **devices.provenance(model.engine.device),
     }
-    with outputs.together(evidence.folder_id) as staged:
+    with outputs.together() as staged:
         rows, digests = staged.write_tables(outcome.site, evidence, outcome.answers, outcome.labels, listed.passed_over)
         marked = sum(row["review"] for row in rows) + len(evidence.unreadable)
         files.write_json(staged.record, record | digests | {"review": marked})

@@ -39,9 +39,18 @@ async function alone(action) {
     report(error.message);
     mending = error.status === 503;
   }
-  if (mending) retry = setTimeout(() => alone(() => next(shown.length ? shown : undefined)), RETRY);
+  if (mending) retry = setTimeout(lookAgain, RETRY);
   busy = false;
   document.body.setAttribute("aria-busy", "false");
+}
+
+// Whether the file has been mended. The pictures stay as they are, and no key is missed meanwhile.
+async function lookAgain() {
+  if (!shown.length) return alone(next);
+  const problem = await call("state").then(({ notice }) => notice, (error) => error.message);
+  report(problem);
+  clearTimeout(retry);
+  if (problem) retry = setTimeout(lookAgain, RETRY);
 }
 
 function load(number) {
