@@ -130,7 +130,7 @@ class Scale(NamedTuple):
         preset = next(iter(results.trained)).experiment.preset
         words = (
             f"Preset {preset}: {settings['backbone']} at {settings['image_size']} px, {settings['epochs']} epochs, "
-            f"{results.frame['seed'].nunique()} seeds."
+            f"seeds {', '.join(map(str, sorted(set(results.frame['seed']))))}."
         )
         validated = pd.Series([record["val_accuracy"] for record in results.trained.values()], dtype=float)
         halfway = (1 + 1 / len(results.first_record["classes"])) / 2  # from chance to perfect

@@ -79,7 +79,8 @@ def test_torchvisions_families_give_their_own_logits(name, tmp_path):
     keywords = {"vit_b_32": {"image_size": 64}, "googlenet": {"init_weights": False}}.get(name, {})
     stock = scrambled(torchvision.models.get_model(name, num_classes=3, **keywords))
     x = torch.randn(2, 3, 64, 64)
-    assert_close(adopted(stock, name, tmp_path)(x), stock(x), atol=1e-3, rtol=1e-3)
+    arguments = ["transform_input=false"] if name == "googlenet" else []
+    assert_close(adopted(stock, name, tmp_path, arguments)(x), stock(x), atol=1e-3, rtol=1e-3)
 
 
 def test_a_single_logit_is_the_second_class(tmp_path):
@@ -199,8 +200,11 @@ def test_offline_a_normalisation_is_known_or_refused_and_a_revision_is_honoured(
     with pytest.raises(UserError, match="neither cached nor within reach"):
         hub.preprocessing("lab/model")
     (snapshot := tmp_path / "models--lab--model/snapshots" / ("a" * 40)).mkdir(parents=True)
-    (snapshot / "config.json").write_text('{"mean": [1, 2, 3], "std": [4, 5, 6]}')
+    (snapshot / "config.json").write_text('{"architecture": "resnet18", "mean": [0, 0, 1], "std": [4, 5, 6]}')
     assert hub.preprocessing(f"lab/model@{'a' * 40}")["std"] == [4, 5, 6]
+    (snapshot / "config.json").write_text('{"architecture": "resnet18", "mean": [123.675, 116.28, 103.53]}')
+    with pytest.raises(UserError, match="Divide its mean and std by 255"):
+        hub.preprocessing(f"lab/model@{'a' * 40}")
 
 
 def test_a_released_run_of_a_network_that_had_no_stages_stays_without(tmp_path):

@@ -79,7 +79,8 @@ def test_claims_are_paired_differences(analysed):
     assert favour == f"{sum(means > 0)} of 2"
     assert across == pytest.approx(list(stats.ttest_1samp(means, 0).confidence_interval()))
     assert (
-        "Preset demo: tiny at 72 px, 2 epochs, 2 seeds" in (analysed.folder / "analysis/tables/claims.tex").read_text()
+        "Preset demo: tiny at 72 px, 2 epochs, seeds 1, 2"
+        in (analysed.folder / "analysis/tables/claims.tex").read_text()
     )
 
 

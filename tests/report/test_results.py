@@ -34,7 +34,7 @@ def test_the_published_summaries_give_the_published_accuracies(preset, analysis)
 def test_the_report_knows_the_papers_weights_and_what_chose_the_short_recipe(analysis):
     report = (analysis("inper18_short") / "report.md").read_text()
     assert "not comparable: epochs 5 (paper: 50), preset" in report and "(paper: IMAGENET1K" not in report
-    assert "These runs are not comparable" not in report
+    assert "they differ in: training precision (bf16, fp32), inference precision" in report
     assert "a pilot that scored sketch" in report
 
 

@@ -99,9 +99,9 @@ def timm_config(weights: str) -> Config:
         config = _read(weights, TIMM_CONFIG) or {}
     except NotCached:
         return _without_connection(weights)
-    if "architecture" in config:
+    if "architecture" in config or "pretrained_cfg" in config:
         return config
-    if "mean" in config.get("pretrained_cfg", config):
+    if "mean" in config:
         _pass_over(split_prefix(weights)[0].with_name(TIMM_CONFIG))
     return {}
 

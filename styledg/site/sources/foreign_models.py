@@ -34,6 +34,8 @@ def _backbone_name(file: str, name: str) -> str:
     keys = weight_files.fetch_weights(name, file, (), "Pass --adopt a file, or a Hugging Face repository.")
     if name in FAMILIES or name not in torchvision_families.torchvision_names():
         return name
+    if name in torchvision_families.WITH_AUXILIARY_HEADS and not hub.timm_config(file):  # so that it is asked about
+        return f"torchvision:{name}"
     has_features = any("features." in key for key in keys) and not any("pre_logits." in key for key in keys)
     return f"torchvision:{name}" if has_features or not timm.is_model(name) else name
 
