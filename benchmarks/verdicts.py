@@ -1,7 +1,7 @@
 """How often a site's verdict says something false, on synthetic embeddings and on the nine medical sites.
 
-    python benchmarks/verdicts.py --csv results/auto/verdicts.csv
-    python benchmarks/verdicts.py --csv results/auto/verdicts.csv --out runs/sites    # also the medical sites
+    python benchmarks/verdicts.py --runs 40
+    python benchmarks/verdicts.py --runs 10 --out runs/sites --csv results/auto/verdicts.csv    # the medical sites
 
 The user labels in rounds, looks after each, and stops as soon as the verdict is false. results/auto/README.md says
 what each rate counts.
@@ -129,20 +129,27 @@ def rates(setting: str, runs: list[Row]) -> pd.DataFrame:
     return table.assign(setting=setting)[["setting", *table]]
 
 
+def medical_rates(out: Path, count: int) -> Iterator[pd.DataFrame]:
+    for name in MEDICAL:
+        every = list(directions(name, "probe", out))
+        for direction in every:
+            runs = list(real_runs(*direction.embedded(), direction.model.profile, count))
+            runs += drift.trials(direction, [other for other in every if other is not direction], count)
+            yield rates(direction.target, runs)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--csv", type=Path, required=True)
-    parser.add_argument("--out", type=Path, help="keeps the medical sites' runs and their embeddings")
-    parser.add_argument("--runs", type=int, default=100, help="of each synthetic setting; a medical site gets 40%%")
+    parser.add_argument("--csv", type=Path, help="for each figure's rate; only the worst one's is printed")
+    parser.add_argument("--out", type=Path, help="take the medical sites, and keep their runs and embeddings here")
+    parser.add_argument("--runs", type=int, default=100, help="of each setting or site")
     args = parser.parse_args()
-    tables = [rates(name, [synthetic_run(world, seed) for seed in range(args.runs)]) for name, world in WORLDS.items()]
-    for name in MEDICAL if args.out else ():
-        every = list(directions(name, "probe", args.out))
-        for direction in every:
-            runs = list(real_runs(*direction.embedded(), direction.model.profile, args.runs * 2 // 5))
-            runs += drift.trials(direction, [other for other in every if other is not direction], args.runs * 2 // 5)
-            tables.append(rates(direction.target, runs))
-    files.write_text(args.csv, pd.concat(tables).to_csv(index=False))
+    if args.out:
+        tables = list(medical_rates(args.out, args.runs))
+    else:
+        tables = [rates(name, [synthetic_run(one, seed) for seed in range(args.runs)]) for name, one in WORLDS.items()]
+    if args.csv:
+        files.write_text(args.csv, pd.concat(tables).to_csv(index=False))
 
 
 if __name__ == "__main__":

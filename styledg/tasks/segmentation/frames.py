@@ -151,16 +151,15 @@ def _orientation(pair: Pair, mask: Image.Image) -> int:
         return orientation_of(mask)
     with open_image(pair.image) as image:
         turn = orientation_of(image) if image.format != "PNG" or "exif" in image.info else 1  # That would decode it.
-        was_wide = image.width > image.height
-        sides_tell = turn > 4 and image.width != image.height
-        if image.format == "TIFF" and turn > 4:  # Pillow gives its size as it is shown.
-            was_wide = not was_wide
-    if turn != 1 and not sides_tell:
+    if turn == 1:
+        return 1
+    shown = pair.reading.picture(pair.image)
+    if turn <= 4 or shown.width == shown.height:  # The sides cannot tell.
         raise UnreadableImage(
             f"untagged, while {pair.image} is turned by its EXIF tag. If it was drawn on the image as viewers show "
             "that, save the image upright; if on the stored pixels, remove the image's tag"
         )
-    return turn if (mask.width > mask.height) == was_wide else 1
+    return 1 if (mask.width > mask.height) == (shown.width > shown.height) else turn
 
 
 def read_ids(pair: Pair) -> np.ndarray:
