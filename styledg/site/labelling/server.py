@@ -10,7 +10,7 @@ import secrets
 import socket
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -49,6 +49,7 @@ class Task:
     examples: Sequence[Sequence[Path]]  # by class
     figures: Callable[[], Record]
     finish: Callable[[], tuple[Path, list[str]]]  # writes the results; gives the page, and what to tell the person
+    fitting: threading.Lock = field(default_factory=threading.Lock)  # held while the figures are worked out
 
 
 def _picture(path: Path, reading: Preprocessing, side: int) -> Response:
@@ -141,7 +142,8 @@ def routes(task: Task, finished: threading.Event) -> Blueprint:
 
     @page.get("/figures")
     def figures() -> Response:
-        return jsonify(task.figures())
+        with task.fitting:
+            return jsonify(task.figures())
 
     @page.post("/finish")
     def finish() -> Response:
@@ -222,3 +224,4 @@ def serve(task: Task, listening: socket.socket, announce: Callable[[str], None])
             pass
     finally:
         server.shutdown()
+        task.fitting.acquire()  # Python aborts if it ends while a thread is inside torch.
