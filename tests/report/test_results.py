@@ -61,11 +61,10 @@ def as_printed(figures):
     [
         ("script", "probe/script.csv", "class_token"),
         ("`probe` |", "probe/accuracies.csv", "plain"),
-        ("with `auto`", "probe/accuracies.csv", "auto"),
         ("`dino`", "dino/accuracies.csv", "plain"),
         ("`probe` without views", "probe/without_views.csv", "plain"),
         ("that on DINOv2-B", "probe/dinov2_base.csv", "plain"),
-        ("and with `auto`", "probe/dinov2_base.csv", "auto"),
+        ("and with `auto`", "probe/siglip.csv", "auto"),
     ],
 )
 def test_the_manual_prints_the_stored_accuracies(label, file, mode):
@@ -113,8 +112,8 @@ def test_the_manual_prints_the_modes_at_medical_sites_with_their_intervals():
     ("label", "file", "mode"),
     [
         ("`probe`", "accuracies.csv", "plain"),
-        ("with `auto`", "accuracies.csv", "auto"),
-        ("`probe` on DINOv2-B", "dinov2_base.csv", "auto"),
+        ("with `auto`", "siglip.csv", "auto"),
+        ("`probe` on DINOv2-B", "dinov2_base.csv", "plain"),
     ],
 )
 def test_the_readme_repeats_them(label, file, mode):
@@ -123,7 +122,7 @@ def test_the_readme_repeats_them(label, file, mode):
 
 
 def medical(mode):
-    cases = pd.read_csv(REPO / "results/auto/cases.csv").query("case == 'whole' and data not in ['Office31', 'PACS-3']")
+    cases = pd.read_csv(REPO / "results/auto/cases.csv").query("case == 'whole'")
     return cases[cases["mode"] == mode].assign(percent=lambda rows: 100 * rows["balanced"])
 
 

@@ -128,8 +128,9 @@ def test_rounds_mix_random_and_chosen_images_and_only_the_random_ones_measure(si
     assert sum(row["labelled"] == "1" for row in site.predict("--labels", table)) == 40
     assert site.record()["measured"]["labels"] == sum(row["draw"] != "chosen" for row in read_rows(table)) < 25
     site.predict("--labels", table, "--suggest", site.file("more.csv"), "--sample-size", 20)
-    draws = [row["draw"].split()[0] for row in read_rows(site.file("more.csv"))]
-    assert len(draws) == 60 and draws.count("random") >= 30
+    more = read_rows(site.file("more.csv"))
+    assert [row["draw"] for row in more[:40]] == [row["draw"] for row in read_rows(table)]
+    assert len(more) == 60 and sum("random" in row["draw"] + row.get("drawn_again", "") for row in more) >= 30
 
 
 @pytest.mark.parametrize("start", ["views", "blend"])
