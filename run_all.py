@@ -258,7 +258,8 @@ def main(args: Namespace) -> None:
     if args.paper and all(reports):
         from styledg.report import publishing
 
-        publishing.publish_papers(reports, args.paper)
+        presets = {paper: paper_plans.modes_by_preset([paper], args.preset) for paper in args.paper}
+        publishing.publish_papers(reports, presets)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ import numpy as np
 import pandas as pd
 import torch
 from new_sites import MEDICAL, Labeller, directions, held_back, patients_of
+from scipy.stats import beta
 from sklearn.metrics import roc_auc_score
 from synthetic import World
 
@@ -35,6 +36,7 @@ USEFUL_LABELS = 80
 USEFUL = {"accuracy": 0.8}  # which a model of 95% should be shown to meet
 FOLDER = 2000  # images
 POPULATION = 20000  # later images, which give the truth
+ONE_DEVIATION = 0.68
 HAIR = 1e-4  # by which a requirement lies beyond the truth
 
 RARE = 0.9, 0.1
@@ -67,7 +69,17 @@ def true_figures(answers: Answers, truth: np.ndarray, classes: list[str]) -> dic
     return figures | {last: recalls[last]}
 
 
-def false_statements(fitter: Fitter, labeller: Labeller, later: Evidence, truth: np.ndarray) -> Row:
+def plausible(name: str, value: float, truth: np.ndarray, classes: list[str]) -> tuple[float, float]:
+    """Where a figure of few images leaves the truth, to one standard error. A recall of 7 in 7 is no 100%."""
+    counts = np.bincount(truth[truth >= 0], minlength=len(classes))
+    present = counts[counts > 0]
+    sizes = {"accuracy": len(truth), "balanced_accuracy": len(present) ** 2 / (1 / present).sum(), "auc": present.min()}
+    size = sizes[name] if name in sizes else counts[classes.index(name)]
+    low, high = beta.interval(ONE_DEVIATION, size * value + 0.5, size * (1 - value) + 0.5)
+    return min(low, value), max(high, value)
+
+
+def false_statements(fitter: Fitter, labeller: Labeller, later: Evidence, truth: np.ndarray, few: bool = False) -> Row:
     """Whether each was made after any round. Each requirement is the one that makes a false verdict likeliest."""
     made: Row = {}
     for labels in labeller.in_rounds(fitter, MOST_LABELS):
@@ -75,11 +87,12 @@ def false_statements(fitter: Fitter, labeller: Labeller, later: Evidence, truth:
         verdict = assess(site, fitter.evidence, labels, fitter.profile)
         for name, value in true_figures(site.answer(later), truth, later.classes).items():
             kind = "recall" if name in later.classes else name
+            low, high = plausible(name, value, truth, later.classes) if few else (value, value)
             figure = verdict.cases and verdict.cases.figure(name)
             said = {
-                "Ready": replace(verdict, requirement={name: value + HAIR}).status is Status.READY,
-                "Not good enough": replace(verdict, requirement={name: value - HAIR}).status is Status.NOT_GOOD_ENOUGH,
-                "interval": bool(figure and not figure["low"] <= value <= figure["high"]),
+                "Ready": replace(verdict, requirement={name: high + HAIR}).status is Status.READY,
+                "Not good enough": replace(verdict, requirement={name: low - HAIR}).status is Status.NOT_GOOD_ENOUGH,
+                "interval": bool(figure and (figure["low"] > high or figure["high"] < low)),
             }
             for statement, is_false in said.items():
                 made[f"false {statement}", kind] = made.get((f"false {statement}", kind), False) or is_false
@@ -118,7 +131,7 @@ def real_runs(evidence: Evidence, truth: np.ndarray, profile: Profile, runs: int
         folder = evidence.subset(torch.tensor(offered))
         later = evidence.subset(torch.tensor(unseen))
         labeller = Labeller(folder, truth[offered], seed)
-        yield false_statements(Fitter(folder, profile, Policy()), labeller, later, truth[unseen])
+        yield false_statements(Fitter(folder, profile, Policy()), labeller, later, truth[unseen], few=True)
 
 
 def rates(setting: str, runs: list[Row]) -> pd.DataFrame:

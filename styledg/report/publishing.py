@@ -1,13 +1,12 @@
 """Write a report's files, and print its main tables and its finding."""
 
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-from styledg.experiment.paper_plans import PLANS
 from styledg.report import render
 from styledg.report.render import Picture, Table
 from styledg.runtime import files
@@ -69,7 +68,7 @@ class Report(NamedTuple):
     contents: Contents
 
 
-def publish_papers(reports: Sequence[Report], papers: Sequence[str]) -> None:
+def publish_papers(reports: Sequence[Report], presets_by_paper: Mapping[str, Collection[str]]) -> None:
     """One report with the papers' tables and figures, from the reports of their presets."""
     folder = reports[0].folder.parents[1] / "papers"
     shutil.rmtree(folder, ignore_errors=True)
@@ -77,7 +76,7 @@ def publish_papers(reports: Sequence[Report], papers: Sequence[str]) -> None:
     caveats = []
     for report in reports:
         preset = report.folder.parent.name
-        own = [paper for paper in papers if len(reports) == 1 or preset in [row.preset for row in PLANS[paper]]]
+        own = [paper for paper, presets in presets_by_paper.items() if preset in presets]
         for heading in ["Claims", *(heading for paper in own for heading in SECTIONS_OF[paper])]:
             tables = [replace(table, name=f"{preset}_{table.name}") for table in report.contents.sections[heading]]
             joined.sections[f"{heading}, preset {preset}"] = _filled(tables)
@@ -87,7 +86,7 @@ def publish_papers(reports: Sequence[Report], papers: Sequence[str]) -> None:
             joined.captions[f"{preset}_{name}"] = f"Preset {preset}. {caption}"
         caveats += [f"{preset}: {caveat}" for caveat in report.summary["caveats"]]
     finding = {"text": "Each of our figures stands beside the paper's. A table's note says where the recipes differ."}
-    title = f"{folder.parent.name}: {' and '.join(papers)}"
+    title = f"{folder.parent.name}: {' and '.join(presets_by_paper)}"
     publish(folder, {"title": title, "finding": finding, "caveats": caveats}, joined)
 
 
