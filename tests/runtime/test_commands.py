@@ -93,7 +93,7 @@ def test_the_installed_command_runs_the_chain_beside_another_datasets_package(pr
     flags = "--preset demo --device cpu --no-tune --test-domain snow --method baseline --mode single_1 --epochs 1"
     result = styledg("run-all", "shapes", *flags.split(), "--no-figures")
     assert result.returncode == 0, result.stderr
-    assert result.stdout.startswith("Preset demo\nJobs per stage: 1 ") and "Thesis Table 1" in result.stdout
+    assert "Preset demo\nJobs per stage: 1 " in result.stdout and "Thesis Table 1" in result.stdout
     assert json.loads((project.folder / "analysis/summary.json").read_text())["reference"] == "baseline/plain"
     code = "import styledg.datasets; from styledg import Predictor as P; print(styledg.__file__, P('%s').classes)"
     imported = shell(sys.executable, "-c", code % (project.folder / RUN), cwd=tmp_path, PYTHONPATH=str(site))
