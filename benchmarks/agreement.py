@@ -6,7 +6,7 @@ python benchmarks/agreement.py
 import io
 import sys
 import tempfile
-from contextlib import redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import numpy as np
@@ -62,7 +62,7 @@ def main() -> None:
     print_hardware()
     device = devices.pick(None)
     torch.backends.cudnn.allow_tf32 = False
-    with tempfile.TemporaryDirectory() as scratch, redirect_stdout(io.StringIO()):
+    with tempfile.TemporaryDirectory() as scratch, redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
         differences = {"methods": differences_of_methods(device), "modes": differences_of_modes(device, Path(scratch))}
     for kind, found in differences.items():
         print(f"{kind} on {device} against the CPU: {', '.join(f'{name} {gap:.1g}' for name, gap in found.items())}")
