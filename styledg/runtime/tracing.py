@@ -4,6 +4,7 @@ A job, or a cache that is being filled, works inside `recording`, and saves `rec
 found in a cache is added by `include`. Later, `edits` compares the record with the source as it then is.
 """
 
+import atexit
 import inspect
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
@@ -39,6 +40,7 @@ if sys.version_info >= (3, 12):
         sys.monitoring.use_tool_id(tool, "styledg")
         sys.monitoring.register_callback(tool, sys.monitoring.events.PY_START, _on_start)
         sys.monitoring.set_events(tool, sys.monitoring.events.PY_START)
+        atexit.register(sys.monitoring.set_events, tool, 0)  # This module is gone before the last functions run.
 
     @contextmanager
     def _watching() -> Iterator[None]:
