@@ -82,8 +82,9 @@ class Restyler:
     def __call__(self, mean: Tensor, std: Tensor, strength: float = 1.0) -> Tensor:
         """Give the map this `mean` and `std`, which are (C,) or (B, C). At strength 0 it keeps its own."""
         # torch 2.6 cannot export a lerp that broadcasts by itself.
-        mean = torch.lerp(*torch.broadcast_tensors(self.mu, mean[..., None, None]), strength)
-        std = torch.lerp(*torch.broadcast_tensors(self.sigma, std[..., None, None]), strength)
+        mu, sigma, mean, std = torch.broadcast_tensors(self.mu, self.sigma, mean[..., None, None], std[..., None, None])
+        mean = torch.lerp(mu, mean, strength)
+        std = torch.lerp(sigma, std, strength)
         scaled = self.centred * (std / (self.sigma + EPS))
         return scaled.add_(mean).to(self.dtype)
 
