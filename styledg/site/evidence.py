@@ -41,7 +41,15 @@ def select(arrays: Arrays, rows: Tensor | slice) -> dict[str, Tensor]:
 
 
 def in_chunks(compute: Callable[[slice], Tensor], count: int) -> Tensor:
-    return torch.cat([compute(slice(start, start + CHUNK)) for start in range(0, count, CHUNK)])
+    """Into one tensor. Small results that lay between the large temporaries would keep those from being reused."""
+    first = compute(slice(0, CHUNK))
+    if count <= CHUNK:
+        return first
+    whole = first.new_empty(count, *first.shape[1:])
+    whole[:CHUNK] = first
+    for start in range(CHUNK, count, CHUNK):
+        whole[start : start + CHUNK] = compute(slice(start, start + CHUNK))
+    return whole
 
 
 def _are_rich(looks: Tensor) -> bool:
@@ -140,10 +148,10 @@ class Evidence:
         _, nearest = neighbours.nearest(looks, min(COPY_CANDIDATES, len(self) - 1), leaf_size=2048, trees=2)
         pairs = torch.stack([torch.arange(len(self))[:, None].expand_as(nearest), nearest], 2).flatten(0, 1)
         codes = self.arrays["fingerprint"]
-        are_copies = [
-            fingerprints.are_copies_in_pairs(codes[part[:, 0]], codes[part[:, 1], 0]) for part in pairs.split(CHUNK)
-        ]
-        return pairs[torch.cat(are_copies) & ~self.arrays["empty"][pairs[:, 0]]].tolist()
+        are_copies = in_chunks(
+            lambda rows: fingerprints.are_copies_in_pairs(codes[pairs[rows, 0]], codes[pairs[rows, 1], 0]), len(pairs)
+        )
+        return pairs[are_copies & ~self.arrays["empty"][pairs[:, 0]]].tolist()
 
     @property
     def unit_name(self) -> str:
