@@ -173,7 +173,6 @@ class Classifier(Backbone):
     ) -> None:
         super().__init__(name, image_size, arguments)
         self.token_drop = 0.0  # The last stage trains without this share of the patch tokens.
-        self.given: int | None = None  # If set, `forward` gets this stage's cached output in place of images.
         self.dropout = nn.Dropout(dropout)
         self.fc = nn.Linear(self.channels, classes)
 
@@ -194,16 +193,10 @@ class Classifier(Backbone):
         return hooks.local_logits(self.family.embed_positions(self, x), self.fc)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.given is None:
-            first = STEM
-        else:
-            first = self.given + 1
-            x = self.taps[self.given - STEM](x)  # A training method may still act on the cached output.
-        for stage in range(first, LAST_STAGE + 1):
-            if stage == LAST_STAGE and self.training and self.token_drop:
-                x = self.family.thinned(x, self.token_drop)
-            x = self.stages(x, stage, stage)
-        return self.head(self.embed(x))
+        x = self.stages(x, last=LAST_STAGE - 1)
+        if self.training and self.token_drop:
+            x = self.family.thinned(x, self.token_drop)
+        return self.head(self.embed(self.stages(x, first=LAST_STAGE)))
 
 
 def within(key: str, names: list[str]) -> bool:
@@ -242,8 +235,7 @@ class Checkpoint:
     model: Classifier
     classes: list[str]
     image_size: Size
-    # The last frozen stage, if the scripts after train.py can read its outputs from training's cache.
-    cached_up_to: int | None = None
+    is_probe: bool = False  # Its head was fitted on the pretrained network, whose outputs training has cached.
     reading: Preprocessing = Preprocessing()
     # The views whose embeddings the mode `auto` averages with the plain one.
     averaged_views: list[str] = field(default_factory=list)
@@ -261,11 +253,6 @@ def round_weights(network: nn.Module) -> None:
             layer.bfloat16().float()
 
 
-def shares_cache(model: Backbone, linear_probe: bool) -> bool:
-    """Whether inference can read training's cache. It cannot where it folds batch-norm, which changes the last bits."""
-    return linear_probe or not model.family.foldable
-
-
 def load_checkpoint(path: Path, device: torch.device, as_validated: bool = False) -> Checkpoint:
     """Read a model.pth. `as_validated` takes a probe's head from before it had learnt from the validation images."""
     fix = "Copy it again, or run train.py with --overwrite."
@@ -279,12 +266,11 @@ def load_checkpoint(path: Path, device: torch.device, as_validated: bool = False
         raise UserError(f"the weights in {path} do not fit the model that it describes. {fix}") from None
     if config["deterministic"]:
         devices.make_deterministic()
-    cached_up_to = config["freeze"] if shares_cache(model, config["linear_probe"]) else None
     return Checkpoint(
         model=place(model, device).eval(),
         classes=content["classes"],
         image_size=size_of(config),
-        cached_up_to=cached_up_to,
+        is_probe=config["linear_probe"],
         reading=Preprocessing.of(config),
         averaged_views=content.get("averaged_views", []),
         cpu_may_round=content.get("cpu_may_round", False),

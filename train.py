@@ -265,9 +265,9 @@ def fit(
     start = time.perf_counter()
     head = None
     if recipe.linear_probe:
-        head = probe.fit_head(model, training.train, training.val, recipe.probe_penalty, recipe.views)
+        head = probe.fit_head(training.pretrained(), training.train, training.val, recipe.probe_penalty, recipe.views)
     if head and not recipe.epochs:
-        entry, saved = probe.complete(training.method, model, training.train, training.val, head, settings, data.split)
+        entry, saved = probe.complete(training.method, training.train, training.val, head, settings, data.split)
         history = [entry | {"seconds": time.perf_counter() - start}]
         after_epoch(history)
         saved["model"] = weights_on_host(model)

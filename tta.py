@@ -86,8 +86,7 @@ def predict_all(
     for feed in dict.fromkeys(feeds.values()):
         rows = stream_rows(fold, feed.order, seed)
         sharing = {name: method for name, method in methods.items() if feeds[name] == feed}
-        reads_views = any(traced.method.reads_views for traced in sharing.values())
-        batches = engine.stream([fold.target[row] for row in rows], feed.batch_size, reads_views)
+        batches = engine.stream([fold.target[row] for row in rows], feed.batch_size)
         file_order = np.argsort(rows)
         for name, arrays in protocol.drive(engine, sharing, batches).items():
             outputs[name] = {key: values[file_order] for key, values in arrays.items()}

@@ -13,10 +13,9 @@ from torch import Tensor
 
 from styledg import extract_stats, train
 from styledg.adapt import modes
-from styledg.data.pixel_cache import CachedImage, digest_of
+from styledg.data.pixel_cache import CachedImage
 from styledg.experiment import scoring, selection
-from styledg.runtime import tracing
-from styledg.site.embed import Model, embed, open_cache
+from styledg.site.embed import Model, embed
 from styledg.site.evidence import Evidence
 from styledg.site.fit import Fitter
 from styledg.site.labels import label_files, rounds
@@ -105,19 +104,11 @@ def balanced_examples(embeddings: Tensor, labels: Tensor) -> probe.Examples:
     return probe.Examples(embeddings, labels, weights, torch.zeros_like(labels))
 
 
-def take_over_embeddings(model: Model, images: list[CachedImage]) -> None:
+def share_training_cache(folder: Path) -> None:
     """A target is a source of the other directions, so training has embedded it. This spares a second pass."""
-    engine = model.engine
-    cache = open_cache(model, model.start)
-    for pixels, stored in engine.stream(images, varied=model.start == "views"):
-        with tracing.recording(cache.trace):
-            computed = engine.apply(list(cache.wanted.values()), pixels, stored)
-        for key, rows in zip(cache.wanted, computed):
-            pictures = map(digest_of, pixels.numpy())
-            cache.unsaved[key] |= {
-                picture: row for picture, row in zip(pictures, rows) if picture not in cache.stores[key]
-            }
-    cache.close()
+    (folder / "outputs").mkdir(parents=True, exist_ok=True)
+    if not (folder / "embeddings").exists():
+        (folder / "embeddings").symlink_to("outputs")
 
 
 def directions(name: str, preset: str, out: Path, mode: str = "auto") -> Iterator[Direction]:
@@ -138,9 +129,9 @@ def directions(name: str, preset: str, out: Path, mode: str = "auto") -> Iterato
         stage.main(args)
     experiment = selection.open_experiment(args)
     cache = selection.open_trained_data(args, experiment)
+    share_training_cache(cache.folder)
     for run in selection.trained_runs(args, experiment, cache.dataset):
         images = scoring.open_fold(run, cache).target
         paths = [cache.dataset.root / image.path for image in images]
         model = Model.open(run.folder, modes.parse(mode))
-        take_over_embeddings(model, images)
         yield Direction(run.test_domain, model, paths, images)

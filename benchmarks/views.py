@@ -25,7 +25,6 @@ from torch import Tensor
 from styledg.backbones.dinov2 import PATCH_SIZE, Dinov2
 from styledg.data.views import BLUR, VARIATIONS, varied
 from styledg.training import logistic, probe
-from styledg.training.stage_cache import EMBEDDING, StageCache, embedding_of
 
 FULL_SIZE = "zoomed grey blurred"
 IN_TURN = "one of those three for each image"
@@ -69,10 +68,7 @@ def passes(views: list[str]) -> float:
 
 def embedded(direction: Direction) -> Site:
     engine = direction.model.engine
-    cache = StageCache(engine.trained, direction.images[0], SIDE, engine.precision)
-    outputs = {"": EMBEDDING} | {view: embedding_of(view) for view in VARIATIONS}
-    cache.fill(list(outputs.values()), direction.images)
-    embeddings = {view: cache.on_host(output, direction.images) for view, output in outputs.items()}
+    embeddings = {view: probe.embed(engine, direction.images, view) for view in ["", *VARIATIONS]}
     return embeddings, torch.tensor([engine.classes.index(image.label) for image in direction.images])
 
 

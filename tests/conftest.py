@@ -25,7 +25,6 @@ torch.set_num_threads(1)  # as in the processes that tests start: the count chan
 
 REAL_DATA = os.environ.pop("DATA_ROOT", None)  # no stage may find it by accident
 os.environ.pop("STYLEDG_CACHE", None)
-os.environ.pop("STYLEDG_MAP_CACHE_GB", None)
 os.environ["HF_HUB_OFFLINE"] = "1"
 
 

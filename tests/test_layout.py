@@ -96,7 +96,7 @@ def test_every_mode_gives_probabilities_starts_afresh_and_says_what_it_needs(_tr
     method, pixels = mode.method(engine.trained), _trained.pixels(sorted(_trained.data.glob("snow/*/*")))
 
     def probs(own):
-        return protocol.drive(engine, {name: method}, [(batch, {}) for batch in own.split(8)])[name]["probs"]
+        return protocol.drive(engine, {name: method}, [(batch, None) for batch in own.split(8)])[name]["probs"]
 
     first = probs(pixels)
     assert first.shape == (24, 3) and (first >= 0).all() and np.array_equal(first, probs(pixels))

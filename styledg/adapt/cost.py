@@ -27,7 +27,7 @@ def measure(engine: Engine, method: Method, pixels: Tensor) -> Record:
     handles = [tap.register_forward_hook(count) for tap in taps]  # A mode's own copy of the model takes them along.
     start = time.perf_counter()
     try:
-        drive(engine, {"the mode": method}, [(pixels, {})])
+        drive(engine, {"the mode": method}, [(pixels, None)])
     finally:
         for handle in handles:
             handle.remove()

@@ -19,7 +19,7 @@ Embeddings = dict[str, Any]  # by an image's path: its embedding, or None until 
 
 def evidence_of(engine: Engine, images: list[CachedImage], start: str) -> dict[str, Tensor]:
     look = Look(start)
-    protocol.drive(engine, {"the network": look}, engine.stream(images, varied=start == "views"))
+    protocol.drive(engine, {"the network": look}, engine.stream(images))
     return {name: values[:] for name, values in look.arrays.items()}
 
 

@@ -10,10 +10,11 @@ from torch import Tensor
 from styledg import models
 from styledg.adapt import metrics
 from styledg.adapt.engine import Engine
-from styledg.adapt.views import Batch, Views
+from styledg.adapt.views import Views
 from styledg.runtime import tracing
 from styledg.runtime.errors import UserError
 from styledg.runtime.runs import Record
+from styledg.training.inference import Batch
 
 # Arrays with a row for each image: "probs", "uncertainty", and whatever else is worth saving.
 Outputs = dict[str, np.ndarray]
@@ -45,7 +46,6 @@ class Method:
     needs_bank: ClassVar[bool] = False
     needs_maps: ClassVar[bool] = False
     needs_profile: ClassVar[bool] = False
-    reads_views: ClassVar[bool] = False  # It reads the views that the checkpoint averages.
     adapts: ClassVar[bool] = False  # An image's answer depends on the other images of its site.
     ranks_by_variance: ClassVar[bool] = False  # With several sources, its uncertainty is the variance over them.
 
@@ -109,8 +109,8 @@ def drive(engine: Engine, methods: Mapping[str, Method], batches: Iterable[Batch
         method.start(engine)
 
     collected: dict[str, dict[str, list[np.ndarray]]] = {name: defaultdict(list) for name in methods}
-    for pixels, stored in batches:
-        batch_outputs = engine.apply(list(methods.values()), pixels, stored)
+    for pixels, cache in batches:
+        batch_outputs = engine.apply(list(methods.values()), pixels, cache)
         for name, outputs in zip(methods, batch_outputs):
             for key, values in outputs.items():
                 check_finite(values, name)

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from styledg.data.batches import IMAGENET_MEAN, IMAGENET_STD
-from styledg.runtime import devices
 from styledg.runtime.errors import UserError
 
 
@@ -42,12 +41,6 @@ class Family:
     def from_map(self, changed: Tensor, x: Tensor) -> Tensor:
         """Return the stage's output `x`, with `changed` in place of its map."""
         return changed
-
-    def laid_out(self, x: Tensor) -> Tensor:
-        """Put a stage's output that was read from disk into the memory order that the stage gives."""
-        if x.ndim != 4:
-            return x
-        return x.contiguous(memory_format=devices.layout(x.device))
 
     def embed(self, net: nn.Module, x: Tensor) -> Tensor:
         """Turn the last stage's output into embeddings, (B, width)."""

@@ -221,9 +221,6 @@ class Patched(Timm):
     def embed_positions(self, net: Any, x: Tensor) -> Tensor:
         return self.to_map(net.body.norm(x.float()))
 
-    def laid_out(self, x: Tensor) -> Tensor:
-        return x
-
 
 class Swins(Patched):
     """Swin transformers. Their stages give (B, H, W, C)."""

@@ -103,14 +103,11 @@ class ImageCache:
         self.folder = folder
         self.exclude = sorted(set(exclude))
         self.ranges: dict[str, str] = {}  # by domain, the range that its deep pixels show
-        self._loaded = tracing.Memo()
+        self._loaded = tracing.Memo(always_records=True)
 
     def domain(self, name: str, size: Size, reading: Preprocessing) -> LoadedDomain:
         """Return the readable images of a domain, and why each of the others was skipped."""
-        with tracing.recording() as trace:  # Even where nobody records now, a later caller may.
-            loaded = self._loaded.once((name, size, reading), lambda: self._load(name, size, reading))
-        tracing.include(trace)
-        return loaded
+        return self._loaded.once((name, size, reading), lambda: self._load(name, size, reading))
 
     @tracing.recording()
     def sources(

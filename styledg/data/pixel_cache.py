@@ -44,11 +44,6 @@ class CachedImage(NamedTuple):
         """The folder of the whole cache."""
         return Path(self.store).parent.parent
 
-    @property
-    def preparation(self) -> str:
-        """The size that the image was brought to, as its store's folder names it, such as 224px."""
-        return Path(self.store).parent.name.rpartition("-")[0]
-
 
 class Decoded(NamedTuple):
     rows: dict[str, np.ndarray]  # by the suffix of the store's file

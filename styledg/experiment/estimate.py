@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from styledg import datasets, hooks, models
+from styledg import datasets, models
 from styledg.adapt import banks, protocol
 from styledg.adapt.engine import Engine
 from styledg.adapt.modes import Mode, parse
@@ -18,7 +18,7 @@ from styledg.data import pixel_cache
 from styledg.data.decoding.preprocessing import sides
 from styledg.data.views import VARIATIONS
 from styledg.runtime import files
-from styledg.training import assembly, stage_cache
+from styledg.training import assembly, probe
 
 if TYPE_CHECKING:
     from styledg.train import Recipe
@@ -84,33 +84,22 @@ class Estimator:
         return min(seconds) / len(self.pixels)
 
     def shared(self, images: int) -> Cost:
-        """Of decoding, and of the frozen stages, whose outputs all jobs read."""
-        recipe = self.recipe
-        cost = Cost(DECODING, sum(pixel_cache.row_bytes(recipe.size).values()))
-        outputs = stage_cache.starting_maps(self.model, recipe.freeze, hooks.Method(), recipe.flip)
-        if outputs and models.shares_cache(self.model, recipe.linear_probe):
-            outputs += stage_cache.shared_outputs(self.model, outputs[0].stage)
-        for output in {output for output in outputs if output.kind == "map"}:
-            cost = cost.plus(Cost(0, self._map(self.model, output.stage)[0].nbytes))
-        frozen_share = 0 if recipe.freeze is None else (recipe.freeze + 1) / 4
-        views = 1 + bool(recipe.flip) + recipe.views * len(VARIATIONS)
-        return Cost().plus(cost.plus(Cost(views * frozen_share * self.one_pass)), images)
-
-    @torch.no_grad()
-    def _map(self, model: models.Classifier, stage: int) -> torch.Tensor:
-        return model.stages(model.normalise(self.pixels), last=stage)
+        """Of decoding, and of a probe's embeddings, which all jobs read."""
+        cost = Cost(DECODING * images, sum(pixel_cache.row_bytes(self.recipe.size).values()) * images)
+        if not self.recipe.linear_probe:
+            return cost
+        viewed = min(images, probe.VIEWED) if self.recipe.views else 0
+        return cost.plus(Cost(self.one_pass), images + len(VARIATIONS) * viewed)
 
     def training(self, name: str, folds: Sequence[Fold]) -> Cost:
         """Of one method on each of the folds."""
         weights = sum(tensor.nbytes for tensor in self.model.state_dict().values())
         if not self.epochs:
-            return Cost(0, len(folds) * weights)
+            passes = 0 if name == "baseline" else 1 - datasets.VALIDATION_SHARE
+            return Cost(passes * self.one_pass * sum(fold.source_images for fold in folds), len(folds) * weights)
         method = assembly.method_for(self.recipe, name, {})
         model = assembly.make_model(self.recipe, CLASSES, self.device).train()
         x = model.normalise(self.pixels)
-        if not self.recipe.crop and (maps := stage_cache.starting_maps(model, self.recipe.freeze, method, 0)):
-            x = self._map(model, maps[0].stage)
-            model.given = maps[0].stage
         learner = assembly.make_learner(self.recipe, method, model, steps_per_epoch=10)
         learner.method.domains = torch.arange(len(x)) % 2
         batch = x, torch.arange(len(x), device=self.device) % 2, 1.0
@@ -133,7 +122,7 @@ class Estimator:
 
         def answer(sharing: list[Mode]) -> float:
             methods = {mode.name: mode.method(self.model) for mode in sharing}
-            return self._timed(lambda: protocol.drive(self.engine, methods, [(self.pixels, {})]))
+            return self._timed(lambda: protocol.drive(self.engine, methods, [(self.pixels, None)]))
 
         per_image = sum(map(answer, by_batch.values())) - is_cached * self.one_pass
         if not is_cached and any(mode.kind.needs_profile for mode in wanted):

@@ -1,9 +1,9 @@
 """What the caches keep on disk. Each entry names the code that made it, and counts as absent once that is edited."""
 
+import math
 import uuid
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 
 from styledg.runtime import files, migrate, tracing
-from styledg.runtime.errors import UserError
+from styledg.runtime.errors import UserError, first_line, warn
 
 SHARD = 128  # images that are written together; a kill loses at most so many
 LEAST_BYTES = 100_000  # that a shard counts for, so that a limit on the size also limits the number of files
 
 
-def write_entry(path: Path, content: Mapping[str, Any], *traces: tracing.Trace) -> None:
+def write_entry(path: Path, content: Mapping[str, Any]) -> None:
     """Call it inside the recording of the work."""
-    files.write_json(path, {**files.header(), "code": tracing.record(*traces), **content})
+    files.write_json(path, {**files.header(), "code": tracing.record(), **content})
 
 
 def read_entry(path: Path) -> dict[str, Any] | None:
@@ -44,7 +44,7 @@ def cached(path: Path, compute: Callable[[], Any]) -> Any:
 
 
 class Store:
-    """One output of a network: a row for each image, by the digest of its pixels.
+    """One output of a network: a row of float32 for each image, by the digest of its pixels.
 
     The rows lie in shards. Each is a file of raw rows, and then a JSON file that lists their images and marks it whole.
     """
@@ -52,50 +52,106 @@ class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.places: dict[str, tuple[Path, int]] = {}  # each picture's file of rows, and its row there
-        self.code: dict[Path, tracing.Code] = {}  # by the file of rows
-        self.refresh()
+        self.indexes: dict[Path, dict[str, Any]] = {}  # by the file of rows
+        self.unsaved: dict[str, Tensor] = {}
+        self.trace: tracing.Trace = set()  # of the code that has given the new rows
+        for rows_file in sorted(folder.glob("*.rows")):
+            self._take_in(rows_file)
 
-    def refresh(self) -> None:
-        """Take in the shards that have come since. One that is cut short counts as absent."""
-        for rows_file in sorted(set(self.folder.glob("*.rows")) - self.code.keys()):
-            index = read_entry(rows_file.with_suffix(".json"))
-            if index and rows_file.stat().st_size == len(index["pictures"]) * index["row_bytes"]:
-                self.dtype = getattr(torch, index["dtype"])
-                self.shape = index["shape"]
-                self.row_bytes = index["row_bytes"]
-                self.code[rows_file] = index["code"]
-                self.places |= {picture: (rows_file, row) for row, picture in enumerate(index["pictures"])}
+    def _take_in(self, rows_file: Path) -> None:
+        """A shard that is cut short counts as absent."""
+        index = read_entry(rows_file.with_suffix(".json"))
+        if index and rows_file.stat().st_size == 4 * math.prod(index["shape"]):
+            self.indexes[rows_file] = index
+            self.places |= {picture: (rows_file, row) for row, picture in enumerate(index["pictures"])}
 
-    def __contains__(self, picture: str) -> bool:
-        return picture in self.places
+    def read(self, pictures: Sequence[str]) -> dict[str, Tensor]:
+        """The rows that it has saved."""
+        found = {}
+        for picture in self.places.keys() & pictures:
+            rows_file, row = self.places[picture]
+            _, *shape = self.indexes[rows_file]["shape"]
+            values = np.fromfile(rows_file, np.float32, math.prod(shape), offset=4 * math.prod(shape) * row)
+            found[picture] = torch.from_numpy(values).view(shape)
+        for rows_file in {self.places[picture][0] for picture in found}:
+            tracing.include(self.indexes[rows_file]["code"].items())
+        return found
 
-    def read(self, pictures: Sequence[str]) -> Tensor:
-        positions_by_file = defaultdict(list)
-        for position, picture in enumerate(pictures):
-            positions_by_file[self.places[picture][0]].append(position)
-        raw = np.empty((len(pictures), self.row_bytes), np.uint8)
-        for rows_file, positions in positions_by_file.items():
-            tracing.include(self.code[rows_file].items())
-            rows = [self.places[pictures[position]][1] for position in positions]
-            # The file is mapped for this call alone, or every page that was ever read would count as memory.
-            raw[positions] = np.memmap(rows_file, np.uint8, "r").reshape(-1, self.row_bytes)[rows]
-        return torch.from_numpy(raw).view(self.dtype).view(len(pictures), *self.shape)
-
-    def write(self, pictures: Sequence[str], rows: Tensor, *traces: tracing.Trace) -> None:
-        """Add a shard, which `refresh` then finds. `traces` hold the code that gave the rows."""
+    def save(self) -> None:
+        pictures = list(self.unsaved)
+        rows = torch.stack([self.unsaved.pop(picture) for picture in pictures])
         rows_file = self.folder / f"{uuid.uuid4().hex}.rows"
         with files.atomic(rows_file) as file:
-            file.write(rows.cpu().contiguous().view(torch.uint8).numpy().data)
-        layout = {"dtype": str(rows.dtype).removeprefix("torch."), "shape": rows.shape[1:], "row_bytes": rows[0].nbytes}
-        write_entry(rows_file.with_suffix(".json"), {**layout, "pictures": pictures}, *traces)
+            file.write(rows.numpy().data)
+        with tracing.recording(set(self.trace)):
+            write_entry(rows_file.with_suffix(".json"), {"shape": rows.shape, "pictures": pictures})
+        self._take_in(rows_file)
 
 
-def shrink(folder: Path, most_bytes: float) -> None:
-    """Delete the oldest shards of the stores in a folder, until the others fit."""
-    shards = [(rows_file.stat(), rows_file) for rows_file in folder.glob("*/*.rows")]
-    used = 0.0
-    for status, rows_file in sorted(shards, key=lambda shard: -shard[0].st_mtime_ns):
-        used += max(status.st_size, min(LEAST_BYTES, most_bytes / 1000))
-        if used > most_bytes:
-            rows_file.with_suffix(".json").unlink(missing_ok=True)
-            rows_file.unlink(missing_ok=True)
+class OutputCache:
+    """A network's outputs for one pass over some images. Use it in a `with`, whose end saves the last rows.
+
+    `origins` has a digest for each thing that outputs can depend on. If the folder cannot be used, the cache says so
+    once, and the network runs as without it.
+    """
+
+    def __init__(self, folder: Path, origins: Mapping[Hashable, str], most_bytes: float) -> None:
+        self.folder = folder
+        self.origins = origins
+        self.most_bytes = most_bytes
+        self.stores: dict[str, Store] = {}
+        self.is_usable = True
+
+    def __enter__(self) -> "OutputCache":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        with self._or_give_up():
+            for store in self.stores.values():
+                if store.unsaved and self.is_usable:
+                    store.save()
+            if any(store.trace for store in self.stores.values()):
+                self._delete_the_oldest()
+
+    def rows(
+        self, name: str, origin: Hashable, pictures: Sequence[str], compute: Callable[[list[int]], Tensor]
+    ) -> Tensor:
+        """An output for each picture. `compute` gets the places of those that are missing."""
+        found: dict[str, Tensor] = {}
+        with self._or_give_up():
+            if self.is_usable:
+                if name not in self.stores:
+                    self.stores[name] = Store(self.folder / files.digest([name, self.origins[origin]]))
+                if len(self.stores[name].unsaved) >= SHARD:
+                    self.stores[name].save()
+                found = self.stores[name].read(pictures)
+        missing = [place for place, picture in enumerate(pictures) if picture not in found]
+        if missing:
+            with tracing.recording() as trace:
+                computed = dict(zip([pictures[place] for place in missing], compute(missing).float().cpu()))
+            tracing.include(trace)
+            found |= computed
+            if self.is_usable:
+                self.stores[name].unsaved |= computed
+                self.stores[name].trace |= trace
+        return torch.stack([found[picture] for picture in pictures])
+
+    def _delete_the_oldest(self) -> None:
+        shards = [(rows_file.stat(), rows_file) for rows_file in self.folder.glob("*/*.rows")]
+        used = 0.0
+        for status, rows_file in sorted(shards, key=lambda shard: -shard[0].st_mtime_ns):
+            used += max(status.st_size, min(LEAST_BYTES, self.most_bytes / 1000))
+            if used > self.most_bytes:
+                rows_file.with_suffix(".json").unlink(missing_ok=True)
+                rows_file.unlink(missing_ok=True)
+
+    @contextmanager
+    def _or_give_up(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.is_usable = False
+            warn(
+                f"embeddings are not cached, since {self.folder} cannot be used ({first_line(error)}). "
+                "The answers are the same. Point $STYLEDG_CACHE at another folder to cache them."
+            )

@@ -114,21 +114,24 @@ def include_class(kind: type) -> None:
 class Memo:
     """Values that are computed once, and whose code counts for everyone who asks for them."""
 
-    def __init__(self) -> None:
+    def __init__(self, always_records: bool = False) -> None:
+        """With `always_records`, the code also counts for someone who asks after a caller who did not record."""
+        self._always_records = always_records
         self._known: dict[Hashable, tuple[Any, Trace]] = {}
 
     def once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
         if key not in self._known:
             trace: Trace = set()
-            self._known[key] = run_in(None if _trace.get() is None else trace, compute), trace
+            records = self._always_records or _trace.get() is not None
+            self._known[key] = run_in(trace if records else None, compute), trace
         value, trace = self._known[key]
         include(trace)
         return value
 
 
-def record(*traces: Trace) -> dict[str, str]:
-    """The code of the present recording and of these traces, for a JSON file."""
-    work = frozenset().union(_trace.get() or (), *traces)
+def record() -> dict[str, str]:
+    """The code of the present recording, for a JSON file."""
+    work = frozenset(_trace.get() or ())
     included = {name: digest for name, digest in work if isinstance(digest, str)}
     ran = [name for file, line in work if isinstance(line, int) for name in definitions.at_line(file, line)]
     counted = frozenset(name for name in [*ran, *included] if not name.startswith(definitions.WITHOUT_SAY))

@@ -1,7 +1,8 @@
 """The only step of a site that runs the network: from images to evidence."""
 
 import copy
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,10 +14,10 @@ from torch import Tensor
 from styledg import models
 from styledg.adapt import banks, modes, profiles, protocol
 from styledg.adapt.engine import Engine
-from styledg.adapt.looking import BLENDED, STYLES, Look, look, styles
+from styledg.adapt.looking import Look, look, styles
 from styledg.adapt.profiles import Profile
 from styledg.adapt.protocol import Method, Outputs
-from styledg.adapt.views import Batch, Restyling, Views
+from styledg.adapt.views import Views
 from styledg.data.audit import fingerprints
 from styledg.data.decoding import deep_pixels, faults
 from styledg.data.decoding.images import Given
@@ -25,11 +26,9 @@ from styledg.data.streams import Stream
 from styledg.runtime import devices, files, runs
 from styledg.runtime.errors import UserError, warn
 from styledg.site import embedding_cache
-from styledg.site.embedding_cache import EmbeddingCache
 from styledg.site.evidence import Evidence
 from styledg.site.monitor.familiarity import likeness, likeness_of_batch
 from styledg.site.unlabelled.auto import SiteMode
-from styledg.training.stage_cache import EMBEDDING, Output, embedding_of
 
 FEW = 20  # images, which cannot show their site's range of deep pixels
 
@@ -136,21 +135,14 @@ def embed(
     method = method or model.methods()[1]
     stream = model.stream(images, names, seed, served=start is not None)
     start = start or model.start
-    runs_the_network_anyway = method and method.needs_maps and not model.mode.style
-    cache = open_cache(model, start) if cached and not runs_the_network_anyway else None
     looking = Look(start, partial(_beside_the_network, method))
     running: dict[str, Method] = {"the network": looking}
     if method:
         running[start] = method
     size = model.mode.settings.get("batch_size") or batch_size or engine.batch_size
-
-    def batches() -> Iterator[Batch]:
-        for pixels in stream.batches(size):
-            yield pixels, cache.stored(pixels) if cache else {}
-
-    outputs = protocol.drive(engine, running, batches())
-    if cache:
-        cache.close()
+    room = embedding_cache.allowed_bytes() if cached else 0
+    with engine.open_cache(embedding_cache.folder_for(model.run), room) if room else nullcontext() as cache:
+        outputs = protocol.drive(engine, running, ((pixels, cache) for pixels in stream.batches(size)))
     arrays = looking.arrays
     if method:
         arrays[start] = torch.from_numpy(outputs[start]["probs"])
@@ -198,20 +190,3 @@ def _beside_the_network(method: Method | None, views: Views) -> Outputs:
     if variance is not None:
         outputs["variance"] = protocol.host(variance)
     return outputs
-
-
-def open_cache(model: Model, start: str) -> EmbeddingCache:
-    """For all that this start reads of the network. Whatever else a mode asks of `Views` comes from the pixels."""
-    engine = model.engine
-    wanted: dict[Hashable, Callable[[Views], Tensor]] = {EMBEDDING: Views.features}
-    for stage in () if engine.trained.family.uncut else range(len(STYLES)):
-        wanted[Output("style", stage)] = partial(Views.style, stage=stage)
-    if start == "views":
-        for view in engine.checkpoint.averaged_views:
-            wanted[embedding_of(view)] = partial(Views.varied_features, view=view)
-    restylings = list(BLENDED) if start == "blend" else []
-    if model.mode.style:
-        restylings.append(Restyling.named(model.mode.style, model.mode.settings["strength"]))
-    for how in restylings:
-        wanted[how] = partial(Views.restyled_features, how=how)
-    return EmbeddingCache(embedding_cache.folder_for(model.run), engine, wanted, restylings)

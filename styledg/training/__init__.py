@@ -1,1 +1,1 @@
-"""Fitting a model: the probe, the training loop's parts, and the cache of frozen stages."""
+"""Fitting a model: the probe, and the training loop's parts."""

@@ -23,9 +23,9 @@ from styledg.runtime.settings import (
     method_of,
     of_method,
 )
-from styledg.training import data_checks, learning, optimisers, stage_cache, triplets
+from styledg.training import data_checks, learning, optimisers, probe, triplets
+from styledg.training.inference import Inference
 from styledg.training.labelled import Labelled
-from styledg.training.stage_cache import EMBEDDING
 from styledg.training.style_statistics import MovingAverage
 
 if TYPE_CHECKING:
@@ -127,6 +127,14 @@ class Training:
         count = len(self.train.images)
         return count - 1 if count % self.recipe.batch_size == 1 else count
 
+    def pretrained(self) -> Inference:
+        """The network as later stages will run it, so that they find a probe's embeddings in the cache."""
+        rounds = rounds_at_inference(self.recipe, self.model)
+        checkpoint = models.Checkpoint(
+            self.model, self.train.classes, self.recipe.size, is_probe=True, cpu_may_round=rounds
+        )
+        return Inference(checkpoint, self.recipe.precision)
+
 
 def weighs_within_sites(recipe: Recipe, data: SourceData) -> bool:
     return recipe.balance == "on" and shortcuts.site_gives_class_away(data.train + data.val)
@@ -145,7 +153,6 @@ def set_up(recipe: Recipe, settings: Settings, data: SourceData, device: torch.d
     within_sites = weighs_within_sites(recipe, data)
     train = Labelled(data.train, data.classes, recipe.size, device, balanced, within_sites)
     val = Labelled(data.val, data.classes, recipe.size, device, balanced, within_sites)
-    use_cache(model, recipe, method, train, val)
     return Training(recipe, settings, method, model, train, val)
 
 
@@ -155,35 +162,6 @@ def rounds_at_inference(recipe: Recipe, model: models.Classifier) -> bool:
     return is_probe and recipe.precision in ("auto", "bf16") and isinstance(model.family, Dinos)
 
 
-def use_cache(model: models.Classifier, recipe: Recipe, method: hooks.Method, train: Labelled, val: Labelled) -> None:
-    """Run the frozen stages for what is not yet cached, and let the model start after them where it can."""
-    maps = []
-    if not recipe.crop and not recipe.running_bank:
-        maps = stage_cache.starting_maps(model, recipe.freeze, method, recipe.flip)
-    plain_maps = maps[:1]
-    flipped_maps = maps[1:]  # only training needs these
-
-    outputs = list(plain_maps)
-    if recipe.linear_probe:
-        outputs.append(EMBEDDING)
-    if not outputs:
-        return
-    if recipe.freeze is not None and models.shares_cache(model, recipe.linear_probe):
-        outputs += stage_cache.shared_outputs(model, recipe.freeze)
-
-    # A probe's outputs take the precision of inference, so that extraction and evaluation find them.
-    cpu_may_round = not recipe.linear_probe or rounds_at_inference(recipe, model)
-    precision = devices.precision(recipe.precision, model.fc.weight.device, cpu_may_round)
-    cache = stage_cache.StageCache(model, train.images[0], recipe.size, precision)
-    train.cache = cache
-    val.cache = cache
-    cached = cache.fill(list(dict.fromkeys(outputs)), train.images + val.images)
-    if not plain_maps or plain_maps[0] not in cached:
-        return
-    if cache.fill(flipped_maps, train.images) == flipped_maps:
-        model.given = plain_maps[0].stage
-
-
 @tracing.recording()
 def split_by_look(
     recipe: Recipe, settings: Settings, data: SourceData, device: torch.device
@@ -191,8 +169,9 @@ def split_by_look(
     """A probe's embeddings are needed anyway, and show related images that the pixels do not. Keep those together."""
     if not recipe.linear_probe:
         return data, None
-    training = set_up(recipe, settings, data, device)
-    embeddings = data_checks.embeddings_by_path(training.train, training.val)
+    images = data.train + data.val
+    network = set_up(recipe, settings, data, device).pretrained()
+    embeddings = dict(zip((image.path for image in images), probe.embed(network, images)))
     return replace(data_checks.split_by_look(data, embeddings), code=tracing.record()), embeddings
 
 

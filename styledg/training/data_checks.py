@@ -15,7 +15,6 @@ from styledg.data.folds import SourceData
 from styledg.runtime import files
 from styledg.runtime.runs import Record
 from styledg.training import logistic, probe
-from styledg.training.labelled import Labelled
 
 EXAMPLES = 4  # groups for each reason
 MEMBERS = 7  # of each
@@ -24,13 +23,6 @@ FOLDS = 3
 MOST_DOUBTED = 5000  # images among which they are sought
 
 Embeddings = Mapping[str, Tensor]  # by path
-
-
-def embeddings_by_path(*parts: Labelled) -> Embeddings:
-    embeddings: dict[str, Tensor] = {}
-    for part in parts:
-        embeddings |= dict(zip((image.path for image in part.images), probe.plain_examples(part).embeddings))
-    return embeddings
 
 
 def split_by_look(data: SourceData, embeddings: Embeddings) -> SourceData:

@@ -14,16 +14,14 @@ from styledg.data.decoding.preprocessing import Size
 from styledg.data.folds import Fold
 from styledg.data.pixel_cache import CachedImage
 from styledg.models import Classifier, for_inference
-from styledg.runtime import devices
 from styledg.training import class_scores
 from styledg.training.learning import finite
-from styledg.training.stage_cache import Output, StageCache
 
 VALIDATION_BATCH = 64
 
 
 class Labelled:
-    """A fold's images as a model is fed them: as pixels, or as the cached output of its last frozen stage."""
+    """Some of a fold's images, with their labels, sources and weights."""
 
     def __init__(
         self,
@@ -37,7 +35,6 @@ class Labelled:
         self.images = images
         self.classes = classes
         self.batches = Batches(images, size, device)
-        self.cache: StageCache | None = None  # for a model that is `given` a stage's output
 
         class_index = {name: index for index, name in enumerate(classes)}
         self.labels = torch.tensor([class_index[image.label] for image in images], device=device)
@@ -78,11 +75,8 @@ class Labelled:
     @torch.no_grad()
     def logits(self, model: Classifier) -> Tensor:
         """Of all the images, as they are."""
-        order = torch.arange(len(self.images))
-        if self.cache is None or model.given is None:
-            return torch.cat([model(model.normalise(pixels)) for pixels, _ in self.batches(order, VALIDATION_BATCH)])
-        batches = [[self.images[row] for row in rows.tolist()] for rows in order.split(VALIDATION_BATCH)]
-        return torch.cat([model(self.cache.read(Output("map", model.given), images)) for images in batches])
+        batches = self.batches(torch.arange(len(self.images)), VALIDATION_BATCH)
+        return torch.cat([model(model.normalise(pixels)) for pixels, _ in batches])
 
     def scores(self, logits: Tensor) -> dict[str, Any]:
         """Score the logits of all the images, under the names that train.json gives to validation."""
@@ -109,28 +103,8 @@ class Labelled:
         self, model: Classifier, order: Tensor, batch_size: int, flip: float = 0, crop: float = 0
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield batches of augmented inputs and their labels."""
-        for (pixels, indices), rows in zip(self.batches(order, batch_size), order.split(batch_size)):
-            plain = model.normalise(pixels)
-            x = augment(plain.clone(), flip, crop)
-            if model.given is not None:
-                x = self._after_frozen_stages(model, x, plain, [self.images[row] for row in rows.tolist()])
-            yield x, self.labels[indices]
-
-    @torch.no_grad()
-    def _after_frozen_stages(self, model: Classifier, x: Tensor, plain: Tensor, images: list[CachedImage]) -> Tensor:
-        """The cache has the maps of plain and of flipped images. Any other that `augment` makes runs the stages."""
-        assert self.cache and model.given is not None
-        is_plain = (x == plain).flatten(1).all(1)
-        is_flipped = (x == plain.flip(3)).flatten(1).all(1)
-        maps = self.cache.read(Output("map", model.given), images)
-        if is_plain.all():
-            return maps
-        flipped = Output("map", model.given, "flipped")
-        if (is_plain | is_flipped).all() and self.cache.holds(flipped, images):
-            one_per_image = (len(x),) + (1,) * (maps.ndim - 1)  # (B, 1, ..., 1)
-            return torch.where(is_plain.view(one_per_image), maps, self.cache.read(flipped, images))
-        with devices.autocast(x.device, self.cache.precision):
-            return model.stages(x, last=model.given)
+        for pixels, indices in self.batches(order, batch_size):
+            yield augment(model.normalise(pixels), flip, crop), self.labels[indices]
 
     def is_augmented(self, model: Classifier, flip: float, crop: float) -> bool:
         """An edit of `augment` may change images even without flips and crops."""
@@ -142,7 +116,6 @@ class Labelled:
 def target_accuracy(trained: Classifier, fold: Fold, size: Size) -> float:
     """Score the held-out domain from its pixels and in float32, as tta.py does on a CPU."""
     model = for_inference(trained)
-    model.given = None
     classes = fold.sources.classes + fold.unseen_classes
     target = Labelled(fold.target, classes, size, model.fc.weight.device, balanced=False)
     correct = target.logits(model).argmax(1) == target.labels

@@ -8,15 +8,17 @@ from torch import Tensor, nn
 
 from styledg import hooks
 from styledg.data.batches import in_turns
+from styledg.data.pixel_cache import CachedImage
 from styledg.data.views import AVERAGED, VARIATIONS
 from styledg.models import Classifier
-from styledg.runtime import devices
+from styledg.runtime import devices, tracing
 from styledg.runtime.runs import Record
 from styledg.runtime.settings import Settings
 from styledg.training import checkpoints
+from styledg.training.inference import ForwardPass, Inference
 from styledg.training.labelled import Labelled
 from styledg.training.logistic import ROUGH_TOLERANCE, Examples, fit_path, rough_head
-from styledg.training.stage_cache import EMBEDDING, embedding_of
+from styledg.training.style_statistics import STAGES
 
 # The weight of |W|^2 / 2 against the summed loss, for embeddings of unit length. From strong to weak.
 PENALTIES = (1.0, 0.3, 0.1, 0.03, 0.01, 0.003, 0.001)
@@ -32,9 +34,10 @@ VIEW_GAIN = 0.01  # views are averaged at test time if that gains this much accu
 class FittedHead:
     """How a model's head was chosen, and the examples with which it can be fitted again."""
 
+    network: Inference
     penalty: float
     record: Record  # for train.json
-    train_examples: Examples
+    train_examples: Examples  # The plain images come first, and then their views.
     val_examples: Examples
 
 
@@ -69,22 +72,31 @@ def choose_penalty(examples: Examples, validation: Examples, classes: int) -> tu
     return PENALTIES[int(means.argmax())], means.tolist()
 
 
-def plain_examples(data: Labelled) -> Examples:
-    assert data.cache
-    embeddings = data.cache.on_host(EMBEDDING, data.images)
-    return Examples(embeddings, data.labels.cpu(), data.weights(data.labels) * data.site_weights, data.domains)
+def embed(network: Inference, images: list[CachedImage], view: str | None = None) -> Tensor:
+    """The plain pass also leaves the styles in the cache, for the bank. They have no say in the head."""
+
+    def look(batch: ForwardPass) -> Tensor:
+        if view:
+            return batch.varied_features(view).cpu()
+        for stage in () if network.trained.family.uncut else STAGES:
+            tracing.run_in(set(), batch.style, stage)
+        return batch.features().cpu()
+
+    return torch.cat([network.apply([look], *batch)[0] for batch in network.stream(images)])
 
 
-def _embed_views(data: Labelled, count: int) -> tuple[Tensor, dict[str, Tensor]]:
+def plain_examples(network: Inference, data: Labelled) -> Examples:
+    weights = data.weights(data.labels) * data.site_weights
+    return Examples(embed(network, data.images), data.labels.cpu(), weights, data.domains)
+
+
+def _embed_views(network: Inference, data: Labelled, count: int) -> tuple[Tensor, dict[str, Tensor]]:
     """Pick `count` rows that are spread over sources and classes, and return them with their embeddings by view."""
-    assert data.cache
     # The order of the digests is as good as random, and alike in every fold.
     shuffled = sorted(range(len(data.images)), key=lambda row: data.images[row].content)
     rows = in_turns(shuffled, lambda row: (data.images[row].domain, data.images[row].label))[:count]
     images = [data.images[row] for row in rows]
-    data.cache.fill([embedding_of(view) for view in VARIATIONS], images)
-    views = {view: data.cache.on_host(embedding_of(view), images) for view in VARIATIONS}
-    return torch.tensor(rows), views
+    return torch.tensor(rows), {view: embed(network, images, view) for view in VARIATIONS}
 
 
 def hides_the_class(train: Examples, train_view: Tensor, val: Examples, val_view: Tensor, classes: int) -> bool:
@@ -116,7 +128,6 @@ def averaging_pays(examples: Examples, plain: Examples, view: Tensor, classes: i
 
 def complete(
     method: hooks.Method,
-    model: Classifier,
     train: Labelled,
     val: Labelled,
     head: FittedHead,
@@ -124,17 +135,18 @@ def complete(
     split: str,
 ) -> tuple[Record, Record]:
     """Complete a probe that no epochs follow. Return its scores as those of epoch 0, and its entries for model.pth."""
-    assert train.cache
+    model = head.network.trained
     examples = head.train_examples
     flip, crop = settings["flip"], settings["crop"]
     if type(method) is not hooks.Method or train.is_augmented(model, flip, crop):
         # Without epochs, the method and the augmentation act through one more draw of each image.
         torch.manual_seed(devices.derived_seed(settings["seed"], "probe"))
-        examples = refit_under(method, model, train, examples, head.penalty, settings["batch_size"], flip, crop)
+        examples = refit_under(method, head, train, settings["batch_size"], flip, crop)
 
-    train_scores = train.scores(model.fc(train.cache.read(EMBEDDING, train.images)))
-    val_scores = val.scores(model.fc(train.cache.read(EMBEDDING, val.images)))
-    entry = {"epoch": 0, "lr": 0.0, "train_loss": train_scores["val_loss"], **val_scores}
+    def scores(data: Labelled, examples: Examples) -> Record:
+        return data.scores(model.fc(examples.embeddings[: len(data.images)].to(head.network.device)))
+
+    entry = {"epoch": 0, "lr": 0.0, "train_loss": scores(train, examples)["val_loss"], **scores(val, head.val_examples)}
     extras = {"averaged_views": head.record["averaged_views"], "validated_head": checkpoints.weights_on_host(model.fc)}
     if split == "grouped":
         # Every choice is made and measured by now, so the head can learn from the validation images too.
@@ -142,19 +154,19 @@ def complete(
     return entry, extras
 
 
-def fit_head(model: Classifier, train: Labelled, val: Labelled, penalty: float | None, use_views: bool) -> FittedHead:
+def fit_head(network: Inference, train: Labelled, val: Labelled, penalty: float | None, use_views: bool) -> FittedHead:
     """Give the model its head. Choose the views that it learns from, and the penalty unless one is passed."""
-    classes = model.fc.out_features
-    plain_train = plain_examples(train)
-    plain_val = plain_examples(val)
+    classes = len(network.classes)
+    plain_train = plain_examples(network, train)
+    plain_val = plain_examples(network, val)
 
     train_rows = torch.arange(0)
     val_rows = torch.arange(0)
     train_views: dict[str, Tensor] = {}
     val_views: dict[str, Tensor] = {}
     if use_views:
-        train_rows, train_views = _embed_views(train, VIEWED * 4 // 5)
-        val_rows, val_views = _embed_views(val, VIEWED // 5)
+        train_rows, train_views = _embed_views(network, train, VIEWED * 4 // 5)
+        val_rows, val_views = _embed_views(network, val, VIEWED // 5)
         viewed_train = plain_train[train_rows]
         viewed_val = plain_val[val_rows]
         for view in VARIATIONS:
@@ -172,7 +184,7 @@ def fit_head(model: Classifier, train: Labelled, val: Labelled, penalty: float |
     if penalty is None:
         penalty, accuracies = choose_penalty(train_examples, plain_val, classes)
         chosen_on = "held-out sources" if several_sources else "source validation"
-    set_head(model, train_examples, penalty)
+    set_head(network.trained, train_examples, penalty)
     print(f"  head fitted with penalty {penalty:g}, chosen by {chosen_on}")
 
     average_views = False
@@ -186,7 +198,7 @@ def fit_head(model: Classifier, train: Labelled, val: Labelled, penalty: float |
         "views": list(train_views),
         "averaged_views": [AVERAGED] if average_views else [],
     }
-    return FittedHead(penalty, record, train_examples, val_examples)
+    return FittedHead(network, penalty, record, train_examples, val_examples)
 
 
 def set_head(model: Classifier, examples: Examples, penalty: float) -> None:
@@ -196,24 +208,18 @@ def set_head(model: Classifier, examples: Examples, penalty: float) -> None:
 
 
 def refit_under(
-    method: hooks.Method,
-    model: Classifier,
-    train: Labelled,
-    examples: Examples,
-    penalty: float,
-    batch_size: int,
-    flip: float,
-    crop: float,
+    method: hooks.Method, head: FittedHead, train: Labelled, batch_size: int, flip: float, crop: float
 ) -> Examples:
     """Fit the head again, also on the embeddings that it gets in one pass with the method and the augmentation.
 
     Each of those has the weight that the method's loss gives it. Return all the examples of this fit.
     """
-    assert train.cache
+    model = head.network.trained
+    examples = head.train_examples
     head_inputs: list[Tensor] = []
     terms: list[tuple[Tensor, Tensor, Tensor]] = []  # of a batch's loss: (embeddings, labels, stand-in)
 
-    def keep_input(head: nn.Module, inputs: tuple[Tensor]) -> None:
+    def keep_input(fc: nn.Module, inputs: tuple[Tensor]) -> None:
         head_inputs.append(inputs[0].detach())
 
     def criterion(logits: Tensor, labels: Tensor) -> Tensor:
@@ -228,7 +234,7 @@ def refit_under(
     batches = train.inputs(model, order, batch_size, flip, crop)
     for (x, labels), rows in zip(batches, order.split(batch_size)):
         method.domains = train.domains[rows]
-        with devices.autocast(x.device, train.cache.precision):
+        with devices.autocast(x.device, head.network.precision):
             method.loss(model, x, labels, criterion).backward()
         for embeddings, term_labels, stand_in in terms:
             term_weight = 0.0 if stand_in.grad is None else float(stand_in.grad)
@@ -241,5 +247,5 @@ def refit_under(
 
     # Each image is now there twice, and the penalty is set against the summed weights.
     examples = replace(examples, weights=examples.weights / 2)
-    set_head(model.eval(), examples, penalty)
+    set_head(model.eval(), examples, head.penalty)
     return examples

@@ -63,7 +63,7 @@ def after_one_batch(backbone, name):
     pixels = torch.randint(256, (12, 4, 4, 3)).byte().repeat_interleave(8, 1).repeat_interleave(8, 2)
     method = modes.parse(name).method(model)
     engine = Engine(models.Checkpoint(model, list("abc"), 32), None, "fp32")
-    probs = protocol.drive(engine, {name: method}, [(pixels, {})])[name]["probs"]
+    probs = protocol.drive(engine, {name: method}, [(pixels, None)])[name]["probs"]
     return copy.deepcopy(model), method, model.normalise(pixels), torch.tensor(probs)
 
 

@@ -105,7 +105,7 @@ def test_modes_share_prefixes_and_constants_cost_nothing(trained):
     for stage in range(4):
         getattr(engine.folded, f"layer{stage + 1}").register_forward_hook(lambda *_, s=stage: calls.append(s))
     methods = {name: modes.parse(name).method(engine.trained) for name in modes.ELEVEN}
-    protocol.drive(engine, methods, [(torch.zeros(2, 72, 72, 3, dtype=torch.uint8), {})])
+    protocol.drive(engine, methods, [(torch.zeros(2, 72, 72, 3, dtype=torch.uint8), None)])
     # Plain, and for three sources each distinct set of earlier restylings: {0}; {0}, {1}, {0, 1}; all six.
     assert [calls.count(stage) for stage in range(4)] == [1, 1 + 3, 1 + 3 * 3, 1 + 3 * 6]
 

@@ -110,7 +110,7 @@ def test_restyling_gives_the_banks_statistics_and_the_closed_form_holds_where_it
         assert mode.is_constant(model) == (stage == 3 and bool(expected.std(0).max() < 1e-6))
     for name in ("average", "hoper", "nearest"):
         assert np.isfinite(
-            protocol.drive(engine, {name: modes.parse(name).method(model)}, [(pixels, {})])[name]["probs"]
+            protocol.drive(engine, {name: modes.parse(name).method(model)}, [(pixels, None)])[name]["probs"]
         ).all()
 
 
@@ -140,7 +140,7 @@ def test_a_dinov2_checkpoint_runs_as_in_timm(name):
         value.add_(0.3 * torch.randn_like(value) if value.ndim == 1 else 0)
     ours.load_state_dict(stock.eval().state_dict())
     assert type(stock.body).__module__.startswith("timm") and isinstance(ours.body, dinov2.Dinov2)
-    for stage in models.STAGES:  # the cache of frozen stages knows weights by their order
+    for stage in models.STAGES:  # the cache knows weights by their order
         assert list(ours.stage_state(stage)) == list(stock.stage_state(stage))
     x, config = torch.randn(2, 3, 28, 42), stock.body.pretrained_cfg
     assert (ours.family.mean, ours.family.std) == (config["mean"], config["std"])

@@ -180,7 +180,7 @@ def test_later_stages_do_not_build_on_a_stale_one(tree):
 def test_an_edit_leaves_the_jobs_that_did_not_run_it_finished(tree):
     with tree.with_a_new_line_in("hooks.causal_perturbation"), tree.with_a_new_line_in("hooks.enin"):
         assert "0 to run" in tree.run("tta.py --preset demo --mode plain single_1")
-    with tree.with_a_new_line_in("hooks.style"):  # which the cache of frozen stages has run, but not for the head
+    with tree.with_a_new_line_in("hooks.style"):  # which has filled the cache, but not for the head
         assert "0 to run" in tree.run("probe")
 
 
@@ -224,21 +224,23 @@ def test_harmless_edits_leave_everything_finished(tree):
             edits.enter_context(tree.edited(*edit))
         for command in COMMANDS:
             assert "Jobs: 0 to run" in tree.run(command)
-        assert "frozen stages" not in tree.run(f"{COMMANDS['probe']} --overwrite")
+        shards = sorted(tree.out.rglob("*.rows"))
+        tree.run(f"{COMMANDS['probe']} --overwrite")
+    assert sorted(tree.out.rglob("*.rows")) == shards
 
 
 @pytest.mark.parametrize(
-    "edit", [("x.flip(3)", "x.flip(2)"), ("    if crop:", "    x = x + torch.randn_like(x)\n    if crop:")]
+    ("preset", "command", "edit"),
+    [
+        ("cpu", "frozen", ("x.flip(3)", "x.flip(2)")),
+        ("probe", "probe", ("    if crop:", "    x = x + torch.randn_like(x)\n    if crop:")),
+    ],
 )
-def test_cached_maps_do_not_hide_another_augmentation(tree, edit):
-    before = tree.weights("cpu")
+def test_frozen_stages_do_not_hide_another_augmentation(tree, preset, command, edit):
+    before = tree.weights(preset)
     with tree.edited("styledg/data/batches.py", *edit):
-        tree.run(f"{COMMANDS['frozen']} --overwrite")
-        with_cache = tree.weights("cpu")
-        with tree.edited("styledg/training/assembly.py", "model.given = plain_maps[0].stage", "pass"):
-            tree.run(f"{COMMANDS['frozen']} --overwrite")
-    assert not same_weights(before, with_cache)
-    torch.testing.assert_close(with_cache, tree.weights("cpu"), atol=1e-4, rtol=0)
+        tree.run(f"{COMMANDS[command]} --overwrite")
+    assert not same_weights(before, tree.weights(preset))
 
 
 @pytest.mark.parametrize("edit", [("ZOOM = 0.65", "ZOOM = 0.9"), ("F.avg_pool2d(x, BLUR)", "F.max_pool2d(x, BLUR)")])

@@ -17,7 +17,7 @@ from torchvision.transforms.functional import to_tensor
 
 from styledg import Predictor, adapt, models
 from styledg.adapt import modes
-from styledg.site import embedding_cache
+from styledg.runtime import store
 
 
 @pytest.fixture
@@ -91,7 +91,7 @@ def test_whatever_defines_the_network_or_the_bank_has_rows_of_its_own(site, trai
 
 def test_the_cache_is_bounded(site, cache_folder, monkeypatch):
     monkeypatch.setenv("STYLEDG_EMBEDDING_CACHE_GB", "0.0001")
-    monkeypatch.setattr(embedding_cache, "SHARD", 16)
+    monkeypatch.setattr(store, "SHARD", 16)
     site.predict("--batch-size", "8")
     assert 50_000 < sum(path.stat().st_size for path in cache_folder.glob("*/*.rows")) <= 100_000
 

@@ -17,6 +17,7 @@ from styledg.data.decoding.preprocessing import Preprocessing
 from styledg.data.folds import ImageCache
 from styledg.data.views import varied
 from styledg.runtime import files
+from styledg.runtime.store import Store
 from styledg.site.monitor import familiarity
 from styledg.training import learning, probe
 
@@ -173,8 +174,9 @@ def test_auto_averages_the_zoomed_view_and_few_images_get_them(project, monkeypa
     monkeypatch.setattr(probe, "VIEW_COST", 9)
     monkeypatch.setattr(familiarity, "DEVIATIONS", 1e6)  # every image is familiar
     project.preset, fold = "probe", ("--source-domain", "fog", "--test-domain", "snow")
-    printed = project.run("train", *fold, "--backbone", "test_vit", "--weights", "none", "--image-size", "48").out
-    assert "frozen stages for 16 images" in printed
+    project.run("train", *fold, "--backbone", "test_vit", "--weights", "none", "--image-size", "48")
+    stores = project.out.glob(".cache/outputs/*")
+    assert sorted(len(Store(folder).places) for folder in stores) == [20] * 3 + [24] * 5  # views; embeddings and styles
     project.run("extract_stats")
     project.run("tta", "--mode", "auto@neighbours=1@smoothing=0")
     saved, model = (

@@ -159,7 +159,6 @@ class Auto(Smooth):
     """Takes each step only where the unlabelled images and source validation speak for it."""
 
     needs_bank = True
-    reads_views = True
 
     def start_name(self, engine: Engine) -> str:
         return richest_start(engine)

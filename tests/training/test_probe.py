@@ -1,8 +1,8 @@
-"""The cache of frozen stages, the linear probe, and what fine-tuning from it adds to a recipe."""
+"""The linear probe, the cache of its embeddings, and what fine-tuning from it adds to a recipe."""
 
-import re
 import shutil
 from collections import Counter
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -14,9 +14,10 @@ from support import RUN, Project, make_dataset, same_weights
 from torch.testing import assert_close
 
 from styledg import Predictor, extract_stats, models
-from styledg.runtime import files
+from styledg.runtime import files, store
 from styledg.runtime.errors import UserError
-from styledg.training import optimisers, stage_cache
+from styledg.training import optimisers
+from styledg.training.inference import Inference
 from styledg.training.learning import Learner
 from styledg.training.logistic import Examples, fit_path
 from styledg.training.probe import choose_penalty
@@ -36,7 +37,7 @@ def probe(project):
 
 @pytest.fixture
 def passes(monkeypatch):
-    """Images that went through each stage, but for the single blank ones that measure a size."""
+    """Images that went through each stage, but for the single blank ones that check a size."""
     counts, stages = Counter(), models.Backbone.stages
 
     def counting(self, x, first=-1, last=3):
@@ -47,16 +48,18 @@ def passes(monkeypatch):
     return counts
 
 
-def test_folds_seeds_methods_and_stages_share_one_pass(probe, vit, passes, monkeypatch):
+def test_folds_seeds_and_stages_share_one_pass(probe, vit, passes, monkeypatch):
     monkeypatch.setattr("styledg.adapt.cost.measure", lambda *_: {})  # which goes around the cache on purpose
-    printed = probe.run("train", *vit, "--seed", "1", "2").out
-    assert re.search(r"Running the frozen stages for 72 images: 0\.\d MB", printed)
-    methods = ("--method", "mixstyle@p=1", "enin@p=1", "dsu@p=1")
-    probe.run("train", *vit, *methods, "--test-domain", "snow", "--seed", "1")
+    probe.run("train", *vit, "--seed", "1", "2")
     probe.run("extract_stats")
-    probe.run("tta", "--mode", "plain", "t3a", "single_3")
+    probe.run("tta", "--mode", "plain", "t3a", "auto")
     assert dict(passes) == dict.fromkeys(range(-1, 4), 96)
-    heads = [probe.weights(f"{name}/snow/seed1")["fc.weight"] for name in ("baseline", *methods[1:])]
+
+
+def test_each_method_gives_the_probe_another_head(probe, vit):
+    methods = "baseline", "mixstyle@p=1", "enin@p=1", "dsu@p=1"
+    probe.run("train", *vit, "--method", *methods, "--test-domain", "snow")
+    heads = [probe.weights(f"{name}/snow/seed42")["fc.weight"] for name in methods]
     assert len({float(head.abs().sum()) for head in heads}) == 4
 
 
@@ -66,7 +69,7 @@ def test_cached_outputs_give_what_the_model_does(probe, vit, tmp_path, monkeypat
     names = ["plain", "single_1", "single_3", "hoper", "nearest"]
     probe.run("tta", "--mode", *names)
     live = Project(probe.data, shutil.copytree(probe.out, tmp_path / "live"), "probe")
-    monkeypatch.setattr(models, "shares_cache", lambda *_: False)
+    monkeypatch.setattr(Inference, "open_cache", lambda *_: nullcontext())
     live.run("extract_stats", "--overwrite")
     live.run("tta", "--mode", *names, "--overwrite")
     assert_close(live.pth("bank")["std"], probe.pth("bank")["std"])
@@ -82,7 +85,8 @@ def test_a_fine_tuned_probe_pays_for_its_last_stages_styles_only_when_a_mode_rea
     monkeypatch.setattr(extract_stats, "COSTLY_REFERENCES", 10)
     passes.clear()
     probe.run("extract_stats")
-    assert dict(passes) == {3: 10 + len(probe.json("train")["val_files"])} and len(probe.pth("bank")["mean"]) == 3
+    assert passes[0] == 10 + len(probe.json("train")["val_files"])
+    assert len(probe.pth("bank")["mean"]) == 3
     probe.run("tta", "--mode", "auto")
     probe.run("tta", "--mode", *(names := ["single_2", "single_3", "nearest@stage=3"]))
     assert "0 to run" in probe.run("tta", "--mode", "auto").out
@@ -93,19 +97,6 @@ def test_a_fine_tuned_probe_pays_for_its_last_stages_styles_only_when_a_mode_rea
     assert Predictor(probe.folder / RUN, "single_3")(probe.data / "snow/bar/0_0.png").shape == (1, 3)
     probe.run("tta", "--mode", *names, "--overwrite")
     assert_allclose(lean, [probe.npz(name)["probs"] for name in names], atol=1e-4)
-
-
-@pytest.mark.parametrize("flags", ["--set freeze=1 flip=0.5", "--method mixstyle@sites=1,2 --set freeze=1"])
-def test_a_resnet_trains_to_the_same_bits_with_the_cache_as_without(project, tmp_path, monkeypatch, passes, flags):
-    torch.save(models.Backbone("tiny").state_dict(), tmp_path / "start.pth")
-    flags = (*flags.split(), "--weights", tmp_path / "start.pth", "--epochs", "3")
-    project.train(*flags)
-    assert passes[0] <= 72 + 54
-    monkeypatch.setenv("STYLEDG_MAP_CACHE_GB", "0")
-    without = Project(project.data, tmp_path / "without")
-    assert "Not caching" in without.train(*flags).out
-    (run,) = (path.parent.relative_to(project.folder) for path in project.folder.rglob("model.pth"))
-    assert same_weights(project.weights(run), without.weights(run))
 
 
 def test_the_key_follows_content_weights_size_and_precision(probe, vit, passes):
@@ -122,28 +113,30 @@ def test_the_key_follows_content_weights_size_and_precision(probe, vit, passes):
     assert computed() == 72
 
 
-def test_an_interrupted_or_damaged_cache_loses_one_shard(probe, vit, passes, monkeypatch):
-    monkeypatch.setattr(stage_cache, "SHARD", 24)
-    flags, write_json = (*vit, "--test-domain", "snow", "--overwrite"), files.write_json
+def test_an_interrupted_or_damaged_cache_loses_only_its_last_shard(probe, vit, passes, monkeypatch):
+    monkeypatch.setattr(store, "SHARD", 24)
+    monkeypatch.setattr("styledg.training.inference.inference_batch_size", lambda *_: 8)
+    write_json = files.write_json
 
     def interrupt(path, content):
         if passes[-1] > 48:
             raise KeyboardInterrupt
         write_json(path, content)
 
+    def computed():
+        passes.clear()
+        probe.run("train", *vit, "--test-domain", "snow", "--overwrite")
+        return passes[-1]
+
     with monkeypatch.context() as patch:
         patch.setattr(files, "write_json", interrupt)
-        assert probe.attempt("train", *flags).code == 130
-    assert "frozen stages for 24 images" in probe.run("train", *flags).out
-    before, shard = probe.weights(), next(probe.out.glob(".cache/stages/style0*/*.json")).with_suffix(".rows")
+        assert probe.attempt("train", *vit, "--test-domain", "snow").code == 130
+    assert computed() == 24
+    before = probe.weights()
+    shard = next(probe.out.glob(".cache/outputs/*/*.json")).with_suffix(".rows")
     shard.write_bytes(shard.read_bytes()[:-9])
-    assert "frozen stages for 24 images" in probe.run("train", *flags).out
+    assert computed() == 24
     assert same_weights(probe.weights(), before)
-
-
-def test_a_full_disk_is_named_before_anything_is_written(probe, vit, monkeypatch):
-    monkeypatch.setattr(files, "free_bytes", lambda folder: 1000 if folder.name == "stages" else 10**10)
-    assert "STYLEDG_CACHE" in probe.attempt("train", *vit).error and not list(probe.out.rglob("*.rows"))
 
 
 def clusters(count, seed=0):
@@ -193,11 +186,10 @@ def test_the_probe_ignores_its_target_and_has_nothing_to_tune(probe, vit, tmp_pa
     assert not same_weights(probe.weights(), again.weights("mixup/snow/seed42"))
 
 
-def test_dino_starts_from_the_probe_and_trains_the_last_stage_alone(probe, vit, passes):
+def test_dino_starts_from_the_probe_and_trains_the_last_stage_alone(probe, vit):
     dino, flags = Project(probe.data, probe.out, "dino"), (*vit, "--test-domain", "snow")
     dino.run("train", *flags, "--lr", "1e-5")
     probe.run("train", *flags)
-    assert passes[2] == 72  # the probe went on from dino's maps
     start, end = probe.weights(), dino.weights()
     changed = {key for key in start if not torch.equal(start[key], end[key])}
     assert {".".join(key.split(".")[:3]) for key in changed if "blocks" in key} == {"body.blocks.4", "body.blocks.5"}
