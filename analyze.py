@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from styledg.report.collect import Results
-    from styledg.report.mistakes import Mistakes
     from styledg.report.publishing import Contents, Report
     from styledg.report.significance import Effect
 
@@ -78,7 +77,7 @@ def check_table_flags(args: Namespace) -> None:
 
 def analyse_table(args: Namespace) -> None:
     """Write the report of a user's table of accuracies into --out."""
-    from styledg.report import figures, findings, paper_tables, publishing, significance, tables
+    from styledg.report import findings, paper_tables, publishing, significance, tables
 
     check_table_flags(args)
     table, reading_notes = significance.read_table(args.table)
@@ -93,16 +92,12 @@ def analyse_table(args: Namespace) -> None:
         "Statistics": [*mixed_models, paired_by_domain],
     }
     contents = publishing.Contents(sections, printed=[accuracy, *mixed_models])
-    caveats = reading_notes + mixed_model_notes(analysis)
-    if not args.no_figures:
-        contents.captions, figure_notes = figures.draw_table(table, reference, args.out / "figures")
-        caveats += figure_notes
     summary = {
         "title": f"Statistics of {args.table.name}",
         "comparisons": effects,
         **analysis,
         "finding": findings.finding(table, effects, reference),
-        "caveats": caveats,
+        "caveats": reading_notes + mixed_model_notes(analysis),
     }
     publishing.publish(args.out, summary, contents)
 
@@ -184,24 +179,11 @@ def thesis_statistics(results: Results, reference: str | None) -> Record | None:
     return analysis
 
 
-def best_adaptation(effects: list[Effect], reference: str) -> str | None:
-    """Among the modes of the reference's own model, pick auto, which a user would get, or else the largest gain."""
-    method = reference.split("/")[0]
-    gains = {effect["mode"]: effect["mean"] for effect in effects if effect["mode"].split("/")[0] == method}
-    return max(gains, key=lambda pipeline: (pipeline.endswith("/auto"), gains[pipeline]), default=None)
-
-
 def arrange_tables(
-    results: Results,
-    all_results: Results,
-    reference: str,
-    effects: list[Effect],
-    analysis: Record,
-    mistakes: Mistakes,
-    show_papers: bool,
+    results: Results, all_results: Results, reference: str, effects: list[Effect], analysis: Record, show_papers: bool
 ) -> Contents:
     """Make every table, and decide which are shown in the report, which are printed, and which are only saved."""
-    from styledg.report import caveats, paper_tables, papers, publishing, streams, tables
+    from styledg.report import caveats, paper_tables, papers, publishing, recalls, streams, tables
 
     thesis = paper_tables.thesis(results) if results.style_method else []
     inper = paper_tables.inper(results)
@@ -214,16 +196,18 @@ def arrange_tables(
     accuracy = [tables.accuracy(results)]
     if all_results.chosen_sources:
         accuracy.append(tables.source_by_target(all_results))
-    epochs = tables.choice_of_epoch(results)
-    if epochs.rows:
-        accuracy.append(epochs)
+    accuracy.append(tables.choice_of_epoch(results))
+    # The recalls are those of auto, which a user would get, if that has run.
+    auto = reference.replace("/plain", "/auto")
+    default = auto if auto in set(results.frame["pipeline"]) else reference
+    by_class = recalls.of(results, default)
     overview = tables.overview(results)
     ablations = [tables.ablation(results, setting) for setting in results.varied_settings]
     prototypes_and_ablations = [tables.prototypes(results), *ablations]
 
     sections = {
-        "What went right and wrong": [overview, *mistakes.tables],
-        "Accuracy": [*accuracy, tables.comparisons(effects, reference), tables.auto_choices(results)],
+        "What went right and wrong": [overview, recalls.table(default, by_class)],
+        "Accuracy": [*accuracy, tables.comparisons(effects, reference)],
     }
     style_modes = thesis[:1]  # The thesis's Table 1 is printed for whoever ran its modes.
     if show_papers:
@@ -234,7 +218,7 @@ def arrange_tables(
     else:
         printed = style_modes
         unlisted = list(chain(*paper_sections.values()))
-    by_stream = [table for table in (streams.streams(results), streams.along_the_stream(results)) if table.rows]
+    by_stream = [streams.streams(results), streams.along_the_stream(results)]
     sections["Streams and cost"] = [*by_stream, streams.cost(results)]
     printed = [*printed, *by_stream[:1]]
     sections["Calibration and uncertainty"] = [tables.quality(results), tables.uncertainty(results)]
@@ -244,16 +228,17 @@ def arrange_tables(
     if caveats.POOLED_NOTE in results.caveats:
         for table in chain(*sections.values(), unlisted):
             table.notes.append(caveats.POOLED_NOTE)
-    return publishing.Contents(sections, printed, unlisted, galleries=mistakes.galleries, advice=mistakes.advice)
+    return publishing.Contents(sections, printed, unlisted, advice=recalls.advice(default, by_class))
 
 
-def state_finding(results: Results, rivals: pd.DataFrame, reference: str, warning: str | None) -> Record:
+def state_finding(results: Results, rivals: pd.DataFrame, reference: str) -> Record:
     """Name the winner by the main measure, which is balanced accuracy where the classes are uneven."""
-    from styledg.report import caveats, collect, findings, significance
+    from styledg.report import caveats, collect, findings, recalls, significance
 
     if results.led_by_balance:
         rivals = collect.measure(rivals, "balanced_accuracy")
     effects = significance.paired(rivals, reference, by_domain=False)
+    warning = recalls.never_predicted(reference, recalls.of(results, reference))
     finding = findings.finding(rivals, effects, reference, warning)
     if results.led_by_balance:
         finding["text"] = "In balanced accuracy, as the classes are uneven: " + finding["text"]
@@ -264,7 +249,7 @@ def state_finding(results: Results, rivals: pd.DataFrame, reference: str, warnin
 
 def analyse_runs(args: Namespace) -> Report:
     """Write the report of an experiment's runs into its folder analysis/."""
-    from styledg.report import mistakes, publishing, run_figures, significance
+    from styledg.report import publishing, run_figures, significance
 
     experiment = selection.open_experiment(args, trained=True)
     all_results = load_results(args, experiment)
@@ -279,13 +264,11 @@ def analyse_runs(args: Namespace) -> Report:
     if analysis is None:
         analysis = significance.analyse(rivals, reference)
     unpicked = rivals[rivals["mode"].isin([reference, *results.unpicked])]
-    unpicked_effects = [effect for effect in effects if effect["mode"] in results.unpicked]
-    errors = mistakes.find(results, reference, best_adaptation(unpicked_effects, reference))
 
     show_papers = args.paper_tables or results.of_a_papers_data_set
-    contents = arrange_tables(results, all_results, reference, effects, analysis, errors, show_papers)
-    finding = state_finding(results, unpicked, reference, errors.warning)
-    caveats = describe_runs(results) + results.caveats + errors.notes
+    contents = arrange_tables(results, all_results, reference, effects, analysis, show_papers)
+    finding = state_finding(results, unpicked, reference)
+    caveats = describe_runs(results) + results.caveats
     if show_papers:
         caveats += [f"Mixed model: {note}" for note in mixed_model_notes(analysis)]
 

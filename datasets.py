@@ -13,7 +13,7 @@ from styledg.data.audit.grouping import Grouping, Link, Reason
 from styledg.data.listing import catalog, layouts, manifest, table_files
 from styledg.data.listing.catalog import Known, plain_name
 from styledg.data.listing.finding import has_images, subfolders
-from styledg.data.listing.layouts import LAYOUT, NO_DOMAIN, Dataset, Sample, file_name
+from styledg.data.listing.layouts import LAYOUT, NO_DOMAIN, Dataset, file_name
 from styledg.runtime.errors import UserError, some, warn
 from styledg.runtime.files import digest
 
@@ -87,18 +87,6 @@ def _shuffle_key(path: str) -> str:
     return digest(file_name(path))
 
 
-def stratified_validation(samples: Iterable[Sample]) -> set[str]:
-    """Choose a fifth of each class of one domain by file name, so that no seed, fold or other domain has a say."""
-    paths_by_class = defaultdict(list)
-    for sample in samples:
-        paths_by_class[sample.label].append(sample.path)
-    validation = set()
-    for paths in paths_by_class.values():
-        shuffled = sorted(paths, key=_shuffle_key)
-        validation.update(shuffled[: _quota(len(paths))])
-    return validation
-
-
 def _units(paths: Iterable[str], group_of: Mapping[str, str]) -> list[list[str]]:
     """Return the paths in their groups, shuffled. A path without a group is alone."""
     members = defaultdict(list)
@@ -125,7 +113,7 @@ def grouped_validation(
 ) -> set[str]:
     """Choose about a fifth of each stratum, keeping each group whole. `strata` gives each path's stratum.
 
-    Without groups this is `stratified_validation`. No stratum loses its last training image. With `small_first`,
+    The file names decide, so no seed or fold has a say. No stratum loses its last training image. With `small_first`,
     a group that would make up much of the validation is taken only if the others do not suffice.
     """
     sizes = Counter(strata.values())
@@ -197,11 +185,12 @@ def divide(
     dataset: Dataset, images: Sequence[Listed], split: str, grouping: Grouping
 ) -> tuple[str, dict[str, str], list[str]]:
     """Return the split that applies, each path's part in it, and notes on it for the user."""
+    strata = {image.path: (image.domain, image.label) for image in images}
     official = _official_paths(dataset, images) if split == "official" else None
     if is_published(dataset, split) and not dataset.honours_parts(split):
         if official is not None:
             return split, _parts_with_validation(images, official), []
-        return "stratified", _parts_with_validation(images, _stratified_paths(images)), []
+        return "stratified", _parts_with_validation(images, grouped_validation(strata, {})), []
 
     if dataset.honours_parts(split):
         split = "given"
@@ -212,8 +201,8 @@ def divide(
         split = "grouped"
         parts = {image.path: "train" for image in images}
     if "val" not in parts.values():
-        strata = {image.path: (image.domain, image.label) for image in images if parts[image.path] == "train"}
-        for path in grouped_validation(strata, grouping.group_of):
+        training = {path: stratum for path, stratum in strata.items() if parts[path] == "train"}
+        for path in grouped_validation(training, grouping.group_of):
             parts[path] = "val"
 
     notes = []
@@ -230,26 +219,14 @@ def divide(
     return split, parts, notes
 
 
-def _domains_of(images: Sequence[Listed]) -> list[str]:
-    return list(dict.fromkeys(image.domain for image in images))
-
-
 def _official_paths(dataset: Dataset, images: Sequence[Listed]) -> set[str] | None:
     """Return the official validation paths of all the images' domains, or None if a domain has no list."""
-    lists = [official_validation(dataset, domain) for domain in _domains_of(images)]
     validation: set[str] = set()
-    for paths in lists:
+    for domain in dict.fromkeys(image.domain for image in images):
+        paths = official_validation(dataset, domain)
         if paths is None:
             return None
         validation |= paths
-    return validation
-
-
-def _stratified_paths(images: Sequence[Listed]) -> set[str]:
-    validation: set[str] = set()
-    for domain in _domains_of(images):
-        samples = [Sample(image.path, image.label) for image in images if image.domain == domain]
-        validation |= stratified_validation(samples)
     return validation
 
 

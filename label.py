@@ -125,8 +125,7 @@ def label(args: Namespace, outputs: PredictionFiles) -> None:
         model.need_fixed_form()
         policy = Policy(model.methods()[0], threshold=args.threshold, require=site_flags.requirement(args))
         policy.check(model.classes)
-        if served and policy.require:
-            served = replace(served, requirement=policy.require)
+        served = policy.serving(served)
         listed = new_images(args.images, args.exclude or ())
         if served and not listed.groups:
             served.need_single_images()

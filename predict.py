@@ -11,7 +11,6 @@ The run folder is all that it needs. Images are streamed, at any depth below the
 """
 
 from argparse import ArgumentParser, Namespace
-from dataclasses import replace
 from pathlib import Path
 
 from styledg.data.listing.image_lists import NewImages, new_images
@@ -165,8 +164,7 @@ def main(args: Namespace) -> None:
         site_flags.requirement(args),
     )
     policy.check(model.classes)
-    if served and policy.require:
-        served = replace(served, requirement=policy.require)
+    served = policy.serving(served)
     listed = new_images(args.images, args.exclude or ())
     if served and not listed.groups:
         served.need_single_images()

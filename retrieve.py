@@ -22,8 +22,6 @@ from styledg.adapt import banks, modes
 from styledg.adapt.engine import Engine
 from styledg.adapt.modes import Mode
 from styledg.adapt.views import Restyling
-from styledg.data.decoding.images import decode
-from styledg.data.decoding.preprocessing import Preprocessing
 from styledg.data.folds import ImageCache, SourceData, cache_folder
 from styledg.data.listing import catalog
 from styledg.data.listing.image_lists import new_images
@@ -136,13 +134,7 @@ class Job(scored_jobs.TrainAndScore):
 
         for name, query, gallery in zip(names, queries, galleries):
             scores = ranking.score(query, gallery)
-            result = {
-                "domain": self.folder.parent.name,
-                "sources": self.data.domains,
-                **scores,
-                "examples": ranking.examples(query, gallery, self.target.query, self.target.gallery),
-                **provenance,
-            }
+            result = {"domain": self.folder.parent.name, "sources": self.data.domains, **scores, **provenance}
             arrays = {f"query_{key}": values for key, values in vars(query).items()}
             arrays |= {f"gallery_{key}": values for key, values in vars(gallery).items()}
 
@@ -229,7 +221,6 @@ def plan(args: Namespace, experiment: runs.Experiment, recipe: RetrievalRecipe, 
 
 
 def write_summary(planned: list[Job]) -> None:
-    """Save the table of all scores, and a picture of the last result's matches."""
     import pandas as pd
 
     from styledg.report import tables
@@ -245,26 +236,6 @@ def write_summary(planned: list[Job]) -> None:
     notes = [f"No tested identity was trained on. Targets and their sources: {'; '.join(dict.fromkeys(folds))}."]
     title = f"Retrieval: {folder.parent.name}, preset {folder.name}"
     tables.save_scores(pd.DataFrame(results), folder / "retrieval", title, ["method", "mode", "domain"], SCORES, notes)
-    draw_matches(planned[-1], results[-1])
-
-
-def draw_matches(job: Job, result: Record) -> None:
-    """Save a sheet with one row for each example: its query, and then its best matches."""
-    from styledg.report import figures
-
-    def thumbnail(path: str) -> np.ndarray:
-        image = decode(job.root / path, job.recipe.intensity)
-        return Preprocessing(resize="pad").square(image, 112)
-
-    rows = []
-    for example in result["examples"]:
-        row = [(thumbnail(example["query"]), "query")]
-        for path, is_right in example["matches"]:
-            row.append((thumbnail(path), "right" if is_right else "wrong"))
-        rows.append(row)
-    figure = figures.sheet(rows)
-    figure.suptitle(f"{result['method']}/{result['mode']} on {result['domain']}")
-    figures.save(figure, job.experiment, "matches")
 
 
 def search_folder(args: Namespace, wanted: list[Mode]) -> None:

@@ -82,8 +82,6 @@ def fill_in_selection(args: Namespace, known: catalog.Known | None, recipe: trai
 
 
 def modes_for(method: str, args: Namespace, recipe: train.Recipe) -> list[str]:
-    if args.paper:
-        return args.paper_modes[method]
     if args.mode:
         return args.mode
     if recipe.linear_probe:
@@ -119,7 +117,7 @@ def check_flags(args: Namespace, recipe: train.Recipe) -> None:
     if args.estimator == "training" and not recipe.running_bank:
         raise UserError("--estimator training needs the bank that training keeps. Add --set running_bank=true.")
     skips_tuning = args.no_tune or args.config
-    has_tuning_flags = args.trials or args.trial_epochs or not args.per_fold
+    has_tuning_flags = args.trials or args.trial_epochs or args.pooled
     if skips_tuning and has_tuning_flags:
         raise UserError("--trials, --trial-epochs and --pooled are for tuning. Drop them, or --no-tune and --config.")
     jobs.check(args)
@@ -171,7 +169,7 @@ class Plan(NamedTuple):
     cost: Cost  # nothing, for a run that is too short to time
 
 
-def plan(args: Namespace) -> Plan:
+def plan(args: Namespace, papers_modes: dict[str, list[str]] | None = None) -> Plan:
     """For one preset. It refuses now what would stop the chain after hours of training."""
     experiment = selection.open_experiment(args)
     known = catalog.lookup(args.dataset)
@@ -181,7 +179,7 @@ def plan(args: Namespace) -> Plan:
 
     methods = selection.method_names(args)
     model = checks.check_model(recipe, methods, train.METHOD_CHANGES, weights=False)
-    modes_by_method = {method: modes_for(method, args, recipe) for method in methods}
+    modes_by_method = papers_modes or {method: modes_for(method, args, recipe) for method in methods}
     check_modes(args, experiment, model, modes_by_method)
     check_flags(args, recipe)
     folds = checked_targets(args, experiment, known, recipe)
@@ -204,8 +202,8 @@ def plan(args: Namespace) -> Plan:
     return Plan(args, modes_by_method, targets, cost)
 
 
-def for_the_papers(args: Namespace) -> list[Namespace]:
-    """The flags for each preset that the papers' plans need."""
+def plan_the_papers(args: Namespace) -> list[Plan]:
+    """One plan for each preset that they need."""
     for name in ("method", "mode", "config", "source_domain", "trials", "trial_epochs"):
         if getattr(args, name):
             raise UserError(f"--paper settles --{name.replace('_', '-')}. Drop it, or edit {paper_plans.__file__}.")
@@ -222,7 +220,7 @@ def for_the_papers(args: Namespace) -> list[Namespace]:
         print("This is the papers' plan with their own presets. To run it smaller, pass --preset inper18_short or cpu.")
     settled = vars(args) | {"no_tune": True, "paper_tables": True}
     return [
-        Namespace(**settled | {"preset": preset, "method": list(by_method), "paper_modes": by_method})
+        plan(Namespace(**settled | {"preset": preset, "method": list(by_method)}), by_method)
         for preset, by_method in paper_plans.modes_by_preset(args.paper, args.preset).items()
     ]
 
@@ -232,7 +230,7 @@ def run_chain(args: Namespace, modes_by_method: dict[str, list[str]], targets: l
     run_stage(download, args)
     if not args.no_tune and not args.config:
         run_stage(tune, args, withheld=["method", "seed", "mode"])
-        args.config = "tuned-per-fold" if args.per_fold else "tuned-pooled"
+        args.config = "tuned-pooled" if args.pooled else "tuned-per-fold"
     run_stage(train, args)
     run_stage(extract_stats, args, withheld=["batch_size"])
     if targets == [NO_DOMAIN]:
@@ -248,7 +246,7 @@ def main(args: Namespace) -> None:
     args.dataset = args.name
     if not args.paper:
         print(f"{QUESTION} For the papers' own tables, pass --paper thesis inper.")
-    plans = [plan(one) for one in (for_the_papers(args) if args.paper else [args])]
+    plans = plan_the_papers(args) if args.paper else [plan(args)]
     total = reduce(Cost.plus, [one.cost for one in plans])
     if total.seconds:
         print(f"In all, about {total} of disk, with one job after another on this machine")

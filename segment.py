@@ -277,26 +277,6 @@ def read_results(folder: Path, shared: Settings) -> tuple[list[Record], list[str
     return current, stale
 
 
-def save_tables(frame: "pd.DataFrame", folder: Path, target: Frames, notes: list[str]) -> None:
-    """Save the table of mean scores, and the table of each class's IoU."""
-    import pandas as pd
-
-    from styledg.report import render, tables
-
-    title = f"{folder.parent.name}, preset {folder.name}, {len(target.pairs)} target images"
-    table = tables.save_scores(frame, folder / "segmentation", title, ["method", "mode"], SCORES, notes)
-
-    ious = []  # for each method and mode, a frame of (seeds, classes)
-    for _, results in frame.groupby(["method", "mode"], sort=False):
-        ious.append(pd.DataFrame(list(results["iou"]), dtype=float))
-    rows = []
-    for name in target.classes.names:
-        cells = [tables.over_seeds(iou[[name]].dropna(), column=name) for iou in ious]
-        rows.append([name, *cells])
-    header = ["class"] + [f"{method}/{mode}" for method, mode, *_ in table.rows]
-    render.save(render.Table("per_class", f"IoU: {title}", header, rows, table.notes), folder)
-
-
 def draw_predictions(frame: "pd.DataFrame", folder: Path, target: Frames) -> None:
     """Save a few target images beside their labels and each method's plain prediction."""
     from styledg.report import figures
@@ -321,12 +301,15 @@ def write_summary(folder: Path, shared: Settings, target: Frames, caveats: list[
     """Summarise every current result in the folder, also those that earlier commands made."""
     import pandas as pd
 
+    from styledg.report import tables
+
     results, stale = read_results(folder, shared)
     notes = list(caveats)
     if stale:
         notes.append(f"Left out, as made with other settings, data or code: {some(stale)}.")
     frame = pd.DataFrame(results)
-    save_tables(frame, folder, target, notes)
+    title = f"{folder.parent.name}, preset {folder.name}, {len(target.pairs)} target images"
+    tables.save_scores(frame, folder / "segmentation", title, ["method", "mode"], SCORES, notes)
     draw_predictions(frame, folder, target)
 
 

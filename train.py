@@ -387,6 +387,7 @@ def resolve_recipe(preset: str, known: catalog.Known | None, on_gpu: bool, chang
 
 
 def main(args: Namespace) -> None:
+    changes = flags.recipe_changes(args)
     adopts = args.adopt or args.classes or args.preset == "adopted"
     if adopts or args.add_site or args.add_labels:
         from styledg.site.sources import added_sites, adopted
@@ -394,11 +395,10 @@ def main(args: Namespace) -> None:
         if adopts:
             adopted.main(args, PRESETS["adopted"], SEED)
             return
-        added_sites.join(args, PRESETS)
+        changes = added_sites.join(args, PRESETS) | changes
 
     # A bad recipe is refused before any image is read. Jobs that run elsewhere may be offline, and need their weights.
     experiment = selection.open_experiment(args)
-    changes = flags.recipe_changes(args)
     recipe = resolve_recipe(experiment.preset, None, selection.has_gpu(args), changes)
     checks.check_model(recipe, selection.method_names(args), METHOD_CHANGES, weights=jobs.elsewhere(args))
     checks.warn_of_idle_settings(recipe, changes)
@@ -406,7 +406,7 @@ def main(args: Namespace) -> None:
     cache = selection.open_data(args, experiment)
     recipe_with = partial(resolve_recipe, experiment.preset, cache.dataset.known, selection.has_gpu(args))
     seeds = args.seed or SEEDS.get(experiment.preset, [SEED])
-    planned = planning.plan(args, experiment, cache, recipe_with, METHOD_CHANGES, seeds)
+    planned = planning.plan(args, experiment, cache, recipe_with, changes, METHOD_CHANGES, seeds)
     planning.run(planned, train_job, cache.dataset, args)
     if args.add_site:  # so that the new runs can take over at once
         flags.run_stage(extract_stats, args, withheld=["batch_size"])

@@ -75,7 +75,6 @@ class Budget:
     delta: float = 0.001
     random_trials: int = 10  # before TPE takes over
     unpruned_trials: int = 5  # before the median pruner does
-    keep: int = 5  # the best trials, whose weights stay on disk
 
 
 THESIS_BUDGET = Budget()
@@ -260,7 +259,8 @@ def run_trial(study: Any, search: Search, number: int, data: SourceData, options
             study.tell(trial, state=TrialState.PRUNED)
         else:
             study.tell(trial, score(result, recipe))
-    (folder / RESUME).unlink(missing_ok=True)
+    for name in ("model.pth", RESUME):
+        (folder / name).unlink(missing_ok=True)
 
 
 def discard_study(search: Search) -> None:
@@ -316,19 +316,6 @@ def open_study(search: Search, overwrite: bool) -> Any:
     return load_study(search)
 
 
-def keep_best_weights(search: Search, ended: list[Any]) -> list[int]:
-    """Delete the weights of all but the best trials. Return the numbers of those, the best first."""
-    from optuna.trial import TrialState
-
-    complete = [trial for trial in ended if trial.state == TrialState.COMPLETE]
-    ranked = sorted(complete, key=lambda trial: -trial.value)
-    kept = [trial.user_attrs["number"] for trial in ranked[: search.budget.keep]]
-    for number in range(len(ended)):
-        if number not in kept:
-            (search.folder / f"trial{number}" / "model.pth").unlink(missing_ok=True)
-    return kept
-
-
 @tracing.recording()
 def search_job(search: Search, options: jobs.Options) -> None:
     """Run a fold's trials until the budget is spent, then write search.json."""
@@ -346,7 +333,6 @@ def search_job(search: Search, options: jobs.Options) -> None:
         while True:
             # A killed trial has neither a value nor the mark, so it does not count against the budget.
             ended = [trial for trial in study.trials if trial.value is not None or "diverged" in trial.user_attrs]
-            kept = keep_best_weights(search, ended)
             if len(ended) >= search.budget.trials:
                 break
             # Each trial has its own seed, so that a resumed search draws what an unbroken one would.
@@ -360,22 +346,24 @@ def search_job(search: Search, options: jobs.Options) -> None:
             trials.append({**trial.user_attrs, "state": trial.state.name.lower(), "val_accuracy": trial.value})
         for path in search.folder.glob("trial*/train.json"):
             tracing.include(runs.current_code(files.read_json(path)).items())
-        summary = {**runs.provenance(), "settings": search.identity(), "kept": kept, "trials": trials}
+        summary = {**runs.provenance(), "settings": search.identity(), "trials": trials}
         files.write_json(search.summary_file, summary)
+
+
+def best_trial(search: Search) -> Record | None:
+    """It is None if every trial diverged."""
+    complete = [trial for trial in files.read_json(search.summary_file)["trials"] if trial["state"] == "complete"]
+    return max(complete, key=lambda trial: trial["val_accuracy"], default=None)
 
 
 def candidates(searches: list[Search]) -> list[Settings]:
     """Return the preset's recipe and then each search's best, without repeats."""
     recipes: list[Settings] = []
     for search in searches:
-        summary = files.read_json(search.summary_file)
-        numbers = [0]  # the preset's trial
-        if summary["kept"]:
-            numbers.append(summary["kept"][0])
-        for number in numbers:
-            recipe = summary["trials"][number]["recipe"]
-            if recipe not in recipes:
-                recipes.append(recipe)
+        of_the_preset = files.read_json(search.summary_file)["trials"][0]
+        for trial in (of_the_preset, best_trial(search)):
+            if trial and trial["recipe"] not in recipes:
+                recipes.append(trial["recipe"])
     return recipes
 
 
@@ -421,7 +409,7 @@ def choose(searches: list[Search]) -> Record:
     """Choose the candidate with the best mean at full length. The preset is first, and so wins a tie."""
     recipes = candidates(searches)
     if len(recipes) == 1:
-        if not all(files.read_json(search.summary_file)["kept"] for search in searches):
+        if not all(map(best_trial, searches)):
             raise UserError("every trial of a fold diverged. Lower the learning rates at the top of tune.py, or --lr.")
         return {"recipe": recipes[0], "is_preset": True, "finals": []}
     finals = [final_scores(searches, values) for values in recipes]
@@ -495,11 +483,11 @@ def run_finals(groups: list[list[Search]], args: Namespace) -> None:
     jobs.run(planned, args)
 
 
-def save_choices(path: Path, searches: list[Search], choices: dict[str, Record], per_fold: bool) -> None:
+def save_choices(path: Path, searches: list[Search], choices: dict[str, Record], pooled: bool) -> None:
     """Write the file that train.py's --config reads."""
     tuned_on = {search.folder.name: planning.tuned_on(search.recipe, search.data) for search in searches}
     with files.locked(path.parent):
-        if per_fold:
+        if not pooled:
             # Folds may be searched by separate commands, so the choices for other folds stay.
             earlier = files.read_json(path) if path.exists() else {}
             config = {"selection": "per_fold", "folds": earlier.get("folds", {}) | choices}
@@ -517,7 +505,7 @@ def main(args: Namespace) -> None:
         mode_tuning.tune(args, experiment, MODE_SPACE, (train, extract_stats, tta), (args.seed or [train.SEED])[0])
         return
     searches = plan_searches(args, experiment)
-    config_name = "tuned-per-fold" if args.per_fold else "tuned-pooled"
+    config_name = "tuned-pooled" if args.pooled else "tuned-per-fold"
     path = experiment.folder / "tune" / runs.TUNED[config_name]
     if not searches[0].recipe.epochs:
         print("Nothing to search: with 0 epochs there is only the head, which chooses its own penalty in each fold.")
@@ -526,7 +514,7 @@ def main(args: Namespace) -> None:
 
     run_searches(searches, args)
     # The folds of a group share one choice.
-    groups = [[search] for search in searches] if args.per_fold else [searches]
+    groups = [searches] if args.pooled else [[search] for search in searches]
     run_finals(groups, args)
 
     choices = {}
@@ -537,8 +525,8 @@ def main(args: Namespace) -> None:
         verdict = "the preset stays" if choice["is_preset"] else "a searched recipe wins"
         print(f"{folds}: {verdict}")
         print(f"  {describe(choice['recipe'])}")
-    save_choices(path, searches, choices, args.per_fold)
-    if len(searches) > 1 and not args.per_fold:
+    save_choices(path, searches, choices, args.pooled)
+    if len(searches) > 1 and args.pooled:
         print("Pooled over folds, so each target had a say as a source of the others; without --pooled none has.")
     print(f"Wrote {path}")
 

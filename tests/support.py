@@ -17,7 +17,7 @@ import torch
 from PIL import Image
 
 from styledg import models
-from styledg.runtime import jobs
+from styledg.runtime import files, jobs
 
 REPO = Path(__file__).resolve().parent.parent
 DOMAINS = ("dusk", "fog", "noon", "snow")
@@ -166,6 +166,15 @@ class Project:
 
 def same_weights(first, second):
     return first.keys() == second.keys() and all(torch.equal(first[key], second[key]) for key in first)
+
+
+def first_fifths(strata):
+    """The papers' split as releases have made it: of each stratum, the file names with the lowest digests."""
+    chosen = set()
+    for stratum in set(strata.values()):
+        paths = sorted((path for path in strata if strata[path] == stratum), key=lambda p: files.digest(Path(p).name))
+        chosen.update(paths[: max(1, round(len(paths) / 5))] if paths[1:] else [])
+    return chosen
 
 
 def listing(folder):

@@ -156,7 +156,7 @@ def add_recipe(parser: ArgumentParser, script: str) -> None:
 
 def recipe_changes(args: Namespace) -> Settings:
     """The settings that the user gave. A flag of its own, such as --lr, wins over --set."""
-    changes = getattr(args, "kept_recipe", {}) | settings.assignments(args.set)  # --add-site keeps a run's
+    changes = settings.assignments(args.set)
     for name in RECIPE_FLAGS:
         value = getattr(args, name, None)
         if value is not None:
@@ -209,16 +209,9 @@ def read_config(name: str | None, experiment: Experiment, fold: str) -> tuple[Se
 def add_search(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add(
-        "--per-fold",
-        action="store_true",
-        default=True,
-        help="choose each fold's settings from its own sources (default)",
-    )
-    add(
         "--pooled",
-        action="store_false",
-        dest="per_fold",
-        help="make one choice for all folds, as the thesis does; the targets then influence it",
+        action="store_true",
+        help="make one choice for all folds, as the thesis does; the targets influence it",
     )
     add("--trials", type=positive, help="trials per fold (default: the preset's budget)")
     add("--trial-epochs", type=positive, help="epochs per trial (default: the preset's budget, at most --epochs)")

@@ -62,7 +62,7 @@ def tune(
     base, variants = candidates(args.mode, space)
     if len(selection.method_names(args)) > 1 or len(args.seed or []) > 1:
         raise UserError("tune.py searches with one method and one seed. Name one of each; all methods use the result.")
-    if args.trials or args.trial_epochs or not args.per_fold:
+    if args.trials or args.trial_epochs or args.pooled:
         raise UserError("--trials, --trial-epochs and --pooled are for tuning a recipe. Drop them, or --mode.")
     dataset = selection.scan(args, experiment)
     chosen_sources = selection.source_domains(args, list(dataset.domains), dataset.known)

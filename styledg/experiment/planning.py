@@ -134,6 +134,7 @@ def plan(
     experiment: runs.Experiment,
     cache: ImageCache,
     recipe_with: Callable[[Settings], Recipe],
+    changes: Settings,
     method_changes: Mapping[str, Settings],
     seeds: Sequence[int],
 ) -> list[Planned]:
@@ -141,7 +142,6 @@ def plan(
     dataset = cache.dataset
     sources = selection.source_domains(args, list(dataset.domains), dataset.known)
     methods = selection.method_names(args)
-    changes = flags.recipe_changes(args)
     preset = asdict(recipe_with({}))
 
     planned = []

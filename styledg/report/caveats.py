@@ -13,7 +13,13 @@ from styledg.runtime.runs import Run, TrainRecord
 from styledg.runtime.settings import Settings
 
 # The domains of the data sets besides PACS on which the rule of auto was developed.
-DEVELOPMENT_SETS = ({"amazon", "dslr", "webcam"}, {"barcelona", "bccd"}, {"cairo", "poland"})
+DEVELOPMENT_SETS = (
+    {"amazon", "dslr", "webcam"},
+    {"barcelona", "bccd"},
+    {"cairo", "poland"},
+    {"ebhi", "glas", "polito"},
+    {"cric", "herlev"},
+)
 
 # Patterns for the names of the training settings that comparable runs have in common.
 SHARED_IN_A_FOLD = "(?!method|seed|precision|code)"
@@ -27,7 +33,7 @@ POOLED_NOTE = (
     "as a source of the other folds. Without --pooled, tune.py gives them none."
 )
 AUTO_NOTE = (
-    "The rule of auto was developed on Office-31, BloodCells, BreastUltrasound and PACS without sketch. "
+    "The rule of auto was developed on Office-31, PACS without sketch, and the four medical sets of the manual. "
     "Pilots that suggested some of its steps also scored sketch."
 )
 INPER_NOTE = (

@@ -1,9 +1,8 @@
-"""The kinds of figure that the reports draw, and the figures of a table of accuracies."""
+"""The kinds of figure that the reports draw."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import product
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -11,10 +10,8 @@ import pandas as pd
 import seaborn as sns
 from matplotlib.figure import Figure
 
-from styledg.report.significance import CELL
 from styledg.runtime import files
 
-MOST_LEGIBLE = {"mode": 100, "domain": 24, "seed": 24}  # A user's table with more of these gets no figures.
 MOST_IN_LEGEND = 20
 PANELS_PER_ROW = 4
 FORMATS = "png", "pdf"
@@ -26,25 +23,16 @@ sns.set_theme("paper", "ticks", "colorblind", rc=STYLE)
 Tile = tuple[np.ndarray | None, str]  # a picture, or None for a blank, and its title
 
 
-class Captioned(NamedTuple):
-    name: str  # of its files
-    caption: str
-    figure: Figure
-
-
-def panels(
-    rows: pd.DataFrame, x: str, y: str, hue: str, col: str = "domain", same_y: bool = False, **options: Any
-) -> Any:
+def panels(rows: pd.DataFrame, x: str, y: str, hue: str, col: str = "domain", **options: Any) -> Any:
     """Draw a panel for each value of `col`. They show lines, unless seaborn's `options` name another kind."""
     defaults: dict[str, Any] = {
         "height": 2.4,
-        "facet_kws": {"sharex": False, "sharey": same_y, "legend_out": False},
+        "facet_kws": {"sharex": False, "sharey": False, "legend_out": False},
+        "col_wrap": min(PANELS_PER_ROW, rows[col].nunique()),
     }
     if "kind" not in options:
         defaults["kind"] = "line"
         defaults["errorbar"] = None
-    if "row" not in options:
-        defaults["col_wrap"] = min(PANELS_PER_ROW, rows[col].nunique())
     with_legend = rows[hue].nunique() <= MOST_IN_LEGEND
     grid = sns.relplot(rows, x=x, y=y, hue=hue, col=col, legend=with_legend, **(defaults | options))
     if grid.legend:
@@ -87,58 +75,9 @@ def segmentations(
     return figure
 
 
-def gain_map(gains: pd.DataFrame, reference: str) -> Figure:
-    """Draw a heat map of the points gained over `reference`, with a row per mode and a column per domain."""
-    figure, axis = plt.subplots(figsize=(1.5 + 0.85 * gains.shape[1], 0.8 + 0.23 * len(gains)))
-    limit = max(1.0, float(np.nanquantile(np.abs(gains), 0.95)))
-    sns.heatmap(gains, vmin=-limit, vmax=limit, cmap="RdBu", annot=True, fmt="+.1f", yticklabels=True, ax=axis)
-    axis.set(title=f"Points of accuracy over {reference}", xlabel="", ylabel="")
-    axis.tick_params(labelrotation=0)
-    return figure
-
-
-def seeds(rows: pd.DataFrame) -> Figure:
-    """Draw a dot for the accuracy of each run, with a panel per domain."""
-    height = 1 + rows["pipeline"].nunique() / 6
-    width = 2 + 2.5 / min(PANELS_PER_ROW, rows["domain"].nunique())
-    rows = rows.assign(accuracy=100 * rows["accuracy"], seed=rows["seed"].map(str))
-    grid = panels(
-        rows, x="accuracy", y="pipeline", hue="seed", same_y=True, kind="scatter", height=height, aspect=width / height
-    )
-    return grid.figure
-
-
 def save(figure: Figure, folder: Path, name: str) -> None:
     """Write the figure as PNG and PDF, and close it."""
     for suffix in FORMATS:
         with files.atomic(folder / f"{name}.{suffix}") as file:
             figure.savefig(file, format=suffix, dpi=130, bbox_inches="tight")
     plt.close(figure)
-
-
-def save_all(drawn: Iterable[Captioned], folder: Path) -> dict[str, str]:
-    """Save each figure as it comes, and return the captions by file name."""
-    captions = {}
-    for name, caption, figure in drawn:
-        save(figure, folder, name)
-        captions[name] = caption
-    return captions
-
-
-def draw_table(table: pd.DataFrame, reference: str, folder: Path) -> tuple[dict[str, str], list[str]]:
-    """Draw what accuracies alone can show. Return the captions by file name, and notes on what was not drawn."""
-    # An earlier table's figures must not outlast it. The folder is the user's, so nothing else in it is touched.
-    for name, suffix in product(("gain", "seeds"), FORMATS):
-        (folder / f"{name}.{suffix}").unlink(missing_ok=True)
-    for column, limit in MOST_LEGIBLE.items():
-        if table[column].nunique() > limit:
-            return {}, [f"No figures are drawn for more than {limit} {column}s. Split the table to get them."]
-    by_mode = table.pivot(index=CELL, columns="mode", values="accuracy")[table["mode"].unique()]
-    differences = by_mode.sub(by_mode[reference], axis=0).drop(columns=reference)
-    gains = 100 * differences.groupby("domain").mean().T.dropna(how="all")
-    drawn = []
-    if len(gains):
-        caption = f"Each mode minus {reference} on the same domain and seed, as a mean over seeds."
-        drawn.append(Captioned("gain", caption, gain_map(gains, reference)))
-    drawn.append(Captioned("seeds", "Accuracy of every run.", seeds(table.assign(pipeline=table["mode"]))))
-    return save_all(drawn, folder), []

@@ -189,5 +189,4 @@ def claims(results: Results, scale: Scale) -> Table:
         "over domains: from",
         "up to",
     ]
-    needs = "The methods and modes of run_all.sh"
-    return Table("claims", "The papers' claims on these runs", header, rows, notes, needs=needs)
+    return Table("claims", "The papers' claims on these runs", header, rows, notes)

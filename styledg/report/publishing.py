@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from styledg.report import render
-from styledg.report.render import Picture, Table
+from styledg.report.render import Table
 from styledg.runtime import files
 from styledg.runtime.runs import Record
 
@@ -23,7 +23,6 @@ class Contents:
     printed: list[Table]  # These also go to the terminal.
     unlisted: list[Table] = field(default_factory=list)  # These get their files, and are not shown.
     captions: dict[str, str] = field(default_factory=dict)  # of the figures, by file name
-    galleries: dict[str, list[Picture]] = field(default_factory=dict)  # by title
     advice: list[str] = field(default_factory=list)
 
 
@@ -38,17 +37,15 @@ def publish(folder: Path, summary: Record, contents: Contents) -> None:
     finding = summary["finding"]
     caveats = finding.get("details", []) + summary["caveats"]
     sections = {heading: _filled(tables) for heading, tables in contents.sections.items() if _filled(tables)}
-    notes = caveats + _notes_on_empty(chain(*contents.sections.values()))
     for name in ("report.md", "report.html"):
         render.page(
             name,
             folder / name,
             title=summary["title"],
             finding=finding["text"],
-            notes=notes,
+            notes=caveats,
             sections=sections,
             figures=contents.captions,
-            galleries=contents.galleries,
             advice=contents.advice,
             folder=folder,
         )
@@ -92,15 +89,3 @@ def publish_papers(reports: Sequence[Report], presets_by_paper: Mapping[str, Col
 
 def _filled(tables: Iterable[Table]) -> list[Table]:
     return [table for table in tables if table.rows]
-
-
-def _notes_on_empty(tables: Iterable[Table]) -> list[str]:
-    """Return one note that names the tables without rows, or none if all have some."""
-    phrases = []
-    for table in tables:
-        if not table.rows:
-            needs = table.needs[0].lower() + table.needs[1:].rstrip(",")
-            phrases.append(f"{table.title} ({needs})")
-    if not phrases:
-        return []
-    return [f"Empty tables, and what would fill them: {'; '.join(phrases)}."]

@@ -64,7 +64,6 @@ class Table:
     notes: list[str] = field(default_factory=list)
     ranked: bool = False  # The highest value of a column is the best.
     shaded: bool = False  # Whole numbers are tinted by their share of the row.
-    needs: str = "More seeds, modes or methods"  # This would fill what is empty.
 
     def column(self, index: int) -> list[Cell]:
         return [row[index] for row in self.rows]
@@ -84,7 +83,7 @@ class Table:
             return self
         header = [self.header[index] for index in kept]
         rows = [[row[index] for index in kept] for row in self.rows]
-        note = f"Left out, as empty: {', '.join(empty_headings)}. {self.needs} would fill them."
+        note = f"Left out, as empty: {', '.join(empty_headings)}."
         return replace(self, header=header, rows=rows, notes=[*self.notes, note])
 
     def best(self) -> set[tuple[int, int]]:

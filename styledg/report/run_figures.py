@@ -1,9 +1,10 @@
-"""The figures of an experiment's runs: which saved results each one shows, and its caption."""
+"""The papers' figures, drawn from an experiment's runs, and a curve for each setting that varies."""
 
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -14,59 +15,29 @@ from matplotlib.figure import Figure
 from styledg.adapt import metrics
 from styledg.report import tables
 from styledg.report.collect import Results
-from styledg.report.figures import Captioned, Tile, gain_map, panels, save_all, seeds, sheet
+from styledg.report.figures import Tile, panels, save, sheet
 from styledg.runtime import files
 from styledg.runtime.runs import Run
 
 Arrays = Mapping[str, np.ndarray]  # the content of an .npz file
-DropCurve = tuple[str, str, Sequence[float]]  # the domain, the curve's name, and the accuracy at each drop rate
 
-LEARNING_CURVES = ("val_accuracy", "target_accuracy", "val_loss", "train_loss")
+
+class Captioned(NamedTuple):
+    name: str  # of its files
+    caption: str
+    figure: Figure
 
 
 def draw(results: Results, folder: Path) -> tuple[dict[str, str], list[str]]:
     """Replace the folder's figures. Return the captions by file name, and notes on what could not be drawn."""
     shutil.rmtree(folder, ignore_errors=True)
     notes: list[str] = []
-    drawn = chain(
-        _accuracies(results),
-        _learning_curves(results),
-        _ablations(results),
-        _from_models(results),
-        _drop_curves(results),
-        _homeoscore(results, notes),
-    )
-    captions = save_all(drawn, folder)
+    captions = {}
+    drawn = chain(_ablations(results), _from_models(results), _drop_curves(results), _homeoscore(results, notes))
+    for name, caption, figure in drawn:
+        save(figure, folder, name)
+        captions[name] = caption
     return captions, notes
-
-
-def _accuracies(results: Results) -> Iterator[Captioned]:
-    adapted = results.rivals[results.rivals["mode"] != "plain"]
-    if len(adapted):
-        points = [100 * (summary["accuracy"] - summary["plain_accuracy"]) for summary in adapted["summary"]]
-        gains = adapted.assign(gain=points).pivot_table("gain", "pipeline", "domain", sort=False)
-        gains = gains.reindex(index=adapted["pipeline"].unique(), columns=results.domains)
-        caption = "What each test-time mode adds to its own model, as a mean over seeds."
-        yield Captioned("gain", caption, gain_map(gains, "the same model's plain prediction"))
-    yield Captioned("seeds", "Target accuracy of every run.", seeds(results.rivals))
-
-
-def _learning_curves(results: Results) -> Iterator[Captioned]:
-    points = []
-    for run, record in results.trained.items():
-        for entry in record["history"]:
-            for name in LEARNING_CURVES:
-                if name in entry and entry["epoch"]:
-                    points.append((run.fold, run.method, run.seed, entry["epoch"], name, entry[name]))
-    if not points:
-        return
-    rows = pd.DataFrame(points, columns=["domain", "method", "seed", "epoch", "figure", "value"])
-    grid = panels(
-        rows, x="epoch", y="value", hue="method", row="figure", units="seed", estimator=None, marker="o", height=1.9
-    )
-    for axis, name in zip(grid.axes[:, 0], grid.row_names):
-        axis.set_ylabel(name)
-    yield Captioned("learning_curves", "Training, by held-out domain; val is source validation.", grid.figure)
 
 
 def _ablations(results: Results) -> Iterator[Captioned]:
@@ -81,45 +52,25 @@ def _ablations(results: Results) -> Iterator[Captioned]:
             yield Captioned(f"ablation_{setting}", f"Target accuracy by {label}.", grid.figure)
 
 
-def _plot_drop_curves(curves: list[DropCurve], legend_title: str) -> Figure:
-    points = []
-    for domain, name, accuracies in curves:
-        for rate, accuracy in zip(metrics.DROP_RATES, accuracies):
-            points.append((domain, name, 100 * rate, 100 * accuracy))
-    x = "images dropped (%)"
-    y = "accuracy on the rest (%)"
-    rows = pd.DataFrame(points, columns=["domain", legend_title, x, y])
-    return panels(rows, x=x, y=y, hue=legend_title).figure
-
-
 def _drop_curves(results: Results) -> Iterator[Captioned]:
-    """Draw every uncertainty score of one pipeline, and then every mode of that pipeline's method."""
+    """Draw every uncertainty score of one pipeline."""
     rows = results.frame[["uncertainty" in summary for summary in results.frame["summary"]]]
     # The first choice is single_1, and the second any other mode that restyles a single stage.
     pipeline = max(rows["pipeline"], key=lambda name: (name.endswith("/single_1"), "/single" in name))
-    of_pipeline = rows[rows["pipeline"] == pipeline]
-
-    by_score: list[DropCurve] = []
-    for row in of_pipeline.itertuples():
-        for score, measured in row.summary["uncertainty"].items():
-            by_score.append((row.domain, score, measured["curve"]))
-    for row in of_pipeline.itertuples():
-        by_score.append((row.domain, "random", [row.accuracy] * metrics.DROP_STEPS))
+    x = "images dropped (%)"
+    y = "accuracy on the rest (%)"
+    parts = []
+    for row in rows[rows["pipeline"] == pipeline].itertuples():
+        curves = {score: np.array(measured["curve"]) for score, measured in row.summary["uncertainty"].items()}
+        for score, curve in (curves | {"random": row.accuracy}).items():
+            parts.append(
+                pd.DataFrame({"domain": row.domain, "score": score, x: 100 * metrics.DROP_RATES, y: 100 * curve})
+            )
     caption = (
         f"{pipeline}: accuracy after dropping the most uncertain images. The thesis's true-class variance is "
         "scored on the plain prediction, so it starts from there."
     )
-    yield Captioned("drop_curves", caption, _plot_drop_curves(by_score, "score"))
-
-    method = of_pipeline["method"].iloc[0]
-    of_method = rows[(rows["method"] == method) & ~rows["constant"] & ~rows["ablation"]]
-    by_mode: list[DropCurve] = []
-    for row in of_method.itertuples():
-        score = row.summary["uncertainty_score"]
-        by_mode.append((row.domain, row.mode, row.summary["uncertainty"][score]["curve"]))
-    if by_mode:
-        caption = "Every mode of that method, by its own label-free uncertainty."
-        yield Captioned("drop_curves_by_mode", caption, _plot_drop_curves(by_mode, "mode"))
+    yield Captioned("drop_curves", caption, panels(pd.concat(parts, ignore_index=True), x=x, y=y, hue="score").figure)
 
 
 def _homeoscore(results: Results, notes: list[str]) -> Iterator[Captioned]:

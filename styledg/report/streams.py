@@ -44,7 +44,7 @@ def streams(results: Results) -> Table:
     for pipeline, own in rows.groupby("bare", sort=False):
         body.append([pipeline, *(_mean_over_domains(own[own["stream"] == name], results.domains) for name in names)])
     note = "Accuracy (%), as the mean over the held-out domains, ± the deviation over seeds and orders."
-    return Table("streams", "Accuracy by stream", ["pipeline", *names], body, [note], ranked=True, needs="--stream")
+    return Table("streams", "Accuracy by stream", ["pipeline", *names], body, [note], ranked=True)
 
 
 def along_the_stream(results: Results) -> Table:
@@ -58,7 +58,7 @@ def along_the_stream(results: Results) -> Table:
     body.sort(key=lambda row: (row[0] != "shuffled", str(row[0])))
     header = ["stream", "pipeline", *(f"to {10 * tenth}%" for tenth in range(1, 11))]
     note = "Accuracy (%) in each tenth of the stream, as the mean over all runs."
-    return Table("along_the_stream", "Accuracy along the stream", header, body, [note], needs="--stream")
+    return Table("along_the_stream", "Accuracy along the stream", header, body, [note])
 
 
 def cost(results: Results) -> Table:
@@ -74,4 +74,4 @@ def cost(results: Results) -> Table:
         "Each mode ran alone and without a cache on the first 16 images of its stream. The times include its start, "
         "and hold only for the machine and the load at that moment."
     )
-    return Table("cost", "Accuracy and cost", header, body, [note], needs="Results of this release")
+    return Table("cost", "Accuracy and cost", header, body, [note])

@@ -1,6 +1,7 @@
 """The tables that any experiment gets: accuracies, their differences, uncertainty and ablations."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,6 @@ from styledg.runtime.settings import spell
 from styledg.training.checkpoints import kept_epoch
 
 SPREAD_NOTE = "Percent; ± is the standard deviation over seeds, where there are several."
-MEANS_NOTE = "Means over the held-out domains; percent, except AUROC."
 
 Column = tuple[str, Callable[[pd.DataFrame], Cell]]  # a heading, and what makes the cell for a group of rows
 
@@ -101,7 +101,7 @@ def accuracies(name: str, title: str, frame: pd.DataFrame, key: str, *notes: str
 
 def save_scores(
     frame: pd.DataFrame, path: Path, title: str, keys: list[str], scores: Mapping[str, str], notes: list[str]
-) -> Table:
+) -> None:
     """Print and save the means over seeds, and save each run's scores as scores.csv.
 
     `scores` maps each heading to a column of `frame`.
@@ -114,30 +114,13 @@ def save_scores(
     render.save(table, path.parent)
     header = [*keys, "seed", *scores.values()]
     files.write_csv(path.with_name("scores.csv"), [header, *frame[header].itertuples(index=False)])
-    print(f"\n{render.terminal(table)}\nTables and picture: {path.parent}")
-    return table
-
-
-def _best_mode_rows(rows: pd.DataFrame) -> pd.DataFrame:
-    """Keep, for each domain, the rows of the mode that has the highest mean accuracy there."""
-    means = rows.groupby(["domain", "mode"], sort=False)["accuracy"].mean()
-    best_pairs = list(means.groupby("domain").idxmax())  # (domain, mode)
-    return rows[pd.MultiIndex.from_frame(rows[["domain", "mode"]]).isin(best_pairs)]
+    print(f"\n{render.terminal(table)}\nTables: {path.parent}")
 
 
 def accuracy(results: Results) -> Table:
-    """Make the main table: every pipeline, and an oracle's choice for each method that has several modes."""
-    parts = []
-    for method, rows in results.rivals.groupby("method", sort=False):
-        parts.append(rows)
-        if rows["mode"].nunique() > 1:
-            parts.append(_best_mode_rows(rows).assign(pipeline=f"{method}/best mode (oracle)"))
-    notes = [
-        "A pipeline is training method/test-time mode; a style mode's final prediction includes the plain one.",
-        "Oracle: the best mode of each domain, chosen by its target accuracy, which no user has.",
-    ]
+    notes = ["A pipeline is training method/test-time mode; a style mode's final prediction includes the plain one."]
     notes += [caveat for caveat in results.caveats if caveat in (AUTO_NOTE, INPER_NOTE)]
-    return accuracies("accuracy", "Accuracy by held-out domain", pd.concat(parts), "pipeline", *notes)
+    return accuracies("accuracy", "Accuracy by held-out domain", results.rivals, "pipeline", *notes)
 
 
 def source_by_target(results: Results) -> Table:
@@ -172,81 +155,55 @@ def choice_of_epoch(results: Results) -> Table:
     return accuracies("epochs", "What the choice of epoch is worth", frame, "epoch", note)
 
 
+def _means(name: str, title: str, rows: pd.DataFrame, figures: Mapping[str, Sequence[str]], note: str) -> Table:
+    """Make a table with a row for each pipeline. `figures` has each column's nested keys in a summary."""
+    domains = sorted(set(rows["domain"]))
+    columns = [summary_column(heading, *keys, domains=domains) for heading, keys in figures.items()]
+    notes = [f"Means over the held-out domains; percent, except AUROC. {note}"]
+    return grouped(name, title, rows, ["pipeline"], columns, notes=notes)
+
+
 def overview(results: Results) -> Table:
     """Show accuracy and balanced accuracy, with the main measure first."""
     headings = ["accuracy", "balanced accuracy"]
     if results.led_by_balance:
         headings.reverse()
-    columns = [summary_column(heading, heading.replace(" ", "_"), domains=results.domains) for heading in headings]
+    figures = {heading: [heading.replace(" ", "_")] for heading in headings}
     note = "Balanced accuracy is the mean of the classes' recalls; ± is the standard deviation over seeds."
-    return grouped(
-        "overview",
-        " and ".join(headings).capitalize(),
-        results.rivals,
-        ["pipeline"],
-        columns,
-        notes=[f"{MEANS_NOTE} {note}"],
-        needs="The mode plain, on every held-out domain,",
-        ranked=True,
-    )
+    return replace(_means("overview", " and ".join(headings).capitalize(), results.rivals, figures, note), ranked=True)
 
 
 def quality(results: Results) -> Table:
-    keys = {
-        "final": "accuracy",
-        "restyled only": "restyled_accuracy",
-        "mean per source": "mean_source_accuracy",
-        "balanced": "balanced_accuracy",
-        "calibration error": "calibration_error",
+    figures = {
+        "final": ["accuracy"],
+        "restyled only": ["restyled_accuracy"],
+        "mean per source": ["mean_source_accuracy"],
+        "balanced": ["balanced_accuracy"],
+        "calibration error": ["calibration_error"],
     }
-    columns = [summary_column(heading, key, domains=results.domains) for heading, key in keys.items()]
     note = "The prototype modes are scored as their papers define them, by a flat softmax; predict.py calibrates it."
-    return grouped(
-        "quality",
-        "The three accuracies, balance and calibration",
-        results.main,
-        ["pipeline"],
-        columns,
-        notes=[f"{MEANS_NOTE} {note}"],
-        needs="A style mode, such as single_1,",
-    )
+    return _means("quality", "The three accuracies, balance and calibration", results.main, figures, note)
 
 
 def uncertainty(results: Results) -> Table:
     scores = {"variance": "summed_variance", "entropy": "entropy", "1 - top": "one_minus_top"}
-    columns = []
+    figures = {}
     for metric in ("AUROC", "gain"):
         for name, score in scores.items():
-            keys = ("uncertainty", score, metric.lower())
-            columns.append(summary_column(f"{metric} {name}", *keys, domains=results.domains))
+            figures[f"{metric} {name}"] = ["uncertainty", score, metric.lower()]
     note = "Gain is the drop curve's area above the random line. AUROC is undefined where a run has no errors."
-    return grouped(
-        "uncertainty",
-        "Label-free scores as detectors of errors",
-        results.rivals,
-        ["pipeline"],
-        columns,
-        notes=[f"{MEANS_NOTE} {note}"],
-        needs="A style mode with several sources, and a run with errors,",
-    )
+    return _means("uncertainty", "Label-free scores as detectors of errors", results.rivals, figures, note)
 
 
 def prototypes(results: Results) -> Table:
-    columns = [
-        summary_column("admitted", "admitted_share", domains=results.domains),
-        summary_column("of them right", "admitted_accuracy", domains=results.domains),
-        summary_column("AUROC HomeoScore", "pseudo_label_auroc", "homeoscore", domains=results.domains),
-        summary_column("AUROC entropy", "pseudo_label_auroc", "entropy", domains=results.domains),
-    ]
-    return grouped(
-        "prototypes",
-        "Admission to the prototype banks",
-        results.main,
-        ["pipeline"],
-        columns,
-        notes=[f"{MEANS_NOTE} AUROC is for finding the wrong pseudo-labels among all images."],
-        needs="The mode hoper or t3a",
-    )
+    figures = {
+        "admitted": ["admitted_share"],
+        "of them right": ["admitted_accuracy"],
+        "AUROC HomeoScore": ["pseudo_label_auroc", "homeoscore"],
+        "AUROC entropy": ["pseudo_label_auroc", "entropy"],
+    }
+    note = "AUROC is for finding the wrong pseudo-labels among all images."
+    return _means("prototypes", "Admission to the prototype banks", results.main, figures, note)
 
 
 def ablation_rows(results: Results, setting: str) -> pd.DataFrame:
@@ -281,25 +238,9 @@ def _numbers_or_words(values: Sequence[Any]) -> list[Any]:
 def ablation(results: Results, setting: str) -> Table:
     label = setting.replace("_", " ")
     rows = ablation_rows(results, setting).rename(columns={"value": label})
-    return grouped(
-        f"ablation_{setting}",
-        f"Ablation: {label}",
-        rows,
-        ["pipeline", label],
-        domain_columns(rows["domain"]),
-        notes=[SPREAD_NOTE, "These are target accuracies: a value picked from them is an oracle's choice."],
-        needs=f"A variant such as hoper@{setting}=...",
-    )
-
-
-def auto_choices(results: Results) -> Table:
-    is_auto = results.frame["mode"].str.fullmatch(r"auto(_v\d)?")
-    rows = []
-    for row in results.frame[is_auto].itertuples():
-        decision = row.summary["auto"]
-        rows.append([row.run.name, row.mode, decision.get("choice"), decision.get("reason")])
-    notes = ["Each choice was made from unlabelled images."]
-    return Table("auto", "What auto chose", ["run", "mode", "choice", "reason"], rows, notes, needs="The mode auto")
+    columns = domain_columns(rows["domain"])
+    notes = [SPREAD_NOTE, "These are target accuracies: a value picked from them is an oracle's choice."]
+    return grouped(f"ablation_{setting}", f"Ablation: {label}", rows, ["pipeline", label], columns, notes=notes)
 
 
 def effect_cells(effect: Mapping[str, Any], keys: Sequence[str], scale: float = 1, spec: str = ".4f") -> list[Cell]:
@@ -324,5 +265,4 @@ def comparisons(effects: Sequence[Effect], reference: str) -> Table:
         rows.append([effect["mode"], effect["n"], *cells])
     header = ["pipeline", "pairs", "difference", "95% from", "to", "p", "Holm p"]
     notes = ["Points of accuracy; paired by domain and seed, with t intervals. Each domain weighs the same."]
-    needs = "A second method or mode, on two domains or seeds,"
-    return Table("comparisons", f"Differences from {reference}", header, rows, notes, needs=needs)
+    return Table("comparisons", f"Differences from {reference}", header, rows, notes)

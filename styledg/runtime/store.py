@@ -77,6 +77,12 @@ class Store:
             tracing.include(self.indexes[rows_file]["code"].items())
         return found
 
+    def add(self, rows: Mapping[str, Tensor], trace: tracing.Trace) -> None:
+        self.unsaved |= rows
+        self.trace |= trace
+        if len(self.unsaved) >= SHARD:
+            self.save()
+
     def save(self) -> None:
         pictures = list(self.unsaved)
         rows = torch.stack([self.unsaved.pop(picture) for picture in pictures])
@@ -118,12 +124,10 @@ class OutputCache:
     ) -> Tensor:
         """An output for each picture. `compute` gets the places of those that are missing."""
         found: dict[str, Tensor] = {}
-        with self._or_give_up():
-            if self.is_usable:
+        if self.is_usable:
+            with self._or_give_up():
                 if name not in self.stores:
                     self.stores[name] = Store(self.folder / files.digest([name, self.origins[origin]]))
-                if len(self.stores[name].unsaved) >= SHARD:
-                    self.stores[name].save()
                 found = self.stores[name].read(pictures)
         missing = [place for place, picture in enumerate(pictures) if picture not in found]
         if missing:
@@ -132,8 +136,8 @@ class OutputCache:
             tracing.include(trace)
             found |= computed
             if self.is_usable:
-                self.stores[name].unsaved |= computed
-                self.stores[name].trace |= trace
+                with self._or_give_up():
+                    self.stores[name].add(computed, trace)
         return torch.stack([found[picture] for picture in pictures])
 
     def _delete_the_oldest(self) -> None:

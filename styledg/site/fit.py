@@ -69,6 +69,10 @@ class Policy:
             if point and point[0] not in classes:
                 raise UserError(f"{flag} names {point[0]}, which is none of {some(classes, 40)}. Pass one.")
 
+    def serving(self, site: Site | None) -> Site | None:
+        """A site file keeps its requirement, unless another is stated."""
+        return replace(site, requirement=self.require) if site and self.require else site
+
 
 def fit(evidence: Evidence, profile: Profile | None, labels: Labels, policy: Policy) -> Site:
     return Fitter(evidence, profile, policy).site(labels)

@@ -261,7 +261,7 @@ def _as_labels(
         )
     for lacking in sorted({answer for answer in answers.values() if answer.startswith(OTHER)}):
         warn(f"the model lacks {lacking.removeprefix(OTHER)}, whose images count as errors")
-    entries = [label_files.Entry(row, answer, "") for row, answer in answers.items()]
+    entries = [label_files.Entry(row, answer) for row, answer in answers.items()]
     known = label_files.as_labels(entries, sampler, answers if sample is None else (), representative)
     return known if sample is None else replace(known, sample=_stated_sample(sample, sampler))
 

@@ -99,12 +99,12 @@ def test_official_lists_split_but_do_not_label(project, tmp_path):
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=5), st.randoms(use_true_random=False))
 def test_the_split_is_stratified_and_keeps_every_class_in_training(sizes, random):
     samples = [Sample(f"d/{k}/{index}.png", str(k)) for k, size in enumerate(sizes) for index in range(size)]
-    chosen = datasets.stratified_validation(samples)
+    chosen = datasets.grouped_validation(dict(samples), {})
     for k, size in enumerate(sizes):
         count = sum(path.startswith(f"d/{k}/") for path in chosen)
         assert count < size and abs(count - size / 5) < 1
     random.shuffle(samples)
-    assert datasets.stratified_validation(samples) == chosen
+    assert datasets.grouped_validation(dict(samples), {}) == chosen
 
 
 def test_a_domains_split_is_the_same_in_every_fold(project, tmp_path):

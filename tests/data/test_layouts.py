@@ -11,13 +11,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from support import CLASSES, DOMAINS, QUICK, RUN, Project, make_dataset, run
+from support import CLASSES, DOMAINS, QUICK, RUN, Project, first_fifths, make_dataset, run
 
 from styledg import datasets
 from styledg.data.audit.grouping import Grouping, Reason, by_value
 from styledg.data.decoding.preprocessing import Preprocessing
 from styledg.data.folds import ImageCache
-from styledg.datasets import Sample
 from styledg.runtime.errors import UserError
 from styledg.train import kept_epoch
 from styledg.training import class_scores
@@ -87,7 +86,7 @@ def test_a_users_own_split_is_honoured(project):
 
 def test_files_that_are_passed_over_are_counted_and_may_not_empty_a_domain(project):
     (project.data / "fog/bar/scan.nii").touch()
-    assert "1 .nii files" in project.train().err
+    assert "1 .nii file," in project.train().err
     for path in list(project.data.glob("noon/*/*")):
         path.rename(path.with_suffix(".czi"))
     assert "noon would be left empty: it has only 24 .czi files" in project.attempt("train").error
@@ -167,7 +166,7 @@ def test_the_grouped_split_keeps_ties_together_and_every_class_in_training(image
     for ties in (groups, pictures):
         assert not {ties[path] for path in chosen} & {ties[path] for path in ties.keys() - chosen}
     assert {strata[path] for path in strata.keys() - chosen} == set(strata.values())
-    assert datasets.grouped_validation(strata, {}) == datasets.stratified_validation(map(Sample._make, strata.items()))
+    assert datasets.grouped_validation(strata, {}) == first_fifths(strata)
 
 
 def test_class_weights_equal_repeating_the_rare_class(project, tmp_path):

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
-from sklearn.metrics import balanced_accuracy_score, confusion_matrix, recall_score
+from sklearn.metrics import balanced_accuracy_score, recall_score
 from support import QUICK, Project, make_dataset, run
 
 from styledg.report import collect, papers, render
@@ -61,8 +61,6 @@ def test_the_tables_hold_what_the_predictions_say(analysed):
     assert sources.mean() == pytest.approx(per_source[1].mean())
     inper = table(analysed, "inper_1").loc["InPer (EnIn + HoPer)", "mean"]
     assert inper == pytest.approx(accuracies(analysed, "enin", "hoper").mean())
-    best = np.max([accuracies(analysed, "mixstyle", m).mean(1) for m in ("plain", "hoper", "hoper_unfiltered")], 0)
-    assert list(table(analysed, "accuracy").loc["mixstyle/best mode (oracle)", FOLDS]) == pytest.approx(best)
     listed = pd.read_csv(analysed.folder / "analysis/accuracies.csv")
     assert list(listed.columns) == ["method", "mode", "domain", "seed", "accuracy"]
     listed = listed.query("method == 'baseline' and mode == 'single_0'")["accuracy"]
@@ -162,8 +160,7 @@ def test_the_report_opens_with_the_finding_marks_quotes_and_stands_alone(analyse
     assert "coefficient (quoted)" not in text  # the thesis's is over four folds
     figures = {path.stem for path in folder.glob("figures/*.pdf")}
     assert figures == {
-        *("gain", "seeds", "learning_curves", "drop_curves", "homeoscore", "ablation_patch_ratio"),
-        *("ablation_batch_size", "drop_curves_by_mode", "examples", "masks"),
+        *("drop_curves", "homeoscore", "ablation_patch_ratio", "ablation_batch_size", "examples", "masks"),
         *("tsne_by_domain", "tsne_by_class", "tsne_of_methods"),
     }
     assert re.findall(r'src="(.{14})', page) == ["data:image/png"] * len(figures) and "<b>" not in page
@@ -243,9 +240,7 @@ def test_names_stay_text_in_html_markdown_and_csv(named):
     parser, texts = HTMLParser(), []
     parser.handle_data = texts.append
     own = {"sections": {"All": [render.Table("t", "title", ["name"], [[name] for name in NAMES])]}}
-    render.page(
-        "report.html", named / "t.html", title="", finding="", notes=[], figures={}, galleries={}, advice=[], **own
-    )
+    render.page("report.html", named / "t.html", title="", finding="", notes=[], figures={}, advice=[], **own)
     parser.feed((named / "t.html").read_text())
     assert set(NAMES) <= set(texts)
     markdown = (named / "t.md").read_text()
@@ -291,36 +286,27 @@ def test_a_users_report_shows_what_went_wrong_and_not_the_papers(trained, tmp_pa
     balanced = (balanced_accuracy_score(truth, own["classes"][own["probs"].argmax(1)]) for own in (saved, adapted))
     assert finding.startswith("In balanced accuracy") and f"{max(balanced):.1%}" in finding
     assert "Thesis" not in page and "InPer" not in page and "<arc>" not in page
-    assert (trained.folder / "analysis/tables/thesis_1.csv").exists() and "would fill" in page
+    assert (trained.folder / "analysis/tables/thesis_1.csv").exists()
     assert table(trained, "overview").loc["baseline/plain", "balanced accuracy"] == pytest.approx(
         100 * balanced_accuracy_score(truth, predicted)
     )
-    matrix = table(trained, "confusion")
-    assert np.array_equal(matrix, confusion_matrix(truth, predicted, labels=list(matrix.index)))
-    recall = table(trained, "recall")["snow, plain"]
+    recall = table(trained, "recall")["snow"]
     assert list(recall) == pytest.approx(100 * recall_score(truth, predicted, labels=list(recall.index), average=None))
-    first = saved["paths"][np.argmax(saved["probs"].max(1) * (truth != predicted))]
-    assert html.escape(first) in re.search("Confident mistakes.*?</figure>", page, re.DOTALL)[0]
-    assert "data:image/jpeg" in page
     opening, worst = html.unescape(page.partition("<nav>")[0]), recall.sort_index().idxmin()
     assert f"{balanced_accuracy_score(truth, predicted):.1%} on snow" in opening and "--sample" in opening
-    assert f"fails most on {worst} in snow, where it finds 0% of {sum(truth == worst)} images" in opening
-    for word, chosen in (("fixed", 1), ("broke", -1)):
-        change = (adapted["probs"].argmax(1) == saved["labels"]).astype(int) - (truth == predicted)
-        assert (f"{word} {sum(change == chosen)} images" in page) == any(change == chosen)
-    shutil.rmtree(trained.data)
-    assert "names alone" in trained.run("analyze", "--no-figures", "--paper-tables").out
+    assert f"does worst on {worst} in snow, where it finds 0% of {sum(truth == worst)} images" in opening
+    trained.run("analyze", "--no-figures", "--paper-tables")
     assert "Thesis Table 1" in (trained.folder / "analysis/report.html").read_text()
 
 
-def test_many_classes_give_the_worst_pairs(tmp_path):
+def test_of_many_classes_only_the_worst_are_listed(tmp_path):
     project = Project(
         make_dataset(tmp_path / "data", ["fog", "snow"], [f"c{k}" for k in range(50)], 2), tmp_path / "runs"
     )
     project.train("--epochs", "1", "--image-size", "16")
     project.run("tta", "--mode", "plain")
     project.run("analyze", "--no-figures")
-    assert len(table(project, "confusion")) == 15 and len(table(project, "recall")) == 40
+    assert len(table(project, "recall")) == 40
 
 
 def test_latex_has_a_label_and_the_best_value_in_bold():

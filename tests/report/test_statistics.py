@@ -9,7 +9,7 @@ import pytest
 from scipy import stats
 from support import attempt, finish, listing, run, start
 
-from styledg.report import figures, significance, tables
+from styledg.report import significance, tables
 
 
 def simulate(seed, effects, domains=4, seeds=3):
@@ -35,21 +35,6 @@ def test_the_thesis_table_gives_the_known_fits(real_data, tmp_path):
         assert (round(effect["coef"], 4), round(effect["se"], 4), round(fit["log_likelihood"], 2)) == known
     (sketch,) = (p for p in summary["paired_by_domain"] if (p["domain"], p["mode"]) == ("sketch", "single_1"))
     assert (sketch["mean"], sketch["ci_low"], sketch["ci_high"]) == pytest.approx((0.0495, 0.0428, 0.0562), abs=1e-4)
-
-
-def test_the_gain_map_of_a_table_pairs_by_seed(tmp_path, monkeypatch):
-    rows = [("d", "base", 0, 0.5), ("d", "base", 1, 0.9), ("d", "b", 0, 0.53), ("d", "apart", 2, 0.7)]
-    drawn, gain_map = [], figures.gain_map
-    monkeypatch.setattr(figures, "gain_map", lambda gains, name: drawn.append(gains) or gain_map(gains, name))
-    pd.DataFrame(rows, columns=significance.COLUMNS).to_csv(tmp_path / "t.csv", index=False)
-    run("analyze", "--table", tmp_path / "t.csv", "--out", tmp_path / "out")
-    assert drawn[0]["d"].to_dict() == {"b": pytest.approx(3)}
-    assert (tmp_path / "out/report.html").read_text().count("data:image/png") == 2
-
-
-def test_a_table_too_large_to_draw_says_so(tmp_path):
-    captions, (note,) = figures.draw_table(simulate(0, {"base": 0, "b": 0}, domains=25), "base", tmp_path)
-    assert not captions and "more than 24 domains" in note
 
 
 def test_a_planted_effect_is_recovered(tmp_path):
@@ -161,16 +146,3 @@ def test_a_mean_weighs_domains_equally_and_its_deviation_takes_whole_seeds():
     assert (found.value, found.sd) == pytest.approx(((40 + 75) / 2, np.std([60, 70], ddof=1)))
     assert tables.over_domains(rows[rows["seed"] != 2], ["a", "b"]).sd is None
     assert tables.over_domains(rows, ["a", "b", "c"]) is None
-
-
-def test_a_new_table_leaves_none_of_an_earlier_tables_figures_and_all_of_the_users(tmp_path):
-    def analyse(*modes):
-        cells = [(domain, seed, mode) for domain in "abc" for seed in range(3) for mode in modes]
-        lines = [f"{domain},{seed},{mode},{0.5 + row % 7 / 100}" for row, (domain, seed, mode) in enumerate(cells)]
-        (tmp_path / "t.csv").write_text("\n".join(["domain,seed,mode,accuracy", *lines]))
-        run("analyze", "--table", tmp_path / "t.csv", "--out", tmp_path / "out")
-        return {path.name for path in (tmp_path / "out/figures").iterdir()}
-
-    assert "gain.png" in analyse("base", "other")
-    (tmp_path / "out/figures/mine.png").touch()
-    assert analyse("base") == {"seeds.png", "seeds.pdf", "mine.png"}

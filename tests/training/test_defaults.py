@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageFilter
-from support import QUICK, Project, attempt, draw, run, same_weights
+from support import QUICK, Project, attempt, draw, first_fifths, run, same_weights
 
 from styledg import datasets, train
 from styledg.data.audit import copies
@@ -77,9 +77,8 @@ def test_the_search_for_twins_compares_few_pairs_in_little_memory(monkeypatch):
 def test_the_papers_keep_their_split_on_their_data_sets(tmp_path):
     dataset = datasets.scan(scenes(tmp_path / "data", ["art_painting", "cartoon", "photo", "sketch"], each=2))
     data = ImageCache(dataset, tmp_path / "cache").sources("sketch", 16, train.PRESETS["thesis"].split, Preprocessing())
-    assert {one.path for one in data.val} == set().union(
-        *(datasets.stratified_validation(dataset.domains[name]) for name in data.domains)
-    )
+    strata = {one.path: (one.domain, one.label) for one in data.readable}
+    assert {one.path for one in data.val} == first_fifths(strata)
 
 
 @pytest.mark.parametrize("listing", ["folders", "table"])

@@ -95,7 +95,7 @@ def test_class_folders_are_tested_on_classes_that_were_not_trained(tmp_path):
         assert result["rank1"] == pytest.approx(naive(query, gallery)["rank1"])
         assert result["mAP"] == pytest.approx(naive(query, gallery)["mAP"], abs=0.02)  # near ties
     assert not np.allclose(query.features, saved(folder / "enin/snow/seed42")[1].features, atol=1e-4)
-    assert "0 to run" in project.run("retrieve", *flags).out and (folder / "matches.png").exists()
+    assert "0 to run" in project.run("retrieve", *flags).out
     assert len((folder / "scores.csv").read_text().splitlines()) == 5
 
     search = ("--run", folder / "enin/snow/seed42", "--images", project.data, "--query", project.data / "fog/d/3_1.png")

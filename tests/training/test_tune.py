@@ -5,7 +5,7 @@ from dataclasses import replace
 import optuna
 import pytest
 import torch
-from support import QUICK, Project, make_dataset, same_weights
+from support import QUICK, Project, make_dataset
 
 from styledg import train, tune
 from styledg.training import checkpoints
@@ -67,20 +67,21 @@ def test_the_choice_was_really_trained_and_reaches_train(project, monkeypatch):
 
 
 def test_a_folds_search_never_sees_its_target(project):
-    flags = ("--test-domain", "snow", *SMALL, "--per-fold", "--trials", "2")
+    flags = ("--test-domain", "snow", *SMALL, "--trials", "2")
     project.run("tune", *flags)
     shutil.rmtree(project.data / "snow")
     make_dataset(project.data, ["snow"], seed=8, count=2)
     again = Project(project.data, project.out.with_name("again"))
     again.run("tune", *flags)
     assert read(project, "best_per_fold.json") == read(again, "best_per_fold.json")
-    assert same_weights(*(one.weights("tune/snow/trial1") for one in (project, again)))
+    assert read(project, "snow/trial1/train.json")["checkpoint"] == read(again, "snow/trial1/train.json")["checkpoint"]
 
 
 def test_a_fast_starter_does_not_replace_a_better_preset(project, script):
     script(lambda recipe, sources, epoch: 0.2 * epoch if recipe.schedule == "onecycle" else 0.6)
     project.run("tune")
-    assert read(project, "snow/search.json")["kept"][0] != 0
+    of_the_preset, *others = read(project, "snow/search.json")["trials"]
+    assert others[0]["val_accuracy"] > of_the_preset["val_accuracy"]
     assert (
         read(project, "best_per_fold.json")["folds"]["snow"]["is_preset"]
         and not (project.folder / "tune/best.json").exists()
@@ -101,7 +102,7 @@ def test_folds_tuned_by_separate_commands_never_get_each_others_recipe(project, 
     script(lambda recipe, sources, epoch: 0.5)
     for fold in ("fog", "snow"):
         project.run("tune", "--test-domain", fold, "--pooled")
-        project.run("tune", "--test-domain", fold, "--per-fold")
+        project.run("tune", "--test-domain", fold)
     assert list(read(project, "best_per_fold.json")["folds"]) == ["fog", "snow"]
     assert (
         "tuned for snow, not for fog"
@@ -109,7 +110,7 @@ def test_folds_tuned_by_separate_commands_never_get_each_others_recipe(project, 
     )
 
 
-def test_the_thesis_budget_stops_prunes_keeps_five_and_stays_in_the_space(project, script, monkeypatch):
+def test_the_thesis_budget_stops_prunes_and_stays_in_the_space(project, script, monkeypatch):
     monkeypatch.delitem(tune.BUDGETS, "demo")
     fitted = script(lambda recipe, sources, epoch: recipe.dropout + 0.01 * min(epoch, 6))
     project.run("tune", "--test-domain", "snow", "--epochs", "50")
@@ -117,8 +118,7 @@ def test_the_thesis_budget_stops_prunes_keeps_five_and_stays_in_the_space(projec
     trials, lengths = search["trials"], [length for _, length in fitted[:30]]
     assert len(trials) == 30 and {recipe.epochs for recipe, _ in fitted} == {20, 50}
     assert lengths[:5] == [6 + 3] * 5 and 1 in lengths and "pruned" in {trial["state"] for trial in trials}
-    kept = {int(path.parent.name[5:]) for path in project.folder.glob("tune/snow/trial*/model.pth")}
-    assert kept == set(sorted(range(30), key=lambda k: -trials[k]["recipe"]["dropout"])[:5]) == set(search["kept"])
+    assert not list(project.folder.glob("tune/snow/trial*/model.pth"))
     for recipe in (trial["recipe"] for trial in trials[1:]):
         assert 1e-5 <= recipe["lr"] <= 1e-2 and 1e-5 <= recipe["weight_decay"] <= 1e-3
         assert ("momentum" in recipe) == (recipe["optimizer"] == "sgd") != ("beta1" in recipe)

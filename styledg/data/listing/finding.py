@@ -34,10 +34,8 @@ def describe_suffixes(paths: Iterable[Path]) -> str:
     counts = Counter(suffix_of(path.name) for path in paths)
     descriptions = []
     for suffix, count in counts.most_common():
-        if suffix:
-            descriptions.append(f"{count} .{suffix} files")
-        else:
-            descriptions.append(f"{count} files without a suffix")
+        noun = "file" if count == 1 else "files"
+        descriptions.append(f"{count} .{suffix} {noun}" if suffix else f"{count} {noun} without a suffix")
     return some(descriptions)
 
 

@@ -30,10 +30,10 @@ class AnswerFile:
         self._journal = Journal(path)
         self._stamp = self._stamp_on_disk()
         sheet = self._sheet()
-        found = self._read(sheet) if sheet else {}
+        found = self._read(sheet)
         if sheet is None or not (self._journal.save_of(sheet) or self._journal.knows(found)):
             self._journal.begin(found)
-        self._take_in(sheet)
+        self._take_in(sheet, found)
 
     def _picture_keys(self) -> dict[int, str]:
         """By row, what names its picture wherever that is moved. Identical ones are numbered."""
@@ -58,7 +58,9 @@ class AnswerFile:
         cells = {f"draw {self._pictures[row]}": JOINT.join(map(str, of_row)) for row, of_row in draws.items()}
         return cells | {f"label {self._pictures[row]}": answer for row, answer in answers.items()}
 
-    def _read(self, sheet: Sheet) -> Cells:
+    def _read(self, sheet: Sheet | None) -> Cells:
+        if sheet is None:
+            return {}
         evidence = self.sampler.evidence
         if label_files.shows_predictions(sheet):
             raise UserError(f"{self.path} holds predictions, and label.py would rewrite it. Pass a new --labels file.")
@@ -81,9 +83,8 @@ class AnswerFile:
             answers, {row: of_row or (() if row in answers else (CHOSEN,)) for row, of_row in draws.items()}
         )
 
-    def _take_in(self, sheet: Sheet | None) -> None:
+    def _take_in(self, sheet: Sheet | None, found: Cells) -> None:
         """A file that names no save counts as an edit of the first."""
-        found = self._read(sheet) if sheet else {}
         if sheet:
             save = self._journal.save_of(sheet) or 1
             self._journal.add(changes(self._journal.cells(save), found), edit_of=save)
@@ -107,7 +108,8 @@ class AnswerFile:
         """Take in what another program has saved, and put back what that has left out."""
         stamp = self._stamp_on_disk()
         if stamp != self._stamp:
-            self._take_in(self._sheet())
+            sheet = self._sheet()
+            self._take_in(sheet, self._read(sheet))
             self._stamp = stamp
         if not self.is_behind:
             return
@@ -132,7 +134,5 @@ class AnswerFile:
         """As predict.py reads them from the file."""
         entries = []
         for row in {**self.draws, **self.answers}:
-            *earlier, last = self.draws.get(row, [""])
-            entries += [Entry(row, None, draw) for draw in earlier]
-            entries.append(Entry(row, self.answers.get(row), last))
+            entries += Entry(row, self.answers.get(row)).for_each(self.draws.get(row, ()))
         return label_files.as_labels(entries, self.sampler)

@@ -42,13 +42,17 @@ class Entry(NamedTuple):
 
     row: int  # of the evidence
     answer: str | None
-    draw: Draw | str  # a place in a random order, CHOSEN, REVIEW, or nothing
+    draw: Draw | str = ""  # a place in a random order, CHOSEN, REVIEW, or nothing
     table: Path | None = None
     line: int = 0
 
     @property
     def where(self) -> str:
         return f"{self.table}, line {self.line}"
+
+    def for_each(self, draws: Sequence[Draw | str]) -> list["Entry"]:
+        *earlier, last = draws or [""]
+        return [*(self._replace(answer=None, draw=draw) for draw in earlier), self._replace(draw=last)]
 
 
 def read(tables: Sequence[Path], root: Path, sampler: Sampler, representative: bool = False) -> Labels:
@@ -195,10 +199,10 @@ def entries_of(table: Path, sheet: Sheet, root: Path, evidence: Evidence) -> Ite
     rows_by_line = {line: [row] for line, row in found.items()} | _by_group(table, of_groups, evidence)
     for line, cells in sheet.rows:
         where = f"{table}, line {line}"
-        *earlier, last = parse_draws(f"{cells.get('draw', '')}{JOINT}{cells.get('drawn_again', '')}", where) or [""]
+        draws = parse_draws(f"{cells.get('draw', '')}{JOINT}{cells.get('drawn_again', '')}", where)
         for row in rows_by_line.get(line, []):
-            yield from (Entry(row, None, draw, table, line) for draw in earlier)
-            yield Entry(row, meaning(tidy(cells["label"]), evidence.classes, where), last, table, line)
+            answer = meaning(tidy(cells["label"]), evidence.classes, where)
+            yield from Entry(row, answer, table=table, line=line).for_each(draws)
 
 
 def parse_draws(text: str, where: str) -> tuple[Draw | str, ...]:

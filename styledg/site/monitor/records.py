@@ -129,7 +129,7 @@ def over_time(calls: Sequence[Call]) -> Table:
         "drift",
     ]
     note = "An accuracy stands only where that call had a random sample of labels. The date is that of the call."
-    return Table("in_service", "Each site over time", header, rows, [note], needs="Labels, or --site")
+    return Table("in_service", "Each site over time", header, rows, [note])
 
 
 def paired(first: Call, second: Call) -> Record | None:

@@ -42,7 +42,7 @@ def class_table(verdict: Verdict) -> Table:
             columns[heading] = {name: wording.percent(scores[key]) for name, scores in by_class.items()}
     names = sorted(counts, key=lambda name: -counts[name])
     rows = [[name, *(column.get(name) for column in columns.values())] for name in names]
-    return Table("classes", "Classes", ["class", *columns], rows, needs="More labels")
+    return Table("classes", "Classes", ["class", *columns], rows)
 
 
 def least_certain(root: Path, evidence: Evidence, rows: Sequence[Row]) -> list[Picture]:

@@ -116,8 +116,8 @@ def recipe_to_keep(args: Namespace, experiment: Experiment, preset: Settings) ->
     return {name: kept[name] for name in runs.differences(preset, kept) if name in kept}
 
 
-def join(args: Namespace, presets: Mapping[str, Any]) -> None:
-    """Point --dataset at a new table of the data set and the sites' labelled images. Its runs are new ones."""
+def join(args: Namespace, presets: Mapping[str, Any]) -> Settings:
+    """Point --dataset at a new table of the data set and the sites' labelled images. Return the settings to keep."""
     if len(args.add_site or []) != len(args.add_labels or []):
         raise UserError("each --add-site takes its --add-labels. Correct the flags.")
     sites = []
@@ -132,10 +132,10 @@ def join(args: Namespace, presets: Mapping[str, Any]) -> None:
     kept = recipe_to_keep(args, experiment, asdict(presets[experiment.preset])) if experiment.trained() else {}
     if kept:
         print(f"Kept from the run that this extends: {', '.join(f'{name}={spell(kept[name])}' for name in kept)}")
-    args.kept_recipe = kept
     table = write_joined_table(selection.scan(args, experiment), experiment.name, sites, args.out)
     print(f"The new data set is {table}. Pass that as --dataset to any later stage.")
     args.dataset = str(table)
     args.preset = experiment.preset
     args.exclude = args.columns = None  # the table lists just what they have left
     args.test_domain = args.test_domain or [datasets.NO_DOMAIN]
+    return kept

@@ -40,6 +40,8 @@ NORMALISATIONS = [  # the usual means and standard deviations
 
 RESIZE_BY_CROP_MODE = {"center": "crop", "squash": "stretch", "border": "pad"}  # by timm's names
 
+TRAINING_FLAGS = "weights", "method", "epochs", "config", "watch_target", "add_site", "add_labels"
+
 
 def own_preprocessing(weights: str) -> Settings:
     """The settings that timm's config beside the weights gives. Without one, nothing says how they were trained."""
@@ -184,16 +186,7 @@ def take_over(job: Planned, options: jobs.Options) -> None:
 def main(args: Namespace, preset: Any, seed: int) -> None:
     """What train.py does for --adopt. `preset` is a recipe."""
     class_names = read_class_names(args.classes or [])
-    training_flags = [
-        args.weights,
-        args.method,
-        args.epochs,
-        args.config,
-        args.watch_target,
-        args.add_site,
-        args.add_labels,
-    ]
-    if not args.adopt or not args.backbone or any(training_flags):
+    if not args.adopt or not args.backbone or any(vars(args)[name] for name in TRAINING_FLAGS):
         raise UserError("adopting takes --adopt FILE and --backbone NAME, and trains nothing. Correct the flags.")
     args.preset = "adopted"
     args.weights = args.adopt
@@ -205,10 +198,11 @@ def main(args: Namespace, preset: Any, seed: int) -> None:
     def recipe_with(changes: Settings) -> Any:
         return preset.changed(own | changes)
 
-    recipe_with(flags.recipe_changes(args))  # A bad recipe is refused before any image is read.
+    changes = flags.recipe_changes(args)
+    recipe_with(changes)  # A bad recipe is refused before any image is read.
     cache = selection.open_data(args, experiment)
     planned = []
-    for job in planning.plan(args, experiment, cache, recipe_with, {}, args.seed or [seed]):
+    for job in planning.plan(args, experiment, cache, recipe_with, changes, {}, args.seed or [seed]):
         data = with_classes(job.data, class_names, args.unlabelled)
         planned.append(replace(job, data=data, settings=job.settings | {"adopted": data.classes}))
     planning.run(planned, take_over, cache.dataset, args)

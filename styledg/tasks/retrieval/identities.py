@@ -9,8 +9,7 @@ from typing import NamedTuple
 from styledg import datasets
 from styledg.data.listing.catalog import Known
 from styledg.data.listing.finding import images_in, subfolders
-from styledg.data.listing.layouts import excluded
-from styledg.datasets import Dataset, Sample
+from styledg.data.listing.layouts import Dataset, Sample, excluded
 from styledg.runtime.errors import UserError, some
 
 JUNK = -1  # an identity whose images are ignored

@@ -1,20 +1,17 @@
 """Ranking a gallery for each query, in chunks, and scoring the ranks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from styledg.runtime.errors import UserError
 from styledg.runtime.runs import Record
-from styledg.tasks.retrieval.identities import JUNK, Shot
+from styledg.tasks.retrieval.identities import JUNK
 
 RANKS = (1, 5, 10)  # at which the share of queries with a match is reported
 SIMILARITIES = 100_000_000  # held in memory at once
 GALLERY_CHUNK = 16_384  # gallery images in one matrix product
-EXAMPLES = 6  # queries in the picture
-MATCHES = 5  # gallery images for each of them
 
 
 @dataclass(frozen=True)
@@ -49,19 +46,10 @@ def similarities(query: Side, gallery: Side) -> Iterator[np.ndarray]:
 
 
 def match_ranks(cosines: np.ndarray, is_match: np.ndarray) -> np.ndarray:
-    """Return the ranks of a query's matches, from 1, without sorting the whole gallery.
-
-    In a tie the other images come first, so that no order of files can help.
-    """
-    matches = np.sort(cosines[is_match & (cosines > -np.inf)])  # the worst first
-    if not len(matches):
-        return matches
-    rivals = cosines[~is_match & (cosines >= matches[0])]
-    matches_beaten = np.searchsorted(matches, rivals, "right")  # by each rival
-    rivals_by_beaten = np.bincount(matches_beaten, minlength=len(matches) + 1)
-    # The best match is behind the rivals that beat all matches, the next also behind those that beat all but one.
-    rivals_ahead = np.cumsum(np.flip(rivals_by_beaten[1:]))
-    return rivals_ahead + np.arange(1, len(matches) + 1)
+    """Return the ranks of a query's matches, from 1. In a tie the others come first, so no order of files helps."""
+    matches = np.sort(-cosines[is_match & (cosines > -np.inf)])
+    others_ahead = np.searchsorted(np.sort(-cosines[~is_match]), matches, "right")
+    return others_ahead + np.arange(1, len(matches) + 1)
 
 
 def score(query: Side, gallery: Side) -> Record:
@@ -83,24 +71,3 @@ def score(query: Side, gallery: Side) -> Record:
     scores["n"] = len(first_ranks)
     scores["unmatched"] = len(query.ids) - len(first_ranks)
     return scores
-
-
-def nearest(query: Side, gallery: Side, count: int) -> list[list[int]]:
-    """Return for each query the rows of its `count` nearest gallery images, without those that it ignores."""
-    neighbours = []
-    for cosines in similarities(query, gallery):
-        best = np.argsort(-cosines, kind="stable")[:count]
-        neighbours.append(best[cosines[best] > -np.inf].tolist())
-    return neighbours
-
-
-def examples(query: Side, gallery: Side, queries: Sequence[Shot], shots: Sequence[Shot]) -> list[dict[str, Any]]:
-    """List a few evenly spaced queries, each with its nearest of the gallery's `shots` and whether they match."""
-    rows = sorted(set(np.linspace(0, len(queries) - 1, EXAMPLES).astype(int).tolist()))
-    chosen = Side(query.features[rows], query.ids[rows], query.cameras[rows])
-    listed = []
-    for row, neighbours in zip(rows, nearest(chosen, gallery, MATCHES)):
-        identity = queries[row].identity
-        matches = [[shots[index].path, shots[index].identity == identity] for index in neighbours]
-        listed.append({"query": queries[row].path, "matches": matches})
-    return listed

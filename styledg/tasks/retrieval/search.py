@@ -86,9 +86,4 @@ def search(engine: Engine, mode: Mode, stream: Stream) -> list[tuple[float, str]
     query = embeddings[stream.readable.index(query_row)]
     cosines = (embeddings @ query).tolist()
     matches = [(cosine, stream.names[row]) for cosine, row in zip(cosines, stream.readable) if row != query_row]
-    return sorted(matches, key=_nearest_first)
-
-
-def _nearest_first(match: tuple[float, str]) -> tuple[float, str]:
-    cosine, name = match
-    return -cosine, name
+    return sorted(matches, key=lambda match: (-match[0], match[1]))
