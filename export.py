@@ -166,18 +166,21 @@ def output_files(args: Namespace) -> dict[str, Path]:
 
 
 def describe(model: Model, site: Site, adapted_to: str) -> dict[str, str]:
-    reading = site.reading
-    trimming = f"cut off the shares {reading.trim} at the left, top, right and bottom, " if reading.trim else ""
-    resizing = trimming + RESIZE_RULES[reading.resize]
-    if reading.crop_share:
-        resizing += f", for which that size is first divided by {reading.crop_share}, and then cut out the centre"
+    preprocessing = site.preprocessing
+    trimming = (
+        f"cut off the shares {preprocessing.trim} at the left, top, right and bottom, " if preprocessing.trim else ""
+    )
+    resizing = trimming + RESIZE_RULES[preprocessing.resize]
+    if preprocessing.crop_share:
+        resizing += f", for which that size is first divided by {preprocessing.crop_share}, and then cut out the centre"
+    interpolation = preprocessing.interpolation.upper()
     return {
         "classes": json.dumps(model.classes),
         "image_size": json.dumps(model.engine.image_size),
-        "resize": reading.resize,
-        "trim": reading.trim or "none",
-        "resize_rule": f"turn upright by EXIF, convert to sRGB, {resizing}; Pillow's {reading.interpolation.upper()}",
-        "intensity": reading.intensity or reading.found or "none",
+        "resize": preprocessing.resize,
+        "trim": preprocessing.trim or "none",
+        "resize_rule": f"turn upright by EXIF, convert to sRGB, {resizing}; Pillow's {interpolation}",
+        "intensity": preprocessing.intensity or preprocessing.found or "none",
         "torch": str(torch.__version__),
         "mode": model.mode.name,
         "steps": site.rule.name,
@@ -210,7 +213,7 @@ def main(args: Namespace) -> None:
         samples.append(next(model.stream(listed.paths).batches(CHECKED_IMAGES)))
     if site is None:
         rule = after_mode(model.start, {}, model.profile) if method else calibrated(model.start, model.profile)
-        site = Site(rule, reading=model.reading)
+        site = Site(rule, preprocessing=model.preprocessing)
     site.need_single_images()
     samples.append(samples[-1][:1])
 

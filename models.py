@@ -236,7 +236,7 @@ class Checkpoint:
     classes: list[str]
     image_size: Size
     is_probe: bool = False  # Its head was fitted on the pretrained network, whose outputs training has cached.
-    reading: Preprocessing = Preprocessing()
+    preprocessing: Preprocessing = Preprocessing()
     # The views whose embeddings the mode `auto` averages with the plain one.
     averaged_views: list[str] = field(default_factory=list)
     # Whether inference on a CPU takes bfloat16 by default, where the processor has it.
@@ -271,7 +271,7 @@ def load_checkpoint(path: Path, device: torch.device, as_validated: bool = False
         classes=content["classes"],
         image_size=size_of(config),
         is_probe=config["linear_probe"],
-        reading=Preprocessing.of(config),
+        preprocessing=Preprocessing.of(config),
         averaged_views=content.get("averaged_views", []),
         cpu_may_round=content.get("cpu_may_round", False),
     )

@@ -179,8 +179,8 @@ def main(args: Namespace) -> None:
         start=served.rule.start if served else None,
         cached=not served,
     )
-    if evidence.reading.found:
-        print(f"Deep pixels are read as with --intensity {evidence.reading.found}")
+    if evidence.preprocessing.found:
+        print(f"Deep pixels are read as with --intensity {evidence.preprocessing.found}")
     sampler = sampler_for(evidence, model.profile, served, args.seed)
     labels = label_files.read(args.labels, listed.root, sampler, args.representative) if args.labels else Labels()
 

@@ -128,7 +128,7 @@ class Job(scored_jobs.TrainAndScore):
             extract = partial(engine.exact_bank, self.data.by_domain, [])
             engine.bank = banks.kept(self.folder, extract, options.overwrite, device, provenance)
 
-        embed = partial(search.embed, engine, self.recipe.reading, self.root, wanted=wanted, scratch=self.folder)
+        embed = partial(search.embed, engine, self.recipe.preprocessing, self.root, wanted=wanted, scratch=self.folder)
         queries = embed(self.target.query)  # one entry for each mode
         galleries = queries if self.target.gallery == self.target.query else embed(self.target.gallery)
 
@@ -206,7 +206,7 @@ def plan(args: Namespace, experiment: runs.Experiment, recipe: RetrievalRecipe, 
         if target == NO_DOMAIN:
             raise UserError(f"retrieval needs a domain to test on. Pass --test-domain one of: {', '.join(domains)}.")
         trained_on = training_domains(target, sources, domains)
-        data = cache.sources(target, recipe.size, recipe.split, recipe.reading, trained_on, relatives=False)
+        data = cache.sources(target, recipe.size, recipe.split, recipe.preprocessing, trained_on, relatives=False)
         parts = collection.domains[target]
         print(f"{target}: {len(parts.query)} queries, {len(parts.gallery)} in the gallery")
         digest = target_digest(collection, target, data)

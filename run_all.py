@@ -28,7 +28,7 @@ QUESTION = "This run asks which method and mode does best on a held-out domain, 
 METHODS = ["baseline", "mixstyle", "enin"]  # their rivals are dsu, padain and mixup
 MODES = ["plain", "single_0", "single_1", "selective_0_1", "hoper", "hoper_unfiltered", "t3a", "single_1+hoper", "auto"]
 BASELINE_MODES = ["all"]  # the thesis's eleven modes, which only the baseline gets
-# A probe's frozen stages are cached, and restyling would run them again for every source. So a probe gets fewer.
+# A probe's embeddings are cached, and restyling would run the network again for every source. So a probe gets fewer.
 PROBE_METHODS = ["baseline"]
 PROBE_MODES = ["plain", "t3a", "auto"]
 # On the demo set, the two papers' methods and two of its four domains show every stage.

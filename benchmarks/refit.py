@@ -6,8 +6,8 @@ import common
 import torch
 import torch.nn.functional as F
 
-from styledg.adapt.looking import STYLES
 from styledg.adapt.profiles import Profile
+from styledg.adapt.site_evidence import STYLES
 from styledg.site.evidence import Evidence
 from styledg.site.fit import Fitter, Policy
 from styledg.site.labels import rounds
@@ -26,7 +26,7 @@ def made_up(count: int, centres: torch.Tensor) -> tuple[dict, torch.Tensor]:
     arrays = {"embedding": embeddings, "plain": (2 * F.one_hot(truth) + torch.randn(count, CLASSES)).softmax(1)}
     arrays["fingerprint"] = torch.randint(256, (count, 8, 64), dtype=torch.uint8)
     arrays |= {name: centres[truth] + 6 * torch.randn(count, WIDTH) for name in STYLES}
-    arrays["likeness"] = torch.ones(count)
+    arrays["knn_similarity"] = torch.ones(count)
     arrays["empty"] = torch.zeros(count, dtype=torch.bool)
     arrays["span"] = torch.full((count, 2), torch.nan)
     return arrays, truth

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from scipy.optimize import brentq
 
-from styledg.adapt.looking import STYLES
+from styledg.adapt.site_evidence import STYLES
 from styledg.site.evidence import Evidence
 from styledg.site.labels.answers import LACKING, UNKNOWN
 
@@ -56,7 +56,7 @@ class World:
         arrays = {name: features() for name in STYLES}
         arrays["embedding"] = embedding
         arrays["plain"] = (max(self.distance, 1) * embedding[:, :class_count]).softmax(1)
-        arrays["likeness"] = torch.zeros(count)
+        arrays["knn_similarity"] = torch.zeros(count)
         arrays["empty"] = torch.zeros(count, dtype=torch.bool)
         arrays["span"] = torch.full((count, 2), torch.nan)
         arrays["fingerprint"] = torch.tensor(rng.integers(256, size=(count, 8, 64), dtype=np.uint8))

@@ -19,7 +19,7 @@ class Profile:
     references: Tensor  # (M, C): embeddings of training images
     validation: dict[str, Tensor]  # The evidence on the validation images, as site/evidence.py gathers it.
     labels: Tensor  # The classes of the validation images.
-    power: float = 1.0  # Raising the head's probabilities to this power calibrates them on the validation images.
+    inverse_temperature: float = 1.0  # It calibrates the head's probabilities on the validation images.
     unseen: bool = True  # The model has not learnt from the validation images. Of an adopted model, nobody knows.
     # Earlier releases did not keep these.
     reference_names: list[str] | None = None
@@ -48,9 +48,8 @@ def load_profile(folder: Path, extract: str) -> Profile | None:
     path = folder / runs.PROFILE
     if not path.exists():
         return None
-    content = runs.read_bound(path, ["class_counts", "references", "validation", "labels"], extract)
-    saved_fields = {field.name: content[field.name] for field in fields(Profile) if field.name in content}
-    return Profile(**migrate.profile(saved_fields))
+    content = migrate.profile(runs.read_bound(path, ["class_counts", "references", "validation", "labels"], extract))
+    return Profile(**{field.name: content[field.name] for field in fields(Profile) if field.name in content})
 
 
 def best_temperature(loss: Callable[[float], Tensor]) -> float:
@@ -63,7 +62,9 @@ def best_temperature(loss: Callable[[float], Tensor]) -> float:
 def calibrating_temperature(probs: Tensor, labels: Tensor) -> float:
     """One made-up error keeps a faultless sample from asking for certainty (Platt, 1999)."""
     smoothing = 1 / (len(labels) + 2)
-    return best_temperature(lambda power: F.cross_entropy(power * log(probs), labels, label_smoothing=smoothing))
+    return best_temperature(
+        lambda inverse_temperature: F.cross_entropy(inverse_temperature * log(probs), labels, label_smoothing=smoothing)
+    )
 
 
 def log(probs: Tensor) -> Tensor:

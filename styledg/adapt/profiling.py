@@ -8,8 +8,8 @@ from torch import Tensor
 
 from styledg.adapt import profiles, protocol
 from styledg.adapt.engine import Engine
-from styledg.adapt.looking import Look, richest_start
 from styledg.adapt.profiles import calibrating_temperature
+from styledg.adapt.site_evidence import Look, richest_start
 from styledg.data.audit import fingerprints
 from styledg.data.folds import SourceData
 from styledg.data.pixel_cache import CachedImage, PixelReader
@@ -53,7 +53,7 @@ def make_profile(
         references=torch.stack([embeddings[image.path] for image in references]).bfloat16(),
         validation=evidence,
         labels=labels(validation),
-        power=calibrating_temperature(evidence["plain"], labels(validation)) if unseen else 1.0,
+        inverse_temperature=calibrating_temperature(evidence["plain"], labels(validation)) if unseen else 1.0,
         unseen=unseen,
         reference_names=[image.path for image in references],
         reference_labels=labels(references),

@@ -63,6 +63,11 @@ class SourceData:
         return {"train_files": [image.path for image in self.train], "val_files": [image.path for image in self.val]}
 
     @property
+    def is_unlabelled(self) -> bool:
+        """The sources of an adopted model may be."""
+        return self.classes == [""]
+
+    @property
     def by_domain(self) -> dict[str, list[CachedImage]]:
         """The training images of each domain."""
         return {name: [image for image in self.train if image.domain == name] for name in self.domains}
@@ -105,9 +110,9 @@ class ImageCache:
         self.ranges: dict[str, str] = {}  # by domain, the range that its deep pixels show
         self._loaded = tracing.Memo(always_records=True)
 
-    def domain(self, name: str, size: Size, reading: Preprocessing) -> LoadedDomain:
+    def domain(self, name: str, size: Size, preprocessing: Preprocessing) -> LoadedDomain:
         """Return the readable images of a domain, and why each of the others was skipped."""
-        return self._loaded.once((name, size, reading), lambda: self._load(name, size, reading))
+        return self._loaded.once((name, size, preprocessing), lambda: self._load(name, size, preprocessing))
 
     @tracing.recording()
     def sources(
@@ -115,7 +120,7 @@ class ImageCache:
         test_domain: str,
         size: Size,
         split: str,
-        reading: Preprocessing,
+        preprocessing: Preprocessing,
         only: Sequence[str] = (),
         stored: Parts = None,
         relatives: bool = True,
@@ -128,7 +133,7 @@ class ImageCache:
         images = []
         skipped = {}
         for name in only or self.dataset.sources(test_domain):
-            readable, unreadable = self.domain(name, size, reading)
+            readable, unreadable = self.domain(name, size, preprocessing)
             images += readable
             skipped.update(unreadable)
         grouping = Grouping({image.path: image.label for image in images})
@@ -154,7 +159,7 @@ class ImageCache:
         name: str,
         sources: SourceData,
         size: Size,
-        reading: Preprocessing,
+        preprocessing: Preprocessing,
         split: str,
         left_out: list[str] | None = None,
     ) -> Fold:
@@ -162,7 +167,7 @@ class ImageCache:
 
         A finished run may say which were `left_out`.
         """
-        images, skipped = self.domain(name, size, reading)
+        images, skipped = self.domain(name, size, preprocessing)
         if left_out is None and not datasets.is_published(self.dataset, split):
             source_images = sources.train + sources.val
             links = link_search.across_domains(self.dataset, source_images + images)
@@ -197,11 +202,11 @@ class ImageCache:
                 "Mend or replace those files, or leave them out with --exclude."
             )
 
-    def _load(self, name: str, size: Size, reading: Preprocessing) -> LoadedDomain:
-        reading = self._with_training_range(name, size, reading)
+    def _load(self, name: str, size: Size, preprocessing: Preprocessing) -> LoadedDomain:
+        preprocessing = self._with_training_range(name, size, preprocessing)
         samples = self.dataset.domains[name]
         paths = [self.dataset.root / sample.path for sample in samples]
-        store = self._store_path(name, paths, size, reading)
+        store = self._store_path(name, paths, size, preprocessing)
         with files.locked(store.parent):
             index = pixel_cache.read_index(store, len(paths), size)
             if index is None:
@@ -209,7 +214,7 @@ class ImageCache:
                     outdated.unlink()
                 needed_bytes = len(paths) * sum(pixel_cache.row_bytes(size).values())
                 files.need_room(self.folder, needed_bytes, f"the images of {name}")
-                index = pixel_cache.fill(store, paths, size, reading, name)
+                index = pixel_cache.fill(store, paths, size, preprocessing, name)
         tracing.include(index["code"].items())
         if index["range"]:
             self.ranges[name] = index["range"]
@@ -227,19 +232,19 @@ class ImageCache:
         self._report_skipped(name, readable, skipped)
         return readable, skipped
 
-    def _with_training_range(self, name: str, size: Size, reading: Preprocessing) -> Preprocessing:
+    def _with_training_range(self, name: str, size: Size, preprocessing: Preprocessing) -> Preprocessing:
         """One site has one range, so its val and test parts are read with that of its train part."""
         training_parts = [part for part in self.dataset.domains if PARTS.get(part.lower()) == "train"]
         if not self.dataset.domains_are_parts or not training_parts or name == training_parts[0]:
-            return reading
-        self.domain(training_parts[0], size, reading)  # Loading it finds its range.
-        return replace(reading, found=self.ranges.get(training_parts[0], reading.found))
+            return preprocessing
+        self.domain(training_parts[0], size, preprocessing)  # Loading it finds its range.
+        return replace(preprocessing, found=self.ranges.get(training_parts[0], preprocessing.found))
 
-    def _store_path(self, name: str, paths: Sequence[Path], size: Size, reading: Preprocessing) -> Path:
+    def _store_path(self, name: str, paths: Sequence[Path], size: Size, preprocessing: Preprocessing) -> Path:
         """The folder's name follows what is read and how. The file's name follows the files' state and the decoders."""
         preparation = f"{size}px" if isinstance(size, int) else f"{size[0]}x{size[1]}px"
         origin = (self.dataset.manifest or self.dataset.root).resolve()
-        folder_digest = files.digest([str(origin), name, *self.exclude, asdict(reading)])
+        folder_digest = files.digest([str(origin), name, *self.exclude, asdict(preprocessing)])
         stamps = []
         for sample, path in zip(self.dataset.domains[name], paths):
             stamp = files.stamp(path) if path.exists() else False
@@ -249,8 +254,7 @@ class ImageCache:
 
 
 def _check_enough_to_train(data: SourceData) -> None:
-    is_unlabelled = data.classes == [""]
-    has_enough_classes = len(data.classes) >= 2 or is_unlabelled
+    has_enough_classes = len(data.classes) >= 2 or data.is_unlabelled
     if has_enough_classes and len(data.train) >= 2 and data.val:
         return
     unit = "groups or distinct images" if data.split == "grouped" else "images"

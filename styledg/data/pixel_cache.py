@@ -63,11 +63,11 @@ def row_bytes(size: Size) -> dict[str, int]:
     return {".uint8": image_bytes(size), ".small": image_bytes(SMALL), ".grey": GREY**2}
 
 
-def decode_files(images: Sequence[Given], size: Size, reading: Preprocessing) -> Iterator[Decoded | str]:
+def decode_files(images: Sequence[Given], size: Size, preprocessing: Preprocessing) -> Iterator[Decoded | str]:
     def decode(source: Given) -> Decoded:
-        picture = reading.picture(source)
+        picture = preprocessing.picture(source)
         rows = {
-            ".uint8": reading.square(picture, size),
+            ".uint8": preprocessing.square(picture, size),
             ".small": Preprocessing().square(picture, SMALL),
             ".grey": Preprocessing().square(picture.convert("L"), GREY),
         }
@@ -109,15 +109,15 @@ def read_index(store: Path, count: int, size: Size) -> dict[str, Any] | None:
 
 
 @tracing.recording()
-def fill(store: Path, paths: Sequence[Path], size: Size, reading: Preprocessing, name: str) -> dict[str, Any]:
+def fill(store: Path, paths: Sequence[Path], size: Size, preprocessing: Preprocessing, name: str) -> dict[str, Any]:
     """Write a store, and return its index.
 
     The index has an entry for each file: the digests of its bytes and of its pixels and its full size, or else why it
     cannot be read.
     """
-    reading = reading.for_images(paths, name)
+    preprocessing = preprocessing.for_images(paths, name)
     entries: list[list[Any] | str] = []
-    decoded_images = progress(decode_files(paths, size, reading), f"decoding {name}", len(paths))
+    decoded_images = progress(decode_files(paths, size, preprocessing), f"decoding {name}", len(paths))
     with ExitStack() as stack:
         opened = {suffix: stack.enter_context(files.atomic(store.with_suffix(suffix))) for suffix in row_bytes(size)}
         for path, decoded in zip(paths, decoded_images):
@@ -129,7 +129,7 @@ def fill(store: Path, paths: Sequence[Path], size: Size, reading: Preprocessing,
                 for suffix, row in decoded.rows.items():
                     opened[suffix].write(row)
                 entries.append([files.file_digest(path), digest_of(decoded.rows[".uint8"]), decoded.full_size])
-    write_entry(store.with_suffix(".json"), {"entries": entries, "range": reading.found})
+    write_entry(store.with_suffix(".json"), {"entries": entries, "range": preprocessing.found})
     return files.read_json(store.with_suffix(".json"))
 
 

@@ -53,10 +53,10 @@ def _pixel_id(image: Image.Image | Deep, picture: Image.Image) -> str:
     return f"px{digest_of(values)[:12]}{values.shape[1] % 256:02x}"
 
 
-def _span(image: Image.Image | Deep, reading: Preprocessing) -> tuple[float, float]:
-    if not isinstance(image, Deep) or image.scale or not reading.found_range:
+def _span(image: Image.Image | Deep, preprocessing: Preprocessing) -> tuple[float, float]:
+    if not isinstance(image, Deep) or image.scale or not preprocessing.found_range:
         return math.nan, math.nan
-    black, white = parse_range(reading.found_range)
+    black, white = parse_range(preprocessing.found_range)
     darkest, brightest = image.ends()
     return (darkest - black) / (white - black), (brightest - black) / (white - black)
 
@@ -76,7 +76,7 @@ class Stream:
         images: Sequence[Given],
         names: Sequence[str],
         size: Size,
-        reading: Preprocessing,
+        preprocessing: Preprocessing,
         seed: int,
         served: bool = False,
     ) -> None:
@@ -89,7 +89,9 @@ class Stream:
             self.names = [_default_name(image, index) for index, image in enumerate(self.images)]
         self.size = size
         self.served = served
-        self.reading = reading if served and not reading.found else reading.for_images(self.images, "this site")
+        self.preprocessing = (
+            preprocessing if served and not preprocessing.found else preprocessing.for_images(self.images, "this site")
+        )
         contents = [_content_key(image, name) for image, name in zip(self.images, self.names)]
         self.order = stream_order(contents, seed)
         self.problems: dict[int, str] = {}  # by index, why an image cannot be read
@@ -101,21 +103,29 @@ class Stream:
         return [index for index in self.order if index not in self.problems]
 
     def _read(self, source: Given) -> tuple[np.ndarray, Facts]:
-        reading = self.reading
+        preprocessing = self.preprocessing
         loaded = images.load(source)
-        if self.served and isinstance(loaded, Deep) and not (loaded.scale or reading.intensity or reading.found):
+        if (
+            self.served
+            and isinstance(loaded, Deep)
+            and not (loaded.scale or preprocessing.intensity or preprocessing.found)
+        ):
             raise images.UnreadableImage(
                 "of more than 8 bits, and the site was fitted on none such; pass --intensity, or fit it again"
             )
         # --intensity overrules a DICOM's window, which `load` has applied.
-        picture = reading.picture(source) if reading.intensity else images.shown(loaded, None, reading.found_range)
+        picture = (
+            preprocessing.picture(source)
+            if preprocessing.intensity
+            else images.shown(loaded, None, preprocessing.found_range)
+        )
         facts = Facts(
-            _pixel_id(loaded, images.shown(loaded, None, None) if reading.intensity else picture),
+            _pixel_id(loaded, images.shown(loaded, None, None) if preprocessing.intensity else picture),
             _is_noise(picture),
-            _span(loaded, reading),
+            _span(loaded, preprocessing),
             images.patient_and_study(source),
         )
-        return reading.square(picture, self.size), facts
+        return preprocessing.square(picture, self.size), facts
 
     def batches(self, batch_size: int) -> Iterator[Tensor]:
         """Yield the readable images as (B, H, W, 3) uint8, and note the others in `problems`."""

@@ -19,11 +19,7 @@ from styledg.runtime import devices, files, jobs, migrate, runs, served_runs
 from styledg.runtime.errors import UserError, some, warn
 from styledg.runtime.runs import Record, Run
 from styledg.runtime.settings import Settings
-from styledg.training import (
-    assembly,
-    checks,
-    data_checks,
-)
+from styledg.training import assembly, checks, data_checks
 
 if TYPE_CHECKING:
     from styledg.train import Recipe
@@ -76,7 +72,7 @@ def warn_if_tuned_on_other(at_tuning: Settings, recipe: Recipe, data: SourceData
 
 def read_sources(cache: ImageCache, test_domain: str, recipe: Recipe, only: Sequence[str]) -> tuple[Recipe, SourceData]:
     """A fold's sources, and the recipe with its trim settled on them."""
-    data = cache.sources(test_domain, recipe.size, recipe.split, recipe.reading, only)
+    data = cache.sources(test_domain, recipe.size, recipe.split, recipe.preprocessing, only)
     if recipe.trim not in ("ask", "auto"):
         return recipe, data
     found = shortcuts.find(data.train + data.val, data.grouping.group_of)
@@ -91,7 +87,7 @@ def read_sources(cache: ImageCache, test_domain: str, recipe: Recipe, only: Sequ
         )
     recipe = replace(recipe, trim=trim)
     if trim:
-        data = cache.sources(test_domain, recipe.size, recipe.split, recipe.reading, only)
+        data = cache.sources(test_domain, recipe.size, recipe.split, recipe.preprocessing, only)
     return recipe, data
 
 
@@ -106,7 +102,7 @@ def watched_target(cache: ImageCache, test_domain: str, recipe: Recipe, data: So
     """Return the fold whose target --watch-target scores after each epoch."""
     if test_domain == datasets.NO_DOMAIN or not recipe.epochs:
         raise UserError("--watch-target needs epochs and a held-out domain. Pass those, or drop it.")
-    fold = cache.target(test_domain, data, recipe.size, recipe.reading, recipe.split)
+    fold = cache.target(test_domain, data, recipe.size, recipe.preprocessing, recipe.split)
     if not fold.target:
         raise UserError(f"every image of {test_domain} is tied to the sources. Drop --watch-target.")
     return fold
@@ -118,7 +114,7 @@ def data_notes(cache: ImageCache, data: SourceData, args: Namespace) -> Record:
         "data_folder": str((cache.dataset.manifest or cache.dataset.root).absolute()),
         "exclude": args.exclude or [],
         "columns": args.columns or [],
-        "unlabelled": getattr(args, "unlabelled", False),
+        "unlabelled": data.is_unlabelled,
         "counts": cache.dataset.counts(),
         "split": data.split,
         "leaks": data.notes,

@@ -150,16 +150,16 @@ def data_folder(args: Namespace, experiment: Experiment) -> Path:
     return folder
 
 
-def scan(args: Namespace, experiment: Experiment) -> Dataset:
+def scan(args: Namespace, experiment: Experiment, unlabelled: bool = False) -> Dataset:
     folder = data_folder(args, experiment)
     exclude = args.exclude or ()
-    if getattr(args, "unlabelled", False):
+    if unlabelled:
         return layouts.read_unlabelled(folder, exclude)
     return datasets.scan(folder, catalog.lookup(args.dataset), exclude, args.columns or ())
 
 
-def open_data(args: Namespace, experiment: Experiment) -> ImageCache:
-    dataset = scan(args, experiment)
+def open_data(args: Namespace, experiment: Experiment, unlabelled: bool = False) -> ImageCache:
+    dataset = scan(args, experiment, unlabelled)
     report_counts(experiment.name, dataset)
     return ImageCache(dataset, cache_folder(args.out), args.exclude or ())
 
@@ -167,12 +167,12 @@ def open_data(args: Namespace, experiment: Experiment) -> ImageCache:
 def open_trained_data(args: Namespace, experiment: Experiment) -> ImageCache:
     """Open the data as training did. The flags that are not given are filled into `args` from the first run."""
     trained = [run for run in experiment.trained() if run.method in method_names(args)]
-    if trained:
-        record = trained[0].record()
-        args.exclude = args.exclude or record["exclude"]
-        args.columns = args.columns or record["columns"]
-        args.unlabelled = record["unlabelled"]
-    return open_data(args, experiment)
+    if not trained:
+        return open_data(args, experiment)
+    record = trained[0].record()
+    args.exclude = args.exclude or record["exclude"]
+    args.columns = args.columns or record["columns"]
+    return open_data(args, experiment, record["unlabelled"])
 
 
 def report_counts(name: str, dataset: Dataset) -> None:

@@ -152,7 +152,7 @@ def _counts_table(checks: Record, classes: list[str]) -> Table:
 class _Pictures:
     def __init__(self, dataset: Dataset, record: TrainRecord) -> None:
         self.root = dataset.root
-        self.reading = Preprocessing.of(record["settings"])
+        self.preprocessing = Preprocessing.of(record["settings"])
         self.labels = {}
         self.paths: dict[tuple[str, str], list[str]] = defaultdict(list)  # by site and class, shuffled
         used = {*record["train_files"], *record["val_files"]}
@@ -163,17 +163,17 @@ class _Pictures:
                     self.paths[site, label].append(path)
 
     def of(self, path: str, caption: str = "") -> Picture:
-        return render.picture(self.root, path, caption or self.labels.get(path, ""), self.reading)
+        return render.picture(self.root, path, caption or self.labels.get(path, ""), self.preprocessing)
 
     def with_margin(self, path: str) -> Picture:
         """With a frame around what the model is given."""
         try:
-            image = self.reading.picture(self.root / path)
+            image = self.preprocessing.picture(self.root / path)
         except UnreadableImage:
             return self.of(path)
         image.thumbnail(render.THUMBNAIL_SIZE)
-        if self.reading.trim:
-            left, top, right, bottom = (float(share) for share in self.reading.trim.split(","))
+        if self.preprocessing.trim:
+            left, top, right, bottom = (float(share) for share in self.preprocessing.trim.split(","))
             box = left * image.width, top * image.height, (1 - right) * image.width - 1, (1 - bottom) * image.height - 1
             ImageDraw.Draw(image).rectangle(box, outline="orange", width=2)
         return Picture(path, self.labels[path], render.thumbnail(image))

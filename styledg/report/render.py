@@ -213,11 +213,11 @@ def _embedded_png(path: Path) -> str:
 
 
 def picture(
-    root: Path, path: str, caption: str, reading: Preprocessing, size: tuple[int, int] = THUMBNAIL_SIZE
+    root: Path, path: str, caption: str, preprocessing: Preprocessing, size: tuple[int, int] = THUMBNAIL_SIZE
 ) -> Picture:
     """Make a thumbnail that a page can hold within itself."""
     try:
-        image = reading.picture(root / path)
+        image = preprocessing.picture(root / path)
     except UnreadableImage:
         return Picture(path, caption, None)
     return Picture(path, caption, thumbnail(image, size))

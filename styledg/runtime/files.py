@@ -101,14 +101,10 @@ def size_text(count: float) -> str:
     return f"{count / 1e6:.1f} MB"
 
 
-def free_bytes(folder: Path) -> int:
-    return shutil.disk_usage(folder).free
-
-
 def need_room(cache: Path, count: int, content: str) -> None:
     """Refuse to write `count` bytes to a cache whose disk would fill up. `content` names them in the message."""
     needed = count + SPARE_BYTES
-    free = free_bytes(cache)
+    free = shutil.disk_usage(cache).free
     if needed > free:
         raise UserError(
             f"{content} need {size_text(needed)} in {cache}, and its disk has {size_text(free)} free. "

@@ -56,6 +56,8 @@ WITHOUT_STAGES = "stages=false"  # among a network's arguments
 UNCUT_KINDS = "Beit", "Eva", "SwinTransformerV2"  # timm's classes that had no stages in releases
 UNCUT_NAMES = "eva|beit|swinv2|dinov3|rope|vit_pe_"  # parts of the names that can build them
 
+RENAMED = {"power": "inverse_temperature", "reading": "preprocessing", "typical_likeness": "typical_similarity"}
+
 # The settings whose defaults have changed between releases, by a setting that only their kind of job has.
 MOVED_BY_TELLTALE = {
     "image_size": {"balance", "checkpoint", "views", "split", "learnt_share", "trim"},
@@ -130,8 +132,13 @@ def prediction_record(record: Record) -> Record:
     return {"review_share": review_share and min(1.0, review_share), "folder_id": None} | record
 
 
+def _renamed(fields: Record) -> Record:
+    return {RENAMED.get(name, name): value for name, value in fields.items()}
+
+
 def profile(content: Record) -> Record:
     """A profile.pth in today's form. Releases kept the two restylings of `blend` apart."""
+    content = _renamed(content)
     validation = content["validation"]
     if "single_0" not in validation:
         return content
@@ -166,10 +173,15 @@ def mode_name(name: str, saved: Record) -> str:
 
 def site_file(content: Record) -> Record:
     """A site file in today's form."""
-    site = content["site"] if content["format"] > 1 else _site_of_format_1(content)
+    site = _renamed(content["site"] if content["format"] > 1 else _site_of_format_1(content))
+    for rule in filter(None, [site["rule"], site.get("second_reading")]):
+        for step in rule["steps"].values():
+            step["values"] = _renamed(step["values"])
     if content["format"] < 3 and site.get("measured"):  # Its sample did not say which images belong together.
         lacking = {"groups": site["measured"]["labels"], "folder_changed": False, "on_users_word": False}
         site = site | {"measured": lacking | site["measured"] | {"cases": None}}
+    if favoured := site.pop("favoured", None):
+        site["positive_class"], site["threshold"] = favoured
     return content | {"site": site}
 
 

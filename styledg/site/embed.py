@@ -14,9 +14,9 @@ from torch import Tensor
 from styledg import models
 from styledg.adapt import banks, modes, profiles, protocol
 from styledg.adapt.engine import Engine
-from styledg.adapt.looking import Look, look, styles
 from styledg.adapt.profiles import Profile
 from styledg.adapt.protocol import Method, Outputs
+from styledg.adapt.site_evidence import Look, look, styles
 from styledg.adapt.views import Views
 from styledg.data.audit import fingerprints
 from styledg.data.decoding import deep_pixels, faults
@@ -27,7 +27,7 @@ from styledg.runtime import devices, files, runs
 from styledg.runtime.errors import UserError, warn
 from styledg.site import embedding_cache
 from styledg.site.evidence import Evidence
-from styledg.site.monitor.familiarity import likeness, likeness_of_batch
+from styledg.site.monitor.familiarity import knn_similarity, knn_similarity_of_batch
 from styledg.site.unlabelled.auto import SiteMode
 
 FEW = 20  # images, which cannot show their site's range of deep pixels
@@ -40,12 +40,12 @@ class Model:
     run: Path
     engine: Engine
     mode: modes.Mode
-    reading: Preprocessing
+    preprocessing: Preprocessing
 
     @staticmethod
     def open(run: Path, mode: modes.Mode, device: str | None = None, precision: str = "auto") -> "Model":
         checkpoint = models.load_checkpoint(run / "model.pth", devices.pick(device))
-        return Model(run, Engine(checkpoint, None, precision), mode, checkpoint.reading).in_mode(mode)
+        return Model(run, Engine(checkpoint, None, precision), mode, checkpoint.preprocessing).in_mode(mode)
 
     def in_mode(self, mode: modes.Mode) -> "Model":
         """With the bank and the profile. Every mode's verdict reads them, but only some modes cannot do without."""
@@ -95,16 +95,18 @@ class Model:
 
     def stream(self, images: Sequence[Given], names: Sequence[str] = (), seed: int = 0, served: bool = False) -> Stream:
         """A few images cannot show their site's range of deep pixels, so they get the sources' if that holds them."""
-        stream = Stream(images, names, self.engine.image_size, self.reading, seed, served)
-        shown = stream.reading.found
-        if self.reading.found or self.reading.intensity:
+        stream = Stream(images, names, self.engine.image_size, self.preprocessing, seed, served)
+        shown = stream.preprocessing.found
+        if self.preprocessing.found or self.preprocessing.intensity:
             return stream
         if shown and len(images) < FEW:
             usual = self._range_of_sources()
             if usual and deep_pixels.holds(usual, shown):
-                stream.reading = replace(stream.reading, found=usual)
+                stream.preprocessing = replace(stream.preprocessing, found=usual)
         elif not shown and any(isinstance(image, np.ndarray | Tensor) for image in images):
-            stream.reading = replace(stream.reading, found=self._range_of_sources())  # arrays never show a range
+            stream.preprocessing = replace(
+                stream.preprocessing, found=self._range_of_sources()
+            )  # arrays never show a range
         return stream
 
     def _range_of_sources(self) -> str | None:
@@ -135,20 +137,20 @@ def embed(
     method = method or model.methods()[1]
     stream = model.stream(images, names, seed, served=start is not None)
     start = start or model.start
-    looking = Look(start, partial(_beside_the_network, method))
-    running: dict[str, Method] = {"the network": looking}
+    gathering = Look(start, partial(_beside_the_network, method))
+    running: dict[str, Method] = {"the network": gathering}
     if method:
         running[start] = method
     size = model.mode.settings.get("batch_size") or batch_size or engine.batch_size
     room = embedding_cache.allowed_bytes() if cached else 0
     with engine.open_cache(embedding_cache.folder_for(model.run), room) if room else nullcontext() as cache:
         outputs = protocol.drive(engine, running, ((pixels, cache) for pixels in stream.batches(size)))
-    arrays = looking.arrays
+    arrays = gathering.arrays
     if method:
         arrays[start] = torch.from_numpy(outputs[start]["probs"])
     facts = [stream.facts[index] for index in stream.readable]
     arrays["empty"] |= torch.tensor([one.is_noise for one in facts])
-    arrays["likeness"] = likeness(arrays["embedding"], model.profile)
+    arrays["knn_similarity"] = knn_similarity(arrays["embedding"], model.profile)
     arrays["span"] = torch.tensor([one.span for one in facts])
     return Evidence(
         arrays,
@@ -160,7 +162,7 @@ def embed(
         groups=groups or {},
         positions=stream.readable,
         unreadable={stream.names[index]: reason for index, reason in sorted(stream.problems.items())},
-        reading=stream.reading,
+        preprocessing=stream.preprocessing,
         precision=engine.precision,
         tags={stream.names[index]: one.tags for index, one in stream.facts.items() if any(one.tags)},
     )
@@ -174,7 +176,9 @@ def arrays_of_batch(model: Model, start: str, method: Method | None, views: View
         if (variance := method.variance(views)) is not None:
             arrays["variance"] = variance
     embeddings = arrays["embedding"]
-    arrays["likeness"] = likeness_of_batch(embeddings, model.profile) if model.profile else 0 * embeddings[:, 0]
+    arrays["knn_similarity"] = (
+        knn_similarity_of_batch(embeddings, model.profile) if model.profile else 0 * embeddings[:, 0]
+    )
     arrays["empty"] = faults.is_blank(views.pixels) | faults.is_noise(views.pixels)
     return arrays
 

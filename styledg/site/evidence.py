@@ -21,7 +21,7 @@ from styledg.runtime import files
 #   varied (N, C)      the mean embedding behind the start "views" or "blend"
 #   style_0 ... style_3 (N, 2 C)   each stage's mu and sigma, if the network has stages
 #   variance (N,)      of a restyling mode's probabilities over the sources
-#   likeness (N,)      the mean cosine to the nearest training images
+#   knn_similarity (N,)   the mean cosine to the nearest training images
 #   far (N,)           whether the image's style is far from every source's
 #   empty (N,)         whether the frame is blank or noise
 #   span (N, 2)        for deep pixels: the darkest and brightest value, where 0 is black and 1 white; else NaN
@@ -71,7 +71,7 @@ class Evidence:
     groups: Mapping[str, str] = field(default_factory=dict)  # by name, as the user has given them
     positions: list[int] = field(default_factory=list)  # each row's place among the images as they were given
     unreadable: Mapping[str, str] = field(default_factory=dict)  # by name, why an image has no row
-    reading: Preprocessing = Preprocessing()
+    preprocessing: Preprocessing = Preprocessing()
     precision: str = "fp32"  # in which the network ran
     tags: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # by name, a DICOM file's patient and study
 
@@ -90,7 +90,7 @@ class Evidence:
             pixel_ids=[self.pixel_ids[row] for row in listed],
             groups=self.groups,
             positions=list(range(len(listed))),
-            reading=self.reading,
+            preprocessing=self.preprocessing,
             precision=self.precision,
             tags=self.tags,
         )

@@ -94,10 +94,10 @@ class Fitter:
         self.unlabelled = Site(
             adaptation.rule,
             mode=evidence.mode,
-            reading=evidence.reading,
+            preprocessing=evidence.preprocessing,
             precision=evidence.precision,
             unfamiliar_below=familiar.unfamiliar_below,
-            typical_likeness=familiar.typical,
+            typical_similarity=familiar.typical,
             dim_below=_dim_below(evidence),
             notes=adaptation.notes,
             requirement=dict(policy.require),
@@ -124,7 +124,9 @@ class Fitter:
 
         if policy.threshold:
             name, threshold = policy.threshold
-            site = replace(site, favoured=(evidence.classes.index(name), threshold), uncertainty="threshold")
+            site = replace(
+                site, positive_class=evidence.classes.index(name), threshold=threshold, uncertainty="threshold"
+            )
         if policy.sensitivity:
             site = self._with_sensitivity(site, labels, sampled, probs)
         if policy.reject is not None:
@@ -160,7 +162,7 @@ class Fitter:
         assert self.policy.sensitivity
         name, wanted = self.policy.sensitivity
         number = self.evidence.classes.index(name)
-        site = replace(site, favoured=(number, NEVER), also_where_likeliest=True, uncertainty="threshold")
+        site = replace(site, positive_class=number, also_where_likeliest=True, uncertainty="threshold")
         cases = cases_of(site, self.evidence, labels, sampled, probs, self.profile, self.policy.confidence)
         needed = sensitivity.fewest_images(wanted)
         at_site = bool((cases.truth == number).sum() >= needed)
@@ -173,17 +175,17 @@ class Fitter:
             raise UserError(f"a sensitivity of {wanted:g} needs {needed} images of {name}. Label a larger --sample.")
 
         def decide(threshold: float) -> np.ndarray:
-            return replace(site, favoured=(number, threshold)).decide(probs).numpy()
+            return replace(site, threshold=threshold).decide(probs).numpy()
 
         threshold = min(0.5, sensitivity.choose_threshold(cases, wanted, decide))
         point = sensitivity.operating_point(replace(cases, predicted=decide(threshold)), wanted, threshold, at_site)
-        return replace(site, favoured=(number, threshold), operating_point=point)
+        return replace(site, threshold=threshold, operating_point=point)
 
 
 def positive_class(site: Site, profile: Profile | None) -> int:
-    """The class that sensitivity is about: the favoured one, or else the rarest in training."""
-    if site.favoured:
-        return site.favoured[0]
+    """The class that sensitivity is about: that of the threshold, or else the rarest in training."""
+    if site.positive_class is not None:
+        return site.positive_class
     if profile is None:
         return 1
     counts = profile.class_counts.tolist()

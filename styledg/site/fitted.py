@@ -62,18 +62,19 @@ class Answers:
 class Site:
     rule: Rule
     mode: str = "plain"  # whose evidence the rule reads
-    reading: Preprocessing = Preprocessing()
+    preprocessing: Preprocessing = Preprocessing()
 
     # What is predicted.
-    favoured: tuple[int, float] | None = None  # a class, and the probability from which it is named
+    positive_class: int | None = None  # None: the likeliest class is named
+    threshold: float = NEVER  # the probability from which the positive class is named
     also_where_likeliest: bool = False  # so that the threshold never finds fewer of that class than none does
     of_groups: bool = False  # in an earlier release's file: the thresholds hold for the mean of a group's images
 
     # What is marked for review.
     uncertainty: Literal["top", "variance", "threshold"] = "top"
     review_above: float = NEVER
-    unfamiliar_below: float = -1.0  # in likeness
-    typical_likeness: float = NEVER  # from here up, a blank frame is like the training images, and so no fault
+    unfamiliar_below: float = -1.0  # in knn_similarity
+    typical_similarity: float = NEVER  # from here up, a blank frame is like the training images, and so no fault
     dim_below: float = DIM
     second_reading: Rule | None = None  # marks the images that it classifies otherwise
     precision: str = "fp32"  # of the network, when the site was fitted
@@ -94,33 +95,30 @@ class Site:
         """Whether 16 bits have a part in its answers, which then may differ in 32."""
         return self.precision != "fp32" or self.served_otherwise
 
+    def _is_positive(self, probs: Tensor) -> Tensor:
+        assert self.positive_class is not None
+        return torch.arange(probs.shape[1]) == self.positive_class
+
     def decide(self, probs: Tensor) -> Tensor:
-        if self.favoured is None:
+        if self.positive_class is None:
             return probs.argmax(1)
-        favoured, threshold = self.favoured
-        is_favoured = torch.arange(probs.shape[1]) == favoured
-        first_or_last = torch.where(probs >= threshold, NEVER, probs if self.also_where_likeliest else -1.0)
-        return torch.where(is_favoured, first_or_last, probs).argmax(1)
+        first_or_last = torch.where(probs >= self.threshold, NEVER, probs if self.also_where_likeliest else -1.0)
+        return torch.where(self._is_positive(probs), first_or_last, probs).argmax(1)
 
     def _evened(self, probs: Tensor) -> Tensor:
-        """With the favoured class's odds scaled so that its threshold becomes an even chance."""
-        assert self.favoured
-        favoured, threshold = self.favoured
-        threshold = min(max(threshold, 1e-6), 1 - 1e-6)
-        scaled = torch.where(torch.arange(probs.shape[1]) == favoured, probs * (1 - threshold) / threshold, probs)
+        """With the positive class's odds scaled so that its threshold becomes an even chance."""
+        threshold = min(max(self.threshold, 1e-6), 1 - 1e-6)
+        scaled = torch.where(self._is_positive(probs), probs * (1 - threshold) / threshold, probs)
         return scaled / scaled.sum(1, keepdim=True)
 
     def is_borderline(self, probs: Tensor) -> Tensor:
         """Whether a change of TOLERANCE in the log odds could change the decision."""
-        if self.favoured is None:
+        if self.positive_class is None:
             return _is_near_tie(probs)
-        favoured, _ = self.favoured
-        others = torch.where(torch.arange(probs.shape[1]) == favoured, 0.0, probs)
-        evened = self._evened(probs)[:, favoured]
+        rivals = probs if self.also_where_likeliest else torch.where(self._is_positive(probs), 0.0, probs)
+        evened = self._evened(probs)[:, self.positive_class]
         margin = (evened / (1 - evened)).log()
-        return (margin.abs() < TOLERANCE) | (
-            (margin < 0) & _is_near_tie(probs if self.also_where_likeliest else others)
-        )
+        return (margin.abs() < TOLERANCE) | ((margin < 0) & _is_near_tie(rivals))
 
     def is_uncertain(self, uncertainty: Tensor) -> Tensor:
         """In another precision, also where the image might have been too uncertain in that of the fit."""
@@ -136,12 +134,12 @@ class Site:
         """By torch alone, so that exports can trace it."""
         prediction = self.decide(probs)
         uncertainty = arrays["variance"] if self.uncertainty == "variance" else self.uncertainty_of(probs)
-        marks = {EMPTY: arrays["empty"] & (arrays["likeness"] < self.typical_likeness)}
-        if "span" in arrays and not self.reading.intensity:  # a range that the user has set may clip on purpose
+        marks = {EMPTY: arrays["empty"] & (arrays["knn_similarity"] < self.typical_similarity)}
+        if "span" in arrays and not self.preprocessing.intensity:  # a range that the user has set may clip on purpose
             darkest, brightest = arrays["span"].unbind(1)
             marks[CLIPPED] = (darkest < -CLIPPED_BY) | (brightest > 1 + CLIPPED_BY)
             marks[TOO_DIM] = brightest < self.dim_below
-        marks[UNFAMILIAR] = arrays["likeness"] < self.unfamiliar_below
+        marks[UNFAMILIAR] = arrays["knn_similarity"] < self.unfamiliar_below
         if second_probs is not None:
             marks[DISPUTED] = second_probs.argmax(1) != probs.argmax(1)
         if self.rounded:

@@ -62,7 +62,7 @@ class Predictor:
         # One attribute, so that a call never pairs a model with the site of another.
         self._state = open_run(Path(run), modes.parse(mode or "plain"), site_file, device, intensity, precision)
         self._fits_with_auto = not mode and not site
-        self._intensity = self._state[0].reading.intensity
+        self._intensity = self._state[0].preprocessing.intensity
         self.classes: list[str] = self._state[0].classes
         self.verdict: Verdict | None = None  # of the last fit
 
@@ -145,7 +145,7 @@ class Predictor:
         known = _as_labels(labels, sample, root, sampler_for(evidence, model.profile), representative)
         site = Fitter(evidence, model.profile, policy).site(known)
         self.verdict = assess(site, evidence, known, model.profile)
-        self._state = replace(model, reading=site.reading), site
+        self._state = replace(model, preprocessing=site.preprocessing), site
         return self
 
     def assess(
@@ -176,7 +176,7 @@ class Predictor:
         model.need_fixed_form()
         (one,), _, _, _ = _listed(image, None)
         site, evidence = self._answering([one], None)
-        return explain.explain(model, replace(site, reading=evidence.reading), one, evidence.names[0])
+        return explain.explain(model, replace(site, preprocessing=evidence.preprocessing), one, evidence.names[0])
 
     def save(self, path: str | Path) -> None:
         model, site = self._state
@@ -189,7 +189,7 @@ class Predictor:
         model = self._state[0]
         if self._fits_with_auto and model.mode.name != "auto":
             model = model.in_mode(modes.parse("auto"))
-        return replace(model, reading=replace(model.engine.checkpoint.reading, intensity=self._intensity))
+        return replace(model, preprocessing=replace(model.engine.checkpoint.preprocessing, intensity=self._intensity))
 
     def _answering(self, images: Images, groups: Groups) -> tuple[Site, Evidence]:
         """The fitted site, or one for these images alone."""

@@ -16,7 +16,7 @@ RULES = "rule", "second_reading"
 
 
 def save(site: Site, path: Path, run: Path) -> None:
-    fields = vars(site) | {"reading": asdict(site.reading)}
+    fields = vars(site) | {"preprocessing": asdict(site.preprocessing)}
     del fields["served_otherwise"]  # That depends on the machine which opens the file.
     fields |= {name: rule.as_saved() for name in RULES if (rule := getattr(site, name))}
     content = {**files.header(files.SITE_FORMAT), "run": served_runs.digests(run), "site": fields}
@@ -30,7 +30,7 @@ def load(path: Path, run: Path) -> tuple[Site, Path]:
     folder = served_runs.find(run, content["run"])
     if folder is None:
         raise UserError(f"{path} was fitted with another run, bank or profile than {run}. Pass that, or fit it again.")
-    fields = content["site"] | {"reading": Preprocessing(**content["site"]["reading"])}
+    fields = content["site"] | {"preprocessing": Preprocessing(**content["site"]["preprocessing"])}
     for name in RULES:
         if fields.get(name):
             unknown = {step["kind"] for step in fields[name]["steps"].values()} - STEPS.keys()
@@ -57,9 +57,9 @@ def open_run(
         site, run = load(site_file, run)
         mode = modes.parse(site.mode)
     model = Model.open(run, mode, device, precision)
-    reading = site.reading if site else model.reading
+    preprocessing = site.preprocessing if site else model.preprocessing
     if intensity:
-        reading = replace(reading, intensity=checked("intensity", intensity, Intensity, "the images"))
+        preprocessing = replace(preprocessing, intensity=checked("intensity", intensity, Intensity, "the images"))
     if site:
-        site = replace(site, reading=reading, served_otherwise=model.engine.precision != site.precision)
-    return replace(model, reading=reading), site
+        site = replace(site, preprocessing=preprocessing, served_otherwise=model.engine.precision != site.precision)
+    return replace(model, preprocessing=preprocessing), site

@@ -22,14 +22,14 @@ class Step(Protocol):
 
 @dataclass(frozen=True)
 class Affine:
-    """softmax(power * log(probs) + weight @ direction + bias)"""
+    """softmax(inverse_temperature * log(probs) + weight @ direction + bias)"""
 
-    power: float = 1.0
+    inverse_temperature: float = 1.0
     bias: Tensor | None = None  # (K,)
     weight: Tensor | None = None  # (K, C)
 
     def __call__(self, probs: Tensor, directions: Any = None) -> Tensor:
-        logits = self.power * log(probs)
+        logits = self.inverse_temperature * log(probs)
         if self.bias is not None:
             logits = logits + self.bias
         if self.weight is not None:

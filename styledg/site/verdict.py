@@ -216,7 +216,7 @@ def assess(
         operating_point=site.operating_point,
         drift=change,
         in_service=in_service,
-        threshold=(classes[site.favoured[0]], site.favoured[1]) if site.favoured else None,
+        threshold=None if site.positive_class is None else (classes[site.positive_class], site.threshold),
         may_know_its_labels=site.taught_by is None,
         predicted_counts=counts([name for row, name in enumerate(predicted) if row not in labelled]),
         class_counts=counts([said.answers[row] if row in labelled else name for row, name in enumerate(predicted)]),

@@ -17,12 +17,7 @@ from styledg.data.audit import shortcuts
 from styledg.data.folds import SourceData
 from styledg.runtime import devices, tracing
 from styledg.runtime.runs import Record
-from styledg.runtime.settings import (
-    Settings,
-    make_method,
-    method_of,
-    of_method,
-)
+from styledg.runtime.settings import Settings, make_method, method_of, of_method
 from styledg.training import data_checks, learning, optimisers, probe, triplets
 from styledg.training.inference import Inference
 from styledg.training.labelled import Labelled
@@ -49,7 +44,7 @@ def job_settings(recipe: Recipe, name: str, method: hooks.Method, seed: int, dat
     """Return everything that can change the weights. The target domain is no part of it."""
     settings = asdict(recipe)
     settings["weights"] = weight_files.weights_identity(recipe.weights)
-    settings["trim"] = recipe.reading.trim
+    settings["trim"] = recipe.preprocessing.trim
     settings["method"] = name
     settings["seed"] = seed
     if recipe.running_bank:
@@ -180,5 +175,5 @@ def checked_split(
 ) -> tuple[SourceData, Record]:
     """The split to train on, and what train.json says of it."""
     data, embeddings = split_by_look(recipe, settings, data, device)
-    checked = data_checks.record(data, recipe.size, recipe.reading, weighs_within_sites(recipe, data), embeddings)
+    checked = data_checks.record(data, recipe.size, recipe.preprocessing, weighs_within_sites(recipe, data), embeddings)
     return data, data.listed() | {"data_checks": checked}

@@ -40,7 +40,7 @@ def crossing(data: SourceData, *reasons: Reason) -> list[str]:
 
 
 def record(
-    data: SourceData, size: Size, reading: Preprocessing, within_sites: bool, embeddings: Embeddings | None
+    data: SourceData, size: Size, preprocessing: Preprocessing, within_sites: bool, embeddings: Embeddings | None
 ) -> Record:
     images = data.train + data.val
     counts: dict[str, Counter[str]] = defaultdict(Counter)
@@ -61,7 +61,7 @@ def record(
         "within_sites": within_sites,
         "classes_of_one_site": shortcuts.classes_of_one_site(images),
         "shortcuts": [shortcut._asdict() for shortcut in shortcuts.find(images, data.grouping.group_of)],
-        "trim": reading.trim,
+        "trim": preprocessing.trim,
         "shrinks_by": median(max(image.full_size[0] / width, image.full_size[1] / height) for image in images),
         "conflicts": datasets.label_conflicts(data.grouping),
         "doubtful": None if embeddings is None else _doubtful_labels(data, embeddings),

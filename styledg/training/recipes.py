@@ -24,7 +24,7 @@ class CheckedRecipe:
         return size_of(vars(self))
 
     @property
-    def reading(self: Any) -> Preprocessing:
+    def preprocessing(self: Any) -> Preprocessing:
         """Until `ask` or `auto` has been settled on a fold's images, nothing is trimmed."""
         trim = None if self.trim in ("ask", "auto") else self.trim
         return Preprocessing(self.intensity, self.resize, None, trim, self.crop_share, self.interpolation)

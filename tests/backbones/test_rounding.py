@@ -131,7 +131,7 @@ def test_a_packed_weight_follows_every_change(fused):
     data=st.data(),
 )
 def test_an_answer_that_rounding_can_change_is_borderline(logits, threshold, data):
-    site = Site(Rule(), favoured=threshold and (0, threshold))
+    site = Site(Rule(), positive_class=0, threshold=threshold) if threshold else Site(Rule())
     half = 0.499 * fitted.TOLERANCE
     noise = data.draw(st.lists(st.sampled_from([-half, half]), min_size=len(logits), max_size=len(logits)))
     probs = torch.tensor([logits, np.add(logits, noise).tolist()]).softmax(1)
@@ -142,7 +142,7 @@ def test_an_answer_that_rounding_can_change_is_borderline(logits, threshold, dat
 def test_borderline_is_judged_by_odds_and_not_by_differences():
     near = math.exp(fitted.TOLERANCE / 2)
     far = math.exp(2 * fitted.TOLERANCE)
-    low_threshold = Site(Rule(), favoured=(1, 0.001))
+    low_threshold = Site(Rule(), positive_class=1, threshold=0.001)
     rare = torch.tensor([0.001 * near, 0.001 / near, 0.001 * far, 0.001 / far, 0.5])
     assert low_threshold.is_borderline(torch.stack([1 - rare, rare], 1)).tolist() == [True, True, False, False, False]
     many_classes = F.normalize(torch.tensor([[near] + [1] * 99, [far] + [1] * 99]), p=1)

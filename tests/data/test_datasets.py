@@ -17,8 +17,8 @@ from styledg.data.decoding import preprocessing
 from styledg.data.decoding.preprocessing import Preprocessing
 from styledg.data.folds import ImageCache, cache_folder
 from styledg.data.listing import catalog
+from styledg.data.listing.layouts import Sample
 from styledg.data.pixel_cache import PixelReader
-from styledg.datasets import Sample
 from styledg.runtime import files
 from styledg.runtime.errors import UserError
 

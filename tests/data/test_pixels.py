@@ -243,8 +243,8 @@ def ramp(path, low, high):
 
 
 def test_values_on_an_offset_keep_their_contrast(tmp_path):
-    reading = Preprocessing().for_images([path := ramp(tmp_path / "warm.png", 29300, 30300)], "")
-    assert np.ptp(np.asarray(reading.picture(path))) == 255
+    preprocessing = Preprocessing().for_images([path := ramp(tmp_path / "warm.png", 29300, 30300)], "")
+    assert np.ptp(np.asarray(preprocessing.picture(path))) == 255
 
 
 def test_the_parts_of_one_site_and_its_next_image_share_a_range(tmp_path):
@@ -256,7 +256,8 @@ def test_the_parts_of_one_site_and_its_next_image_share_a_range(tmp_path):
     assert images.ranges == {"train": "0,4095", "test": "0,4095"}
     Project(tmp_path / "data", tmp_path / "runs").run("train", *QUICK)
     assert (
-        Predictor(tmp_path / "runs/data/demo/baseline/test/seed42", "plain").fit([dim]).site.reading.found == "0,4095"
+        Predictor(tmp_path / "runs/data/demo/baseline/test/seed42", "plain").fit([dim]).site.preprocessing.found
+        == "0,4095"
     )
 
 

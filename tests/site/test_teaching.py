@@ -10,8 +10,8 @@ from numpy.testing import assert_allclose
 from site_support import fill, read_rows, swapped
 from sklearn.linear_model import Ridge
 
-from styledg.adapt.looking import STYLES
 from styledg.adapt.profiles import Profile
+from styledg.adapt.site_evidence import STYLES
 from styledg.site.evidence import Evidence
 from styledg.site.fit import Policy, fit
 from styledg.site.labels import correction
@@ -33,7 +33,7 @@ def images(counts, offset=0.0, head=1.0, look=0.0):
     arrays = {"embedding": embeddings, "plain": torch.stack([-score, score], 1).div(2).softmax(1)}
     arrays["fingerprint"] = torch.randint(256, (len(truth), 8, 64), dtype=torch.uint8)
     arrays |= {"empty": torch.zeros(len(truth), dtype=torch.bool), "span": torch.full((len(truth), 2), torch.nan)}
-    arrays["likeness"] = torch.full([len(truth)], 1.0 - look)
+    arrays["knn_similarity"] = torch.full([len(truth)], 1.0 - look)
     names = list(map(str, range(len(truth))))
     return Evidence(arrays, ["benign", "melanoma"], "auto", "plain", names, names), truth
 

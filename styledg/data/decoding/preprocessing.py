@@ -91,9 +91,7 @@ class Preprocessing:
     resize: str = "stretch"  # or pad, or crop
     found: str | None = None  # LOW,HIGH as the data show it, for deep pixels that nothing else settles
     trim: str | None = None  # LEFT,TOP,RIGHT,BOTTOM: the shares of the image that are cut off before resizing
-    crop_share: float | None = (
-        None  # timm's crop_pct: resize beyond the input's size, and keep this share of the centre
-    )
+    crop_share: float | None = None  # timm's crop_pct: resize beyond the size, and keep this share of the centre
     interpolation: str = "bilinear"
 
     @staticmethod
@@ -112,7 +110,7 @@ class Preprocessing:
         return None if self.found == migrate.WHOLE_RANGE else self.found
 
     def for_images(self, images: Sequence[Given], where: str) -> "Preprocessing":
-        """Return this reading with the range of the images' deep pixels, if that is still open."""
+        """Return a copy with the range of the images' deep pixels, if that is still open."""
         if self.intensity or self.found not in (None, migrate.WHOLE_RANGE):
             return self
         value_range = deep_pixels.common_range(_deep_images(images), where)

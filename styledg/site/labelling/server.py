@@ -52,9 +52,9 @@ class Task:
     fitting: threading.Lock = field(default_factory=threading.Lock)  # held while the figures are worked out
 
 
-def _picture(path: Path, reading: Preprocessing, side: int) -> Response:
+def _picture(path: Path, preprocessing: Preprocessing, side: int) -> Response:
     try:
-        image = reading.picture(path)
+        image = preprocessing.picture(path)
     except UnreadableImage:
         abort(404)
     image.thumbnail((side, side))
@@ -132,13 +132,13 @@ def routes(task: Task, finished: threading.Event) -> Blueprint:
     def picture(row: int) -> Response:
         if row >= len(evidence):
             abort(404)
-        return _picture(session.file.root / evidence.names[row], evidence.reading, LARGEST_SIDE)
+        return _picture(session.file.root / evidence.names[row], evidence.preprocessing, LARGEST_SIDE)
 
     @page.get("/example/<int:label>/<int:number>")
     def example(label: int, number: int) -> Response:
         if label >= len(task.examples) or number >= len(task.examples[label]):
             abort(404)
-        return _picture(task.examples[label][number], replace(evidence.reading, found=None), EXAMPLE_SIDE)
+        return _picture(task.examples[label][number], replace(evidence.preprocessing, found=None), EXAMPLE_SIDE)
 
     @page.get("/figures")
     def figures() -> Response:

@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from styledg.adapt.looking import STYLES
+from styledg.adapt.site_evidence import STYLES
 from styledg.site.evidence import Arrays, select
 from styledg.site.steps import Rule
 

@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from styledg.adapt.looking import STYLES
 from styledg.adapt.profiles import log
+from styledg.adapt.site_evidence import STYLES
 from styledg.runtime.runs import Record
 from styledg.site.evidence import Evidence
 from styledg.site.fitted import Site

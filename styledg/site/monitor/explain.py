@@ -45,7 +45,7 @@ class Explanation:
 def explain(model: Model, site: Site, image: Given, name: str) -> Explanation:
     """By occlusion (Zeiler and Fergus, 2014). It asks the whole rule, so it suits every network, view and step."""
     engine = model.engine
-    pixels = torch.tensor(site.reading.square(site.reading.picture(image), engine.image_size))
+    pixels = torch.tensor(site.preprocessing.square(site.preprocessing.picture(image), engine.image_size))
     windows = _windows(*pixels.shape[:2])
     mean_colour = pixels.float().mean((0, 1)).round().byte()
     variants = torch.cat([pixels[None], torch.where(windows[..., None], mean_colour, pixels)])
@@ -109,7 +109,7 @@ def overlay(explanation: Explanation) -> Image.Image:
     return Image.composite(Image.new("RGB", image.size, (230, 30, 20)), image.convert("L").convert("RGB"), opacity)
 
 
-def pictures(explanation: Explanation, training_reading: Preprocessing) -> list[Picture]:
+def pictures(explanation: Explanation, of_training: Preprocessing) -> list[Picture]:
     caption = f"{explanation.prediction} {explanation.probability:.0%}"
     shown = [
         Picture(explanation.name, caption, render.thumbnail(Image.fromarray(explanation.pixels))),
@@ -119,6 +119,6 @@ def pictures(explanation: Explanation, training_reading: Preprocessing) -> list[
         caption = f"In training: {neighbour.label}"
         address = None
         if neighbour.path:
-            address = render.picture(Path(), str(neighbour.path), caption, training_reading).address
+            address = render.picture(Path(), str(neighbour.path), caption, of_training).address
         shown.append(Picture(neighbour.name, caption, address))
     return shown

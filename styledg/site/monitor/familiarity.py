@@ -19,41 +19,41 @@ COPY_DISTANCE = 0.6  # of the distance at which the nearest 1% of source validat
 ROUNDING = 0.003  # of the stored embeddings, as a distance
 
 
-def likeness_of_batch(embeddings: Tensor, profile: Profile) -> Tensor:
+def knn_similarity_of_batch(embeddings: Tensor, profile: Profile) -> Tensor:
     """Each image's mean cosine to its nearest training images."""
     references = profile.directions.to(embeddings.device)
     cosines = F.normalize(embeddings, dim=1) @ references.T
     return cosines.topk(min(NEAREST, len(references)), dim=1).values.mean(1)
 
 
-def likeness(embeddings: Tensor, profile: Profile | None) -> Tensor:
+def knn_similarity(embeddings: Tensor, profile: Profile | None) -> Tensor:
     if profile is None:
         return torch.zeros(len(embeddings))
-    return in_chunks(lambda rows: likeness_of_batch(embeddings[rows], profile), len(embeddings))
+    return in_chunks(lambda rows: knn_similarity_of_batch(embeddings[rows], profile), len(embeddings))
 
 
 @dataclass(frozen=True)
 class Familiarity:
-    likeness: Tensor
-    unlike_below: float = -1.0  # a likeness that is low for source validation
+    knn_similarity: Tensor
+    unlike_below: float = -1.0  # a similarity that is low for source validation
     unfamiliar_below: float = -1.0  # one that is low for this site too, since a new style lowers that of all its images
-    typical: float = 2.0  # the median likeness of source validation
+    typical: float = 2.0  # the median similarity of source validation
 
     @property
     def unfamiliar(self) -> Tensor:
-        return self.likeness < self.unfamiliar_below
+        return self.knn_similarity < self.unfamiliar_below
 
     @property
     def unlike_share(self) -> float:
-        return float((self.likeness < self.unlike_below).float().mean())
+        return float((self.knn_similarity < self.unlike_below).float().mean())
 
 
 def familiarity(arrays: Arrays, profile: Profile | None) -> Familiarity:
     """Which images are unlike the training data in content, and not only in style. Without a profile, none is."""
-    at_site = arrays["likeness"] if "likeness" in arrays else likeness(arrays["embedding"], profile)
+    at_site = arrays["knn_similarity"] if "knn_similarity" in arrays else knn_similarity(arrays["embedding"], profile)
     if profile is None:
         return Familiarity(at_site)
-    at_sources = likeness(profile.validation["embedding"], profile)
+    at_sources = knn_similarity(profile.validation["embedding"], profile)
     quartiles = at_sources.quantile(torch.tensor([0.25, 0.5, 0.75]))
     pooled = torch.cat([at_site, quartiles])  # so that a single image has a limit too
     deviation = DEVIATION_PER_MAD * (pooled - pooled.median()).abs().median()

@@ -34,7 +34,7 @@ class Chart(NamedTuple):
 
 def named_from(cases: Cases, threshold: float) -> Cases:
     """With the answers that --threshold would give."""
-    site = Site(Rule(), favoured=(cases.positive, threshold))
+    site = Site(Rule(), positive_class=cases.positive, threshold=threshold)
     return replace(cases, predicted=site.decide(torch.from_numpy(cases.probs)).numpy())
 
 
@@ -57,7 +57,8 @@ def roc(cases: Cases) -> Chart:
 
 def thresholds(cases: Cases, site: Site) -> Table:
     choices = {f"{threshold:g}": named_from(cases, threshold) for threshold in THRESHOLDS}
-    choices[f"in use: {site.favoured[1]:.3g}" if site.favoured else "in use: the likeliest class"] = cases
+    in_use = "the likeliest class" if site.positive_class is None else f"{site.threshold:.3g}"
+    choices[f"in use: {in_use}"] = cases
     rows: list[list[Cell]] = []
     for label, decided in choices.items():
         figures = decided.recall(cases.positive), decided.specificity(), decided.precision(cases.positive)

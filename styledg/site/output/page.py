@@ -48,7 +48,7 @@ def class_table(verdict: Verdict) -> Table:
 def least_certain(root: Path, evidence: Evidence, rows: Sequence[Row]) -> list[Picture]:
     unmarked = [row for row, cells in enumerate(rows) if not cells.get("labelled") and not cells["review"]]
     shown = sorted(unmarked, key=lambda row: -rows[row]["uncertainty"])[:LEAST_CERTAIN]
-    return [render.picture(root, evidence.names[row], _answer(rows[row]), evidence.reading) for row in shown]
+    return [render.picture(root, evidence.names[row], _answer(rows[row]), evidence.preprocessing) for row in shown]
 
 
 def marked(root: Path, evidence: Evidence, rows: Sequence[Row]) -> list[Picture]:
@@ -57,7 +57,7 @@ def marked(root: Path, evidence: Evidence, rows: Sequence[Row]) -> list[Picture]
     for place, row in enumerate(most_urgent_first(rows)):
         caption = f"{_answer(rows[row])}: {rows[row]['reason']}"
         if place < MOST_SHOWN:
-            pictures.append(render.picture(root, evidence.names[row], caption, evidence.reading, JUDGED_SIZE))
+            pictures.append(render.picture(root, evidence.names[row], caption, evidence.preprocessing, JUDGED_SIZE))
         else:
             pictures.append(Picture(evidence.names[row], caption, None))
     return pictures + [Picture(name, f"no answer: {reason}", None) for name, reason in evidence.unreadable.items()]
@@ -97,7 +97,7 @@ def write(
         charts=charts,
         tables=tables,
         explained=[
-            explain.pictures(explanation, replace(evidence.reading, found=None)) for explanation in explanations
+            explain.pictures(explanation, replace(evidence.preprocessing, found=None)) for explanation in explanations
         ],
         marked=marked(listed.root, evidence, rows),
         least_certain=least_certain(listed.root, evidence, rows),

@@ -40,8 +40,11 @@ def publish(
     """Write the tables, the record and the page, and return the verdict's text."""
     evidence = outcome.evidence
     said = f"{wording.text(outcome.verdict)}\n{next_command}"
-    reading = evidence.reading
-    inputs = {"checkpoint": files.file_digest(model.run / "model.pth"), "intensity": reading.intensity or reading.found}
+    preprocessing = evidence.preprocessing
+    inputs = {
+        "checkpoint": files.file_digest(model.run / "model.pth"),
+        "intensity": preprocessing.intensity or preprocessing.found,
+    }
     inputs["site"] = files.file_digest(outcome.site_file) if outcome.site_file else None
     record = {
         **files.header(),

@@ -80,12 +80,12 @@ def is_unlabelled(folder: Path, class_names: list[str]) -> bool:
     return all(names.isdisjoint(path.relative_to(folder).parts) for path in images_below(folder))
 
 
-def with_classes(data: SourceData, class_names: list[str], unlabelled: bool) -> SourceData:
+def with_classes(data: SourceData, class_names: list[str]) -> SourceData:
     """Put the classes in the order of the model's outputs. Without names they are sorted, as ImageFolder does."""
     if not class_names:
         return replace(data, classes=sorted(data.classes))
     lacking = [name for name in data.classes if name not in class_names]
-    if lacking and not unlabelled:
+    if lacking and not data.is_unlabelled:
         raise UserError(
             f"the sources have {some(lacking)}, which --classes lacks. Spell them alike, or --exclude them."
         )
@@ -191,7 +191,6 @@ def main(args: Namespace, preset: Any, seed: int) -> None:
     args.preset = "adopted"
     args.weights = args.adopt
     args.test_domain = args.test_domain or [NO_DOMAIN]
-    args.unlabelled = is_unlabelled(Path(args.dataset), class_names)
     experiment = selection.open_experiment(args)
     own = own_preprocessing(args.adopt)
 
@@ -200,9 +199,9 @@ def main(args: Namespace, preset: Any, seed: int) -> None:
 
     changes = flags.recipe_changes(args)
     recipe_with(changes)  # A bad recipe is refused before any image is read.
-    cache = selection.open_data(args, experiment)
+    cache = selection.open_data(args, experiment, is_unlabelled(Path(args.dataset), class_names))
     planned = []
     for job in planning.plan(args, experiment, cache, recipe_with, changes, {}, args.seed or [seed]):
-        data = with_classes(job.data, class_names, args.unlabelled)
+        data = with_classes(job.data, class_names)
         planned.append(replace(job, data=data, settings=job.settings | {"adopted": data.classes}))
     planning.run(planned, take_over, cache.dataset, args)

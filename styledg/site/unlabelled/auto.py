@@ -7,15 +7,15 @@ from torch import Tensor
 
 from styledg.adapt import MODES, modes
 from styledg.adapt.engine import Engine
-from styledg.adapt.looking import Look, look, richest_start
 from styledg.adapt.profiles import Profile, log
 from styledg.adapt.protocol import Method, Outputs, prediction
+from styledg.adapt.site_evidence import Look, look, richest_start
 from styledg.adapt.views import Views
 from styledg.runtime.errors import UserError, warn
 from styledg.runtime.runs import Record
 from styledg.runtime.settings import BelowOne, Count
 from styledg.site.evidence import Arrays, select
-from styledg.site.monitor.familiarity import familiarity, likeness
+from styledg.site.monitor.familiarity import familiarity, knn_similarity
 from styledg.site.steps import Affine, Rule
 from styledg.site.unlabelled import second_reading, shares, smoothing
 from styledg.site.unlabelled.calibration import as_sure_as, calibrated
@@ -25,7 +25,7 @@ from styledg.training.class_scores import balanced_accuracy
 ANCHORS = 4096
 
 # When auto restyles.
-LIKENESS_GAIN = 0.01  # that restyling has to add, beyond two standard errors
+SIMILARITY_GAIN = 0.01  # that restyling has to add, beyond two standard errors
 RESTYLING_COST = 0.05  # of accuracy on source validation; beyond it, the classes themselves differ in style
 FAR_SHARE = 0.25  # of the images are far in style; this decides for a run without a profile
 
@@ -218,16 +218,16 @@ def choose_start(offered: str, anchors: Arrays, profile: Profile | None) -> tupl
     if cost > RESTYLING_COST:
         return "plain", f"restyling costs {100 * cost:.0f} points on source validation"
 
-    gain = likeness(anchors["varied"], profile) - likeness(anchors["embedding"], profile)
+    gain = knn_similarity(anchors["varied"], profile) - knn_similarity(anchors["embedding"], profile)
     effect = f"the images nearer to the training images ({gain.mean():+.3f} in cosine)"
-    if len(gain) > 1 and gain.mean() - 2 * gain.std() / len(gain) ** 0.5 > LIKENESS_GAIN:
+    if len(gain) > 1 and gain.mean() - 2 * gain.std() / len(gain) ** 0.5 > SIMILARITY_GAIN:
         return "blend", f"restyling brings {effect}"
     return "plain", f"restyling does not clearly bring {effect}"
 
 
 def after_mode(name: str, arrays: Arrays, profile: Profile | None) -> Rule:
     """Calibrates what a mode of the papers gave, so that a site can be fitted on any mode."""
-    as_validated = Affine(profile.power if profile else 1.0)
+    as_validated = Affine(profile.inverse_temperature if profile else 1.0)
     if arrays and modes.parse(name).kind.adapts:  # Source validation cannot show what its probabilities are worth here.
         return Rule(name, {"calibration": as_sure_as(as_validated(arrays["plain"]), arrays[name])})
     return Rule(name, {"calibration": as_validated})

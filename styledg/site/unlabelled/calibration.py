@@ -17,7 +17,7 @@ def as_sure_as(calibrated_probs: Tensor, probs: Tensor) -> Affine:
     """The step that gives `probs` the mean confidence of calibrated predictions for the same images."""
     wanted = calibrated_probs.amax(1).mean()
 
-    def gap(power: float) -> Tensor:
-        return (Affine(power)(probs).amax(1).mean() - wanted).abs()
+    def gap(inverse_temperature: float) -> Tensor:
+        return (Affine(inverse_temperature)(probs).amax(1).mean() - wanted).abs()
 
     return Affine(best_temperature(gap))

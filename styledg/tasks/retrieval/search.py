@@ -46,14 +46,19 @@ def _picture_number(pixels: np.ndarray) -> int:
 
 
 def embed(
-    engine: Engine, reading: Preprocessing, root: Path, shots: Sequence[Shot], wanted: Sequence[Mode], scratch: Path
+    engine: Engine,
+    preprocessing: Preprocessing,
+    root: Path,
+    shots: Sequence[Shot],
+    wanted: Sequence[Mode],
+    scratch: Path,
 ) -> list[Side]:
     """Embed the queries or the gallery under each of the `wanted` modes, in one pass."""
     shape = (len(wanted), len(shots), engine.trained.channels)
     with TemporaryFile(dir=scratch) as file:  # The memory map stays valid after the file is closed.
         embeddings = np.memmap(file, np.float32, "w+", shape=shape)
 
-    stream = Stream([root / shot.path for shot in shots], (), engine.image_size, reading, 0)
+    stream = Stream([root / shot.path for shot in shots], (), engine.image_size, preprocessing, 0)
     stream.order = list(range(len(shots)))
     picture_numbers: list[int] = []
     for pixels in stream.batches(engine.batch_size):

@@ -86,7 +86,7 @@ def _read_class_file(path: str) -> Classes:
 class Pair(NamedTuple):
     image: Path
     label: Path
-    reading: Preprocessing = Preprocessing()  # with the range of its folder's deep pixels
+    preprocessing: Preprocessing = Preprocessing()  # with the range of its folder's deep pixels
 
 
 def _cityscapes_split(folder: Path, split: str) -> str:
@@ -141,8 +141,8 @@ def find_pairs(folder: Path, split: str) -> list[Pair]:
     unused = [str(path) for name, path in label_files.items() if name not in image_files]
     if unused:
         warn(f"{len(unused)} labels have no image and are not used: {some(unused)}")
-    reading = Preprocessing().for_images(list(image_files.values()), str(images))
-    return [Pair(image_files[name], label_files[name], reading) for name in sorted(image_files)]
+    preprocessing = Preprocessing().for_images(list(image_files.values()), str(images))
+    return [Pair(image_files[name], label_files[name], preprocessing) for name in sorted(image_files)]
 
 
 def _orientation(pair: Pair, mask: Image.Image) -> int:
@@ -153,7 +153,7 @@ def _orientation(pair: Pair, mask: Image.Image) -> int:
         turn = orientation_of(image) if image.format != "PNG" or "exif" in image.info else 1  # That would decode it.
     if turn == 1:
         return 1
-    shown = pair.reading.picture(pair.image)
+    shown = pair.preprocessing.picture(pair.image)
     if turn <= 4 or shown.width == shown.height:  # The sides cannot tell.
         raise UnreadableImage(
             f"untagged, while {pair.image} is turned by its EXIF tag. If it was drawn on the image as viewers show "
@@ -190,7 +190,7 @@ def read_label(pair: Pair, classes: Classes, size: Sequence[int] | None = None) 
 def read_image(pair: Pair, size: Sequence[int]) -> np.ndarray:
     """Return the pixels, resized to (width, height)."""
     try:
-        return np.array(pair.reading.picture(pair.image).resize((size[0], size[1]), Image.Resampling.BILINEAR))
+        return np.array(pair.preprocessing.picture(pair.image).resize((size[0], size[1]), Image.Resampling.BILINEAR))
     except UnreadableImage as reason:
         raise UserError(f"{pair.image} is {reason}. Replace it, or remove it with its label.") from None
 

@@ -104,14 +104,14 @@ def write_masks(run: Path, folder: Path, masks: Path, stage: int | None, device:
 
     palette = _palette()
     test_width, test_height = saved["config"]["test_size"]
-    reading = Preprocessing().for_images(list(path_by_mask_name.values()), str(folder))
+    preprocessing = Preprocessing().for_images(list(path_by_mask_name.values()), str(folder))
     for mask_name, path in progress(path_by_mask_name.items(), "masks"):
         try:
-            image = reading.picture(path)
+            image = preprocessing.picture(path)
         except UnreadableImage as reason:
             warn(f"skipped {path}, which is {reason}")
             continue
-        pixels = reading.square(image, (test_height, test_width))
+        pixels = preprocessing.square(image, (test_height, test_width))
         x = normalise(torch.tensor(pixels[None], device=device))
         image_sized = torch.empty(0, image.height, image.width)
         class_map = predict(model, x, image_sized, [stage], bank)[0]
