@@ -161,7 +161,8 @@ def extract_job(run: Run, data: SourceData, how: Extraction, options: jobs.Optio
         if not record["unlabelled"]:
             unseen = "adopted" not in record["settings"]
             profile = make_profile(engine, data, references, embeddings, VALIDATION_IMAGES, unseen)
-            files.write_pth(run.folder / runs.PROFILE, {**files.header(), "settings": settings, **vars(profile)})
+            content = {**files.header(files.MODEL_FORMAT), "settings": settings, **vars(profile)}
+            files.write_pth(run.folder / runs.PROFILE, content)
         banks.save(bank, run.folder, settings, {"precision": engine.precision, **devices.provenance(device)})
 
 

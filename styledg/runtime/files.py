@@ -24,7 +24,7 @@ from styledg.runtime.errors import UserError
 
 FORMAT = 1  # the version in every file that has a "format" key, except these two:
 SITE_FORMAT = 3
-CHECKPOINT_FORMAT = 2  # It adds keys to format 1, which a reader of that would pass over, and then answer wrongly.
+MODEL_FORMAT = 2  # of checkpoints and profiles, whose new keys a reader of format 1 would pass over, and answer wrongly
 ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError)
 ZIP_SIGNATURE = b"PK\x03\x04"
 SPARE_BYTES = 50_000_000  # a cache leaves at least this much free on its disk
@@ -245,8 +245,8 @@ def _known_format(path: Path, content: Any, fix: str) -> dict[str, Any]:
     newest = FORMAT
     if "site" in content:
         newest = SITE_FORMAT
-    elif "model" in content:
-        newest = CHECKPOINT_FORMAT
+    elif "model" in content or "references" in content:
+        newest = MODEL_FORMAT
     if content.get("format", FORMAT) not in range(FORMAT, newest + 1):
         raise UserError(f"{path} has format {content['format']}, which this styledg cannot read. Update styledg.")
     return content

@@ -176,7 +176,8 @@ def site_file(content: Record) -> Record:
     site = _renamed(content["site"] if content["format"] > 1 else _site_of_format_1(content))
     for rule in filter(None, [site["rule"], site.get("second_reading")]):
         for step in rule["steps"].values():
-            step["values"] = _renamed(step["values"])
+            if step["kind"] == "affine":
+                step["values"] = _renamed(step["values"])
     if content["format"] < 3 and site.get("measured"):  # Its sample did not say which images belong together.
         lacking = {"groups": site["measured"]["labels"], "folder_changed": False, "on_users_word": False}
         site = site | {"measured": lacking | site["measured"] | {"cases": None}}

@@ -116,10 +116,10 @@ def checked(name: str, value: Any, hint: Any, owner: str) -> Any:
     if get_origin(hint) is Annotated:
         kind, test, description = get_args(hint)
 
-    for preprocessing in _readings(value):
-        if _has_type(preprocessing, kind):
-            if test is None or test(preprocessing):
-                return preprocessing
+    for reading in _readings(value):
+        if _has_type(reading, kind):
+            if test is None or test(reading):
+                return reading
             break
 
     if get_origin(kind) is Literal:

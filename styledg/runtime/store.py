@@ -56,17 +56,13 @@ class Store:
         self.unsaved: dict[str, Tensor] = {}
         self.trace: tracing.Trace = set()  # of the code that has given the new rows
         for rows_file in sorted(folder.glob("*.rows")):
-            self._take_in(rows_file)
-
-    def _take_in(self, rows_file: Path) -> None:
-        """A shard that is cut short counts as absent."""
-        index = read_entry(rows_file.with_suffix(".json"))
-        if index and rows_file.stat().st_size == 4 * math.prod(index["shape"]):
-            self.indexes[rows_file] = index
-            self.places |= {picture: (rows_file, row) for row, picture in enumerate(index["pictures"])}
+            index = read_entry(rows_file.with_suffix(".json"))
+            if index and rows_file.stat().st_size == 4 * math.prod(index["shape"]):  # and so is not cut short
+                self.places |= {picture: (rows_file, row) for row, picture in enumerate(index.pop("pictures"))}
+                self.indexes[rows_file] = index
 
     def read(self, pictures: Sequence[str]) -> dict[str, Tensor]:
-        """The rows that it has saved."""
+        """The rows that were saved before the store was opened."""
         found = {}
         for picture in self.places.keys() & pictures:
             rows_file, row = self.places[picture]
@@ -91,19 +87,19 @@ class Store:
             file.write(rows.numpy().data)
         with tracing.recording(set(self.trace)):
             write_entry(rows_file.with_suffix(".json"), {"shape": rows.shape, "pictures": pictures})
-        self._take_in(rows_file)
 
 
 class OutputCache:
     """A network's outputs for one pass over some images. Use it in a `with`, whose end saves the last rows.
 
-    `origins` has a digest for each thing that outputs can depend on. If the folder cannot be used, the cache says so
-    once, and the network runs as without it.
+    `origins` has a digest for each thing that outputs can depend on, and `around` is the code within which all of them
+    are computed. If the folder cannot be used, the cache says so once, and the network runs as without it.
     """
 
-    def __init__(self, folder: Path, origins: Mapping[Hashable, str], most_bytes: float) -> None:
+    def __init__(self, folder: Path, origins: Mapping[Hashable, str], around: tracing.Trace, most_bytes: float) -> None:
         self.folder = folder
         self.origins = origins
+        self.around = around
         self.most_bytes = most_bytes
         self.stores: dict[str, Store] = {}
         self.is_usable = True
@@ -137,7 +133,7 @@ class OutputCache:
             found |= computed
             if self.is_usable:
                 with self._or_give_up():
-                    self.stores[name].add(computed, trace)
+                    self.stores[name].add(computed, trace | self.around)
         return torch.stack([found[picture] for picture in pictures])
 
     def _delete_the_oldest(self) -> None:

@@ -21,7 +21,7 @@ def save_run(
 ) -> Record:
     """Write model.pth, then train.json with the `notes`, which marks the training done."""
     (folder / "train.json").unlink(missing_ok=True)  # it must never describe other weights than those beside it
-    files.write_pth(folder / "model.pth", {**files.header(files.CHECKPOINT_FORMAT), **content, "config": settings})
+    files.write_pth(folder / "model.pth", {**files.header(files.MODEL_FORMAT), **content, "config": settings})
     record = {
         **runs.provenance(),
         "settings": settings,

@@ -132,7 +132,7 @@ class Inference:
             return [look(batch) for look in looks]
 
     def stream(self, images: Sequence[CachedImage], batch_size: int | None = None) -> Iterator[Batch]:
-        """A data set's images. A probe's network is the same in every fold and stage, so its outputs are cached."""
+        """A data set's images. A probe's folds and stages share the pretrained network, so its outputs are cached."""
         batch_size = batch_size or self.batch_size
         batches = Batches(images, self.image_size, self.device)(torch.arange(len(images)), batch_size)
         folder = images[0].cache / "outputs"
@@ -141,7 +141,9 @@ class Inference:
                 yield pixels, cache
 
     def open_cache(self, folder: Path, most_bytes: float = math.inf) -> OutputCache:
-        return OutputCache(folder, self.origins(), most_bytes)
+        with tracing.recording() as around:
+            self.apply([], torch.zeros(0))
+        return OutputCache(folder, self.origins(), around, most_bytes)
 
     def origins(self) -> dict[Hashable, str]:
         """For each stage, a digest of all that defines the network up to there. The head has no say."""

@@ -243,10 +243,17 @@ def test_frozen_stages_do_not_hide_another_augmentation(tree, preset, command, e
     assert not same_weights(before, tree.weights(preset))
 
 
-@pytest.mark.parametrize("edit", [("ZOOM = 0.65", "ZOOM = 0.9"), ("F.avg_pool2d(x, BLUR)", "F.max_pool2d(x, BLUR)")])
-def test_cached_embeddings_do_not_hide_another_view(tree, edit):
+@pytest.mark.parametrize(
+    "edit",
+    [
+        ("styledg/data/views.py", "ZOOM = 0.65", "ZOOM = 0.9"),
+        ("styledg/data/views.py", "F.avg_pool2d(x, BLUR)", "F.max_pool2d(x, BLUR)"),
+        ("styledg/training/inference.py", "autocast(self.device, self.precision)", "autocast(self.device, 'bf16')"),
+    ],
+)
+def test_cached_embeddings_do_not_hide_another_view_or_arithmetic(tree, edit):
     before = tree.weights("probe")
-    with tree.edited("styledg/data/views.py", *edit):
+    with tree.edited(*edit):
         tree.run(f"{COMMANDS['probe']} --overwrite")
         with_cache = tree.weights("probe")
         shutil.rmtree(tree.out / ".cache")
