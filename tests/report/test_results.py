@@ -121,9 +121,20 @@ def test_the_readme_repeats_them(label, file, mode):
     assert printed("README.md", "## Results", label)[:2] == as_printed(means)
 
 
-def medical(mode):
+def whole_targets(mode):
     cases = pd.read_csv(REPO / "results/auto/cases.csv").query("case == 'whole'")
     return cases[cases["mode"] == mode].assign(percent=lambda rows: 100 * rows["balanced"])
+
+
+def medical(mode):
+    return whole_targets(mode).query("data not in ['Office31', 'PACS-3']")
+
+
+@pytest.mark.parametrize(("label", "data"), [("Office-31", "Office31"), ("PACS without", "PACS-3")])
+def test_the_manual_prints_the_stored_figures_of_photographs(label, data):
+    modes = "plain", "auto", "40 labels", "80 labels"
+    means = [whole_targets(mode).groupby("data")["percent"].mean()[data] for mode in modes]
+    assert printed("docs/results.md", "## New sites", label) == as_printed(means)
 
 
 @pytest.mark.parametrize(
