@@ -163,7 +163,9 @@ def run_steps(steps: Steps, logs: Path, deadline: float) -> int:
             print(f"{name}: not finished. Run the same command to go on.")
             return FAILED if any_failed else UNFINISHED
 
-        found = "\n  ".join([f"{name}: {'failed' if status else 'done'}", *log.read_text().splitlines()[-SHOWN_LINES:]])
+        # The warnings about generated images would crowd out the figures.
+        lines = [line for line in log.read_text().splitlines() if not line.startswith("warning: ")]
+        found = "\n  ".join([f"{name}: {'failed' if status else 'done'}", *lines[-SHOWN_LINES:]])
         print(found, flush=True)
         with logs.with_name("summary.txt").open("a") as summary:
             print(found, file=summary)
