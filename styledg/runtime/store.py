@@ -108,6 +108,8 @@ class OutputCache:
         return self
 
     def __exit__(self, *error: object) -> None:
+        if any(error):
+            return
         with self._or_give_up():
             for store in self.stores.values():
                 if store.unsaved and self.is_usable:
