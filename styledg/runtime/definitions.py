@@ -8,6 +8,7 @@ supported Python. Comments, docstrings, layout, annotations, messages and the na
 import ast
 import hashlib
 import linecache
+import os
 import sys
 import sysconfig
 from collections import defaultdict
@@ -61,7 +62,8 @@ def own_module(file: str) -> str | None:
 
 @cache
 def may_be_edited(file: str) -> bool:
-    is_library = "-packages" in file or file.startswith(("<", sysconfig.get_path("stdlib")))
+    generated = os.environ.get("TORCHINDUCTOR_CACHE_DIR") or "<"  # torch.compile sets it, and writes its code there
+    is_library = "-packages" in file or file.startswith(("<", generated, sysconfig.get_path("stdlib")))
     return not is_library or ("styledg" in file and own_module(file) is not None)
 
 

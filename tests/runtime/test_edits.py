@@ -336,3 +336,11 @@ def test_a_users_own_file_counts_wherever_it_lies_and_alike_on_every_python(tmp_
 def test_a_profiler_does_not_blind_the_recording():
     with cProfile.Profile():
         assert "hooks:mix_style" in code_of(hooks.MixStyle)
+
+
+def test_the_code_that_torch_compile_writes_is_nobodys_edit(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    (tmp_path / "kernel.py").write_text("def call():\n    return 1\n")
+    with tracing.recording():
+        runpy.run_path(str(tmp_path / "kernel.py"))["call"]()
+        assert "yours.script:call" not in tracing.record()
