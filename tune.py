@@ -267,7 +267,7 @@ def discard_study(search: Search) -> None:
     """Delete what an earlier search left, and note the settings with which this one starts."""
     for path in [search.summary_file, *search.folder.glob("study.db*")]:
         path.unlink(missing_ok=True)
-    for folder in search.folder.glob("trial*"):
+    for folder in [*search.folder.glob("trial*"), *search.folder.glob("finals")]:
         shutil.rmtree(folder)
     files.write_json(search.folder / "started.json", files.header() | search.identity())
 
@@ -370,7 +370,7 @@ def candidates(searches: list[Search]) -> list[Settings]:
 def final_file(search: Search, values: Settings) -> Path:
     """Return the file for a candidate's result at full length.
 
-    It is named by its settings as the search has stored them, so that it can never be stale.
+    It is named by its settings as the search has stored them. A new search deletes it, so it can never be stale.
     """
     stored = files.read_json(search.summary_file)["settings"]
     search_only = ("budget.", "space", "fixed")

@@ -1,6 +1,7 @@
 import json
 import shutil
 from dataclasses import replace
+from unittest import mock
 
 import optuna
 import pytest
@@ -86,6 +87,17 @@ def test_a_fast_starter_does_not_replace_a_better_preset(project, script):
         read(project, "best_per_fold.json")["folds"]["snow"]["is_preset"]
         and not (project.folder / "tune/best.json").exists()
     )
+
+
+def test_a_new_search_never_takes_the_finals_of_an_earlier_one(project, script, monkeypatch):
+    script(lambda recipe, sources, epoch: 0.2 * epoch if recipe.schedule == "onecycle" else 0.6)
+    project.run("tune", "--test-domain", "snow")
+    script(lambda recipe, sources, epoch: 0.1 * epoch if recipe.schedule == "onecycle" else 0.6)  # as after an edit
+    with monkeypatch.context() as killed_before_the_finals:
+        killed_before_the_finals.setattr(tune, "run_finals", mock.Mock(side_effect=KeyboardInterrupt))
+        assert project.attempt("tune", "--test-domain", "snow", "--overwrite").code == 130
+    project.run("tune", "--test-domain", "snow")
+    assert not read(project, "best_per_fold.json")["folds"]["snow"]["is_preset"]
 
 
 def test_pooling_takes_the_best_mean_and_per_fold_each_folds_own(project, script):
