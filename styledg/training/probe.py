@@ -67,8 +67,9 @@ def choose_penalty(examples: Examples, validation: Examples, classes: int) -> tu
     if len(splits) == 1:
         best = means.max()
         standard_error = (best * max(0, 1 - best) / len(validation.labels)) ** 0.5
-        if means[PENALTIES.index(USUAL_PENALTY)] >= best - standard_error:
-            return USUAL_PENALTY, means.tolist()
+        usual = int(np.abs(np.log(PENALTIES) - np.log(USUAL_PENALTY)).argmin())  # An edited list may lack it.
+        if means[usual] >= best - standard_error:
+            return PENALTIES[usual], means.tolist()
     return PENALTIES[int(means.argmax())], means.tolist()
 
 

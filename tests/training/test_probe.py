@@ -173,6 +173,13 @@ def test_the_penalty_is_chosen_on_a_source_that_the_fit_has_not_seen():
     assert across >= 0.3 and within <= 0.03
 
 
+def test_one_source_keeps_the_penalty_nearest_to_the_usual_one_of_an_edited_list(monkeypatch):
+    monkeypatch.setattr("styledg.training.probe.PENALTIES", (5.0, 0.2, 0.002))
+    labels = torch.arange(40) % 2
+    examples = Examples(torch.eye(2)[labels], labels, torch.ones(40), torch.zeros(40).long())
+    assert choose_penalty(examples, examples, 2) == (0.2, pytest.approx([1, 1, 1]))
+
+
 def test_the_probe_ignores_its_target_and_has_nothing_to_tune(probe, vit, tmp_path):
     flags = (*vit, "--test-domain", "snow")
     assert "Nothing to search" in probe.run("tune", *flags).out
