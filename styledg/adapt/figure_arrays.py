@@ -1,6 +1,7 @@
 """What tta.py --figures keeps for the report: features of a sample of every domain, and entropy masks."""
 
 import json
+from collections.abc import Mapping
 from itertools import groupby, islice
 
 import numpy as np
@@ -18,7 +19,7 @@ from styledg.data.folds import Fold, fingerprint
 from styledg.data.pixel_cache import CachedImage, PixelReader
 from styledg.runtime import files, migrate, runs, tracing
 from styledg.runtime.errors import warn
-from styledg.runtime.runs import Run
+from styledg.runtime.runs import Record, Run
 
 PER_DOMAIN = 100  # images of each domain whose features are saved
 TARGET_IMAGES = 300  # for the embeddings before and after HoPer's perturbation
@@ -33,12 +34,17 @@ def inputs(run: Run, fold: Fold) -> str:
     return files.digest([run.checkpoint_digest(), fingerprint(fold.target)])
 
 
+def record_of(saved: Mapping[str, np.ndarray]) -> Record:
+    """The release and the code that made a figures.npz."""
+    return json.loads(str(saved.get("record", "{}")))
+
+
 def are_needed(run: Run, fold: Fold) -> bool:
     path = run.folder / "figures.npz"
     if not path.exists():
         return True
     saved = files.read_npz(path)
-    record = json.loads(str(saved.get("record", "{}")))
+    record = record_of(saved)
     if migrate.other_release(record):
         return bool(saved["checkpoint"] != run.checkpoint_digest())
     return bool(saved["inputs"] != inputs(run, fold) or runs.edits(record))

@@ -12,7 +12,7 @@ from styledg.data.decoding.preprocessing import Preprocessing, size_of
 from styledg.data.folds import Fold, ImageCache, fingerprint
 from styledg.datasets import NO_DOMAIN
 from styledg.experiment import flags, selection
-from styledg.runtime import files, jobs, migrate, runs
+from styledg.runtime import jobs, migrate, runs
 from styledg.runtime.errors import UserError, warn
 from styledg.runtime.runs import Run
 from styledg.runtime.settings import Settings, variant_name
@@ -69,18 +69,15 @@ def outstanding(
 ) -> list[tuple[Mode, Settings]]:
     """The modes still to evaluate, each with everything that can change its result."""
     inputs = {"checkpoint": run.checkpoint_digest(), "target images": fingerprint(fold.target)}
-    bank_digest = None
-    if any(mode.kind.needs_bank for mode in wanted):
-        bank_digest = run.bank_digest()
     profile = run.folder / runs.PROFILE
 
     pending = []
     for mode in (mode.in_fold(run.experiment.folder, run.fold) for mode in wanted):
         settings = {**mode.recorded, "precision": precision, **inputs}
         if mode.kind.needs_bank:
-            settings["bank"] = bank_digest
+            settings["bank"] = run.extracted_digest("bank.pth")
         if mode.kind.needs_profile and profile.exists():
-            settings["profile"] = files.file_digest(profile)
+            settings["profile"] = run.extracted_digest(runs.PROFILE)
         if runs.needs_work(run.result(mode.name, ".json"), settings, overwrite, run.result(mode.name, ".npz")):
             pending.append((mode, settings))
     return pending

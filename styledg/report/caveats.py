@@ -137,9 +137,11 @@ def _unequal_settings(frame: pd.DataFrame, trained: dict[Run, TrainRecord], bank
     for _, rows in frame.groupby("domain"):
         yield from _disagreements(training(rows), SHARED_IN_A_FOLD)
         yield from _disagreements(scoring(rows), "target images")
-    for _, rows in frame.groupby("pipeline"):
+    for pipeline, rows in frame.groupby("pipeline"):
         yield from _disagreements(training(rows), SHARED_IN_A_PIPELINE)
-        yield from _disagreements(scoring(rows), ignored=SCORING_INPUTS)
+        is_tuned = "@tuned=true" in pipeline  # Each fold then has its own settings.
+        for _, alike in rows.groupby("domain" if is_tuned else "pipeline"):
+            yield from _disagreements(scoring(alike), ignored=SCORING_INPUTS)
 
 
 def _target_notes(frame: pd.DataFrame) -> Iterator[str]:

@@ -21,6 +21,12 @@ from styledg.training import class_scores
 ABLATED = ("patch_ratio", "batch_size")  # InPer varies these, so often that they are left out of the main tables.
 SETTING = re.compile(r"@(\w+)=([^@/]*)")  # in a pipeline's name
 NOT_PICKED = ("tuned", "class_shares", *modes.OF_THE_ORDER)  # They say what a mode was given, and have no best value.
+# By its name in a summary's settings, each file that a result rests on, and the stage that makes it.
+INPUTS = {
+    "checkpoint": ("model.pth", "train"),
+    "bank": ("bank.pth", "extract_stats"),
+    "profile": (runs.PROFILE, "extract_stats"),
+}
 
 
 class Row(NamedTuple):
@@ -82,7 +88,7 @@ class Results:
 
         It is where a target's classes are uneven, except that the papers' data sets keep the papers' measure.
         """
-        all_scores = [summary.get("by_class") for summary in self.frame["summary"]]
+        all_scores = [summary["by_class"] for summary in self.frame["summary"]]
         if not all(all_scores):
             return False
         for by_class in all_scores:
@@ -163,9 +169,10 @@ def load(selected: Sequence[Run]) -> Results:
             continue
         trained[run] = record
         if "plain" not in summaries:
-            # Every mode also records the accuracy of the plain prediction.
+            # Every mode also records the plain prediction.
             lender = next(iter(summaries.values()))
             summaries["plain"] = {"accuracy": lender["plain_accuracy"], "taken_from": lender["mode"]}
+            summaries["plain"] |= _by_class(run, lender["mode"], "plain_probs")
         rows.extend(_row(run, mode, summary) for mode, summary in summaries.items())
 
     rows.sort(key=_report_order)
@@ -212,9 +219,9 @@ def _report_order(row: Row) -> tuple[Any, ...]:
 
 
 def _input_digests(run: Run, record: TrainRecord) -> dict[str, str]:
-    """Return the digests of a run's checkpoint and bank. A copy without the weights is taken on trust."""
+    """Return the digests of a run's checkpoint, bank and profile. A copy without the weights is taken on trust."""
     digests = {"checkpoint": record["checkpoint"]}
-    for name, file_name, script in (("checkpoint", "model.pth", "train"), ("bank", "bank.pth", "extract_stats")):
+    for name, (file_name, script) in INPUTS.items():
         path = run.folder / file_name
         if path.exists():
             files.need_whole(path, f"Copy it again, or run: {run.command(script, '--overwrite')}")
@@ -227,22 +234,32 @@ def _read_summaries(run: Run, record: TrainRecord) -> tuple[dict[str, Record], d
     digests = _input_digests(run, record)
     bank = run.folder / "bank.json"
     training_edits = runs.edits(record)
-    bank_edits = (
-        runs.edits(runs.read_marker(bank, f"Run: {run.command('extract_stats', '--overwrite')}"))
-        if bank.exists()
-        else []
-    )
+    fix = f"Run: {run.command('extract_stats', '--overwrite')}"
+    extraction_edits = runs.edits(runs.read_marker(bank, fix)) if bank.exists() else []
     current = {}
     stale = defaultdict(list)
     for path in sorted(run.folder.glob("tta/*.json")):
         summary = runs.read_summary(path)
         settings = summary["settings"]
         mode = migrate.mode_name(summary["mode"], settings)
-        edited = training_edits or (bank_edits if "bank" in settings else []) or runs.edits(summary)
+        reads_extracted = "bank" in settings or "profile" in settings
+        edited = training_edits or (reads_extracted and extraction_edits) or runs.edits(summary)
         if any(name in settings and settings[name] != digest for name, digest in digests.items()):
             stale["with another checkpoint or bank"].append(mode)
         elif edited:
             stale[f"before an edit of {some(edited)}"].append(mode)
         else:
-            current[mode] = summary
+            current[mode] = summary if summary["by_class"] else summary | _by_class(run, summary["mode"], "probs")
     return current, stale
+
+
+def _by_class(run: Run, mode: str, key: str) -> Record:
+    """Return the scores by class of the probabilities that a mode saved under `key`, if its arrays are at hand."""
+    path = run.result(mode, ".npz")
+    if not path.exists():
+        return {"by_class": {}}
+    arrays = files.read_npz(path)
+    return {
+        "by_class": class_scores.by_class(arrays[key].argmax(1), arrays["labels"], arrays["classes"].tolist()),
+        "balanced_accuracy": class_scores.balanced_accuracy(arrays[key], arrays["labels"]),
+    }

@@ -18,7 +18,7 @@ def of(results: Results, pipeline: str) -> pd.DataFrame:
     """By fold and class, the `images`, the number `predicted` and the `recall`, as means over the seeds."""
     rows = []
     for row in results.frame[results.frame["pipeline"] == pipeline].itertuples():
-        for label, scores in row.summary.get("by_class", {}).items():
+        for label, scores in row.summary["by_class"].items():
             if scores["images"]:
                 rows.append({"fold": row.domain, "label": label, **scores})
     columns = ["fold", "label", "images", "predicted", "recall"]

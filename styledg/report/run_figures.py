@@ -12,11 +12,11 @@ import pandas as pd
 import seaborn as sns
 from matplotlib.figure import Figure
 
-from styledg.adapt import metrics
+from styledg.adapt import figure_arrays, metrics
 from styledg.report import tables
 from styledg.report.collect import Results
 from styledg.report.figures import Tile, panels, save, sheet
-from styledg.runtime import files
+from styledg.runtime import files, runs
 from styledg.runtime.runs import Run
 
 Arrays = Mapping[str, np.ndarray]  # the content of an .npz file
@@ -33,7 +33,7 @@ def draw(results: Results, folder: Path) -> tuple[dict[str, str], list[str]]:
     shutil.rmtree(folder, ignore_errors=True)
     notes: list[str] = []
     captions = {}
-    drawn = chain(_ablations(results), _from_models(results), _drop_curves(results), _homeoscore(results, notes))
+    drawn = chain(_ablations(results), _from_models(results, notes), _drop_curves(results), _homeoscore(results, notes))
     for name, caption, figure in drawn:
         save(figure, folder, name)
         captions[name] = caption
@@ -101,9 +101,9 @@ def _homeoscore(results: Results, notes: list[str]) -> Iterator[Captioned]:
     yield Captioned("homeoscore", f"{method}/hoper, all runs: the two scores, and HomeoScore's threshold.", figure)
 
 
-def _from_models(results: Results) -> Iterator[Captioned]:
+def _from_models(results: Results, notes: list[str]) -> Iterator[Captioned]:
     """Draw the arrays that tta.py --figures kept."""
-    arrays_by_run = _current_figure_arrays(results)
+    arrays_by_run = _current_figure_arrays(results, notes)
     if not arrays_by_run:
         return
     first_run, first_arrays = next(iter(arrays_by_run.items()))
@@ -121,15 +121,18 @@ def _from_models(results: Results) -> Iterator[Captioned]:
     yield _masks(method, arrays_by_method[method])
 
 
-def _current_figure_arrays(results: Results) -> dict[Run, Arrays]:
-    """Read each run's figures.npz, unless it is missing or was made with another checkpoint."""
+def _current_figure_arrays(results: Results, notes: list[str]) -> dict[Run, Arrays]:
+    """Read each run's figures.npz, if it has one. Add to `notes` those that are stale."""
     arrays_by_run: dict[Run, Arrays] = {}
     for run in results.frame["run"].unique():
         path = run.folder / "figures.npz"
-        if path.exists():
-            arrays = files.read_npz(path)
-            if arrays["checkpoint"] == results.trained[run]["checkpoint"]:
-                arrays_by_run[run] = arrays
+        if not path.exists():
+            continue
+        arrays = files.read_npz(path)
+        if arrays["checkpoint"] != results.trained[run]["checkpoint"] or runs.edits(figure_arrays.record_of(arrays)):
+            notes.append(f"The features and masks of {run.name} are stale, and not drawn. Run tta.py with --figures.")
+        else:
+            arrays_by_run[run] = arrays
     return arrays_by_run
 
 

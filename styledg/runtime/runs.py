@@ -153,20 +153,20 @@ class Run:
         refuse_edits(checkpoint, self.record(), f"Undo the edit, or run: {self.command('train', '--overwrite')}")
         return files.file_digest(checkpoint)
 
-    def bank_digest(self) -> str:
-        """The digest of bank.pth. A missing, damaged or stale bank is refused."""
-        bank = self.folder / "bank.pth"
+    def extracted_digest(self, name: str) -> str:
+        """The digest of bank.pth or of profile.pth, which one job makes. A missing, damaged or stale one is refused."""
+        path = self.folder / name
         marker = self.folder / "bank.json"
         extract = self.command("extract_stats")
-        if not bank.exists() or not marker.exists():
+        if not path.exists() or not marker.exists():
             raise UserError(f"there is no style bank in {self.folder}. Run: {extract}")
         fix = f"Run: {extract} --overwrite"
-        files.need_whole(bank, fix)
+        files.need_whole(path, fix)
         record = read_marker(marker, fix)
         if record["settings"].get("checkpoint") != self.checkpoint_digest():
             raise UserError(f"the bank in {self.folder} comes from another checkpoint. {fix}")
-        refuse_edits(bank, record, fix)
-        return files.file_digest(bank)
+        refuse_edits(path, record, fix)
+        return files.file_digest(path)
 
 
 def fold_name(test_domain: str, sources: Sequence[str]) -> str:

@@ -18,6 +18,7 @@ from support import QUICK, Project, make_dataset, run
 
 from styledg.report import collect, papers, render
 from styledg.report.papers import verdict
+from styledg.runtime import runs
 
 DOMAINS = ["art_painting", "cartoon", "photo", "sketch"]
 FOLDS, SEEDS = DOMAINS[2:], [1, 2]
@@ -210,6 +211,18 @@ def test_one_run_is_enough_and_unequal_recipes_are_named(trained):
     )
 
 
+def test_a_mode_that_each_fold_has_tuned_for_itself_is_comparable(analysed, tmp_path):
+    copy = Project(analysed.data, shutil.copytree(analysed.out, tmp_path / "runs"))
+    for mode, is_named in {"tent@tuned=true": False, "tent": True}.items():
+        for fold, lr in zip(FOLDS, (0.1, 0.01)):
+            for path in copy.folder.glob(f"enin/{fold}/*/tta/tent.json"):
+                summary = json.loads(path.read_text())
+                summary |= {"mode": mode, "settings": summary["settings"] | {"lr": lr}}
+                path.with_name(f"{mode}.json").write_text(json.dumps(summary))
+        selected = [one for one in runs.Experiment(copy.out, "data", "demo", ()).trained() if one.method == "enin"]
+        assert any("differ in: lr" in caveat for caveat in collect.load(selected).caveats) == is_named
+
+
 @pytest.mark.parametrize("file, name", [("train.json", "training"), ("tta/plain.json", "inference")])
 def test_a_pair_has_to_share_the_precision_that_was_used(trained, file, name):
     trained.train("--method", "dsu")
@@ -274,11 +287,13 @@ def test_a_fold_that_only_one_method_has_reached_is_left_out_of_the_thesis_table
     pd.testing.assert_frame_equal(ours[kept], whole[kept])
 
 
-def test_a_users_report_shows_what_went_wrong_and_not_the_papers(trained, tmp_path):
+@pytest.mark.parametrize("modes", [("plain", "single_1"), ("single_1",)])
+def test_a_users_report_shows_what_went_wrong_and_not_the_papers(trained, modes):
     make_dataset(trained.data, ["snow"], ["<arc>"], count=4, seed=4)  # a class that the model cannot predict
-    trained.run("tta", "--mode", "plain", "single_1")
+    trained.run("tta", "--mode", *modes)
     trained.run("analyze", "--no-figures")
-    saved, adapted = trained.npz("plain"), trained.npz("single_1")
+    adapted = trained.npz("single_1")
+    saved = adapted | {"probs": adapted["plain_probs"]}
     truth, predicted = saved["classes"][saved["labels"]], saved["classes"][saved["probs"].argmax(1)]
     page = (trained.folder / "analysis/report.html").read_text()
     finding = trained.json("summary", "analysis")["finding"]["text"]

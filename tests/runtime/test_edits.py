@@ -177,6 +177,24 @@ def test_later_stages_do_not_build_on_a_stale_one(tree):
         )
 
 
+def test_a_mode_that_reads_only_the_profile_is_stale_with_it(tree):
+    smooth = "tta.py --preset demo --mode smooth"
+    tree.run(smooth)
+    with tree.with_a_new_line_in("adapt.profiling.make_profile"):
+        assert "profile.pth was made before an edit of adapt.profiling.make_profile" in tree.attempt(smooth)[1]
+        assert re.search("make_profile: .*smooth", tree.run("analyze.py --preset demo --no-figures"))
+    with tree.edited("extract_stats.py", "VALIDATION_IMAGES = 1000", "VALIDATION_IMAGES = 5"):
+        tree.run(f"{COMMANDS['extract']} --overwrite")
+        assert re.search("another checkpoint or bank: .*smooth", tree.run("analyze.py --preset demo --no-figures"))
+
+
+def test_stale_masks_are_not_drawn(tree):
+    tree.run("tta.py --preset demo --mode plain --figures")
+    with tree.with_a_new_line_in("hooks.entropy_mask"):
+        assert "masks of baseline/snow/seed42 are stale" in tree.run("analyze.py --preset demo")
+    assert [path.name for path in tree.out.rglob("figures/*.png")] == ["drop_curves.png"]
+
+
 def test_an_edit_leaves_the_jobs_that_did_not_run_it_finished(tree):
     with tree.with_a_new_line_in("hooks.causal_perturbation"), tree.with_a_new_line_in("hooks.enin"):
         assert "0 to run" in tree.run("tta.py --preset demo --mode plain single_1")
