@@ -89,9 +89,9 @@ class Stream:
             self.names = [_default_name(image, index) for index, image in enumerate(self.images)]
         self.size = size
         self.served = served
-        self.preprocessing = (
-            preprocessing if served and not preprocessing.found else preprocessing.for_images(self.images, "this site")
-        )
+        self.preprocessing = preprocessing
+        if preprocessing.found or not served:
+            self.preprocessing = preprocessing.for_images(self.images, "this site")
         contents = [_content_key(image, name) for image, name in zip(self.images, self.names)]
         self.order = stream_order(contents, seed)
         self.problems: dict[int, str] = {}  # by index, why an image cannot be read
@@ -105,22 +105,16 @@ class Stream:
     def _read(self, source: Given) -> tuple[np.ndarray, Facts]:
         preprocessing = self.preprocessing
         loaded = images.load(source)
-        if (
-            self.served
-            and isinstance(loaded, Deep)
-            and not (loaded.scale or preprocessing.intensity or preprocessing.found)
-        ):
+        needs_range = isinstance(loaded, Deep) and not loaded.scale
+        if self.served and needs_range and not (preprocessing.intensity or preprocessing.found):
             raise images.UnreadableImage(
                 "of more than 8 bits, and the site was fitted on none such; pass --intensity, or fit it again"
             )
+        as_stored = images.shown(loaded, None, None if preprocessing.intensity else preprocessing.found_range)
         # --intensity overrules a DICOM's window, which `load` has applied.
-        picture = (
-            preprocessing.picture(source)
-            if preprocessing.intensity
-            else images.shown(loaded, None, preprocessing.found_range)
-        )
+        picture = preprocessing.picture(source) if preprocessing.intensity else as_stored
         facts = Facts(
-            _pixel_id(loaded, images.shown(loaded, None, None) if preprocessing.intensity else picture),
+            _pixel_id(loaded, as_stored),
             _is_noise(picture),
             _span(loaded, preprocessing),
             images.patient_and_study(source),

@@ -7,6 +7,7 @@ import pandas as pd
 
 from styledg.report.collect import Results
 from styledg.report.render import Cell, Number, Table
+from styledg.report.tables import over_domains
 
 STREAM_SETTING = r"@(stream|concentration|stream_seed)=[^@]*"
 
@@ -29,12 +30,8 @@ def _stream_name(mode: str) -> str:
 
 
 def _mean_over_domains(rows: pd.DataFrame, domains: list[str]) -> Number | None:
-    if set(rows["domain"]) != set(domains):
-        return None
-    repeats = rows.groupby(["seed", "mode"])["accuracy"]
-    means = 100 * repeats.mean()[repeats.size() == len(domains)]
-    value = 100 * rows.groupby("domain")["accuracy"].mean().mean()
-    return Number(value, means.std() if len(means) > 1 else None)
+    """Each order of a stream is one more repeat, as a seed is."""
+    return over_domains(rows.assign(seed=rows["seed"].astype(str) + " " + rows["mode"]), domains)
 
 
 def streams(results: Results) -> Table:

@@ -104,9 +104,8 @@ class Model:
             if usual and deep_pixels.holds(usual, shown):
                 stream.preprocessing = replace(stream.preprocessing, found=usual)
         elif not shown and any(isinstance(image, np.ndarray | Tensor) for image in images):
-            stream.preprocessing = replace(
-                stream.preprocessing, found=self._range_of_sources()
-            )  # arrays never show a range
+            # Arrays never show a range.
+            stream.preprocessing = replace(stream.preprocessing, found=self._range_of_sources())
         return stream
 
     def _range_of_sources(self) -> str | None:

@@ -142,7 +142,7 @@ class Inference:
 
     def open_cache(self, folder: Path, most_bytes: float = math.inf) -> OutputCache:
         with tracing.recording() as around:
-            self.apply([], torch.zeros(0))
+            self.apply([], torch.zeros(0))  # It sets the arithmetic of every output, so its code counts for each.
         return OutputCache(folder, self.origins(), around, most_bytes)
 
     def origins(self) -> dict[Hashable, str]:
