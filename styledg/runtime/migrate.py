@@ -129,6 +129,8 @@ def summary(record: Record) -> Record:
 def prediction_record(record: Record) -> Record:
     """One of predict.py's, with the keys that a release lacked. Its count of marks left out the labelled images."""
     review_share = record["review"] / (record["n"] - record.get("labels", 0) or 1) if "review" in record else None
+    if cases := record.get("measured", {}).get("cases"):  # It did not say which images belong together.
+        cases.setdefault("groups", list(range(len(cases["truth"]))))
     return {"review_share": review_share and min(1.0, review_share), "folder_id": None} | record
 
 

@@ -13,12 +13,10 @@ from styledg.report.render import Cell, Table
 from styledg.runtime import files, migrate
 from styledg.runtime.errors import UserError
 from styledg.runtime.runs import Record
-from styledg.site.labels.answers import UNKNOWN
+from styledg.site.monitor.pairing import paired
 from styledg.site.output.wording import accuracy_of, percent
 
-FEWEST_PAIRS = 10
 SIGNIFICANT = 0.05
-Z = 1.96  # of a 95% interval
 
 
 @dataclass(frozen=True)
@@ -53,16 +51,6 @@ class Call:
         if drift["changed"] is None:
             return "not tested"
         return f"changed: {drift['kind']}" if drift["changed"] else "unchanged"
-
-    def outcomes(self) -> dict[tuple[str, str], bool]:
-        """By each measured picture and its label, whether the prediction was right."""
-        measured = self.record.get("measured", {})
-        cases = measured.get("cases")
-        if not cases:
-            return {}
-        classes = [*measured["by_class"], "another class"]  # whose number is -1
-        rows = zip(cases["pixels"], cases["truth"], cases["predicted"])
-        return {(pixels, classes[truth]): truth == predicted for pixels, truth, predicted in rows if truth != UNKNOWN}
 
 
 def read(paths: Sequence[Path]) -> list[Call]:
@@ -132,34 +120,6 @@ def over_time(calls: Sequence[Call]) -> Table:
     return Table("in_service", "Each site over time", header, rows, [note])
 
 
-def paired(first: Call, second: Call) -> Record | None:
-    """McNemar's exact test on the pictures that both measured, with Agresti and Min's (2005) interval."""
-    from scipy.stats import binomtest
-
-    of_first = first.outcomes()
-    of_second = second.outcomes()
-    shared = of_first.keys() & of_second.keys()
-    if len(shared) < FEWEST_PAIRS:
-        return None
-    only_first = sum(of_first[case] and not of_second[case] for case in shared)
-    only_second = sum(of_second[case] and not of_first[case] for case in shared)
-    differing = only_first + only_second
-    padded = len(shared) + 2  # half a case is added to each of the four cells
-    centre = (only_second - only_first) / padded
-    reach = Z * math.sqrt(differing + 1 - padded * centre**2) / padded
-    return {
-        "first": first.name,
-        "second": second.name,
-        "labels": len(shared),
-        "only_first_right": only_first,
-        "only_second_right": only_second,
-        "gain": (only_second - only_first) / len(shared),
-        "low": max(-1, centre - reach),
-        "high": min(1, centre + reach),
-        "p": float(binomtest(only_second, differing).pvalue) if differing else 1.0,
-    }
-
-
 def comparison_table(comparisons: Sequence[Record]) -> Table:
     rows: list[list[Cell]] = []
     for pair in comparisons:
@@ -171,7 +131,8 @@ def comparison_table(comparisons: Sequence[Record]) -> Table:
     header = ["first", "second", "labels", "only the first right", "only the second right"]
     header += ["gain in points", "p", "finding"]
     note = (
-        "Each pair is compared on the labels that both share, with a 95% interval. p is not adjusted for their number."
+        "Each pair is compared on the labels that both share, with a 95% interval. The images of one patient count "
+        "together. p is not adjusted for the number of pairs."
     )
     return Table("paired", "Two models on the same labels", header, rows, [note])
 
@@ -206,7 +167,10 @@ def draw(calls: Sequence[Call], path: Path) -> None:
 
 def write_report(paths: Sequence[Path], folder: Path, with_figure: bool) -> None:
     calls = read(paths)
-    comparisons = [pair for first, second in combinations(calls, 2) if (pair := paired(first, second))]
+    comparisons = []
+    for first, second in combinations(calls, 2):
+        if pair := paired(first.record, second.record):
+            comparisons.append({"first": first.name, "second": second.name, **pair})
     tables = [over_time(calls)]
     if comparisons:
         tables.append(comparison_table(comparisons))
