@@ -24,7 +24,7 @@ from styledg.backbones.weights import weight_files
 from styledg.data.folds import cache_folder
 from styledg.experiment import flags, selection
 from styledg.hooks import NotNegative, Positive
-from styledg.runtime import devices, files, jobs, runs
+from styledg.runtime import devices, files, jobs, runs, tracing
 from styledg.runtime.errors import UserError, progress, some
 from styledg.runtime.runs import Record
 from styledg.runtime.settings import (
@@ -41,7 +41,7 @@ from styledg.runtime.settings import (
 from styledg.tasks import scored_jobs
 from styledg.tasks.segmentation import deeplab, frames, scoring
 from styledg.tasks.segmentation.deeplab import DeepLab
-from styledg.tasks.segmentation.frames import Classes, Frames, read_image, read_label
+from styledg.tasks.segmentation.frames import Checked, Classes, Frames, read_image, read_label
 from styledg.training import checkpoints, class_scores, learning, optimisers
 
 if TYPE_CHECKING:
@@ -161,11 +161,20 @@ class Job(scored_jobs.TrainAndScore):
     """Train one method with one seed on the source, and score it on the target."""
 
     recipe: Recipe
-    classes: Classes
-    source: Frames
-    target: Frames
+    source: Checked
+    target: Checked
 
     outputs = ("segment.json", "examples.npz")
+
+    @property
+    def training_frames(self) -> Frames:
+        tracing.include(self.source.code.items())
+        return Frames(self.source.pairs, self.source.classes, self.recipe.train_size, self.recipe.train_size)
+
+    @property
+    def test_frames(self) -> Frames:
+        tracing.include(self.target.code.items())
+        return Frames(self.target.pairs, self.target.classes, self.recipe.test_size, label_size=None)
 
     def scoring_settings(self, mode: str) -> Settings:
         return self.settings | super().scoring_settings(mode)
@@ -174,16 +183,16 @@ class Job(scored_jobs.TrainAndScore):
         device = devices.pick(options.device)
         torch.manual_seed(self.settings["seed"])
         method = method_of(self.settings)
-        learner = make_learner(self.recipe, method, self.classes, device)
+        learner = make_learner(self.recipe, method, self.source.classes, device)
         history = self.run_iterations(learner, device)
 
-        content = {"model": checkpoints.weights_on_host(learner.model), "classes": self.classes.names}
+        content = {"model": checkpoints.weights_on_host(learner.model), "classes": self.source.classes.names}
         record = checkpoints.save_run(
             self.folder, content, self.settings, learner.precision, device, {"history": history}
         )
         # The bank is saved now, so that the folder can restyle without its source.
         with torch.no_grad():
-            bank = scoring.source_bank(deeplab.load(self.folder, device), self.source, device)
+            bank = scoring.source_bank(deeplab.load(self.folder, device), self.training_frames, device)
         banks.save(bank, self.folder, {"checkpoint": record["checkpoint"]}, {"precision": "fp32"})
 
     def batch_rows(self) -> list[list[int]]:
@@ -203,7 +212,7 @@ class Job(scored_jobs.TrainAndScore):
         last_saved = history[-1]["iteration"] if history else 0
         if last_saved:
             print(f"  going on after iteration {last_saved}")
-        batches = self.source.batches(self.batch_rows()[last_saved:], device)
+        batches = self.training_frames.batches(self.batch_rows()[last_saved:], device)
         save_interval = max(1, min(recipe.iterations // recipe.saves, recipe.save_every))
 
         loss_sum = torch.zeros((), device=device)  # since the last save
@@ -236,12 +245,12 @@ class Job(scored_jobs.TrainAndScore):
         bank = None
         with torch.no_grad(), devices.autocast(device, precision):
             if modes != ["plain"]:
-                extract = partial(scoring.source_bank, model, self.source, device)
+                extract = partial(scoring.source_bank, model, self.training_frames, device)
                 bank = banks.kept(self.folder, extract, False, device, provenance)
-            results = scoring.evaluate(model, self.target, stages, bank, device)
+            results = scoring.evaluate(model, self.test_frames, stages, bank, device)
 
         for mode, (confusion, examples) in zip(modes, results):
-            scores = class_scores.segmentation_scores(confusion, self.classes.names)
+            scores = class_scores.segmentation_scores(confusion, self.source.classes.names)
             _, examples_path = self.results(mode)
             files.write_npz(examples_path, examples)
             details = {"n": len(self.target.pairs), "confusion": confusion.tolist()}
@@ -277,7 +286,7 @@ def read_results(folder: Path, shared: Settings) -> tuple[list[Record], list[str
     return current, stale
 
 
-def draw_predictions(frame: "pd.DataFrame", folder: Path, target: Frames) -> None:
+def draw_predictions(frame: "pd.DataFrame", folder: Path, target: Checked) -> None:
     """Save a few target images beside their labels and each method's plain prediction."""
     from styledg.report import figures
 
@@ -297,7 +306,7 @@ def draw_predictions(frame: "pd.DataFrame", folder: Path, target: Frames) -> Non
     figures.save(figures.segmentations(images, maps, target.classes.names), folder, "predictions")
 
 
-def write_summary(folder: Path, shared: Settings, target: Frames, caveats: list[str]) -> None:
+def write_summary(folder: Path, shared: Settings, target: Checked, caveats: list[str]) -> None:
     """Summarise every current result in the folder, also those that earlier commands made."""
     import pandas as pd
 
@@ -339,7 +348,8 @@ def check_training(recipe: Recipe, methods: dict[str, hooks.Method], classes: Cl
     make_learner(trial, hooks.Method(), classes, torch.device("cpu"))
 
 
-def open_source(args: Namespace, classes: Classes) -> frames.Checked:
+@tracing.recording()
+def open_source(args: Namespace, classes: Classes) -> Checked:
     """The source's pairs. Every class of a user's own list must occur in its labels."""
     source = frames.check(frames.find_pairs(args.source, "train"), classes, cache_folder(args.out))
     absent = [name for index, name in enumerate(classes.names) if index not in source.present]
@@ -349,19 +359,18 @@ def open_source(args: Namespace, classes: Classes) -> frames.Checked:
     return source
 
 
-def target_pairs(args: Namespace, source: frames.Checked) -> tuple[list[frames.Pair], list[str]]:
+@tracing.recording()
+def open_target(args: Namespace, classes: Classes, source: Checked) -> tuple[Checked, list[str]]:
     """The target's pairs whose image is not a source image too, and a note for the tables if any is left out."""
-    if not args.target:
-        return [], []
     pairs = frames.find_pairs(args.target, "val")
     source_contents = set(source.contents)
     unseen = [pair for pair in pairs if files.file_digest(pair.image) not in source_contents]
-    if pairs and not unseen:
+    if not unseen:
         raise UserError(f"every image of {args.target} is a source image too. Pass another --target.")
     notes = []
     if len(unseen) < len(pairs):
         notes.append(f"{len(pairs) - len(unseen)} target images are source images too, and are not scored.")
-    return unseen, notes
+    return frames.check(unseen, classes, cache_folder(args.out)), notes
 
 
 def experiment(args: Namespace) -> list[Job]:
@@ -378,16 +387,16 @@ def experiment(args: Namespace) -> list[Job]:
     if args.target:
         selection.refuse_output_in(args.target, args.out, "--out")
     source = open_source(args, classes)
-    pairs, notes = target_pairs(args, source)
-    if pairs:
-        target = frames.check(pairs, classes, cache_folder(args.out))
+    if args.target:
+        target, notes = open_target(args, classes, source)
         target_name = args.target.resolve().name
         modes = {mode: {"target": target.fingerprint} for mode in ["plain", *args.mode]}
     else:  # the model is trained only to write masks
         target = source
         target_name = "none"
         modes = {}
-    print(f"{len(source.pairs)} source and {len(pairs)} target pairs, {len(classes.names)} classes")
+    scored = len(target.pairs) if args.target else 0
+    print(f"{len(source.pairs)} source and {scored} target pairs, {len(classes.names)} classes")
 
     folder = args.out / "segment" / f"{args.source.resolve().name}_to_{target_name}" / preset
     shared = asdict(recipe) | {
@@ -395,22 +404,16 @@ def experiment(args: Namespace) -> list[Job]:
         "source": source.fingerprint,
         "classes": files.digest([classes.names, source.classes.index_of]),
     }
-    trained_on = Frames(source.pairs, source.classes, recipe.train_size, recipe.train_size)
-    scored_on = Frames(pairs, target.classes, recipe.test_size, None)
     planned = []
     for name, method in methods.items():
         for seed in dict.fromkeys(args.seed):
             settings = shared | of_method(method) | {"method": name, "seed": seed}
-            planned.append(
-                Job(
-                    folder, f"{name}/seed{seed}", settings, modes, list(changes), recipe, classes, trained_on, scored_on
-                )
-            )
+            planned.append(Job(folder, f"{name}/seed{seed}", settings, modes, list(changes), recipe, source, target))
 
     jobs.run([job.job(jobs.options(args), "segment.log") for job in planned], args)
-    if pairs:
+    if args.target:
         with files.locked(folder):
-            write_summary(folder, shared | modes["plain"], scored_on, notes)
+            write_summary(folder, shared | modes["plain"], target, notes)
     return planned
 
 

@@ -241,7 +241,6 @@ def run_epochs(
     return history, saved
 
 
-@tracing.recording()
 def fit(
     recipe: Recipe,
     settings: Settings,
@@ -256,7 +255,7 @@ def fit(
     """Train on the sources, and save model.pth and train.json in `folder`. Return what train.json holds.
 
     `notes` go into train.json. `final` may change the weights before they are saved. The target of `watched` is
-    scored after each epoch.
+    scored after each epoch. Call it inside the job's recording.
     """
     device = devices.pick(options.device)
     training = assembly.set_up(recipe, settings, data, device)
@@ -296,6 +295,7 @@ def fit(
     return save_run(folder, checkpoint, settings, precision, device, record)
 
 
+@tracing.recording()
 def train_job(job: planning.Planned, options: jobs.Options) -> None:
     data, checked = assembly.checked_split(job.recipe, job.settings, job.data, devices.pick(options.device))
     settings = job.settings | data.fingerprint()

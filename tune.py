@@ -326,7 +326,7 @@ def search_job(search: Search, options: jobs.Options) -> None:
         if not search.unfinished(options.overwrite):
             return
         study = open_study(search, options.overwrite)
-        data, checked = tracing.run_in(set(), search.checked_split, options)
+        data, checked = search.checked_split(options)
         printing.print_findings(checked)
         for killed in study.get_trials(states=[TrialState.RUNNING]):
             study.tell(killed.number, state=TrialState.FAIL)
@@ -370,7 +370,7 @@ def candidates(searches: list[Search]) -> list[Settings]:
 def final_file(search: Search, values: Settings) -> Path:
     """Return the file for a candidate's result at full length.
 
-    It is named by its settings as the search has stored them. A new search deletes it, so it can never be stale.
+    It is named by its settings as the search has stored them. A new search deletes it.
     """
     stored = files.read_json(search.summary_file)["settings"]
     search_only = ("budget.", "space", "fixed")
@@ -378,6 +378,7 @@ def final_file(search: Search, values: Settings) -> Path:
     return search.folder / "finals" / files.digest(training_settings | values) / "final.json"
 
 
+@tracing.recording()
 def final_job(search: Search, values: Settings, options: jobs.Options) -> None:
     """Train a candidate at full length, and keep only its scores."""
     recipe = search.recipe.changed(values)
@@ -389,7 +390,7 @@ def final_job(search: Search, values: Settings, options: jobs.Options) -> None:
         try:
             result = search.fit(recipe, search.checked_split(options)[0], folder, options)
         except Diverged:
-            result = {"val_accuracy": None}
+            result = {**runs.provenance(), "val_accuracy": None}
         files.write_json(result_file, result)
         for name in ("model.pth", "train.json", RESUME):
             (folder / name).unlink(missing_ok=True)
@@ -479,6 +480,8 @@ def run_finals(groups: list[list[Search]], args: Namespace) -> None:
                 work = partial(final_job, search, values, jobs.options(args))
                 result_file = final_file(search, values)
                 needed = args.overwrite or not result_file.exists()
+                if not needed:
+                    runs.refuse_edits(result_file, files.read_json(result_file), runs.OVERWRITE_FIX)
                 planned.append(jobs.Job(name, work, result_file.with_suffix(".log"), needed, trains=True))
     jobs.run(planned, args)
 

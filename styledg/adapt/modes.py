@@ -10,7 +10,7 @@ from styledg import models
 from styledg.adapt import MODES, protocol, restyling
 from styledg.adapt.orders import Order
 from styledg.adapt.views import Restyling
-from styledg.runtime import files, tracing
+from styledg.runtime import files, runs, tracing
 from styledg.runtime.errors import UserError
 from styledg.runtime.settings import Count, Settings, checked, resolve, split_variant, variant_name
 
@@ -69,6 +69,7 @@ class Mode:
         folds = files.read_json(path)["folds"] if path.exists() else {}
         if fold not in folds:
             raise UserError(f"{base} has not been tuned for the fold {fold}. Run tune.py --mode {base} first.")
+        runs.refuse_edits(path, folds[fold], f"Run tune.py --mode {base} with --overwrite, or name the settings.")
         return replace(self, settings=parse(folds[fold]["choice"]).settings)
 
     @property

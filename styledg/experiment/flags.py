@@ -201,6 +201,12 @@ def read_config(name: str | None, experiment: Experiment, fold: str) -> tuple[Se
     pooled_without_target = selection == "pooled" and fold == datasets.NO_DOMAIN
     if fold not in config["folds"] and not pooled_without_target:
         raise UserError(f"{path} was tuned for {', '.join(config['folds'])}, not for {fold}. Run: {tune}")
+    for searched in config["folds"] if selection == "pooled" else [fold]:
+        search = path.parent / searched / "search.json"
+        if search.exists():
+            fix = f"Run: {tune} --overwrite. To keep its choice, pass --config a copy of {path} in another folder."
+            runs.refuse_edits(search, files.read_json(search), fix)
+
     chosen = config["folds"][fold] if selection == "per_fold" else config
     tuned_on = config.get("tuned_on", {}).get(fold, {})
     return chosen["recipe"], selection, tuned_on

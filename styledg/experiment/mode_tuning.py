@@ -8,9 +8,9 @@ from types import ModuleType
 
 from styledg.adapt import modes
 from styledg.experiment import flags, selection
-from styledg.runtime import files, runs
+from styledg.runtime import files, runs, tracing
 from styledg.runtime.errors import UserError
-from styledg.runtime.runs import Experiment, Run
+from styledg.runtime.runs import Experiment, Record, Run
 from styledg.runtime.settings import Settings, split_variant, variant_name
 
 
@@ -28,7 +28,7 @@ def candidates(texts: Sequence[str], space: Mapping[str, Settings]) -> tuple[str
     return base, [modes.parse(text).name for text in texts]
 
 
-def _scores(
+def _summaries(
     held_out: str,
     others: list[str],
     variants: list[str],
@@ -36,8 +36,8 @@ def _scores(
     stages: Sequence[ModuleType],
     seed: int,
     args: Namespace,
-) -> Settings:
-    """Each variant's balanced accuracy on one source, with a model that was trained on the others."""
+) -> dict[str, Record]:
+    """Each variant's results on one source, with a model that was trained on the others."""
     out = experiment.folder / "tune" / "held_out_sources"
     train, extract_stats, tta = stages
     fold: Settings = {
@@ -52,7 +52,7 @@ def _scores(
     flags.run_stage(tta, args, ["batch_size"], **fold, mode=variants)
     inner = Experiment(out, experiment.name, experiment.preset, ())
     run = Run(inner, selection.method_names(args)[0], held_out, seed, tuple(others))
-    return {name: runs.read_summary(run.folder / "tta" / f"{name}.json")["balanced_accuracy"] for name in variants}
+    return {name: runs.read_summary(run.result(name, ".json")) for name in variants}
 
 
 def tune(
@@ -74,12 +74,16 @@ def tune(
                 f"the fold {target} has one source, so none can be held out. Add one, or keep the defaults."
             )
         by_source = {}
+        code: tracing.Trace = set()
         for held_out in sources:
             others = [name for name in sources if name != held_out]
-            by_source[held_out] = _scores(held_out, others, variants, experiment, stages, seed, args)
+            summaries = _summaries(held_out, others, variants, experiment, stages, seed, args)
+            by_source[held_out] = {name: summary["balanced_accuracy"] for name, summary in summaries.items()}
+            code.update(*(runs.current_code(summary).items() for summary in summaries.values()))
         best = max(variants, key=lambda name: mean(scores[name] for scores in by_source.values()))
         folds = files.read_json(path)["folds"] if path.exists() else {}
-        folds[runs.fold_name(target, chosen_sources)] = {"choice": best, "balanced_accuracy": by_source}
+        choice = {**tracing.run_in(code, runs.provenance), "choice": best, "balanced_accuracy": by_source}
+        folds[runs.fold_name(target, chosen_sources)] = choice
         files.write_json(path, {**files.header(), "folds": folds})
         print(f"{target}: its held-out sources choose {best}")
     print(f"Wrote {path}. To use it, pass tta.py --mode {base}@tuned=true")

@@ -175,5 +175,7 @@ def checked_split(
 ) -> tuple[SourceData, Record]:
     """The split to train on, and what train.json says of it."""
     data, embeddings = split_by_look(recipe, settings, data, device)
-    checked = data_checks.record(data, recipe.size, recipe.preprocessing, weighs_within_sites(recipe, data), embeddings)
+    within_sites = weighs_within_sites(recipe, data)
+    with tracing.recording():  # What is only reported has no say in the model.
+        checked = data_checks.record(data, recipe.size, recipe.preprocessing, within_sites, embeddings)
     return data, data.listed() | {"data_checks": checked}

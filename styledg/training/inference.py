@@ -154,7 +154,10 @@ class Inference:
         digest = hashlib.sha256(repr([self.folded.described(), self.device.type, self.precision]).encode())
         digests: dict[Hashable, str] = {}
         for stage in models.STAGES:
-            digest.update(repr(self.folded.stage_modules(stage)).encode())
+            modules = self.folded.stage_modules(stage)
+            if stage == LAST_STAGE:  # What pools the embedding is in no stage, and may have no weights.
+                modules = [module for name, module in self.folded.named_children() if name not in ("dropout", "fc")]
+            digest.update(repr(modules).encode())
             for value in self.folded.stage_state(stage).values():
                 digest.update(value.cpu().flatten().view(torch.uint8).numpy().data)
             digests[stage] = digest.hexdigest()

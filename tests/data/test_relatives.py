@@ -140,6 +140,19 @@ def test_a_target_that_mirrors_a_source_is_not_scored(tmp_path):
     assert fold.left_out == sorted(f"south/heads/m{number}.jpg" for number in range(0, 12, 2))
 
 
+def test_overlaps_are_sought_again_once_the_grey_copies_are_others(tmp_path):
+    write(tmp_path / "data/north", RELATIVES["crops"], count=10)
+    cache = ImageCache(datasets.scan(tmp_path / "data/north"), tmp_path / "cache")
+
+    def reasons():
+        return {link.reason for link in cache.sources("none", 16, "grouped", Preprocessing()).grouping.links}
+
+    assert Reason.OVERLAP in reasons()
+    (grey,) = tmp_path.glob("cache/*/*.grey")
+    grey.write_bytes(np.random.default_rng(0).bytes(grey.stat().st_size))
+    assert Reason.OVERLAP not in reasons()
+
+
 def groups_by_look(embeddings):
     labels = {str(row): str(2 * row // len(embeddings)) for row in range(len(embeddings))}
     group_of = Grouping(labels, find_links(Signs(labels, embeddings=embeddings))).group_of

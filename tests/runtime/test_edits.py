@@ -14,10 +14,12 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from support import REPO, make_dataset, same_weights
 
-from styledg import hooks
+from styledg import hooks, models
 from styledg.runtime import tracing
+from styledg.training.inference import Inference
 
 METHODS = "--method baseline enin"
 MODES = "--mode plain single_1 average nearest hoper"
@@ -46,7 +48,7 @@ class Tree:
 
     def attempt(self, command):
         script, *flags = COMMANDS.get(command, command).split()
-        if script != "predict.py":
+        if script != "predict.py" and "--out" not in flags:
             flags += ["--dataset", self.data, "--out", self.out, "--test-domain", "snow"]
         print(json.dumps([str(word) for word in [self.source / script, *flags]]), file=self.server.stdin, flush=True)
         return json.loads(self.server.stdout.readline())
@@ -145,6 +147,7 @@ EDITS = {
         "asarray(resized) // 2",
     ),
     "train.train_one_epoch": ("train", "train.py", "(x, labels, 1.0)", "(x, labels, 2.0)"),
+    "train.train_job": ("train", "train.py", "job.settings, job.data,", "job.settings, replace(job.data, notes=[]),"),
     "hooks.EnIn.loss": (
         "train",
         "hooks.py",
@@ -179,7 +182,9 @@ def test_later_stages_do_not_build_on_a_stale_one(tree):
 
 def test_a_mode_that_reads_only_the_profile_is_stale_with_it(tree):
     smooth = "tta.py --preset demo --mode smooth"
-    tree.run(smooth)
+    tree.run("tta.py --preset demo --mode prototypes smooth")
+    with tree.edited("styledg/adapt/profiles.py", "references.float()", "references.float() - 1"):  # which they share
+        assert "an edit of adapt.profiles.Profile.directions" in tree.attempt(smooth)[1]
     with tree.with_a_new_line_in("adapt.profiling.make_profile"):
         assert "profile.pth was made before an edit of adapt.profiling.make_profile" in tree.attempt(smooth)[1]
         assert re.search("make_profile: .*smooth", tree.run("analyze.py --preset demo --no-figures"))
@@ -193,6 +198,51 @@ def test_stale_masks_are_not_drawn(tree):
     with tree.with_a_new_line_in("hooks.entropy_mask"):
         assert "masks of baseline/snow/seed42 are stale" in tree.run("analyze.py --preset demo")
     assert [path.name for path in tree.out.rglob("figures/*.png")] == ["drop_curves.png"]
+
+
+def test_what_was_tuned_before_an_edit_is_not_used_after_it(tree):
+    small = "--preset demo --epochs 1 --image-size 24"
+    tree.run(f"tune.py {small} --trials 1")
+    tree.run(f"tune.py {small} --source-domain dusk fog --mode t3a@capacity=1 t3a@capacity=9")
+    with tree.edited("tune.py", 'result.get("val_balanced_accuracy")', 'result.get("val_accuracy")'):
+        assert "an edit of tune.score" in tree.attempt(f"train.py {small} --config tuned --seed 1")[1]
+
+    tree.run(f"train.py {small} --source-domain dusk fog")
+    tuned = "tta.py --preset demo --source-domain dusk fog --mode t3a@tuned=true --overwrite"
+    tree.run(tuned)
+    with tree.with_a_new_line_in("adapt.hoper.Prototypes"):
+        assert "t3a.json was made before an edit of adapt.hoper.Prototypes" in tree.attempt(tuned)[1]
+
+
+def test_a_search_that_diverged_is_stale_once_the_fault_is_mended(tree):
+    search = "tune.py --preset demo --epochs 1 --image-size 24 --trials 1"
+    with tree.edited("train.py", "(x, labels, 1.0)", "(x, labels, math.nan)"):
+        assert "every trial of a fold diverged" in tree.attempt(search)[1]
+    assert "an edit of train.train_one_epoch" in tree.attempt(search)[1]
+
+
+def test_an_adopted_model_is_stale_with_its_decoding(tree):
+    model = tree.out / "shapes/demo/baseline/snow/seed42/model.pth"
+    unlabelled = make_dataset(tree.out / "unlabelled", classes=["any"])
+    adopt = f"train.py --adopt {model} --backbone tiny --image-size 72 --classes bar dot pole --dataset {unlabelled}"
+    adopt += f" --out {tree.out}/adopted"
+    tree.run(adopt)
+    with tree.edited(*EDITS["Preprocessing.square"][1:]):
+        assert "an edit of data.decoding.preprocessing.Preprocessing.square" in tree.attempt(adopt)[1]
+
+
+def test_segmentation_is_stale_with_how_its_frames_are_read(tree):
+    for brightness, name in enumerate(("day", "dusk"), 1):
+        for part, values in {"images": np.uint16(900 * brightness), "labels": np.uint8(1)}.items():
+            (tree.out / name / part).mkdir(parents=True)
+            Image.fromarray(values * np.eye(32, dtype=values.dtype)).save(tree.out / name / part / "0.png")
+    segment = f"segment.py --source {tree.out}/day --target {tree.out}/dusk --classes camvid --out {tree.out}/street"
+    segment += " --preset cpu --backbone tiny --weights none --iterations 1 --set train_size=32,32 test_size=32,32"
+    tree.run(segment)
+    with tree.edited("styledg/data/decoding/deep_pixels.py", "ODD_IMAGES = 0.02", "ODD_IMAGES = 0.2"):
+        assert "an edit of data.decoding.deep_pixels.ODD_IMAGES" in tree.attempt(segment)[1]
+    with tree.edited("segment.py", "label_size=None", "label_size=[8, 8]"):
+        assert "an edit of segment.Job.test_frames" in tree.attempt(segment)[1]
 
 
 def test_an_edit_leaves_the_jobs_that_did_not_run_it_finished(tree):
@@ -231,6 +281,7 @@ HARMLESS = [
         "    def mirrored(self):\n        return self.x.flip(3)\n\n    def mask(self)",
     ),
     ("styledg/adapt/rivals.py", "self.lr)", "2 * self.lr)"),
+    ("styledg/training/data_checks.py", "EXAMPLES = 4", "EXAMPLES = 5"),
     ("styledg/report/render.py", "quality=80", "quality=70"),
     ("styledg/experiment/printing.py", "source validation", "validation"),
 ]
@@ -278,6 +329,14 @@ def test_cached_embeddings_do_not_hide_another_view_or_arithmetic(tree, edit):
         tree.run(f"{COMMANDS['probe']} --overwrite")
     assert not same_weights(before, with_cache)
     assert same_weights(with_cache, tree.weights("probe"))
+
+
+def test_cached_embeddings_do_not_hide_another_pooling():
+    model = models.Classifier("test_resnet", 2)
+    before = Inference(models.Checkpoint(model, ["a", "b"], 64), "fp32").origins()
+    model.body.reset_classifier(0, global_pool="max")
+    after = Inference(models.Checkpoint(model, ["a", "b"], 64), "fp32").origins()
+    assert [stage for stage in before if before[stage] != after[stage]] == [3]
 
 
 def test_cached_restylings_do_not_hide_another_equation(tree):

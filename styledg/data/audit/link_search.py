@@ -78,7 +78,8 @@ def _overlaps(images: Sequence[CachedImage], between_domains: bool) -> list[Link
         return []
     domains = sorted({image.domain for image in images})
     families = [domains.index(image.domain) if between_domains else row for row, image in enumerate(images)]
-    key = files.digest([[(image.store, image.row, image.picture) for image in images], families])
+    stamps = {name: files.stamp(Path(name).with_suffix(".grey")) for name in {image.store for image in images}}
+    key = files.digest([stamps, [(image.store, image.row) for image in images], families])
     path = images[0].cache / "overlaps" / f"{key}.json"
     pairs = store.cached(path, lambda: overlaps.links(grey_copies(images), families))
     return [Link(Reason.OVERLAP, [images[first].path, images[second].path], sure) for first, second, sure in pairs]

@@ -168,6 +168,7 @@ def take_over(job: Planned, options: jobs.Options) -> None:
     """Check the classifier, and save it as a run."""
     recipe = job.recipe
     data = job.data
+    tracing.include(data.code.items())
     device = devices.pick(options.device)
     model = load(recipe.weights, recipe.backbone, recipe.backbone_args, recipe.size, data.classes)
     models.place(model, device).normalise_by(recipe.mean, recipe.std)

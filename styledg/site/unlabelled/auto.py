@@ -1,6 +1,6 @@
 """The modes that are fitted to a whole site without labels: blend, prototypes, smooth, and auto, which chooses."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -107,7 +107,9 @@ class SiteMode(Method):
         """For tta.py, which runs it as any other mode."""
         self.look.finish(outputs)
         arrays = self.look.arrays
-        adaptation = self.adapt(self.start_name(self.engine), arrays, self.engine.profile)
+        # A copy of its own computes its cached values again, so that their code counts for this mode too.
+        profile = self.engine.profile and replace(self.engine.profile)
+        adaptation = self.adapt(self.start_name(self.engine), arrays, profile)
         self.notes = adaptation.notes
         self.rule = adaptation.rule
         if self.known_shares is not None:

@@ -204,6 +204,7 @@ class Checked:
     fingerprint: str
     classes: Classes  # as these labels number them
     present: set[int]  # the class indices that occur, which may include IGNORE
+    code: tracing.Code  # of the recording in which they were found and read
 
 
 def _inspect(pair: Pair) -> list:
@@ -259,7 +260,7 @@ def check(pairs: list[Pair], classes: Classes, cache: Path) -> Checked:
     classes = _classes_as_numbered(classes, used_ids, pairs[0].label.parent)
     present = {classes.index_of[raw_id] for raw_id in used_ids}
     fingerprint = f"{len(pairs)} pairs, {files.digest(inspected)}"
-    return Checked(pairs, image_digests, fingerprint, classes, present)
+    return Checked(pairs, image_digests, fingerprint, classes, present, tracing.record())
 
 
 @dataclass
