@@ -102,7 +102,7 @@ def finish(
     site_file = args.site
     if not served:
         site_file = free_name(args.save_site or args.labels.with_suffix(".site.pth"))
-        site_files.save(outcome.site, site_file, model.run)
+        site_files.save(outcome.verdict.to_serve(outcome.site), site_file, model.run)
         written.append(f"The site file is {site_file}.")
         print(f"Wrote {site_file}, for --site")
     next_command = wording.next_command(outcome.verdict, None, saved=True)

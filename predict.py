@@ -201,7 +201,7 @@ def main(args: Namespace) -> None:
     if args.save_site:
         if not args.overwrite:
             files.claim(args.save_site)
-        site_files.save(site, args.save_site, model.run)
+        site_files.save(verdict.to_serve(site), args.save_site, model.run)
         print(f"Wrote {args.save_site}, for --site")
     outcome = Outcome(site, evidence, labels, answers, verdict, args.site or args.save_site)
     next_command = wording.next_command(verdict, args.sample or args.suggest, saved=bool(args.save_site))

@@ -154,6 +154,8 @@ class Site:
         arrays = evidence.arrays
         second_probs = self.second_reading(arrays) if self.second_reading else None
         answers = self.answers_from(arrays, self.rule(arrays), second_probs)
+        if self.certificate and evidence.groups and evidence.folder_id == self.folder_id:
+            return replace(answers, marks=self.for_groups(answers, evidence).marks)  # as the bound was tested
         if not self.of_groups:
             return answers
         by_group = self.for_groups(answers, evidence)

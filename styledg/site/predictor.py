@@ -145,7 +145,7 @@ class Predictor:
         known = _as_labels(labels, sample, root, sampler_for(evidence, model.profile), representative)
         site = Fitter(evidence, model.profile, policy).site(known)
         self.verdict = assess(site, evidence, known, model.profile)
-        self._state = replace(model, preprocessing=site.preprocessing), site
+        self._state = replace(model, preprocessing=site.preprocessing), self.verdict.to_serve(site)
         return self
 
     def assess(
@@ -273,6 +273,5 @@ def _stated_sample(positions: Sequence[int], sampler: Sampler) -> Sample:
         raise UserError(
             f"sample holds places among the images, from 0 to {len(evidence) - 1}. Pass what `sample` gave."
         )
-    units = list(dict.fromkeys(unit_at[position] for position in positions))
-    learnt = sampler.learnt_units(units)
-    return Sample([unit for unit in units if unit not in learnt], drawn_from=sampler.unit_count)
+    units = {unit_at[position] for position in positions}
+    return Sample(sampler.in_order(units - sampler.learnt_units(units)), drawn_from=sampler.unit_count)

@@ -61,5 +61,7 @@ def open_run(
     if intensity:
         preprocessing = replace(preprocessing, intensity=checked("intensity", intensity, Intensity, "the images"))
     if site:
+        if preprocessing != site.preprocessing:  # Even the fitted folder then gives other pixels than were measured.
+            site = replace(site, folder_id="")
         site = replace(site, preprocessing=preprocessing, served_otherwise=model.engine.precision != site.precision)
     return replace(model, preprocessing=preprocessing), site

@@ -122,8 +122,13 @@ class Verdict:
             return Status.CHANCE
         return Status.MEASURED
 
+    def to_serve(self, fitted: Site) -> Site:
+        """The site that this verdict is about, without a measurement that did not hold even for its own folder."""
+        return replace(fitted, measured=self.in_force)
+
     def record(self) -> Record:
         """For predict.py's JSON file."""
+        holding = self.in_force and self.measured
         record: Record = {
             "status": self.status.value,
             "drift": self.drift and self.drift.record(),
@@ -132,8 +137,8 @@ class Verdict:
             "n": self.images,
             "unanswered": self.unanswered,
             "labels": self.labels,
-            "estimated_accuracy": self.measured and self.measured["accuracy"],
-            "accuracy_interval": self.measured and [self.measured["low"], self.measured["high"]],
+            "estimated_accuracy": holding and holding["accuracy"],
+            "accuracy_interval": holding and [holding["low"], holding["high"]],
             "measured_at_site": self.measured_at_site,
             "class_counts": dict(self.class_counts),
             "source_class_counts": self.source_class_counts,

@@ -246,6 +246,7 @@ def test_shares_hold_after_labels_and_a_sensitivity_is_met(site):
     assert all((row["prediction"] == "dot") >= (float(row["p_dot"]) >= point["threshold"]) for row in rest)
     recall = site.record()["measured"]["by_class"]["dot"]["recall"]
     assert point["rests_on"] == "labels"
+    assert "judge what it finds by the interval's lower end" in site.record()["verdict"]
     assert (recall["value"], recall["low"]) == (1, point["proven"])
     assert point["more_for_proof"] >= 53 - point["n"]
     site.predict("--labels", table, "--sensitivity", "dot=0.9", "--save-site", kept := table.with_suffix(".pth"))

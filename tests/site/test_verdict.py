@@ -16,8 +16,10 @@ from synthetic import World
 
 from styledg import Predictor
 from styledg.site.fit import Policy, fit
-from styledg.site.labels.answers import Labels
+from styledg.site.labels.answers import Labels, Sample
+from styledg.site.labels.sample import Sampler
 from styledg.site.monitor import drift
+from styledg.site.output import wording
 from styledg.site.unlabelled.auto import SiteMode
 from styledg.site.verdict import Status, assess
 
@@ -131,8 +133,50 @@ def test_a_requirement_decides_the_status_and_stays_with_the_site_file(site):
 def test_an_older_sample_does_not_speak_for_a_second_scanners_images(site, tmp_path):
     labels = "--labels", filled_sample(site, 80), "--require", "accuracy=0.5"
     shutil.copytree(make_dataset(tmp_path / "more", ["new"], count=12, seed=7, distinct=True), site.images / "week2")
-    site.predict(*labels)
+    site.predict(*labels, "--save-site", site.file("site.pth"))
     assert site.record()["status"] == "changed since fitting"
+    assert site.record()["estimated_accuracy"] is None
+    site.predict("--site", site.file("site.pth"))
+    assert site.record()["status"] == "needs labels"
+    assert Predictor(site.run).fit(site.images, labels[1]).assess(site.images).in_force is None
+
+
+def test_the_fitted_folder_under_another_intensity_is_checked_for_drift(site):
+    for path in site.images.glob("*/*"):
+        Image.fromarray(16 * np.asarray(Image.open(path).convert("L"), np.uint16)).save(path)
+    site.predict("--labels", filled_sample(site), "--save-site", site.file("site.pth"))
+    site.predict("--site", site.file("site.pth"), "--intensity", "0,255")
+    assert site.record()["status"] == "changed since fitting"
+
+
+def with_errors(count, wrong, groups=()):
+    """A site whose model is sure of class 1 everywhere, and its labels. Only the `wrong` rows are of class 0."""
+    evidence, _ = World().site(count, np.random.default_rng(0))
+    sure = torch.linspace(0.99, 0.9, count)
+    arrays = {**evidence.arrays, "plain": torch.stack([1 - sure, sure], 1)}
+    evidence = replace(evidence, arrays=arrays, groups=dict(zip(evidence.names, map(str, groups))))
+    return evidence, {row: f"class {int(row not in wrong)}" for row in range(count)}
+
+
+def test_a_series_that_is_sorted_by_class_certifies_no_more_than_a_shuffled_one():
+    evidence, truth = with_errors(600, wrong=range(0, 600, 4))
+    series = sorted(range(0, 600, 9), key=truth.get, reverse=True)  # the first 50 are all right
+    labels = Labels({row: truth[row] for row in series}, Sampler(evidence).stated(series))
+    assert not fitted(evidence, labels, max_error=0.1).certificate["accepted"]
+
+
+def test_the_patients_that_a_bound_has_set_aside_are_marked():
+    evidence, truth = with_errors(600, wrong=(), groups=np.arange(600) // 2)
+    mistaken = torch.arange(0, 600, 20)
+    evidence.arrays["plain"][mistaken] = torch.tensor([0.999, 0.001])
+    drawn = Sampler(evidence).draw(40)
+    labels = Labels({row: truth[row] for unit in drawn for row in (unit, unit + 1)}, Sample(drawn, drawn_from=300))
+    site = fitted(evidence, labels, max_error=0.2)
+    assert site.certificate["accepted"]
+    review = site.answer(evidence).review
+    assert review[mistaken].all()
+    assert review[mistaken + 1].all()
+    assert "whose images disagree" in wording.text(assess(site, evidence, labels, None))
 
 
 def test_images_without_an_answer_count_in_the_headline_the_intervals_and_the_review(site):

@@ -52,12 +52,15 @@ class Sampler:
         learnt_groups = set(groups[list(self.learnt(related))].tolist())
         return {unit for unit in units if int(groups[unit]) in learnt_groups}
 
+    def in_order(self, rows: Iterable[int]) -> list[int]:
+        """A bound on the errors is tested on a sample's start, so a user's own order, as by class, may have no say."""
+        return sorted(rows, key=lambda row: files.digest([self.seed, "sample", self.evidence.group_of(row)]))
+
     def draw(self, size: int, earlier: Sample = Sample()) -> list[int]:  # noqa: B008 (it is frozen)
         """The first `size` units of the order. An earlier sample of the same folder stays their start."""
         drawn = list(earlier.rows) if earlier.of_this_folder else []
         taken = set(drawn)
-        waiting = [unit for unit in self.evidence.units.unique().tolist() if unit not in taken]
-        waiting.sort(key=lambda unit: files.digest([self.seed, "sample", self.evidence.group_of(unit)]))
+        waiting = self.in_order(unit for unit in self.evidence.units.unique().tolist() if unit not in taken)
         while waiting and len(drawn) < size:
             candidates = waiting[: size - len(drawn)]
             del waiting[: len(candidates)]
@@ -90,7 +93,7 @@ class Sampler:
     def stated(self, rows: Sequence[int]) -> Sample:
         """The images that the user says are a fair sample."""
         learnt = self.learnt_units(rows)
-        kept = [row for row in dict.fromkeys(rows) if row not in learnt]
+        kept = self.in_order(set(rows) - learnt)
         return Sample(kept, drawn_from=self.unit_count, on_users_word=True) if len(kept) >= FEWEST else Sample()
 
     def _of_one_folder(self, rows: list[tuple[Draw, int]], answered: Collection[int]) -> Sample:

@@ -23,6 +23,7 @@ REASONS = {
     fitted.DISPUTED: "classified differently by the two readings",
     fitted.BORDERLINE: "so near a threshold that another processor might answer otherwise",
     fitted.UNCERTAIN: "too uncertain",
+    fitted.DISAGREEING: "of a patient or other group whose images disagree",
 }
 
 
@@ -227,6 +228,8 @@ def _operating_point(verdict: Verdict) -> Iterator[str]:
         return
     if point["proven"] is None:
         yield f"The threshold rests on {point['n']} images of source validation, which prove nothing for this site."
+    elif not verdict.measured or not verdict.in_service:
+        yield f"The threshold was set to find the sample's {name}, so judge what it finds by the interval's lower end."
     if point["more_for_proof"]:
         more = f"{point['more_for_proof']} more unrelated random images of {name}"
         yield f"To prove {point['sensitivity']:.0%} takes at least {more}."
