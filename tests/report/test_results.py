@@ -39,10 +39,10 @@ def test_the_report_knows_the_papers_weights_and_what_chose_the_short_recipe(ana
 
 
 def printed(page, heading, label):
-    """The figures of the first row with that label under a heading, without their deviations."""
+    """The figures of the first row with that label under a heading, without deviations or quoted figures."""
     text = (REPO / page).read_text().partition(heading)[2]
     row = next(line for line in text.splitlines() if line.startswith(f"| {label}"))
-    return [float(cell.partition("±")[0]) for cell in row.split("|")[2:-1] if cell.strip()]
+    return [float(re.split("[±(]", cell)[0]) for cell in row.split("|")[2:-1] if cell.strip()]
 
 
 def stored(file, mode):
@@ -70,6 +70,22 @@ def as_printed(figures):
 def test_the_manual_prints_the_stored_accuracies(label, file, mode):
     both = stored(f"PACS/{file}", mode) + stored(f"Office31/{file}", mode)
     assert printed("docs/results.md", "## PACS and Office-31", label) == as_printed(both)
+
+
+@pytest.mark.parametrize(
+    ("label", "method", "mode"),
+    [
+        ("baseline", "baseline", "plain"),
+        ("MixStyle", "mixstyle", "plain"),
+        ("EnIn |", "enin", "plain"),
+        ("EnIn + HoPer", "enin", "hoper"),
+    ],
+)
+def test_the_manual_prints_all_four_folds_at_full_size(label, method, mode):
+    runs = pd.read_csv(REPO / "results/PACS/inper18_short/accuracies.csv")
+    percent = 100 * runs[(runs["method"] == method) & (runs["mode"] == mode)].sort_values("domain")["accuracy"]
+    assert len(percent) == 4
+    assert printed("docs/results.md", "## EnIn", label) == as_printed(list(percent))
 
 
 def rows_by_mode(heading):
