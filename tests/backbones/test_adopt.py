@@ -18,6 +18,7 @@ from support import CLASSES, Project, same_weights
 from test_tta import hooked_pass, toward
 
 from styledg import Predictor, hooks, models, train
+from styledg.backbones.weights.hub import download as cached_download
 from styledg.runtime.errors import UserError
 from styledg.site.sources import foreign_models
 from styledg.training import assembly
@@ -129,6 +130,7 @@ def hub(tmp_path, monkeypatch):
 
     for module in (huggingface_hub, timm.models._hub):
         monkeypatch.setattr(module, "hf_hub_download", download)
+    cached_download.cache_clear()  # Another test's repository has the same name.
     return stock
 
 
