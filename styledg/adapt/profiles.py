@@ -24,7 +24,7 @@ class Profile:
     # Earlier releases did not keep these.
     reference_names: list[str] | None = None
     reference_labels: Tensor | None = None
-    fingerprints: Tensor | None = None  # of every training and validation image, as data/fingerprints.py codes them
+    fingerprints: Tensor | None = None  # of every training and validation image; see data/audit/fingerprints.py
 
     @cached_property
     def directions(self) -> Tensor:
