@@ -3,6 +3,7 @@
 A field's type is its check. `Annotated[type, test, description]` adds a rule, as in `hooks.Share`.
 """
 
+import inspect
 import re
 from argparse import ArgumentTypeError
 from collections.abc import Mapping, Sequence
@@ -131,7 +132,7 @@ def checked(name: str, value: Any, hint: Any, owner: str) -> Any:
 
 def _lacks_dataclass_decorator(kind: Any) -> bool:
     """Whether a class declares fields, but has no constructor of its own to take them."""
-    annotations = vars(kind).get("__annotations__", {})
+    annotations = inspect.get_annotations(kind)
     declares_fields = any("ClassVar" not in str(hint) for hint in annotations.values())
     return declares_fields and "__init__" not in vars(kind)
 

@@ -57,7 +57,10 @@ def test_changes_at_the_top_of_the_script_reach_the_method():
 
 
 def test_a_class_that_would_ignore_its_fields_is_refused_before_training(project, monkeypatch):
-    monkeypatch.setitem(hooks.METHODS, "bare", type("Bare", (Scaled,), {"__annotations__": {"x": int}, "x": 1}))
+    class Bare(Scaled):
+        x: int = 1
+
+    monkeypatch.setitem(hooks.METHODS, "bare", Bare)
     assert "@dataclass" in project.attempt("train", "--method", "baseline", "bare").error
     assert not project.out.exists()
 
