@@ -73,18 +73,19 @@ def test_the_manual_prints_the_stored_accuracies(label, file, mode):
 
 
 @pytest.mark.parametrize(
-    ("label", "method", "mode"),
+    ("label", "method", "mode", "folds"),
     [
-        ("baseline", "baseline", "plain"),
-        ("MixStyle", "mixstyle", "plain"),
-        ("EnIn |", "enin", "plain"),
-        ("EnIn + HoPer", "enin", "hoper"),
+        ("baseline", "baseline", "plain", 4),
+        ("MixStyle", "mixstyle", "plain", 4),
+        ("DSU |", "dsu", "plain", 1),
+        ("EnIn |", "enin", "plain", 4),
+        ("EnIn + HoPer", "enin", "hoper", 4),
     ],
 )
-def test_the_manual_prints_all_four_folds_at_full_size(label, method, mode):
+def test_the_manual_prints_every_fold_at_full_size(label, method, mode, folds):
     runs = pd.read_csv(REPO / "results/PACS/inper18_short/accuracies.csv")
     percent = 100 * runs[(runs["method"] == method) & (runs["mode"] == mode)].sort_values("domain")["accuracy"]
-    assert len(percent) == 4
+    assert len(percent) == folds
     assert printed("docs/results.md", "## EnIn", label) == as_printed(list(percent))
 
 
