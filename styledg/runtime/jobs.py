@@ -83,11 +83,16 @@ def script(get_parser: Callable[[], ArgumentParser], main: Callable[[Namespace],
 
 def _set_up_process() -> None:
     devices.keep_freed_memory()
-    # Without this, Python searches all of torch for garbage as it ends, which takes half a second.
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Odd file names can then be printed, and a log gets each line at once.
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
+
+
+def _skip_last_collection() -> None:
+    """Python would search all of torch for garbage as it ends, which takes half a second."""
+    if "triton" not in sys.modules:  # It prints a page about leaks if its objects are not collected.
+        gc.freeze()
 
 
 def run(planned: Sequence[Job], args: Namespace) -> None:

@@ -48,6 +48,12 @@ def test_the_chain_refuses_at_once_what_a_later_stage_would(project, flags, word
     assert not project.out.exists()
 
 
+def test_a_training_ends_without_a_report_of_leaks(project):
+    trained = shell(sys.executable, "train.py", *project.flags, "--test-domain", "snow", "--epochs", 1, cwd=REPO)
+    assert trained.returncode == 0
+    assert "leaked" not in trained.stderr
+
+
 def test_help_imports_nothing_heavy_but_torch():
     stages = [stage.replace("-", "_") for stage in cli.STAGES]
     code = f"import sys\nfor s in {stages}: __import__(s).get_parser().format_help()\nprint(*sys.modules)"
