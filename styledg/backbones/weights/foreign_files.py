@@ -30,7 +30,7 @@ def _plain_data_types() -> list[Any]:
 def read(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
         if file.read(len(OLD_FORMAT_MARK)) == OLD_FORMAT_MARK:
-            loaded = f"torch.load({str(path)!r}, weights_only=True)"
+            loaded = f"torch.load({str(path)!r}, weights_only=False)"
             raise UserError(
                 f"{path} is in the format of torch before 1.6, which is not read here, since it can run code.\n"
                 f"If you trust it, convert it in Python: {SAVE.format(loaded)}"
