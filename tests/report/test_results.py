@@ -61,6 +61,7 @@ def as_printed(figures):
     [
         ("script", "probe/script.csv", "class_token"),
         ("`probe` |", "probe/accuracies.csv", "plain"),
+        ("`probe` with `auto`", "probe/accuracies.csv", "auto"),
         ("`dino`", "dino/accuracies.csv", "plain"),
         ("`probe` without views", "probe/without_views.csv", "plain"),
         ("that on DINOv2-B", "probe/dinov2_base.csv", "plain"),
@@ -129,7 +130,8 @@ def test_the_manual_prints_the_modes_at_medical_sites_with_their_intervals():
     ("label", "file", "mode"),
     [
         ("`probe`", "accuracies.csv", "plain"),
-        ("with `auto`", "siglip.csv", "auto"),
+        ("`probe` with `auto`", "accuracies.csv", "auto"),
+        ("The same with `auto`", "siglip.csv", "auto"),
         ("`probe` on DINOv2-B", "dinov2_base.csv", "plain"),
     ],
 )
